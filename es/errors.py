@@ -5,8 +5,11 @@ from __future__ import annotations
 import difflib
 import math
 import numbers
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+_OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|bad_alloc|out of memory|ALLOC_FAILED|[Cc]annot allocate memory")
 
 
 class SeedwiseError(Exception):
@@ -29,6 +32,13 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether a host or a device has run out of memory. Torch's host allocator raises a plain RuntimeError."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def check_choice(name: str, value: object, choices: Iterable[str]) -> str:
