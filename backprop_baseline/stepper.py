@@ -12,12 +12,7 @@ from torch import Tensor
 
 from backprop_baseline.learned import LearnedOptimizer
 from backprop_baseline.options import Options
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This worker's part of a tensor that may be a DTensor."""
-    detached: Any = tensor.detach()
-    return detached.to_local() if hasattr(detached, "to_local") else detached
+from backprop_baseline.sharded import local
 
 
 class _OnHost(torch.optim.Optimizer):

@@ -23,7 +23,8 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from backprop_baseline import anatomy, process_group, traffic
 from backprop_baseline.options import NAMES, Options
 from backprop_baseline.schemes.base import Loss, Scheme
-from backprop_baseline.stepper import Stepper, local
+from backprop_baseline.sharded import is_sharded, laid_out_like, local
+from backprop_baseline.stepper import Stepper
 from es.batches import fingerprint
 from es.cluster.exchange import differing_ranks
 from es.cluster.group import Group, Status, join
@@ -79,15 +80,22 @@ class Trainer:
         if self.workers > 1 or chosen.parallel != "ddp":  # One worker runs plain, but refuses what several would.
             scheme = getattr(importlib.import_module(f"backprop_baseline.schemes.{home}"), kind)(*arguments)
             self._scheme = scheme if self.workers > 1 else self._scheme
+        shared_gpu = process_group.shares_a_gpu(self._group, self._device)
+        if shared_gpu and not self._scheme.runs_on_a_shared_gpu:
+            raise InputError(
+                f"{chosen.parallel} needs NCCL on GPUs, and NCCL refuses workers that share one: "
+                "run one worker a GPU, or use the CPU, ddp or zero3"
+            )
         align(self._group, self._scheme.tensors(), options)
         self._skeleton = None if self._scheme.whole_model else anatomy.skeleton(model)
         for block in (anatomy.blocks(model) or [model]) if chosen.recompute else ():
             block.forward = partial(recomputed, block.forward, use_reentrant=False)
         if self.workers > 1:
-            process_group.start(self._group, self._device)
+            process_group.start(self._group, self._device, shared_gpu)
             self._scheme.spread()
         self._stepper = Stepper(self._scheme.tensors(), chosen, maximize, self._scheme.partitions_state)
-        self._meter = traffic.Meter() if self.workers > 1 and self._device.type == "cpu" else None
+        over_tcp = self._device.type == "cpu" or shared_gpu
+        self._meter = traffic.Meter() if self.workers > 1 and over_tcp else None
         self._taken, self._computed = 0, 0
         self._held = dict.fromkeys(("parameters", "gradients", "optimizer", "peak"), 0)
 
@@ -182,18 +190,19 @@ class Trainer:
             return self._scheme.model if self.rank == 0 else None
         held, whole = self._scheme.to_save(), {}
         everything = dict(self._skeleton.named_parameters()) | dict(self._skeleton.named_buffers())
+        wire = process_group.wire_device(self._device)
         marks = self._group.gather(bytes(name in held for name in everything))
         for place, (name, like) in enumerate(everything.items()):
             owner = marks[place :: len(everything)].index(1)
             tensor: Any = held.get(name)
-            if tensor is not None:
-                tensor = tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()
+            if tensor is not None and is_sharded(tensor):
+                tensor = laid_out_like(local(tensor).to(wire), tensor).full_tensor()
             if owner and self.rank == owner and tensor is not None:
-                dist.send(tensor.contiguous(), 0)
+                dist.send(tensor.detach().to(wire).contiguous(), 0)
             elif owner and self.rank == 0:
-                dist.recv(tensor := torch.empty(like.shape, dtype=like.dtype, device=self._device), owner)
+                dist.recv(tensor := torch.empty(like.shape, dtype=like.dtype, device=wire), owner)
             if self.rank == 0 and tensor is not None:
-                whole[name] = tensor
+                whole[name] = tensor.detach()
         return anatomy.filled(self._skeleton, whole, self._device) if self.rank == 0 else None
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -228,9 +237,8 @@ class Trainer:
         for name, state in self._stepper.state().items():
             like: Any = self._stepper.parameters[name]
             for key, value in state.items():
-                if hasattr(like, "placements") and key != "step":
-                    layout = {"shape": like.shape, "stride": like.stride()}
-                    value = like.from_local(value, like.device_mesh, like.placements, **layout)
+                if is_sharded(like) and key != "step":
+                    value = laid_out_like(value, like)
                 flat[f"optimizer.{name}.{key}"] = value
         return flat
 

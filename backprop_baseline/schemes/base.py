@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from backprop_baseline import precision
 from backprop_baseline.options import Options
 from es.batches import row_count, rows_of
 from es.cluster.group import Group
@@ -26,6 +27,7 @@ class Scheme:
 
     partitions_state = False  # whether the optimizer's state is dealt out by whole tensors
     whole_gradients = True  # whether every worker holds the whole gradient that it steps with
+    runs_on_a_shared_gpu = True  # whether gloo has all its messages for tensors on a GPU
     whole_model = True  # whether the module can be used as it is, on any one worker
 
     def __init__(self, model: nn.Module, loss: Loss, options: Options, group: Group, device: torch.device) -> None:
@@ -78,9 +80,7 @@ class Scheme:
         return value.mean()
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return (
-            torch.autocast(self.device.type, torch.bfloat16) if self.options.precision == "bfloat16" else nullcontext()
-        )
+        return precision.autocast(self.options.precision, self.device)
 
     def accumulating(self) -> AbstractContextManager[Any]:
         """Around all microbatches but the last."""

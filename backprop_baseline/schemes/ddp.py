@@ -6,11 +6,13 @@ import inspect
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from backprop_baseline.schemes.base import Scheme
+from es.errors import InputError
 
 
 class _Replica(DistributedDataParallel):
@@ -24,6 +26,12 @@ class _Replica(DistributedDataParallel):
 
 
 class DDP(Scheme):
+    def check(self) -> None:
+        if self.options.powersgd and self.group.size > 1 and self.device.type == "cpu" and torch.cuda.is_available():
+            raise InputError(
+                "torch's PowerSGD fails on the CPU while it can see a GPU: set CUDA_VISIBLE_DEVICES to nothing"
+            )
+
     def spread(self) -> None:
         self.replicate()
         if self.options.powersgd:

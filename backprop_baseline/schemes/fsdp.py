@@ -8,10 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from backprop_baseline import anatomy
+from backprop_baseline.process_group import mesh_of_all
 from backprop_baseline.schemes.base import Scheme
 from es.errors import InputError
 
@@ -50,7 +51,7 @@ def shard(model: nn.Module, mesh: DeviceMesh, reshard: bool) -> None:
     for module in [*anatomy.blocks(model), model]:
         module.register_forward_hook(_unshared)
         sharded: Any = fully_shard(module, mesh=mesh, reshard_after_forward=reshard and module is not model)
-        if mesh.device_type == "cpu":
+        if mesh.device_type == "cpu" or "nccl" not in dist.get_backend():
             sharded.set_custom_reduce_scatter(_ByAllToAll())
 
 
@@ -63,4 +64,4 @@ class FSDP(Scheme):
         check_shardable(self.model)
 
     def spread(self) -> None:
-        shard(self.model, init_device_mesh(self.device.type, (self.group.size,)), self.options.parallel == "zero3")
+        shard(self.model, mesh_of_all(self.device), self.options.parallel == "zero3")

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
+from backprop_baseline.process_group import mesh_of_all
 from backprop_baseline.schemes.ddp import DDP
 from es.errors import InputError
 
@@ -29,6 +29,8 @@ class PartlyReplicated(DDP):
 
 
 class Hybrid(PartlyReplicated):
+    runs_on_a_shared_gpu = False
+
     def check(self) -> None:
         self._dense = [part for part in self.model.modules() if isinstance(part, nn.Linear)]
         kinds = {type(part) for part in self.model.modules() if any(True for _ in part.parameters(recurse=False))}
@@ -38,7 +40,7 @@ class Hybrid(PartlyReplicated):
             raise InputError(f"a dense layer has {fewest} units for {self.group.size} workers: use at most {fewest}")
 
     def spread(self) -> None:
-        mesh = init_device_mesh(self.device.type, (self.group.size,))
+        mesh = mesh_of_all(self.device)
         for layer in self._dense:  # All rows come in, and each worker gets all units of its own rows back.
             style = ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate(), use_local_output=False)
             parallelize_module(layer, mesh, style, src_data_rank=None)

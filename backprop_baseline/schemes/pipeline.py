@@ -39,6 +39,7 @@ class Pipeline(Scheme):
     """The loss must call the model once, on one tensor. It is run in two halves, with a stand-in for the model."""
 
     whole_gradients = whole_model = False
+    runs_on_a_shared_gpu = False
 
     def check(self) -> None:
         options, workers = self.options, self.group.size

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from backprop_baseline.process_group import mesh_of_all
 from backprop_baseline.schemes.base import Scheme, divisors
 from es.errors import InputError
 from es.tasks.models.experts import Experts
@@ -26,7 +26,7 @@ class TensorParallel(Scheme):
             raise InputError(f"{heads} heads do not divide among {self.group.size} workers: use {divisors(heads)}")
 
     def spread(self) -> None:
-        mesh = init_device_mesh(self.device.type, (self.group.size,))
+        mesh = mesh_of_all(self.device)
         for block in self._blocks:
             plan = {"query_key_value": ColwiseParallel(), "mix": RowwiseParallel()}
             plan |= {"feedforward.1": ColwiseParallel(), "feedforward.3": RowwiseParallel()}
