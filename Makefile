@@ -20,10 +20,13 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck .ci/run launch/* tests/programs/*.sh
 
-gpu: .venv/.dev
-	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no CUDA device')"
-	$(BIN)/pytest --quiet -m gpu
-	$(BIN)/python -m experiments.throughput.run --device cuda
+# This one installs nothing, since .venv has a CPU build and a GPU host may have no network. It takes the torch of PYTHON.
+GPU_FIGURES ?= runs/gpu
+gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no CUDA device')"
+	mkdir -p $(GPU_FIGURES)
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest --quiet -m gpu tests/test_devices.py $(wildcard tests/*_gpu.py)
+	$(PYTHON) -m experiments.throughput.run --device cuda --out $(GPU_FIGURES)
 
 # Only installs: docs/results.md has the command for each experiment.
 experiments: .venv/.dev

@@ -1,7 +1,9 @@
 """What every strategy promises."""
 
 import copy
+import functools
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -29,7 +31,7 @@ SPHERE = {
 
 
 def each(kinds):
-    return pytest.mark.parametrize("kind", kinds, ids=lambda kind: kind.__name__)
+    return pytest.mark.parametrize("kind", kinds, ids=lambda kind: getattr(kind, "__name__", "factory"))
 
 
 def sphere(x):
@@ -292,3 +294,30 @@ def test_cma_replicas_on_unlike_hardware_do_not_part(openmpi):
     first, second = printed(openmpi.python(2, PROGRAMS / "strategies.py", "unlike"))
     assert first == second
     assert first["fun"] < 1e-8
+
+
+@each(ALL)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda strategy: pickle.loads(pickle.dumps(strategy))])
+def test_a_copy_goes_on_alike(kind, duplicate):
+    strategy = advance(kind(np.ones(5)), sphere, 3)
+    asked, twin = strategy.ask(), duplicate(strategy)
+    with pytest.raises(es.InputError, match="another strategy"):
+        twin.tell(asked, [0.0] * len(asked))
+    assert state_bytes(advance(twin, sphere, 3)) == state_bytes(advance(strategy, sphere, 3))
+
+
+@each([*ALL, es.ActivityES, functools.partial(es.OpenES, optimizer=torch.optim.Adam)])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda strategy: pickle.loads(pickle.dumps(strategy))])
+def test_a_copy_has_a_module_of_its_own_with_its_ties(kind, duplicate):
+    def train(strategy):
+        trainer = es.Trainer(strategy, lambda model, x: (model(x) - x).square().mean(1))
+        trainer.step(classification()[0])
+        return strategy.space.module
+
+    model = nn.Sequential(nn.Linear(6, 2), nn.Linear(2, 6))
+    model[1].weight = nn.Parameter(model[0].weight.t())
+    strategy = kind(model)
+    train(strategy)
+    twin = duplicate(strategy)
+    assert not same(train(twin), model)
+    assert same(twin.space.module, train(strategy))

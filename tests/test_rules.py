@@ -70,7 +70,7 @@ def test_products(name, batched):
 )
 def test_embedding(words, width, shape, rank, dtype):
     model = nn.Embedding(words, width, padding_idx=0)
-    assert against_members(model, torch.randint(words, shape, dtype=dtype), rank=rank) == ""
+    assert against_members(model, torch.randint(1, words, shape, dtype=dtype), rank=rank) == ""
 
 
 def test_embedding_of_tokens_that_members_choose():

@@ -12,6 +12,7 @@ from test_noise import word
 from torch import nn
 
 import es
+from es.runs import checkpoint
 from es.strategies.recombination import Recombination
 from es.strategies.restarts import Restarts
 
@@ -185,3 +186,49 @@ def test_restart_schedules():
         used[shrink < 1] += 100 * population
         spent += 100 * population
     assert 0.3 < used[True] / used[False] < 1.5
+
+
+@pytest.mark.parametrize("outlier", [1e12, 1e20, 1e38, -1e38])
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_training_goes_on_after_one_huge_raw_loss(outlier, optimizer):
+    strategy = es.OpenES(torch.ones(4), population=16, shaping="raw", lr=0.05, optimizer=optimizer)
+    for generation in range(100):
+        population = strategy.ask()
+        losses = [float(x.square().sum()) for x in population]
+        losses[3] = outlier if generation == 2 else losses[3]
+        strategy.tell(population, losses)
+    assert strategy.mean.abs().max() < 0.1
+
+
+def test_raw_losses_that_would_overflow_the_update_are_refused():
+    strategy = es.OpenES(torch.ones(4), population=4, shaping="raw")
+    population = strategy.ask()
+    with pytest.raises(es.TrainingError, match="overflow"):
+        strategy.tell(population, [1e30, 3e30, 2e30, 1e30])
+    assert strategy.mean.tolist() == [1.0] * 4
+    strategy.tell(population, [1, 3, 2, 1])
+
+
+@pytest.mark.parametrize("failing", [0, 2])
+def test_an_optimizer_that_raises_changes_nothing(failing):
+    class Flaky(torch.optim.Adam):
+        fails = False
+
+        def step(self):
+            super().step()
+            if Flaky.fails:
+                raise ZeroDivisionError
+
+    steady, flaky = (es.OpenES(torch.ones(4), population=4, optimizer=Flaky, weight_decay=0.5) for _ in range(2))
+    for generation in range(4):
+        losses = np.array([1.0, 3, 2, 1]) - generation
+        population = flaky.ask()
+        if generation == failing:
+            Flaky.fails, before = True, checkpoint.encode(flaky.state_dict())
+            with pytest.raises(ZeroDivisionError):
+                flaky.tell(population, losses)
+            Flaky.fails = False
+            assert checkpoint.encode(flaky.state_dict()) == before
+        flaky.tell(population, losses)
+        steady.tell(steady.ask(), losses)
+    assert checkpoint.encode(flaky.state_dict()) == checkpoint.encode(steady.state_dict())

@@ -13,6 +13,7 @@ from torch import nn
 from es.commands.journalling import JournallingTrainer
 from es.commands.train import make_strategy
 from es.errors import InputError
+from es.noise.ties import Tie
 from es.observations import ObservationNorm
 from es.runs import journal, tensor_files
 from es.runs.config import Config
@@ -44,8 +45,14 @@ def replay(folder: Path, config: Config, step: int | None, out: Path) -> int:
         tensors = tensor_files.load(folder / START)
     stand_in = _stand_in(header, tensors)
     trainer = JournallingTrainer(make_strategy(config, stand_in, header["maximize"]), lambda *_: 0.0, comm="local")
+    space = trainer.strategy.space
+    space.follow_revision(header.get("revision", 0))
+    space.ties = {index: Tie(*tie) for index, tie in header.get("views", [])}
+    space.padding_rows = dict(header.get("padding_rows", []))
     for entry in entries[:step]:
         trainer.redo(entry)
+    for index, tie in space.ties.items():  # In the start weights a view has memory of its own.
+        space.tensors[index].detach().copy_(tie.of(space.tensors[tie.owner].detach().unsqueeze(0))[0])
     steps = trainer.strategy.generation
 
     with closing(RunFolder(out, 0)) as result:

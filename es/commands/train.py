@@ -60,12 +60,12 @@ class _Learner(Learner):
 
     def journal_header(self) -> dict[str, Any]:
         model, strategy = self.model(), self._trainer.strategy
-        names: dict[int, list[str]] = {}
+        names: dict[tuple[Any, ...], list[str]] = {}
         for name, tensor in model.state_dict().items():
             if isinstance(tensor, torch.Tensor):
-                names.setdefault(tensor.data_ptr(), []).append(name)
+                names.setdefault(_place(tensor), []).append(name)
         searched = [
-            [name, *(tie for tie in names.get(tensor.data_ptr(), []) if tie != name)]
+            [name, *(tie for tie in names.get(_place(tensor), []) if tie != name)]
             for name, tensor in strategy.space.named().items()
         ]
         counting = [name for name, part in model.named_modules() if isinstance(part, ObservationNorm) and part.training]
@@ -73,6 +73,9 @@ class _Learner(Learner):
             "searched": searched,
             "norms": [name and f"{name}." for name in counting],
             "maximize": strategy.maximize,
+            "revision": strategy.space.revision,
+            "views": list(strategy.space.ties.items()),
+            "padding_rows": list(strategy.space.padding_rows.items()),
         }
         base = self._task.pretrained
         return header | ({} if base is None else {"base": {"name": base.name, "sha256": journal.weights_hash(model)}})
@@ -82,6 +85,11 @@ class _Learner(Learner):
 
     def redo(self, entry: dict[str, Any], batch: Any) -> None:
         self._trainer.redo(entry, batch)
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """The same for two names of one tensor."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def train(request: Request) -> int:

@@ -7,7 +7,7 @@ was taken earlier would read the mean weights for every member. A write to a par
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -30,13 +30,18 @@ class _PythonCalls(TorchFunctionMode):
         super().__init__()
         self.names = {_storage(tensor): name for name, tensor in space.named().items()}
         self.given: set[int | None] = set()
+        self.objection: Unbatchable | None = None  # kept, since the loss may catch it
         self._known = {id(tensor): tensor for tensor in space.tensors}
+
+    def object(self, reason: str) -> NoReturn:
+        self.objection = Unbatchable(reason)
+        raise self.objection
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.given = {_storage(tensor) for tensor in tensors_in((args, kwargs)) if id(tensor) in self._known}
         try:
             if self.given and getattr(func, "__name__", "") == "__set__":
-                raise Unbatchable("the loss assigns to a parameter")
+                self.object("the loss assigns to a parameter")
             result = func(*args, **(kwargs or {}))
             if self.given:
                 self._known.update((id(view), view) for view in tensors_in(result) if _storage(view) in self.given)
@@ -64,9 +69,9 @@ class _Kernels(TorchDispatchMode):
                     if (name := self._calls.names.get(_storage(tensor))) is None:
                         continue
                     if argument.alias_info is not None and argument.alias_info.is_write:
-                        raise Unbatchable(f"the loss writes to {name}")
+                        self._calls.object(f"the loss writes to {name}")
                     if _storage(tensor) not in self._calls.given:
-                        raise Unbatchable(f"{name} is read by TorchScript, an extension or an older view of it")
+                        self._calls.object(f"{name} is read by TorchScript, an extension or an older view of it")
             return func(*args, **kwargs)
 
 
@@ -75,3 +80,5 @@ def audit(space: Space, loss: Callable[[], Any]) -> None:
     calls = _PythonCalls(space)
     with eagerly(), calls, _Kernels(calls):
         loss()
+    if calls.objection is not None:
+        raise calls.objection

@@ -13,6 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from es.batches import tensors_in
+from es.errors import first_line, is_out_of_memory
+from es.evaluation.arithmetic import HALVES, LOSSES, in_float32, is_autocasting
 from es.evaluation.chunk import Chunk, Unbatchable
 from es.evaluation.chunking import Products
 from es.evaluation.rules import RULES
@@ -42,20 +45,40 @@ class Survey:
     member_bytes: int = 0  # the largest tensor that one member adds
     slow: dict[int, str] = field(default_factory=dict)  # as Chunk.slow
     products: Products | None = None
+    has_halves: bool = False  # whether any result had half precision
 
 
 class _Intercept(TorchFunctionMode):
     def __init__(self, chunk: Chunk, survey: Survey | None) -> None:
         super().__init__()
         self._chunk, self._survey = chunk, survey
+        self._error: Exception | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        chunk, kwargs = self._chunk, kwargs or {}
+        try:
+            return self._call(func, args, kwargs or {})
+        except Exception as error:
+            operands = tensors_in((args, kwargs))
+            if isinstance(error, Unbatchable) or is_out_of_memory(error) or any(map(self._chunk.varies, operands)):
+                self._error = self._error or error
+            raise
+
+    def raise_what_was_caught(self) -> None:
+        """An error that the loss has handled may be vmap's, or one member's. Its answer cannot stand for all."""
+        if (error := self._error) is not None:
+            if isinstance(error, Unbatchable) or is_out_of_memory(error):
+                raise error
+            raise Unbatchable(f"the loss catches an error that may not be every member's ({first_line(error)})")
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        chunk = self._chunk
         if func in OPENED:
             with self:
                 return OPENED[func](*args, **kwargs)
         if self._survey is not None:
             chunk.operation = name_of(func)
+        if func in LOSSES and is_autocasting():
+            args = in_float32(chunk.substitute(args))
         result = NotImplemented
         if chunk.is_innermost():
             if torch.is_grad_enabled():
@@ -67,6 +90,7 @@ class _Intercept(TorchFunctionMode):
             result = func(*chunk.substitute(args), **chunk.substitute(kwargs))
         if self._survey is not None:
             self._survey.member_bytes = max(self._survey.member_bytes, chunk.bytes_per_member(result))
+            self._survey.has_halves |= any(tensor.dtype in HALVES for tensor in tensors_in(result))
         return result
 
 
@@ -86,8 +110,10 @@ def batched_losses(
 
     def for_all_members(_: torch.Tensor) -> torch.Tensor:
         chunk = Chunk(population, span)
-        with _Intercept(chunk, survey):
+        intercept = _Intercept(chunk, survey)
+        with intercept:
             value = loss()
+        intercept.raise_what_was_caught()
         value = chunk.substitute(value)  # the loss may be a parameter itself
         if survey is not None:
             survey.member_bytes = max(survey.member_bytes, chunk.largest_materialised // len(span))

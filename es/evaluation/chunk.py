@@ -15,6 +15,7 @@ from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 
 from es.noise.population import Factors, Population
 
+outside_vmap = temporarily_pop_interpreter_stack  # for work on physical tensors
 _CACHE_BYTES = 2**26  # materialised members kept for a second use within one chunk
 
 
@@ -50,6 +51,7 @@ class Chunk:
         tensors = [] if population is None else population.space.tensors
         self._searched = {id(tensor): _Searched(i, tensor) for i, tensor in enumerate(tensors)}
         self._cached = 0
+        self._outdated: dict[int, torch.Tensor] = {}  # running statistics that a member would have moved, by id
 
     def is_innermost(self) -> bool:
         """False while the loss runs a torch.func transform of its own, whose tensors the rules cannot see into."""
@@ -58,15 +60,33 @@ class Chunk:
     def is_searched(self, value: Any) -> bool:
         return id(value) in self._searched
 
+    def varies(self, tensor: torch.Tensor) -> bool:
+        """Whether it differs between members."""
+        return id(tensor) in self._searched or _functorch.is_functorch_wrapped_tensor(tensor)
+
     def factors(self, value: Any) -> Factors | None:
         """The low-rank noise of `value`, if it is a searched matrix or a known view of one."""
         searched = self._searched.get(id(value))
         if searched is None:
             return None
         if searched.factors is None and self._population is not None:
-            with temporarily_pop_interpreter_stack():  # vmap would inspect each of these small operations
+            with outside_vmap():  # vmap would inspect each of these small operations
                 searched.factors = self._population.factors(searched.parameter, self._span)
         return searched.factors
+
+    def rounded(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Weights of all members, [members, ...], rounded as their parameter's are."""
+        assert self._population is not None
+        with outside_vmap():
+            return self._population.rounded(values, self._span, dtype)
+
+    def outdate(self, *statistics: torch.Tensor | None) -> None:
+        """Each member would have written its own values to these tensors, so none may be read any more."""
+        self._outdated.update((id(tensor), tensor) for tensor in statistics if tensor is not None)
+
+    def _check_current(self, value: Any) -> None:
+        if id(value) in self._outdated:
+            raise Unbatchable("the loss reads a norm's running statistics after it has moved them")
 
     def add_view(self, view: torch.Tensor, of: torch.Tensor, factors: Factors) -> torch.Tensor:
         self._searched[id(view)] = _Searched(self._searched[id(of)].parameter, view, factors)
@@ -79,6 +99,7 @@ class Chunk:
         """
         if id(tensor) in self._searched:
             return self._materialise(self._searched[id(tensor)], wanted), True
+        self._check_current(tensor)
         data, dimension = _functorch._unwrap_batched(tensor, self._level)
         if dimension is None:
             return data, False
@@ -95,6 +116,11 @@ class Chunk:
             return type(value)([self.substitute(item) for item in value])
         if type(value) is dict:
             return {key: self.substitute(item) for key, item in value.items()}
+        if isinstance(value, tuple | list) and any(isinstance(item, torch.Tensor) for item in value):
+            items = [self.substitute(item) for item in value]  # a namedtuple, say
+            return tuple(items) if isinstance(value, tuple) else items
+        if self._outdated:
+            self._check_current(value)
         return value
 
     def bytes_per_member(self, value: Any) -> int:
@@ -111,10 +137,10 @@ class Chunk:
         factors = self.factors(searched.mean)
         if factors is None:
             assert self._population is not None
-            with temporarily_pop_interpreter_stack():
+            with outside_vmap():
                 members = self._population.members(searched.parameter, self._span)
         else:
-            members = factors.added_to(searched.mean)
+            members = self.rounded(factors.added_to(searched.mean), searched.mean.dtype)
             is_vector = min(factors.left.shape[-1], factors.right.shape[-1]) == 1  # in all but shape
             if not (wanted or is_vector):
                 self.slow.setdefault(searched.parameter, self.operation)

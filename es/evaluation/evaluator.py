@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import numbers
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,17 +14,21 @@ import numpy as np
 import torch
 
 from es.batches import copy_of, element_count
-from es.errors import InputError, TrainingError, check_choice, check_integer, first_line
+from es.errors import InputError, TrainingError, check_choice, check_integer, first_line, is_out_of_memory
+from es.evaluation import verification
+from es.evaluation.arithmetic import exact_cudnn, float32_losses
 from es.evaluation.audit import audit
 from es.evaluation.batched import Survey, batched_losses
 from es.evaluation.chunking import default_chunk_size, keep_temporaries_in_heap
-from es.evaluation.module_state import ModuleState
+from es.evaluation.module_state import StateKeeper
+from es.evaluation.padding import padding_encoders, zeroing_padding
 from es.evaluation.racing import race
 from es.evaluation.reference import reference_losses
 from es.noise.generators import seeded
 from es.noise.philox import Key, Stream
 from es.noise.population import Population, spans
 from es.noise.probes import Probes
+from es.noise.rounding import rounds_products
 from es.noise.space import Space
 from es.observations import ObservationNorm, Tally
 
@@ -31,6 +36,10 @@ Loss = Callable[[Any, Any], Any]
 Fresh = Callable[[Any], Callable[[], Any]]  # a module or vector -> one call of the loss on it, from a clean slate
 Reduce = Callable[[Any], torch.Tensor]
 PRECISIONS = ("float32", "bfloat16")
+
+
+class OutOfMemory(TrainingError, torch.OutOfMemoryError, MemoryError):
+    """It is also each of the errors that it may stand for, so that their handlers get it."""
 
 
 @dataclass
@@ -59,6 +68,9 @@ class Evaluator:
         self.space, self._loss, self._notify = space, loss, notify
         self._chunk_size = None if chunk_size is None else check_integer("chunk_size", chunk_size, 1)
         self._autocast = check_choice("precision", precision, PRECISIONS) == "bfloat16"
+        self._keeper = StateKeeper(space, notify)
+        self._encoders = padding_encoders(space.module)
+        self._verified: set[tuple[bool, ...]] = set()  # the training modes in which the plan has been checked
         keep_temporaries_in_heap()
 
     def prepare(self, population: Population, batch: Any) -> Plan:
@@ -72,6 +84,12 @@ class Evaluator:
                     len(population), survey.member_bytes, self.space.device, survey.products
                 )
             self.plan = Plan(min(size, len(population)), survey is not None, element_count(batch))
+            self._verified.clear()
+        if self.plan.batched and self.space.module is not None:
+            modes = tuple(part.training for part in self.space.module.modules())
+            if modes not in self._verified:
+                self._verify(population, batch)
+                self._verified.add(modes)
         if population.race is not None:  # a pair must stay together
             self.plan.chunk_size += self.plan.chunk_size % 2
         return self.plan
@@ -81,6 +99,47 @@ class Evaluator:
         self.plan = plan
         if plan is not None and plan.batched and self._chunk_size is not None:
             plan.chunk_size = self._chunk_size
+
+    def _verify(self, population: Population, batch: Any) -> None:
+        """Leave the fast path if it gives some members other losses than plain evaluation does."""
+        assert self.plan is not None
+        try:
+            reason = self._disagreement(population, batch, autocast=False)  # float32 shows far smaller faults
+        except Exception as error:
+            if isinstance(error, TrainingError) or not self._autocast:
+                raise
+            reason = self._disagreement(population, batch, autocast=True)  # The loss cannot run without.
+        if reason is not None:
+            self._notify_unbatched(reason)
+            self.plan = Plan(1, False, self.plan.batch_elements)
+
+    def _disagreement(self, population: Population, batch: Any, autocast: bool) -> str | None:
+        assert self.plan is not None
+        survey, fast = Survey(), dict[int, torch.Tensor]()
+        with self.isolated(population, autocast) as isolate:
+            fresh = partial(isolate, batch)
+            for span in verification.spans_to_check(population, self.plan.chunk_size):
+                values, refusal = _batched_or_not(
+                    partial(self._batched, population, span, fresh, self.values, survey),
+                    partial(self._one_at_a_time, population, span, fresh, self._mean),
+                )
+                if refusal is not None:
+                    return refusal
+                fast.update(zip(span, values, strict=True))
+            if len(fast) == 4:
+                del fast[len(population) - 2]  # A plain call is dear, and its mirror image shows as much.
+
+            def plain() -> Callable[[], torch.Tensor]:
+                call = fresh(self.space.module)
+                return lambda: self.values(call())
+
+            tolerance = verification.FLOAT64 if self._is_double() else verification.FLOAT32
+            if survey.has_halves or rounds_products(self.space.device):
+                tolerance = verification.HALF
+            return verification.disagreement(population, fast, plain, tolerance)
+
+    def _is_double(self) -> bool:
+        return all(tensor.dtype == torch.float64 for tensor in self.space.tensors)
 
     def stop_batching(self) -> None:
         """From now on evaluate one member at a time. Every worker must call, in the same generation."""
@@ -108,11 +167,14 @@ class Evaluator:
             return torch.cat([self._scores(population, span, partial(fresh, batch), reduce) for span in chunks]).cpu()
 
     def advance_buffers(self, population: Population | Probes, batch: Any) -> None:
-        """Let the mean weights update running statistics, if a module in training mode has buffers."""
+        """Let the mean weights update running statistics, if a module in training mode has buffers.
+
+        Random generators that the module holds move on in the same way.
+        """
         module = self.space.module
         parts = [] if module is None else [part for part in module.modules() if not isinstance(part, ObservationNorm)]
-        if any(part.training and len(part._buffers) for part in parts):
-            with self._context(population):
+        if self._keeper.has_generators or any(part.training and len(part._buffers) for part in parts):
+            with self._context(population, self._autocast):
                 self._loss(module, copy_of(batch))
 
     def _scores(self, population: Population, span: range, fresh: Fresh, reduce: Reduce) -> torch.Tensor:
@@ -122,17 +184,25 @@ class Evaluator:
 
         def attempt() -> torch.Tensor:
             with self.tally.counting():
-                return batched_losses(population, span, fresh(self.space.module), reduce)
+                return self._batched(population, span, fresh, reduce)
 
         # This batch may take the loss down a path that the survey did not.
         losses, refusal = _batched_or_not(attempt, lambda: self._one_at_a_time(population, span, fresh, reduce))
         self.refusal = self.refusal or refusal
         return losses
 
+    def _batched(
+        self, population: Population, span: range, fresh: Fresh, reduce: Reduce, survey: Survey | None = None
+    ) -> torch.Tensor:
+        call = fresh(self.space.module)
+        with zeroing_padding(self._encoders):
+            return batched_losses(population, span, call, reduce, survey)
+
     def _one_at_a_time(self, population: Population, span: range, fresh: Fresh, reduce: Reduce) -> torch.Tensor:
         def loss(subject: Any) -> torch.Tensor:
-            with self.tally.counting():
-                return reduce(fresh(subject)())
+            call = fresh(subject)
+            with self.tally.counting(), float32_losses():
+                return reduce(call())
 
         return reference_losses(population, span, loss)
 
@@ -144,7 +214,7 @@ class Evaluator:
 
             def attempt() -> torch.Tensor:
                 audit(self.space, fresh(self.space.module))
-                return batched_losses(population, first, fresh(self.space.module), self._mean, survey)
+                return self._batched(population, first, fresh, self._mean, survey)
 
             _, refusal = _batched_or_not(attempt, lambda: self._one_at_a_time(population, first, fresh, self._mean))
         if refusal is not None:
@@ -156,10 +226,12 @@ class Evaluator:
         return survey
 
     @contextmanager
-    def isolated(self, population: Population | Probes) -> Iterator[Callable[[Any, Any], Callable[[], Any]]]:
+    def isolated(
+        self, population: Population | Probes, autocast: bool | None = None
+    ) -> Iterator[Callable[[Any, Any], Callable[[], Any]]]:
         """Yields `fresh(batch, subject)`, which resets all that a call can change and gives one call of the loss."""
-        state = ModuleState(self.space.module)
-        with self._context(population) as rewind:
+        with self._context(population, self._autocast if autocast is None else autocast) as rewind:
+            state = self._keeper.save()
 
             def fresh(batch: Any, subject: Any) -> Callable[[], Any]:
                 state.restore()
@@ -169,25 +241,31 @@ class Evaluator:
             try:
                 yield fresh
             finally:
-                state.restore()
+                state.close()
 
     def _notify_unbatched(self, reason: str) -> None:
-        reason = reason.split(". ")[0].rstrip(".")
+        reason = re.sub(r"\. .*?(\)?)$", r"\1", reason).rstrip(".")  # torch's first sentence is enough
         self._notify(
             f"all parameters take the slow path, one member at a time, as the loss cannot be batched: {reason}"
         )
 
     @contextmanager
-    def _context(self, population: Population | Probes) -> Iterator[Callable[[], None]]:
+    def _context(self, population: Population | Probes, autocast: bool) -> Iterator[Callable[[], None]]:
         device = self.space.device
         key = Key(population.seed, Stream.LOSS, population.generation)
         torch.clear_autocast_cache()  # inside the caller's own autocast it would serve older weights
-        with torch.inference_mode(False), torch.no_grad(), seeded(key, device) as rewind:
-            if self._autocast:
-                with torch.autocast(device.type, torch.bfloat16):
-                    yield rewind
-            else:
+        generators = seeded(key, device)
+        precision = torch.autocast(device.type, torch.bfloat16) if autocast else nullcontext()
+        try:
+            with torch.inference_mode(False), torch.no_grad(), exact_cudnn(device), precision, generators as rewind:
                 yield rewind
+        except Exception as error:
+            if not is_out_of_memory(error) or isinstance(error, OutOfMemory):
+                raise
+            remedy = "the batch size"
+            if self.plan is not None and self.plan.chunk_size > 1:
+                remedy = f"the chunk size, which is {self.plan.chunk_size}, or {remedy}"
+            raise OutOfMemory(f"out of memory in the loss ({first_line(error):.150}): lower {remedy}") from error
 
     def _mean(self, value: Any) -> torch.Tensor:
         return self.values(value).mean()
@@ -228,7 +306,7 @@ def _outcome(attempt: Callable[[], torch.Tensor]) -> torch.Tensor | Exception:
     """The result, or the error. Our own verdicts are raised, and so is lack of memory: a plan must not depend on it."""
     try:
         return attempt()
-    except (torch.OutOfMemoryError, MemoryError, TrainingError):
-        raise
     except Exception as error:
+        if isinstance(error, TrainingError) or is_out_of_memory(error):
+            raise
         return error

@@ -23,7 +23,7 @@ class _Field(Population):
         super().__init__(population.space, len(rows[0]), population.seed, population.generation)
         self.rows = rows
 
-    def members(self, parameter: int, span: range) -> torch.Tensor:
+    def _unrounded(self, parameter: int, span: range) -> torch.Tensor:
         return self.rows[parameter][span.start : span.stop].clone()
 
 

@@ -24,7 +24,8 @@ def reference_losses(population: Population, span: range, loss: Callable[[Any], 
     for member in span:
         try:
             for parameter, tensor in enumerate(space.tensors):
-                tensor.detach().copy_(population.members(parameter, range(member, member + 1))[0])
+                if parameter not in space.ties:
+                    tensor.detach().copy_(population.members(parameter, range(member, member + 1))[0])
             torch.clear_autocast_cache()  # it would serve the last member's weights
             with running(range(member, member + 1)):
                 losses.append(loss(space.module).to(space.device))

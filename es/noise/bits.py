@@ -15,6 +15,8 @@ from es.noise.space import Space
 class BitPopulation(FlatPopulation):
     """`probabilities` are [weights, bits], and `decode` maps bits [..., weights, bits] to weights."""
 
+    is_quantised = True
+
     def __init__(
         self,
         space: Space,

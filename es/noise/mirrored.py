@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from es.errors import InputError
-from es.noise import signs
+from es.noise import rounding, signs
 from es.noise.philox import Key, Stream
 from es.noise.population import Factors, Population, spans
 from es.noise.space import Rows, Space, working_dtype
@@ -36,7 +36,7 @@ class MirroredPopulation(Population):
         self._rank, self._pairs = rank, pairs
         self._means: list[torch.Tensor] | None = space.tensors
 
-    def members(self, parameter: int, span: range) -> torch.Tensor:
+    def _unrounded(self, parameter: int, span: range) -> torch.Tensor:
         if self._means is None:
             raise InputError(
                 f"the mean has moved on, and over {_KEPT_ELEMENTS:,} parameters no copy of the old one is kept: "
@@ -47,19 +47,27 @@ class MirroredPopulation(Population):
             return factors.added_to(mean)
         packed, _ = self._mirrored(parameter, span)
         noise = signs.unpack(packed[:, 0], mean.numel(), working_dtype(mean.dtype), mean.device, self.sigma)
-        return noise.contiguous().view(-1, *mean.shape).add_(mean).to(mean.dtype)
+        return noise.contiguous().view(-1, *mean.shape).add_(mean)
 
     def factors(self, parameter: int, span: range) -> Factors | None:
+        if (tie := self.space.ties.get(parameter)) is not None:
+            owner = self.space.tensors[tie.owner]
+            is_whole = tie.is_transpose and tuple(tie.shape) == owner.shape[::-1]
+            factors = self.factors(tie.owner, span) if is_whole else None
+            return factors and Factors(factors.right, factors.left)
         terms, rows, columns = self._shape(parameter)
         if not columns:
             return None
         mean = self.space.tensors[parameter]
         dtype = working_dtype(mean.dtype)
         left, right = self._mirrored(parameter, span)
-        return Factors(
+        factors = Factors(
             signs.unpack(left, rows, dtype, mean.device, self.sigma / math.sqrt(terms)),
             signs.unpack(right, columns, dtype, mean.device),
         )
+        if (row := self.space.padding_rows.get(parameter)) is not None:
+            factors.left[..., row].zero_()
+        return factors
 
     def combine(self, parameter: int, weights: np.ndarray, scale: float, part: Rows = ...) -> torch.Tensor:
         """`scale * sum of weights[k] * direction k`, for the rows `part`, which start at a multiple of 8.
@@ -68,6 +76,8 @@ class MirroredPopulation(Population):
         integer that float32 holds. The order of summation cannot matter then, and any hardware gives the same bits.
         """
         mean = self.space.tensors[parameter]
+        if parameter in self.space.ties:
+            return torch.zeros_like(mean.detach()[part], dtype=working_dtype(mean.dtype))
         device, dtype = mean.device, _exact_dtype(mean.device)
         terms, rows, columns = self._shape(parameter)
         shape, first = mean.detach()[part].shape, 0
@@ -84,11 +94,19 @@ class MirroredPopulation(Population):
                 total.addmm_(a.mul_(weight[:, None, None]).flatten(0, 1).T, b.flatten(0, 1))
             else:
                 total.view(-1).addmv_(a[:, 0].T, weight)
-        return total.to(working_dtype(mean.dtype)).mul_(scale / math.sqrt(terms)).view(shape)
+        total = total.to(working_dtype(mean.dtype)).mul_(scale / math.sqrt(terms)).view(shape)
+        if (row := self.space.padding_rows.get(parameter)) is not None:
+            row -= part.start if isinstance(part, slice) else 0
+            if 0 <= row < len(total):
+                total[row].zero_()
+        return total
 
     def detach(self) -> None:
         small = self.space.size <= _KEPT_ELEMENTS
         self._means = list(self.space.snapshot().values()) if small else None
+
+    def attach(self) -> None:
+        self._means = self.space.tensors
 
     def _shape(self, parameter: int) -> tuple[int, int, int]:
         """Terms, and the signs in each term's a and b. Dense noise is one term with no b."""
@@ -116,6 +134,4 @@ class MirroredPopulation(Population):
 
 
 def _exact_dtype(device: torch.device) -> torch.dtype:
-    """float32, unless the user has let float32 products round their inputs to TF32 or bf16."""
-    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    return torch.float32 if backend.matmul.fp32_precision in ("none", "ieee") else torch.float64
+    return torch.float64 if rounding.rounds_products(device) else torch.float32

@@ -32,6 +32,7 @@ class Stream(IntEnum):
     BITS = 6
     RESTARTS = 7  # the seeds, sizes and sigmas of minimize's later runs
     PROBES = 8
+    ROUNDING = 9  # of members to half precision
 
 
 class Key(NamedTuple):

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from es.noise.space import Space
+from es.noise import rounding, signs
+from es.noise.space import Space, working_dtype
 
 _ITERATION_ELEMENTS = 2**20
 _BLOCK_ELEMENTS = 2**24
@@ -23,12 +24,12 @@ class Factors(NamedTuple):
     right: torch.Tensor  # [members, rank, columns]
 
     def added_to(self, mean: torch.Tensor) -> torch.Tensor:
-        """The members themselves: [members, *mean.shape]."""
+        """The members themselves, not yet rounded to half precision: [members, *mean.shape]."""
         left, right = self.left.unsqueeze(-1), self.right.unsqueeze(-2)
         noise = left[:, 0] * right[:, 0]
         for term in range(1, left.shape[1]):
             noise.addcmul_(left[:, term], right[:, term])
-        return noise.view(-1, *mean.shape).add_(mean.detach()).to(mean.dtype)
+        return noise.view(-1, *mean.shape).add_(mean.detach())
 
 
 class Race(NamedTuple):
@@ -44,16 +45,39 @@ class Population(ABC):
     """
 
     race: Race | None = None
+    is_quantised = False  # whether members lie on levels of their own, which rounding must keep
 
     def __init__(self, space: Space, size: int, seed: int, generation: int) -> None:
         self.space = space
         self.seed = seed
         self.generation = generation
         self._size = size
+        self._thresholds = range(0), _NOTHING
 
-    @abstractmethod
     def members(self, parameter: int, span: range) -> torch.Tensor:
         """One searched tensor of consecutive members, in new memory: [len(span), *shape]."""
+        if (tie := self.space.ties.get(parameter)) is not None:
+            return tie.of(self.members(tie.owner, span))
+        mean = self.space.tensors[parameter]
+        values = self.rounded(self._unrounded(parameter, span), span, mean.dtype)
+        if (row := self.space.padding_rows.get(parameter)) is not None:
+            values[:, row] = mean.detach()[row]
+        return values
+
+    @abstractmethod
+    def _unrounded(self, parameter: int, span: range) -> torch.Tensor:
+        """The members as they are drawn, in new memory. They are float32 for a tensor of half precision."""
+
+    def rounded(self, values: torch.Tensor, span: range, dtype: torch.dtype) -> torch.Tensor:
+        """Some weights [len(span), ...] of the members `span`, in their parameter's type."""
+        if values.dtype == dtype:
+            return values
+        if self.is_quantised or self.space.module is None or self.space.revision == 0:
+            return values.to(dtype)
+        if self._thresholds[0] != span:
+            drawn = rounding.draw_thresholds(self.seed, self.generation, span)
+            self._thresholds = span, signs.upload(drawn, values.device)
+        return rounding.round_at_random(values, self._thresholds[1].to(values.device), dtype)
 
     def factors(self, parameter: int, span: range) -> Factors | None:
         """The same members as low-rank changes to the mean, or None if they are not such."""
@@ -61,6 +85,9 @@ class Population(ABC):
 
     def detach(self) -> None:  # noqa: B027 - a population that reads nothing live has nothing to do
         """Stop reading the strategy's live state, which is about to change."""
+
+    def attach(self) -> None:  # noqa: B027
+        """Undo `detach`, as the state has not changed after all."""
 
     def __len__(self) -> int:
         return self._size
@@ -102,12 +129,13 @@ class FlatPopulation(Population):
     def blocks(self) -> list[range]:
         return spans(range(len(self)), self._block_rows)
 
-    def members(self, parameter: int, span: range) -> torch.Tensor:
+    def _unrounded(self, parameter: int, span: range) -> torch.Tensor:
         rows, like = self._rows(span), self.space.tensors[parameter]
         if self.space.module is None:
             return rows.clone() if rows.dtype == like.dtype else rows.to(like.dtype)
         values = rows[:, self.space.places[parameter]].view(-1, *like.shape)
-        return values.to(like.device, like.dtype, copy=True, memory_format=torch.contiguous_format)
+        dtype = like.dtype if self.space.revision == 0 else working_dtype(like.dtype)
+        return values.to(like.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _rows(self, span: range) -> torch.Tensor:
         if self._last_rows[0] != span:

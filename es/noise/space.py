@@ -14,9 +14,11 @@ import torch
 from torch import nn
 
 from es.errors import InputError, check_same, first_line
+from es.noise.ties import Tie, find_padding_rows, find_ties
 
 Vector = np.ndarray | torch.Tensor
 Rows = slice | EllipsisType  # of a tensor
+REVISION = 1  # of the rules for members and updates. docs/formats.md says what revision 0 lacks.
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -29,13 +31,36 @@ class Space:
     """The searched tensors, by name. They are the mean of the search, and are updated in place.
 
     A module's own parameters are used, each tie once. A vector is copied, and is named "x".
+    A parameter in `ties` is a view of another. It keeps its number, but has its owner's noise and takes no step.
+    The rows in `padding_rows` have no noise.
     """
 
     def __init__(self, subject: Any) -> None:
         self.module = subject if isinstance(subject, nn.Module) else None
         self.gives_numpy = self.module is None and not isinstance(subject, torch.Tensor)
         named = {"x": _as_vector(subject)} if self.module is None else _trainable(self.module)
+        if any(tensor.device.type == "mps" for tensor in named.values()):
+            raise InputError("the device mps has no float64, which exact updates need: use the CPU or a CUDA device")
         self._hold(named)
+        self.follow_revision(REVISION)
+
+    def follow_revision(self, revision: int) -> None:
+        """A stored run keeps the rules that it began with, so that its journal still leads to its weights."""
+        if revision > REVISION:
+            raise InputError(f"this run follows revision {revision}, from a later Seedwise: upgrade to read it")
+        self.revision = revision
+        self.ties: dict[int, Tie] = {}
+        self.padding_rows: dict[int, int] = {}
+        if self.module is not None and revision > 0:
+            self.ties = find_ties(self.named())
+            self.padding_rows = find_padding_rows(self.module, self.tensors)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of a parameter has memory of its own, so views are tied to their owners again."""
+        vars(self).update(state)
+        for index, tie in self.ties.items():
+            owner = self.tensors[tie.owner].detach()
+            self.tensors[index].data = owner.as_strided(tie.shape, tie.strides, owner.storage_offset() + tie.offset)
 
     def _hold(self, named: dict[str, torch.Tensor]) -> None:
         self.names = list(named)
@@ -48,6 +73,7 @@ class Space:
         """The same module, with only some of its parameters searched."""
         part = copy.copy(self)
         part._hold({self.names[index]: self.tensors[index] for index in indices})
+        part.follow_revision(self.revision)
         return part
 
     @property
@@ -78,8 +104,12 @@ class Space:
         if self.module is None:
             self.tensors[0].copy_(values)
             return
-        for tensor, place in zip(self.tensors, self.places, strict=True):
-            tensor.detach().copy_(values[place].view(tensor.shape))
+        padding = {index: self.tensors[index].detach()[row].clone() for index, row in self.padding_rows.items()}
+        for index, (tensor, place) in enumerate(zip(self.tensors, self.places, strict=True)):
+            if index not in self.ties:
+                tensor.detach().copy_(values[place].view(tensor.shape))
+        for index, row in self.padding_rows.items():
+            self.tensors[index].detach()[row] = padding[index]
 
     def each(self, name: str, values: Any) -> torch.Tensor:
         """An argument that is one number, or one a searched number, as float64 [size] on the host."""

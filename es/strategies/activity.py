@@ -86,7 +86,10 @@ class ActivityES(SteppingStrategy[Population]):
             gradients[part.parameter] = (
                 gradients[part.parameter] + gradient if part.parameter in gradients else gradient
             )
-        if not all(gradient.sum().isfinite() for gradient in gradients.values()):
+        for index, row in self.space.padding_rows.items():
+            if index in gradients:
+                gradients[index][row].zero_()
+        if not _all_within(gradients.values(), self._optimizer.largest_gradient):
             raise NonFiniteError(f"the gradient of generation {self.generation} overflowed: lower lr")
 
         def gradient_of(index: int, rows: Rows) -> torch.Tensor:
@@ -114,3 +117,9 @@ class ActivityES(SteppingStrategy[Population]):
     def _restore(self, state: dict[str, Any]) -> None:
         super()._restore(state)
         self._moments = to_device(copy.deepcopy(state["moments"]), self.space.device)
+
+
+def _all_within(tensors: Iterable[torch.Tensor], limit: float) -> bool:
+    """False for NaN too. A GPU is waited for only once."""
+    ends = [end.double() for tensor in tensors for end in tensor.aminmax()]
+    return not ends or bool(torch.stack([end.to(ends[0].device) for end in ends]).abs().max() <= limit)

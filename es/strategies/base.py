@@ -42,6 +42,13 @@ class Strategy(ABC, Generic[P]):
         self._best: tuple[torch.Tensor, float] | None = None
         self._asked: weakref.WeakSet[Population] = weakref.WeakSet()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Populations belong to the strategy that was asked, and not to a copy of it."""
+        return {name: value for name, value in vars(self).items() if name != "_asked"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _asked=weakref.WeakSet())
+
     @abstractmethod
     def _sample(self) -> P:
         """This generation's population. It must not change the state."""
@@ -86,10 +93,19 @@ class Strategy(ABC, Generic[P]):
         costs = np.where(finite, sign * values, np.inf)
         with self.space.without_autocast():
             winner = int(costs.argmin())
-            if self.space.module is None and (self._best is None or costs[winner] < sign * self._best[1]):
-                self._best = (population.members(0, range(winner, winner + 1))[0], float(values[winner]))
-            self._retire()
-            self._update(population, costs)
+            best = self._best
+            if self.space.module is None and (best is None or costs[winner] < sign * best[1]):
+                best = (population.members(0, range(winner, winner + 1))[0], float(values[winner]))
+            asked = list(self._asked)
+            try:
+                self._retire()
+                self._update(population, costs)
+            except BaseException:
+                for current in asked:
+                    current.attach()
+                    self._asked.add(current)
+                raise
+        self._best = best
         self.generation += 1
 
     def check_current(self, population: Population) -> None:
@@ -138,6 +154,7 @@ class Strategy(ABC, Generic[P]):
         """The same with no copy made, to be written out before the next generation."""
         return {
             "settings": self.settings(),
+            "revision": self.space.revision,
             "seed": self.seed,
             "generation": self.generation,
             "mean": {name: tensor.detach() for name, tensor in self.space.named().items()},
@@ -152,6 +169,7 @@ class Strategy(ABC, Generic[P]):
         check_same("the saved state has other settings", state["settings"], self.settings())
         self.space.check_fits(state["mean"])
         self._retire()
+        self.space.follow_revision(state.get("revision", 0))
         self.space.assign(state["mean"])
         self._restore(state["state"])
         self.seed, self.generation = state["seed"], state["generation"]

@@ -43,7 +43,11 @@ class CMAES(GaussianStrategy):
         self._root, self._condition = self._covariance.clone(), 1.0
         self._sigma_path = self._covariance_path = torch.zeros_like(self._centre)
         self._updates = 0
-        self._xp: Any = np if self.space.device.type == "cpu" else torch  # the library of `lean` arrays
+
+    @property
+    def _xp(self) -> Any:
+        """The library of `lean` arrays."""
+        return np if self._centre.is_cpu else torch
 
     def _shape(self) -> Transform:
         root = lean(self._root)

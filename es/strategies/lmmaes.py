@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,6 +33,9 @@ class LMMAES(GaussianStrategy):
         self._directions = self._centre.new_zeros(memory, self._n)
         self._updates = 0
         self._composed: tuple[torch.Tensor, Transform] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_composed": None}
 
     def _shape(self) -> Transform:
         """The paper's chain `d <- (1 - c_j) d + c_j (m_j . d) m_j`, composed into `keep * z + z M^T T M`.

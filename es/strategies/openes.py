@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from es.errors import InputError, check_choice, check_integer
+from es.errors import InputError, NonFiniteError, check_choice, check_integer
 from es.noise.mirrored import EXACT_LIMIT, MirroredPopulation
 from es.strategies.base import check_pairs
 from es.strategies.optimizers import OptimizerFactory
-from es.strategies.shaping import SHAPINGS, to_integers
+from es.strategies.shaping import SHAPINGS, to_integers, without_outliers
 from es.strategies.stepping import SteppingStrategy
 
 BASELINES = ("pairs", "leave-one-out")
@@ -78,6 +78,9 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
         return MirroredPopulation(self.space, self._size, self.seed, self.generation, self._sigma, rank, pairs)
 
     def _update(self, population: MirroredPopulation, costs: np.ndarray) -> None:
+        is_guarded = self._shaping == "raw" and self.space.revision > 0
+        if is_guarded:
+            costs = without_outliers(costs)
         halves = SHAPINGS[self._shaping](costs) / 2  # halved first, so that no difference overflows
         if self._baseline == "pairs":
             gaps = halves[0::2] - halves[1::2]
@@ -86,7 +89,14 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
             gaps = (halves - math.fsum(halves / len(halves))) * (2 * len(halves) / (len(halves) - 1))
         weights, unit = to_integers(gaps, EXACT_LIMIT // self._rank)
         scale = unit / (len(weights) * population.sigma)
-        self._optimizer.step(lambda parameter, rows: population.combine(parameter, weights, scale, rows))
+        if is_guarded and scale * EXACT_LIMIT > self._optimizer.largest_gradient:
+            raise NonFiniteError(
+                f"the losses of generation {self.generation} differ by up to {np.abs(gaps).max():.3g}, which would "
+                'overflow the update, so the weights were left as they were: scale the loss, or use shaping="ranks"'
+            )
+        self._optimizer.step(
+            lambda parameter, rows: population.combine(parameter, weights, scale, rows), skipped=self.space.ties
+        )
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {

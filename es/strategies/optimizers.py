@@ -9,7 +9,8 @@ from __future__ import annotations
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -41,28 +42,44 @@ class Optimizer(ABC):
             if tensor.dtype != working_dtype(tensor.dtype)
         }
 
-    def step(self, gradient: Gradient) -> None:
+    @property
+    def largest_gradient(self) -> float:
+        """Past this its square overflows, which would stop Adam for good."""
+        return 2.0**500 if all(tensor.dtype == torch.float64 for tensor in self._tensors) else 2.0**62
+
+    def step(self, gradient: Gradient, skipped: Container[int] = ()) -> None:
+        """The tensors numbered in `skipped` are views of others, and move with those."""
         for index, master in self._masters.items():
             tensor = self._tensors[index].detach()
             # Where the user has written to the weights since the last step, theirs is the value.
             torch.where(master.to(tensor.dtype) == tensor, master, tensor, out=master)
-        weights = self._weights()
+        weights = {index: weight for index, weight in enumerate(self._weights()) if index not in skipped}
+        with self._undone_on_error(weights):
+            self._decay(weights)
+            self._descend(weights, gradient)
+        for index, master in self._masters.items():
+            if index not in skipped:
+                self._tensors[index].detach().copy_(master)
+
+    def _undone_on_error(self, weights: dict[int, torch.Tensor]) -> AbstractContextManager[None]:
+        """The built-in steps raise nothing of their own, so they pay for no copy."""
+        return nullcontext()
+
+    def _decay(self, weights: dict[int, torch.Tensor]) -> None:
+        kept = 1 - self.lr * self._weight_decay
         if self.decays_to_start:
             self._start = self._start or [tensor.detach().clone() for tensor in self._tensors]
-            for weight, start in zip(weights, self._start, strict=True):
-                weight.sub_(start).mul_(1 - self.lr * self._weight_decay).add_(start)
+            for index, weight in weights.items():
+                weight.sub_(self._start[index]).mul_(kept).add_(self._start[index])
         elif self._weight_decay:
-            for weight in weights:
-                weight.mul_(1 - self.lr * self._weight_decay)
-        self._descend(weights, gradient)
-        for index, master in self._masters.items():
-            self._tensors[index].detach().copy_(master)
+            for weight in weights.values():
+                weight.mul_(kept)
 
     def _weights(self) -> list[torch.Tensor]:
         return [self._masters.get(index, tensor.detach()) for index, tensor in enumerate(self._tensors)]
 
     @abstractmethod
-    def _descend(self, weights: list[torch.Tensor], gradient: Gradient) -> None: ...
+    def _descend(self, weights: dict[int, torch.Tensor], gradient: Gradient) -> None: ...
 
     def state_dict(self) -> dict[str, Any]:
         return {"lr": self.lr, "masters": list(self._masters.values()), "start": self._start}
@@ -77,8 +94,8 @@ class Optimizer(ABC):
 class SGD(Optimizer):
     name = "sgd"
 
-    def _descend(self, weights: list[torch.Tensor], gradient: Gradient) -> None:
-        for index, weight in enumerate(weights):
+    def _descend(self, weights: dict[int, torch.Tensor], gradient: Gradient) -> None:
+        for index, weight in weights.items():
             for rows in _row_blocks(weight):
                 weight[rows].sub_(gradient(index, rows).mul_(self.lr))
 
@@ -95,11 +112,11 @@ class Adam(Optimizer):
         self._second = [weight.new_zeros(weight.shape) for weight in self._weights()]
         self._powers = [1.0, 1.0]  # beta ** steps
 
-    def _descend(self, weights: list[torch.Tensor], gradient: Gradient) -> None:
+    def _descend(self, weights: dict[int, torch.Tensor], gradient: Gradient) -> None:
         self._powers = [self._powers[0] * self.BETA1, self._powers[1] * self.BETA2]
         root = math.sqrt(1 - self._powers[1])
         rate = self.lr * root / (1 - self._powers[0])
-        for index, rows in ((index, rows) for index, whole in enumerate(weights) for rows in _row_blocks(whole)):
+        for index, rows in ((index, rows) for index, whole in weights.items() for rows in _row_blocks(whole)):
             parts = weights[index][rows], gradient(index, rows), self._first[index][rows], self._second[index][rows]
             for weight, grad, first, second in _blocks(*parts):
                 scratch = grad * (1 - self.BETA1)
@@ -140,9 +157,28 @@ class TorchOptimizer(Optimizer):
         for group, ratio in zip(self._inner.param_groups, self._ratios, strict=True):
             group["lr"] = value * ratio
 
-    def _descend(self, weights: list[torch.Tensor], gradient: Gradient) -> None:
-        for index, leaf in enumerate(self._leaves):
-            leaf.data = weights[index]  # follows a module whose storage was swapped
+    @contextmanager
+    def _undone_on_error(self, weights: dict[int, torch.Tensor]) -> Iterator[None]:
+        saved_weights = [weight.clone() for weight in weights.values()]
+        saved_state = {leaf: copy.deepcopy(state) for leaf, state in self._inner.state.items()}
+        saved_groups = [dict(group) for group in self._inner.param_groups]
+        saved_start = self._start
+        try:
+            yield
+        except BaseException:
+            _copy_all(list(weights.values()), saved_weights)
+            self._inner.state.clear()
+            self._inner.state.update(saved_state)
+            for group, saved in zip(self._inner.param_groups, saved_groups, strict=True):
+                group.update(saved)
+            self._inner.zero_grad()
+            self._start = saved_start
+            raise
+
+    def _descend(self, weights: dict[int, torch.Tensor], gradient: Gradient) -> None:
+        for index, weight in weights.items():
+            leaf = self._leaves[index]
+            leaf.data = weight  # follows a module whose storage was swapped
             leaf.grad = gradient(index, ...)
         self._inner.step()
         self._inner.zero_grad()

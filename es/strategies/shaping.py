@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+_OUTLIER = 2.0**24  # times the median cost, or times 1: float32 holds nothing of the median beside it
+
 
 def average_ranks(costs: np.ndarray) -> np.ndarray:
     """Ranks from 0 for the lowest cost. Ties share the mean of their ranks."""
@@ -39,6 +41,21 @@ def raw(costs: np.ndarray) -> np.ndarray:
     best, worst = float(costs[finite].min()), float(costs[finite].max())
     penalty = (worst - best) or abs(worst) or 1.0
     return np.where(finite, costs, min(worst + penalty, np.finfo(np.float64).max))
+
+
+def without_outliers(costs: np.ndarray) -> np.ndarray:
+    """For raw costs. One that dwarfs the others would drown their differences, and stall Adam for good.
+
+    So it counts as a failure, or if it is that much better, as the best of the others less their range.
+    """
+    sizes = np.sort(np.abs(costs[np.isfinite(costs)]))
+    limit = _OUTLIER * max(float(sizes[(len(sizes) - 1) // 2]), 1.0)
+    if sizes[-1] <= limit:
+        return costs
+    costs = np.where(costs > limit, np.inf, costs)
+    ordinary = costs[np.abs(costs) <= limit]
+    lead = float(np.ptp(ordinary)) or abs(float(ordinary[0])) or 1.0
+    return np.where(costs < -limit, ordinary.min() - lead, costs)
 
 
 def z_scores(costs: np.ndarray) -> np.ndarray:

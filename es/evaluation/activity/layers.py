@@ -65,7 +65,7 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **unusual: Any) -> Layer | 
 def embedding(
     input: Tensor, weight: Tensor, padding_idx: int | None = None, max_norm: float | None = None, **_: Any
 ) -> Layer | None:
-    """The padding row is searched like any other, as under weight noise."""
+    """The strategy holds a padding row still."""
 
     def gradient(tokens: Tensor, g: Tensor) -> Tensor:  # index_add_ would not repeat its bits on a GPU
         return g.new_zeros(weight.shape).index_put_((tokens.flatten().long(),), _flat(g), accumulate=True)

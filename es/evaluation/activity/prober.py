@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from es.batches import row_count
-from es.errors import InputError
+from es.errors import InputError, is_out_of_memory
 from es.evaluation.activity import routes
 from es.evaluation.activity.layers import Layer
 from es.evaluation.activity.site import Site
 from es.evaluation.activity.trace import Trace, record, replay
+from es.evaluation.arithmetic import exact_cudnn
 from es.evaluation.evaluator import Evaluator, Loss, Plan
 from es.noise.mirrored import MirroredPopulation
 from es.noise.population import spans
@@ -84,7 +85,8 @@ class Prober:
             shape = (site.rounds, site.groups, len(self._clean), self._tokens(site))
             changes = values[start : (start := start + math.prod(shape))].view(shape)
             changes = (changes if finite else changes.nan_to_num(0, 0, 0)).to(self._trace.steps[site.index].output)
-            estimates = site.estimates(changes, self._clean.numel(), finite)
+            with exact_cudnn(self._space.device):
+                estimates = list(site.estimates(changes, self._clean.numel(), finite))
             yield from (estimate for estimate in estimates if estimate.part.parameter not in self.routes.loose)
         if self._loose is not None:
             with np.errstate(invalid="ignore"):
@@ -158,7 +160,7 @@ class Prober:
         try:
             found = losses(site.route.batched)
         except RuntimeError as error:  # This batch may take the loss down a path that the trials did not.
-            if not site.route.batched or isinstance(error, torch.OutOfMemoryError):
+            if not site.route.batched or is_out_of_memory(error):
                 raise
             found = losses(False)
         changes = found.detach().to(self._clean).view(-1, *self._clean.shape) - self._clean

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from es.errors import first_line
+from es.errors import first_line, is_out_of_memory
 from es.evaluation.activity import credit
 from es.evaluation.activity.layers import Layer
 from es.evaluation.activity.site import Route, Site
@@ -102,9 +102,9 @@ def _fastest(
         for batched in (True, False):
             try:
                 found = replay(space, trace, site.entry, site.probed(0, range(1)), loss, batched)
-            except (torch.OutOfMemoryError, MemoryError):
-                raise
-            except Exception:  # vmap cannot run this loss. Its own errors were raised above.
+            except Exception as error:  # vmap cannot run this loss. Its own errors were raised above.
+                if is_out_of_memory(error):
+                    raise
                 continue
             if torch.allclose(found.to(clean).view_as(clean), expected, 1e-5, float(bound), equal_nan=True):
                 return Route(layout, shortcut, batched)

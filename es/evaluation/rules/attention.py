@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from es.evaluation.chunk import Chunk
+from es.evaluation.arithmetic import HALVES
+from es.evaluation.chunk import Chunk, outside_vmap
 
 
 def scaled_dot_product_attention(
@@ -22,12 +25,15 @@ def scaled_dot_product_attention(
     **options: Any,
 ) -> Any:
     dimensions = query.ndim
+    operands = [_autocast(chunk.substitute(item)) for item in (query, key, value, attn_mask) if item is not None]
     if dropout_p or key.ndim != dimensions or value.ndim != dimensions:
-        return NotImplemented  # Folded into the batch, members would not share a dropout mask.
-    operands = [query, key, value] + ([] if attn_mask is None else [attn_mask])
+        # Folded into the batch, members would not share a dropout mask. The fused kernels would not either.
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(*operands, dropout_p=dropout_p, is_causal=is_causal, **options)
     physical = [chunk.physical(operand) for operand in operands]
     if not any(batched for _, batched in physical):
-        return NotImplemented
+        with outside_vmap():
+            return F.scaled_dot_product_attention(*operands, is_causal=is_causal, **options)
     count = max(len(query), len(key), len(value))
 
     def fold(data: Tensor, batched: bool, is_mask: bool) -> Tensor:
@@ -40,8 +46,17 @@ def scaled_dot_product_attention(
         return data.expand(chunk.size, count, *data.shape[2:]).flatten(0, 1)
 
     q, k, v, *mask = (fold(data, batched, index == 3) for index, (data, batched) in enumerate(physical))
-    out = F.scaled_dot_product_attention(q, k, v, mask[0] if mask else None, is_causal=is_causal, **options)
+    with outside_vmap():
+        out = F.scaled_dot_product_attention(q, k, v, mask[0] if mask else None, is_causal=is_causal, **options)
     return chunk.hidden(out if dimensions < 4 else out.unflatten(0, (chunk.size, count)))
+
+
+def _autocast(operand: Tensor) -> Tensor:
+    """Inside vmap, attention checks that its operands have one type before autocast has given them one."""
+    kind = operand.device.type
+    if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and operand.dtype in (torch.float32, *HALVES):
+        return operand.to(torch.get_autocast_dtype(kind))
+    return operand
 
 
 RULES: dict[Any, Callable[..., Any]] = {F.scaled_dot_product_attention: scaled_dot_product_attention}

@@ -89,7 +89,7 @@ def embedding(
     *gradient_options: Any,
     **named_gradient_options: Any,
 ) -> Any:
-    """The padding row is searched like any other: `padding_idx` speaks to autograd only."""
+    """A padding row needs no care here: its factor is 0."""
     if max_norm is not None or (factors := _matrix_factors(chunk, weight)) is None:
         return NotImplemented
     tokens, batched = chunk.physical(input)
@@ -99,7 +99,7 @@ def embedding(
     out = shared.to(picked.dtype)
     for term in range(picked.shape[1]):
         out = torch.addcmul(out, picked[:, term, :, None], factors.right[:, term, None])
-    return chunk.hidden(out.to(weight.dtype).view(chunk.size, *input.shape, weight.shape[1]))
+    return chunk.hidden(chunk.rounded(out, weight.dtype).view(chunk.size, *input.shape, weight.shape[1]))
 
 
 RULES: dict[Any, Callable[..., Any]] = {

@@ -24,6 +24,7 @@ def without_running_statistics(
     """Torch passes the options of these functions on by name. `switch` is the one that selects batch statistics."""
     if not options.get(switch):
         return NotImplemented
+    chunk.outdate(running_mean, running_var)
     return function(chunk.substitute(input), None, None, **chunk.substitute(options))
 
 

@@ -1,0 +1,58 @@
+"""The precision that a loss runs in, where torch's defaults would blur the difference between two members."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+HALVES = (torch.float16, torch.bfloat16)
+LOSSES: set[Callable[..., Any]] = {
+    *(getattr(F, name) for name in dir(F) if name.endswith("_loss") and not name.startswith("_")),
+    *(F.cross_entropy, F.binary_cross_entropy_with_logits, F.kl_div),
+}
+
+
+def is_autocasting() -> bool:
+    return torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+
+
+def in_float32(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For a loss function under autocast. CUDA's leaves a cross-entropy's softmax in bf16, and vmap evades both."""
+    return tuple(item.float() if isinstance(item, Tensor) and item.dtype in HALVES else item for item in arguments)
+
+
+class _Float32Losses(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in LOSSES and is_autocasting():
+            args = in_float32(args)
+        return func(*args, **(kwargs or {}))
+
+
+def float32_losses() -> AbstractContextManager[Any]:
+    """Around a plain call of the loss. A CPU's autocast needs no help."""
+    return _Float32Losses() if torch.is_autocast_enabled("cuda") else nullcontext()
+
+
+@contextmanager
+def exact_cudnn(device: torch.device) -> Iterator[None]:
+    """cuDNN's defaults round float32 to TF32, and allow algorithms whose bits differ from call to call."""
+    if device.type != "cuda":
+        yield
+        return
+    cudnn: Any = torch.backends.cudnn
+    wanted = [(cudnn, "deterministic", True), (cudnn, "benchmark", False)]
+    wanted += [(cudnn.conv, "fp32_precision", "ieee"), (cudnn.rnn, "fp32_precision", "ieee")]
+    before = [(home, name, getattr(home, name)) for home, name, _ in wanted]
+    try:
+        for home, name, value in wanted:
+            setattr(home, name, value)
+        yield
+    finally:
+        for home, name, value in before:
+            setattr(home, name, value)
