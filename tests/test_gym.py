@@ -130,6 +130,44 @@ def test_truncation_ends_an_episode_and_the_step_limit_is_for_training_only():
     assert log["steps"] == 7 + 200
 
 
+class Wage(gym.Env):
+    """Pays 1 a step, for `length` steps."""
+
+    observation_space = spaces.Discrete(1)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=None):
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return 0, {}
+
+    def step(self, action):
+        self.steps += 1
+        return 0, 1.0, self.steps == self.length, False, {}
+
+
+@pytest.mark.parametrize("outer", [lambda env: env, gym.Wrapper, lambda env: gym.wrappers.TimeLimit(env, 3000)])
+@pytest.mark.parametrize("max_steps", [None, 50])
+def test_an_unregistered_time_limit_is_the_environments_own(outer, max_steps, caplog):
+    episodes = es.Episodes(lambda: outer(gym.wrappers.TimeLimit(Wage(), 2000)), max_steps=max_steps)
+    assert episodes.evaluate(episodes.policy(), 1) == 2000
+    assert episodes(episodes.policy()).item() == (max_steps or 2000)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("length", "max_steps", "paid", "notices"), [(None, None, 1000, 1), (60, 50, 50, 1), (50, 50, 50, 0)]
+)
+def test_an_evaluation_that_is_cut_says_so_once(length, max_steps, paid, notices, caplog):
+    episodes = es.Episodes(lambda: Wage(length), max_steps=max_steps)
+    episodes(episodes.policy())
+    assert not caplog.text
+    assert [episodes.evaluate(episodes.policy(), 1).item() for _ in range(2)] == [paid, paid]
+    assert caplog.text.count(f"cut after {paid:,} steps") == notices
+
+
 def test_a_member_whose_action_is_nan_fails_alone():
     class Fragile(nn.Linear):
         def forward(self, x):
@@ -201,7 +239,7 @@ def test_any_number_of_workers_and_a_resume_give_the_same_bits(tmp_path):
         assert result.returncode == 0, result.stderr
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("one", "many")}) == 1
     first = json.loads((tmp_path / "many" / "metrics.jsonl").read_text().splitlines()[0])
-    assert first["bytes_sent"] == 21 + 6 * 4 + 16 * (2 * 3 + 1)
+    assert first["bytes_sent"] == 21 + 6 * 4 + 80 * (2 * 3 + 1)
 
 
 def test_an_environment_that_raises_stops_the_job_with_its_traceback(tmp_path):

@@ -37,6 +37,18 @@ def _make(name: str, **options: Any) -> Any:
         raise InputError(f"cannot make environment {name}: {first_line(error)}") from None
 
 
+def _step_limit(env: Any) -> int | None:
+    """That of the outermost TimeLimit. Only a registered environment has a spec to say it."""
+    gym = _gymnasium()
+    layer = env
+    while isinstance(layer, gym.Wrapper):
+        if isinstance(layer, gym.wrappers.TimeLimit):
+            return int(layer._max_episode_steps)
+        layer = layer.env
+    limit: int | None = env.spec and env.spec.max_episode_steps
+    return limit
+
+
 @contextmanager
 def _without_repeated_warnings() -> Iterator[None]:
     """MuJoCo prints what it thinks of a model for every copy. The first has said it."""
@@ -67,7 +79,7 @@ class Environments:
         if not isinstance(first, gym.Env):
             raise InputError(f"expected a gymnasium.Env, not {type(first).__name__}")
         self.observation_space, self.action_space = observed, actions = first.observation_space, first.action_space
-        self.step_limit: int | None = first.spec and first.spec.max_episode_steps
+        self.step_limit = _step_limit(first)
         self.discrete = isinstance(actions, gym.spaces.Discrete)
         if not (self.discrete or isinstance(actions, gym.spaces.Box)):
             raise InputError(f"actions must be Box or Discrete, not {actions}: add an action wrapper")

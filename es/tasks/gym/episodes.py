@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 from collections.abc import Callable
 from contextlib import closing
@@ -27,6 +28,7 @@ _DEFAULT_STEP_LIMIT = 1000
 _MAX_EPISODES = 4096
 _EVALUATED_TOGETHER = 16
 _SEEDS = 2**30  # Training takes seeds below this and evaluation the next as many, so evaluated episodes are fresh.
+_log = logging.getLogger("seedwise")
 
 
 class Episodes:
@@ -37,8 +39,8 @@ class Episodes:
     Args:
         env: a Gymnasium id, or a function that makes a new environment.
         episodes: for each member, in each generation. Their returns are averaged.
-        max_steps: cuts training episodes short. An environment with no limit of its own is always cut: by default at
-            1,000 steps.
+        max_steps: cuts training episodes short. An environment with no `TimeLimit` is always cut: by default at
+            1,000 steps. If that cuts an evaluation, a notice says so.
         survival_bonus: taken off each step's reward while training, so that standing still does not pay.
         episode_seeds: "shared": all members of a generation play the same episodes, and so compare best.
             "pairs": each pair has its own, so that an update does not fit one start.
@@ -59,6 +61,7 @@ class Episodes:
         self._by_pair = check_choice("episode_seeds", episode_seeds, ("shared", "pairs")) == "pairs"
         self._envs = Environments(env)
         self._own_limit = self._envs.step_limit or self._max_steps or _DEFAULT_STEP_LIMIT
+        self._told_of_cut = False
         self.observation_space, self.action_space = self._envs.observation_space, self._envs.action_space
 
     def policy(self, model: str = "linear", *, normalise: bool | None = None, seed: int = 0) -> nn.Module:
@@ -83,7 +86,7 @@ class Episodes:
             raise InputError("a policy must be a torch module: build one with Episodes.policy()")
         pairs = [member // 2 if self._by_pair else 0 for member in member_numbers()]
         seeds = np.random.randint(_SEEDS, size=(pairs[-1] + 1, self.episodes))[pairs].tolist()
-        returns = _play(self._envs, policy, seeds, self._max_steps or self._own_limit, self._bonus)
+        returns, _ = _play(self._envs, policy, seeds, self._max_steps or self._own_limit, self._bonus)
         return from_members(torch.from_numpy(returns))
 
     def evaluate(self, policy: nn.Module, episodes: int = 20, *, seed: int = 0) -> np.ndarray:
@@ -91,7 +94,7 @@ class Episodes:
         seeds = _fresh_seeds(seed, check_integer("episodes", episodes, 1))
         groups = [seeds[start : start + _EVALUATED_TOGETHER] for start in range(0, len(seeds), _EVALUATED_TOGETHER)]
         with evaluating(policy, Key(seed, Stream.HELD_OUT)):
-            return np.concatenate([_play(self._envs, policy, [group], self._own_limit, 0.0)[0] for group in groups])
+            return np.concatenate([self._play_out(self._envs, policy, group) for group in groups])
 
     def frames(self, policy: nn.Module, *, seed: int = 0) -> tuple[list[np.ndarray], float]:
         """The pictures of `evaluate`'s first episode, and how many make a second."""
@@ -103,8 +106,21 @@ class Episodes:
             raise InputError('this environment cannot be recorded, as it takes no render_mode="rgb_array"')
         frames: list[np.ndarray] = []
         with closing(envs), evaluating(policy, Key(seed, Stream.HELD_OUT)):
-            _play(envs, policy, [_fresh_seeds(seed, 1)], self._own_limit, 0.0, lambda: frames.append(envs.picture()))
+            self._play_out(envs, policy, _fresh_seeds(seed, 1), lambda: frames.append(envs.picture()))
         return frames, envs.first().metadata.get("render_fps", 30)
+
+    def _play_out(
+        self, envs: Environments, policy: nn.Module, seeds: list[int], watch: Callable[[], None] | None = None
+    ) -> np.ndarray:
+        """The environment's own return from each seed. An episode that has to be cut is reported, once."""
+        returns, cut = _play(envs, policy, [seeds], self._own_limit, 0.0, watch)
+        if cut and not self._told_of_cut:
+            self._told_of_cut = True
+            _log.warning(
+                f"seedwise: an evaluation was cut after {self._own_limit:,} steps, before its episode had ended, so "
+                "its return is partial: wrap the environment in gymnasium.wrappers.TimeLimit to set its length"
+            )
+        return returns.ravel()
 
     def close(self) -> None:
         """Close the environments."""
@@ -123,8 +139,8 @@ def _play(
     limit: int,
     bonus: float,
     watch: Callable[[], None] | None = None,
-) -> np.ndarray:
-    """Every member plays an episode from each of its seeds: returns [members, episodes]."""
+) -> tuple[np.ndarray, bool]:
+    """Every member plays an episode from each of its seeds: returns [members, episodes], and whether any was cut."""
     members, episodes = len(seeds), len(seeds[0])
     actor = make_actor(policy, envs, members, episodes)
     observations, returns = envs.reset([seed for own in seeds for seed in own]), [0.0] * (members * episodes)
@@ -144,4 +160,4 @@ def _play(
         if not running:
             break
     actor.finish()
-    return np.array(returns).reshape(members, episodes)
+    return np.array(returns).reshape(members, episodes), bool(running)
