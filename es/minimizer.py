@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import struct
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ from es.methods import METHODS, check_options
 from es.noise.population import Population, spans
 from es.noise.space import Vector
 from es.strategies.base import Best, Strategy, as_losses
+from es.strategies.compact_ga import CompactGA
 from es.strategies.gaussian import GaussianStrategy
 from es.strategies.restarts import Restarts
 from es.trainer import Trainer
@@ -33,7 +36,7 @@ _BATCHES_TO_SHARE = 8
 class Result:
     x: Vector  # the best point that was evaluated
     fun: float
-    nfev: int  # evaluations, by all workers together
+    nfev: int  # evaluations, by all workers together, the start's included
     nit: int  # generations
     restarts: int
     message: str  # why the search ended: "target", "max_evaluations", "callback", or the strategy's own reasons
@@ -61,6 +64,29 @@ class _FunctionTrainer(Trainer):
             losses[span.start - share.start : span.stop - share.start] = as_losses(values, len(span))
         return torch.from_numpy(losses)
 
+    def start(self) -> Best:
+        """The start and its value, which rank 0 measures for all."""
+        point = self.strategy.space.flat()
+        if isinstance(self.strategy, CompactGA):
+            point = _nearest_levels(point, self.strategy.settings())
+
+        def measure() -> bytes:
+            points = self.strategy.space.export(point[None].clone())
+            values = self._f(points) if self._batched else [self._f(points[0])]
+            return as_losses(values, 1).tobytes()
+
+        (value,) = struct.unpack("d", self._group.from_first(measure))
+        return Best(self.strategy.space.export(point), value)
+
+
+def _nearest_levels(point: torch.Tensor, settings: dict[str, Any]) -> torch.Tensor:
+    """A search among a CompactGA's levels must not return a point between them."""
+    limit = settings["limit"] or float(point.abs().max()) or 1.0
+    top = 2 ** settings["bits"] - 1
+    level = ((point / limit + 1) / 2 * top).round().clamp(0, top)
+    nearest: torch.Tensor = (2 * level - top) / top * limit
+    return nearest
+
 
 def minimize(
     f: Callable[[Any], Any],
@@ -83,6 +109,8 @@ def minimize(
     **options: Any,
 ) -> Result:
     """Minimise `f(x)` from the vector `x0`. Under mpirun all ranks must call, and all get the same result.
+
+    The start is evaluated first, so the result is never worse. For "cga" it is rounded to the nearest levels.
 
     Args:
         sigma: the first standard deviation, one number or one a coordinate. By default the strategy's: 0.5 for most.
@@ -117,22 +145,38 @@ def minimize(
     group, sign = join(comm), -1 if maximize else 1
     trainer = _FunctionTrainer(strategy, f, batched, chunk_size, group)
     start = strategy.mean  # rank 0's, if the ranks were given different ones
-    best: Best | None = None
-    nfev = nit = 0
-    with closing(tqdm(total=budget, unit=" evaluations", disable=not progress or group.rank > 0)) as bar:
+    first = trainer.start()
+    finite_start = math.isfinite(first.value)
+    result = Result(first.x, first.value, 1, 0, 0, "max_evaluations")
+    if finite_start and target is not None and sign * first.value <= sign * target:
+        return dataclasses.replace(result, message="target")
+    if budget == 1:
+        if not finite_start:
+            raise NonFiniteError("the value at the start is NaN or infinite, and max_evaluations allows no other")
+        return result
+
+    found: Best | None = None  # The search's own best. The start has no say in when it restarts.
+    nfev = 1
+    nit = 0
+    total = budget if budget < sys.maxsize else None
+    with closing(tqdm(total=total, initial=1, unit=" evaluations", disable=not progress or group.rank > 0)) as bar:
         while True:
             count = trainer.allowed = min(strategy.settings()["population"], budget - nfev)
             try:
                 trainer.step()
-                if best is None or sign * strategy.best.value < sign * best.value:
-                    best = strategy.best
-                    bar.set_postfix_str(f"best {best.value:.6g}", refresh=False)
-                reasons = list(strategy.stop()) or (["hopeless"] if _is_hopeless(strategy, best) else [])
+                if found is None or sign * strategy.best.value < sign * found.value:
+                    found = strategy.best
+                reasons = list(strategy.stop()) or (["hopeless"] if _is_hopeless(strategy, found) else [])
             except NonFiniteError:
-                if best is None:
+                if found is None and not finite_start:
                     raise
                 reasons = ["nonfinite"]
-            nfev, nit = nfev + count, nit + 1
+            best = found or first
+            if finite_start and sign * first.value < sign * best.value:
+                best = first
+            nfev += count
+            nit += 1
+            bar.set_postfix_str(f"best {best.value:.6g}", refresh=False)
             bar.update(count)
 
             result = Result(best.x, best.value, nfev, nit, schedule.count, "running")
@@ -148,8 +192,9 @@ def minimize(
                 return dataclasses.replace(result, message=stopped)
             if nfev == budget:
                 return dataclasses.replace(result, message="max_evaluations")
-            if stopped or schedule.is_overdue(nfev):
-                population, shrink, run_seed = schedule.next(nfev)
+            searched = nfev - 1
+            if stopped or schedule.is_overdue(searched):
+                population, shrink, run_seed = schedule.next(searched)
                 strategy = kind(start, maximize=maximize, seed=run_seed, **options | {"population": population})
                 if shrink != 1 and hasattr(strategy, "sigma"):
                     strategy.sigma *= shrink

@@ -1,5 +1,7 @@
 """Against the real packages."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -20,10 +22,18 @@ def test_scipy_solves_with_args_and_options():
 
 
 @pytest.mark.parametrize(
-    "bounds", [[(None, 1), (-1, 1)], optimize.Bounds(-np.inf, 1), optimize.Bounds([-1, 0], [1, 1])]
+    "bounds",
+    [
+        [(None, 1), (-1, 1)],
+        [(0, 1)],
+        zip([0, 0], np.ones((2, 1)), strict=True),
+        np.array([[0, 1], [1, 1]]),
+        optimize.Bounds(-np.inf, 1),
+        optimize.Bounds([-1, 0], [1, 1]),
+    ],
 )
-def test_scipy_bounds(bounds):
-    result = optimize.minimize(lambda x: ((x - 3) ** 2).sum(), [0, 0], method=method, bounds=bounds, tol=1e-9)
+def test_scipy_bounds_with_a_start_outside_them(bounds):
+    result = optimize.minimize(lambda x: ((x - 3) ** 2).sum(), [0, 3], method=method, bounds=bounds, tol=1e-9)
     np.testing.assert_allclose(result.x, 1, atol=1e-7)
 
 
@@ -39,11 +49,57 @@ def test_scipy_callbacks_and_limits():
     assert optimize.minimize(optimize.rosen, [0, 0], method=method, options={"maxfev": 50}).nfev == 50
 
 
+@pytest.mark.parametrize(
+    ("limits", "nit", "nfev", "message"),
+    [
+        ({"maxiter": 12}, 12, 12_001, "maxiter"),
+        ({"maxiter": 11.0, "maxfev": np.inf}, 11, 11_001, "maxiter"),
+        ({"maxiter": 12, "maxfev": 1500}, 2, 1500, "max_evaluations"),
+        ({"maxiter": 0}, 0, 1, "maxiter"),
+    ],
+)
+def test_scipys_maxiter_is_not_cut_short_by_our_default_budget(limits, nit, nfev, message):
+    result = optimize.minimize(lambda x: x @ x, np.ones(30), method=method, options=limits | {"population": 1000})
+    assert (result.nit, result.nfev, result.message, result.success) == (nit, nfev, message, False)
+
+
+def test_a_scipy_callback_cannot_spoil_the_result():
+    def spoil(intermediate_result):
+        intermediate_result.x[:] = 9
+
+    result = optimize.minimize(lambda x: x @ x, [0, 0], method=method, callback=spoil, options={"maxiter": 2})
+    assert (result.x.tolist(), result.fun) == ([0, 0], 0)
+
+
+BOX = [(0, 1), (0, 1)]
+
+
+@pytest.mark.parametrize(
+    "search",
+    [
+        partial(optimize.basinhopping, x0=[1, 1], niter=3, stepsize=5, seed=0),
+        partial(optimize.dual_annealing, bounds=BOX, maxiter=2, seed=0),
+        partial(optimize.shgo, bounds=BOX),
+    ],
+    ids=lambda search: search.func.__name__,
+)
+def test_scipys_global_searches_take_it_as_their_local_one(search):
+    def f(x):
+        assert ((x >= 0) & (x <= 1)).all()
+        return ((x - [0.3, 2]) ** 2).sum()
+
+    result = search(f, minimizer_kwargs={"method": method, "bounds": BOX})
+    np.testing.assert_allclose(result.x, [0.3, 1], atol=1e-4)
+
+
 def test_scipy_arguments_that_cannot_be_used_are_not_ignored():
     with pytest.raises(es.InputError, match="constraints"):
         optimize.minimize(optimize.rosen, [0, 0], method=method, constraints={"type": "ineq", "fun": sum})
-    with pytest.raises(es.InputError, match="xatol"):
-        optimize.minimize(optimize.rosen, [0, 0], method=method, options={"xatol": 1})
+    with pytest.raises(es.InputError, match="each of the 2 coordinates"):
+        optimize.minimize(optimize.rosen, [0, 0], method=method, bounds=[(0, 1)] * 3)
+    with pytest.warns(optimize.OptimizeWarning, match="options: xatol, tol$"):
+        result = method(np.dot, np.ones(2), ([1, 1],), xatol=1, future=None, tol=1e-3, method="openes", maxfev=9)
+    assert result.nfev == 9
     with pytest.warns(RuntimeWarning, match="no derivatives"):
         optimize.minimize(optimize.rosen, [0, 0], method=method, jac=optimize.rosen_der, options={"maxfev": 9})
 
@@ -77,6 +133,7 @@ def test_a_problems_sense_and_bounds_are_kept():
 
     result = solve(problem(bounds=(-1, 1)), target=-4.00001)
     torch.testing.assert_close(result.x, torch.ones(4))
+    assert solve(problem(initial_bounds=(-1, 1)), x0=[2.0] * 4, max_evaluations=30).fun == 0
     with pytest.raises(es.InputError, match="one objective"):
         solve(problem(["min", "max"], initial_bounds=(-1, 1)))
     with pytest.raises(es.InputError, match="lower does not apply to OpenES"):

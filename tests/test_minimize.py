@@ -31,6 +31,44 @@ def test_the_budget_is_met_exactly_and_the_best_point_is_returned(method, budget
     assert result.fun == sphere(result.x) == min(map(sphere, seen))
 
 
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "cga"])
+@pytest.mark.parametrize(("batched", "sign"), [(False, 1), (True, -1)])
+def test_the_result_is_never_worse_than_the_start(method, batched, sign):
+    options = {"method": method, "batched": batched, "maximize": sign < 0, "max_evaluations": 100}
+    result = es.minimize(lambda x: sign * sphere(x), np.zeros(4), **options)
+    assert (result.fun, result.x.tolist(), result.nfev) == (0, [0] * 4, 100)
+
+
+def test_a_search_of_bits_starts_from_the_nearest_levels():
+    secret = np.resize([1, -1, -1 / 3, 1 / 3], 40)
+    result = es.minimize(lambda x: sphere(x - secret), secret, method="cga", bits=2, max_evaluations=50)
+    assert result.fun == 0
+    assert es.minimize(sphere, np.zeros(4), method="cga", max_evaluations=50).fun == 4
+
+
+def test_the_start_can_meet_the_target_fail_or_be_the_only_point_that_does_not():
+    result = es.minimize(sphere, [0.0], target=0)
+    assert (result.nfev, result.nit, result.message) == (1, 0, "target")
+    assert 0 < es.minimize(lambda x: sphere(x) or -math.inf, [0.0], max_evaluations=20).fun < 1
+    assert es.minimize(lambda x: math.nan if x.any() else 7, [0.0], max_evaluations=20).fun == 7
+    with pytest.raises(es.TrainingError, match="NaN"):
+        es.minimize(lambda x: math.nan, [0.0], max_evaluations=1)
+
+
+def test_the_value_of_the_start_does_not_steer_the_search():
+    def points(at_start):
+        seen = []
+
+        def f(x):
+            seen.append(x.tolist())
+            return rastrigin(x) if len(seen) > 1 else at_start
+
+        assert es.minimize(f, [3.0, 3.0], restarts="bipop", max_evaluations=2000).restarts > 1
+        return seen
+
+    assert points(-1e6) == points(1e6)
+
+
 def test_batched_and_plain_objectives_agree_and_chunks_are_bounded():
     sizes = set()
     plain = es.minimize(sphere, np.ones(3), max_evaluations=1e3, population=10)
@@ -42,7 +80,7 @@ def test_batched_and_plain_objectives_agree_and_chunks_are_bounded():
         batched=True,
         chunk_size=5,
     )
-    assert (plain.fun, sizes) == (batched.fun, {(5, 3)})
+    assert (plain.fun, sizes) == (batched.fun, {(1, 3), (4, 3), (5, 3)})  # the start, and the last chunk
 
 
 @pytest.mark.parametrize("restarts", ["ipop", "bipop"])
@@ -63,8 +101,8 @@ def test_bounds_maximize_and_tensors():
 def test_the_callback_sees_each_generation_and_can_stop(capsys):
     seen = []
     result = es.minimize(sphere, [1, 1], callback=lambda r: seen.append(r.nfev) or r.nit == 3, progress=True)
-    assert (seen, result.message) == ([6, 12, 18], "callback")
-    assert "18/10000" in capsys.readouterr().err
+    assert (seen, result.message) == ([7, 13, 19], "callback")
+    assert "19/10000" in capsys.readouterr().err
 
 
 def test_a_function_that_is_always_nan_is_an_error_but_a_later_bad_patch_is_not():
