@@ -20,8 +20,11 @@ if [[ $("$mpirun" --version 2>&1) =~ Open\ MPI|OpenRTE ]]; then
     if ((EUID == 0)); then
         options+=(--allow-run-as-root)
     fi
-    # MPICH passes the whole environment on, and Open MPI only what is named.
-    for name in $(compgen -e | grep -E '^(GLOO_|NCCL_|HF_|OMP_|MASTER_ADDR$|PYTHONPATH$)'); do
+    # MPICH passes the whole environment on, and Open MPI only what is named: all but what belongs to this host,
+    # to this login or to the launcher.
+    own='^(_|HOME|HOST|HOSTNAME|PWD|OLDPWD|SHLVL|TMPDIR|DISPLAY|XAUTHORITY|KRB5CCNAME|XDG_RUNTIME_DIR|.*_VISIBLE_DEVICES)$'
+    own+='|^(SSH|DBUS|XDG_SESSION|SLURM|PBS|OMPI|PRTE|PMIX|PMI)_'
+    for name in $(compgen -e | grep -Ev "$own"); do
         options+=(-x "$name")
     done
 fi

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Train on this host: a worker for each GPU, or else for each core. WORKERS sets another number.
+# Train on this host: a worker for each GPU, or else for each core or each OMP_NUM_THREADS cores.
+# WORKERS sets another number.
 # The same command goes on with a run that was stopped.
 set -euo pipefail
 
@@ -15,7 +16,13 @@ if [[ -v CUDA_VISIBLE_DEVICES ]]; then
 else
     gpus=$(nvidia-smi --list-gpus 2>/dev/null | grep --count '^GPU' || true)
 fi
-flags=(--workers "${WORKERS:-$((gpus > 0 ? gpus : $(nproc)))}" "--out=$out")
+cores=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc) # nproc would print these in place of the count
+threads=1
+if [[ ${OMP_NUM_THREADS:-} =~ ^[1-9][0-9]* ]]; then
+    threads=${BASH_REMATCH[0]}
+fi
+shares=$((cores > threads ? cores / threads : 1))
+flags=(--workers "${WORKERS:-$((gpus > 0 ? gpus : shares))}" "--out=$out")
 if [[ -f $out/config.toml ]]; then
     flags+=(--resume)
 fi

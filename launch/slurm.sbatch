@@ -28,11 +28,21 @@ if [[ -f $out/config.toml ]]; then
     flags+=(--resume)
 fi
 
+summary() {
+    cat "$out/summary.json" 2>/dev/null || true
+}
+before=$(summary)
+
 # Slurm itself queues a pre-empted job again, and a cancelled one must not be. Both get SIGTERM.
 ended=false
 trap 'ended=true' TERM
 status=0
 srun --kill-on-bad-exit --cpus-per-task "$cores" "$@" "${flags[@]}" || status=$?
+# The first rank to exit with 130 gets the others killed, and srun gives their status. The run was saved before that.
+after=$(summary)
+if ((status != 0)) && [[ $after != "$before" && $after =~ \"stop_reason\":\ *\"signal\" ]]; then
+    status=130
+fi
 if ! $ended && ((status == 130)); then
     scontrol requeue "$SLURM_JOB_ID"
 fi

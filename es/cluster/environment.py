@@ -16,8 +16,15 @@ def _first_number(names: tuple[str, ...]) -> int | None:
 
 
 def launcher_size() -> int | None:
-    """The number of processes that the launcher started, or None if there is no launcher."""
-    return _first_number(_SIZES)
+    """The number of processes that the launcher started, or None if there is no launcher.
+
+    A Slurm step of one task is none. It is what salloc and `srun --pty` give a shell, in which workers may be started.
+    """
+    size = _first_number(_SIZES)
+    in_lone_step = os.environ.get("SLURM_STEP_NUM_TASKS") == "1" and "OMPI_COMM_WORLD_SIZE" not in os.environ
+    if size == 1 and in_lone_step:
+        return None
+    return size
 
 
 def launcher_rank() -> int:
@@ -27,7 +34,7 @@ def launcher_rank() -> int:
 
 def is_launched() -> bool:
     """Whether this process may be one of several."""
-    size = launcher_size()
+    size = _first_number(_SIZES)
     return "PMIX_RANK" in os.environ if size is None else size > 1
 
 

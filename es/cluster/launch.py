@@ -22,6 +22,8 @@ from es.errors import InputError, TrainingError
 _PR_SET_PDEATHSIG = 1
 _STARTS = 3
 _ANNOUNCE = 'true > "$SEEDWISE_JOB/started-$$"; exec "$@"'  # sooner than Python could
+# By these mpirun would find a Slurm job, and start its ranks through srun on the job's nodes, or join the shell's step.
+_ALLOCATION = re.compile(r"SLURM_(JOBID|NODELIST)|PMI_(FD|JOBID|RANK|SIZE)|PMIX_(NAMESPACE|RANK|SERVER_URI\d*)")
 # Open MPI's notes that a rank has failed. The rank has already said why, and no flag turns them off.
 _BANNER = re.compile(
     rb"-{70,}\n(?:MPI_ABORT was invoked|\w+ detected that one or more|\w+ has exited due to [^\n]* calling)"
@@ -51,7 +53,8 @@ def mpirun_command(mpirun: str, workers: int, survive: bool = False) -> tuple[li
 
     With `survive`, the job goes on when a rank dies, if this MPI can do that.
     """
-    environment = {**os.environ, "SEEDWISE_UNBOUND": "1"}
+    environment = {name: value for name, value in os.environ.items() if not _ALLOCATION.fullmatch(name)}
+    environment["SEEDWISE_UNBOUND"] = "1"
     version = subprocess.run([mpirun, "--version"], capture_output=True, text=True, check=False).stdout
     flags = []
     if "Open MPI" in version or "OpenRTE" in version:
