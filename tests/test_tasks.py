@@ -13,6 +13,7 @@ from support import against_members, same
 
 import es
 from es.cli import main
+from es.tasks import datasets, supervised, text
 from es.tasks.load import load_task
 
 RNG = np.random.default_rng(0)
@@ -77,6 +78,8 @@ def test_the_seed_fixes_weights_and_batches():
         {"x": np.asfortranarray(IMAGES.astype(">i4"))},
         {"x": IMAGES[..., None]},
         {"y": LABELS + 1},
+        {"y": np.eye(3)[LABELS]},
+        {"y": np.eye(3, dtype=bool)[LABELS]},
         {"y": LABELS.astype(float)[:, None]},
         {"y": np.array(["ant", "bee", "cat"])[LABELS]},
     ],
@@ -89,7 +92,12 @@ def test_arrays_as_people_save_them(tmp_path, change):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"X": IMAGES, "y": LABELS}, "no array 'x'; it has: X, y"),
+        ({"arr_0": IMAGES, "arr_1": LABELS}, "no array 'x'; it has: arr_0, arr_1. Name the arrays"),
+        ({"x": IMAGES, "X_train": IMAGES, "y": LABELS}, "both x and X_train"),
+        ({"x": IMAGES, "y": LABELS, "test_x": IMAGES}, "no array 'y_test'"),
+        ({"x": IMAGES, "y": LABELS, "x_test": IMAGES, "y_test": LABELS + 1}, "y_test has the label 3, which y lacks"),
+        ({"x": IMAGES, "y": np.arange(60) * 1000}, r"60 different integers.*astype\(float\)"),
+        ({"x": np.arange(900), "y": 200 + np.arange(900) % 150}, "150 different integers from 200 to 349"),
         ({"x": IMAGES, "y": LABELS, "x_test": IMAGES}, "no array 'y_test'"),
         ({"x": IMAGES, "y": LABELS[1:]}, "same number of rows"),
         ({"x": IMAGES[:3], "y": LABELS[:3]}, "at least 10"),
@@ -103,6 +111,65 @@ def test_arrays_as_people_save_them(tmp_path, change):
 def test_bad_arrays_are_named(tmp_path, arrays, message):
     with pytest.raises(es.InputError, match=message):
         load(npz(tmp_path, **arrays))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "x_train y_train x_test y_test",
+        "X Y X_test Y_test",
+        "x y test_x test_y",
+        "trainX trainY testX testY",
+        "train_images train_labels test_images test_labels",
+    ],
+)
+def test_arrays_as_people_name_them(tmp_path, names):
+    arrays = IMAGES, LABELS, IMAGES[:9], LABELS[:9]
+    clean = load(npz(tmp_path, **dict(zip(["x", "y", "x_test", "y_test"], arrays, strict=True))))
+    named = load(npz(tmp_path, **dict(zip(names.split(), arrays, strict=True))))
+    assert_same_task(named, clean)
+    assert named.about.endswith("9 test")
+
+
+def test_arrays_that_are_not_used_are_named(tmp_path):
+    task = load(npz(tmp_path, x=IMAGES, y=LABELS, labels=["ant", "bee", "cat"], x_val=IMAGES, y_val=LABELS))
+    assert task.about.endswith("not used: labels, x_val, y_val")
+
+
+@pytest.mark.parametrize(
+    ("y", "about"),
+    [
+        (np.arange(60) * 1000.0, "regression on 1 "),
+        ((np.arange(60) * 1000).astype(str), "60 classes"),
+        (np.arange(900) % 150, "150 classes"),
+        (np.eye(5)[LABELS], "5 classes"),
+        (np.eye(3)[LABELS] + np.eye(3)[0], "regression on 3 "),
+    ],
+)
+def test_y_gives_the_kind_of_task(tmp_path, y, about):
+    assert load(npz(tmp_path, x=np.arange(len(y)), y=y), "linear").about.startswith(about)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "about"),
+    [
+        ({"y": np.arange(60) * 1000}, "60 classes"),
+        ({"y": np.arange(60) * 1000.0}, "60 classes"),
+        ({"y": np.eye(3)[LABELS]}, "regression on 3 "),
+        ({"y": LABELS, "x_test": IMAGES, "y_test": LABELS + 1}, "4 classes"),
+        ({"y": LABELS, "test_x": IMAGES[:9], "test_y": LABELS[:9], "X": IMAGES}, "42 train, 6 validation, 12 test"),
+    ],
+)
+def test_a_run_of_the_first_rules_keeps_its_task(tmp_path, arrays, about):
+    stored = datasets.read("npz", str(npz(tmp_path, x=IMAGES, **arrays)), None, npz_rules=1)
+    assert about in supervised.make_task(stored, "linear", 0)[1]
+
+
+def test_cross_entropy_is_not_rounded_to_the_type_of_the_logits():
+    logits, labels = torch.randn(4, 5, 256).bfloat16(), torch.randint(256, (4, 6))
+    expected = -logits.float().log_softmax(2).gather(2, labels[:, 1:, None])[..., 0]
+    torch.testing.assert_close(text.next_byte_loss(lambda _: logits, labels), expected)
+    torch.testing.assert_close(supervised.cross_entropy(lambda _: logits[0], (None, labels[0, 1:])), expected[0])
 
 
 def test_damaged_archives_are_refused_before_allocating(tmp_path):

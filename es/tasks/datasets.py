@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import importlib.util
-import math
-import zipfile
-import zlib
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from es.errors import InputError, first_line
-from es.tasks import idx
+from es.tasks import idx, npz
 
 _OPENML = {"mnist": "mnist_784", "fashion-mnist": "Fashion-MNIST"}
 _MNIST_TRAIN_SIZE = 60_000
-MAX_ARRAY_BYTES = 2**33
+NPZ_RULES = 2
 
 
 class Arrays(NamedTuple):
@@ -27,18 +24,24 @@ class Arrays(NamedTuple):
     y: np.ndarray
     x_test: np.ndarray | None = None
     y_test: np.ndarray | None = None
+    check_labels: bool = False  # whether to look for one-hot rows, for quantities, and for labels in the test alone
+    unused: tuple[str, ...] = ()  # the names of the file's other arrays
 
 
-def read(kind: str, name: str, folder: str | None) -> Arrays:
+def read(kind: str, name: str, folder: str | None, npz_rules: int = NPZ_RULES) -> Arrays:
+    """A run keeps the `npz_rules` that it began with. Rules 1 take only exact names, and labels as they come."""
     if kind == "npz":
-        return _read_npz(Path(name))
+        (x, y, *test), unused = npz.read(Path(name), exact_names=npz_rules == 1)
+        x_test, y_test = test or (None, None)
+        return Arrays(name, x, y, x_test, y_test, check_labels=npz_rules > 1, unused=tuple(unused))
     if kind == "digits":
         return Arrays(name, *_digits())
     if folder is None:
         return _fetch(name)
     stems = {"train-images": 3, "train-labels": 1, "t10k-images": 3, "t10k-labels": 1}
     paths = [idx.find(Path(folder), stem) for stem in stems]
-    return Arrays(folder, *map(idx.read, paths, stems.values()))
+    x, y, x_test, y_test = map(idx.read, paths, stems.values())
+    return Arrays(folder, x, y, x_test, y_test)
 
 
 def _digits() -> tuple[np.ndarray, np.ndarray]:
@@ -64,39 +67,3 @@ def _fetch(name: str) -> Arrays:
         ) from None
     x, y, cut = x.astype(np.uint8).reshape(-1, 28, 28), y.astype(np.uint8), _MNIST_TRAIN_SIZE
     return Arrays(name, x[:cut], y[:cut], x[cut:], y[cut:])
-
-
-def _read_npz(path: Path) -> Arrays:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            found = [entry.removesuffix(".npy") for entry in archive.namelist()]
-            held_out = {"x_test", "y_test"} & {name.lower() for name in found}
-            wanted = ["x", "y", "x_test", "y_test"] if held_out else ["x", "y"]
-            if missing := [name for name in wanted if name not in found]:
-                raise InputError(f"{path} has no array {missing[0]!r}; it has: {', '.join(found) or 'none'}")
-            return Arrays(str(path), *(_read_npy(archive, name, path) for name in wanted))
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
-        raise InputError(f"cannot read {path} as an .npz file: {cause}") from None
-
-
-def _read_npy(archive: zipfile.ZipFile, name: str, path: Path) -> np.ndarray:
-    """Check the header first: NumPy would allocate whatever it claims."""
-    with archive.open(f"{name}.npy") as file:
-        npy = np.lib.format
-        shape, _, dtype = (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(
-            file
-        )
-        if dtype.hasobject:
-            raise InputError(
-                f"{name} in {path} holds Python objects, which are never unpickled: save numbers or strings"
-            )
-        size = math.prod(shape) * dtype.itemsize
-        if size > MAX_ARRAY_BYTES:
-            raise InputError(f"{name} in {path} has {size:,} bytes, over the limit of {MAX_ARRAY_BYTES:,}")
-        if size > archive.getinfo(f"{name}.npy").file_size:
-            raise InputError(f"{name} in {path} is cut short for its shape {list(shape)}")
-        file.seek(0)
-        return npy.read_array(file, allow_pickle=False)

@@ -15,6 +15,8 @@ from torch import nn
 from es.batches import fingerprint
 from es.errors import InputError
 from es.noise.philox import Key, Stream
+from es.noise.space import working_dtype
+from es.tasks import targets
 from es.tasks.datasets import Arrays
 from es.tasks.models import for_arrays
 from es.tasks.task import Classification, Task
@@ -22,7 +24,6 @@ from es.tasks.task import Classification, Task
 Batch = tuple[torch.Tensor, torch.Tensor]
 _MIN_EXAMPLES = 10
 _MAX_VALIDATION = 5000
-_MAX_FLOAT_CLASSES = 100  # whole numbers stored as floats are labels if there are at most this many kinds
 _EVALUATION_ROWS = 500
 _SPLIT = Key(0, Stream.DATA, parameter=1)  # the splits are the same for every seed
 
@@ -43,7 +44,9 @@ class Affine(nn.Module):
 
 
 def cross_entropy(model: nn.Module, batch: Batch) -> torch.Tensor:
-    return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+    logits = model(batch[0])
+    logits = logits.to(working_dtype(logits.dtype))  # a loss in half precision would blur a pair's difference
+    return F.cross_entropy(logits, batch[1], reduction="none")
 
 
 def squared_error(model: nn.Module, batch: Batch) -> torch.Tensor:
@@ -55,7 +58,7 @@ def make_task(arrays: Arrays, model_spec: str, seed: int) -> tuple[Task, str, in
     """The task, a line about it, and a checksum of its data."""
     x, y, given = _joined(arrays)
     x = _inputs(x, arrays.name)
-    y, classes = _targets(y, arrays.name)
+    y, classes = targets.read(y, given, arrays.name, arrays.check_labels)
     splits = _splits(len(x), given)
     train = splits["train"]
 
@@ -105,21 +108,24 @@ def make_task(arrays: Arrays, model_spec: str, seed: int) -> tuple[Task, str, in
     )
     counts = ", ".join(f"{len(index):,} {split}" for split, index in splits.items())
     about = f"{classes} classes" if classes else f"regression on {y.shape[1]} values"
-    return task, f"{about}; examples: {counts}", fingerprint((x, y, given))
+    about += f"; examples: {counts}"
+    if arrays.unused:
+        about += f"; arrays that are not used: {', '.join(arrays.unused)}"
+    return task, about, fingerprint((x, y, given))
 
 
 def _joined(arrays: Arrays) -> tuple[np.ndarray, np.ndarray, int]:
     """All examples, those for the test last, and the number before them."""
-    name, x, y, x_test, y_test = arrays
-    for label, inputs, targets in (("", x, y), ("_test", x_test, y_test)):
-        if inputs is not None and targets is not None:
+    name, x, y, x_test, y_test, *_ = arrays
+    for label, inputs, outputs in (("", x, y), ("_test", x_test, y_test)):
+        if inputs is not None and outputs is not None:
             least = 1 if label else _MIN_EXAMPLES
-            if inputs.ndim == 0 or targets.ndim == 0 or len(inputs) != len(targets) or len(inputs) < least:
+            if inputs.ndim == 0 or outputs.ndim == 0 or len(inputs) != len(outputs) or len(inputs) < least:
                 raise InputError(
                     f"{name}: x{label} and y{label} must have the same number of rows, at least {least}, "
-                    f"not the shapes {list(inputs.shape)} and {list(targets.shape)}"
+                    f"not the shapes {list(inputs.shape)} and {list(outputs.shape)}"
                 )
-            for array, what in ((inputs, "x"), (targets, "y")):
+            for array, what in ((inputs, "x"), (outputs, "y")):
                 _check_finite(array, f"{name}: {what}{label}")
     if x_test is None or y_test is None:
         return x, y, len(x)
@@ -150,20 +156,6 @@ def _inputs(x: np.ndarray, name: str) -> np.ndarray:
     elif x.ndim == 4 and x.shape[3] <= 4 < x.shape[1]:
         x = x.transpose(0, 3, 1, 2)
     return np.ascontiguousarray(x, np.uint8 if x.dtype == np.uint8 else np.float32)
-
-
-def _targets(y: np.ndarray, name: str) -> tuple[np.ndarray, int]:
-    """Class numbers, by sorted label, and how many there are. For regression [examples, values] and 0."""
-    if y.dtype.kind not in "buifUS" or y.ndim > 2 or y.size == 0 or (y.dtype.kind in "US" and y.size != len(y)):
-        raise InputError(f"{name}: y must be a label or a row of numbers an example, not {y.dtype}{list(y.shape)}")
-    y = y.reshape(len(y), -1)
-    if y.shape[1] == 1:
-        labels, numbers = np.unique(y[:, 0], return_inverse=True)
-        if y.dtype.kind != "f" or (len(labels) <= _MAX_FLOAT_CLASSES and (labels == labels.round()).all()):
-            if len(labels) < 2:
-                raise InputError(f"{name}: every label in y is {labels[0]}, so there is nothing to learn")
-            return numbers.astype(np.int64), len(labels)
-    return y.astype(np.float32), 0
 
 
 def _splits(count: int, given: int) -> dict[str, np.ndarray]:

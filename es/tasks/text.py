@@ -14,6 +14,7 @@ from es.batches import fingerprint
 from es.errors import InputError
 from es.files import read_text
 from es.noise.philox import Key, Stream
+from es.noise.space import working_dtype
 from es.tasks.models import for_text
 from es.tasks.task import Task
 
@@ -25,6 +26,7 @@ def next_byte_loss(model: nn.Module, windows: torch.Tensor) -> torch.Tensor:
     """Nats for every byte but each window's first: [windows, context]."""
     targets = windows[:, 1:]
     logits = model(windows[:, :-1])
+    logits = logits.to(working_dtype(logits.dtype))  # a loss in half precision would blur a pair's difference
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view(targets.shape)
 
 
