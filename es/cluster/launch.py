@@ -23,7 +23,7 @@ _PR_SET_PDEATHSIG = 1
 _STARTS = 3
 _ANNOUNCE = 'true > "$SEEDWISE_JOB/started-$$"; exec "$@"'  # sooner than Python could
 # By these mpirun would find a Slurm job, and start its ranks through srun on the job's nodes, or join the shell's step.
-_ALLOCATION = re.compile(r"SLURM_(JOBID|NODELIST)|PMI_(FD|JOBID|RANK|SIZE)|PMIX_(NAMESPACE|RANK|SERVER_URI\d*)")
+_ALLOCATION = re.compile(r"SLURM_(JOBID|(JOB_)?NODELIST)|PMI_(FD|JOBID|RANK|SIZE)|PMIX_(NAMESPACE|RANK|SERVER_URI\d*)")
 # Open MPI's notes that a rank has failed. The rank has already said why, and no flag turns them off.
 _BANNER = re.compile(
     rb"-{70,}\n(?:MPI_ABORT was invoked|\w+ detected that one or more|\w+ has exited due to [^\n]* calling)"
