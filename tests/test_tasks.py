@@ -22,7 +22,8 @@ TEXT = "the quick brown fox jumps over the lazy dog\n" * 60
 
 
 def load(name, model=None, data=None, seed=0):
-    return load_task({"task": str(name), "model": model, "data": data and str(data), "seed": seed}, torch.device("cpu"))
+    config = {"task": str(name), "model": model, "data": data and str(data), "seed": seed}
+    return load_task(config | {"npz_rules": datasets.NPZ_RULES}, torch.device("cpu"))
 
 
 def npz(folder, **arrays):
