@@ -109,7 +109,12 @@ class Evaluator:
             if isinstance(error, TrainingError) or not self._autocast:
                 raise
             reason = self._disagreement(population, batch, autocast=True)  # The loss cannot run without.
-        if reason is not None:
+        if reason is not None and self.space.revision == 0:
+            self._notify(
+                f"this run goes on as it began, with losses that are wrong ({reason}): start a new one, which "
+                "will have the right ones"
+            )
+        elif reason is not None:
             self._notify_unbatched(reason)
             self.plan = Plan(1, False, self.plan.batch_elements)
 
