@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import logging
 import os
 import zlib
 from collections.abc import Iterator
@@ -11,12 +12,8 @@ from pathlib import Path
 
 from es.errors import InputError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_UNMARKED = ["utf-8", "windows-1252"]  # in the order that they are tried
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # It would warn of a file that we go on to refuse.
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -24,10 +21,16 @@ def write_atomically(path: Path, data: bytes) -> None:
         partial.write_bytes(data)
 
 
+def partial_of(path: Path) -> Path:
+    """Where `path` is while it is being written."""
+    return path.with_name(f".{path.name}.partial")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a place to write the new file. It becomes `path` once it is whole and on disk."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_of(path)
+    partial.unlink(missing_ok=True)
     try:
         yield partial
         with partial.open("rb") as file:
@@ -52,6 +55,11 @@ def checksum(path: Path, size: int | None = None) -> int:
     return crc
 
 
+def first_bytes(path: Path, count: int) -> bytes:
+    with path.open("rb") as file:
+        return file.read(count)
+
+
 def read_bytes(path: Path, limit: int) -> bytes:
     try:
         if path.stat().st_size > limit:
@@ -62,16 +70,18 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def read_text(path: Path, limit: int) -> str:
-    """UTF-8, or whatever a byte order mark says, with every kind of line end as a newline."""
+    """Whatever a byte order mark says, else UTF-8, else Windows-1252, with every kind of line end as a newline."""
+    from bs4 import UnicodeDammit
+
     data = read_bytes(path, limit)
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{path}, line {line}: not valid {encoding.removesuffix('-sig')} text; save it as UTF-8"
-        ) from None
+    if data in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # The library sees no mark that has nothing after it.
+        return ""
+    decoded = UnicodeDammit(data, user_encodings=_UNMARKED)
+    text = decoded.unicode_markup or ""
+    marked = decoded.detector.sniffed_encoding
+    expected = [marked] if marked else _UNMARKED
+    if decoded.markup and (decoded.original_encoding not in expected or decoded.contains_replacement_characters):
+        raise InputError(f"{path} is not valid {' or '.join(expected)} text: save it as UTF-8")
     if "\0" in text:
         raise InputError(f"{path} holds NUL bytes, so it is not text, or is UTF-16 with no mark: save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
