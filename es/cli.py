@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from es.cluster.environment import launcher_size
 from es.commands.prompts import write_prompts
 from es.commands.settings import SETTINGS, with_defaults
 from es.errors import InputError
-from es.runs import command_line
+from es.runs import command_line, provenance
 from es.runs import config as configs
 from es.tasks.names import kind_of
 
@@ -71,9 +72,11 @@ def _train(flags: argparse.Namespace, arguments: list[str]) -> int:
 
 
 def _evaluate(flags: argparse.Namespace) -> int:
-    config = with_defaults(
-        command_line.saved_config(flags.folder, SETTINGS, others=True) | ({"data": flags.data} if flags.data else {})
-    )
+    saved = command_line.saved_config(flags.folder, SETTINGS, others=True)
+    known = SETTINGS if "method" in saved else [configs.TASK, *configs.COMMON]
+    if change := provenance.settings_change(flags.folder, saved, known):
+        print(f"seedwise: {change}", file=sys.stderr)
+    config = with_defaults(saved | ({"data": flags.data} if flags.data else {}))
     is_gym = kind_of(config["task"]) == "gym"
     if kind_of(config["task"]) == "jsonl" and (flags.folder / "config.json").is_file():
         config["model"] = str(flags.folder.resolve())  # The base model may be out of reach by now.
@@ -94,7 +97,7 @@ def _prompts(flags: argparse.Namespace) -> int:
 
 
 def _replay(flags: argparse.Namespace) -> int:
-    config = with_defaults(command_line.saved_config(flags.folder, SETTINGS))
+    config = with_defaults(command_line.unedited_config(flags.folder, SETTINGS))
     step = None if flags.step is None else configs.integer(0)("--step", flags.step)
     if flags.model:
         if kind_of(config["task"]) != "jsonl":

@@ -12,10 +12,14 @@ from es.tasks.language.arithmetic import GENERATORS
 
 def write_prompts(kind: str, path: Path, count: int, seed: int) -> int:
     lines = [json.dumps(row) + "\n" for row in itertools.islice(GENERATORS[kind](seed), count)]
+    created = False
     try:
         with path.open("x") as file:
+            created = True
             file.writelines(lines)
     except OSError as error:
+        if created:  # Half a file would pass for a whole one.
+            path.unlink()
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     print(f"wrote {len(lines):,} prompts to {path}")
     return 0

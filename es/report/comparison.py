@@ -122,7 +122,7 @@ class Scaling(NamedTuple):
 
 
 class Section:
-    """The runs of one task and model."""
+    """The runs of one task, data set and model."""
 
     def __init__(self, records: list[Record]) -> None:
         config = records[0].config
@@ -167,6 +167,24 @@ class Section:
         return found
 
 
+def _source(record: Record) -> str:
+    """Where its data were read from."""
+    return str(record.config.get("data", record.config["task"]))
+
+
 def sections(records: list[Record]) -> list[Section]:
-    groups = grouped(records, lambda record: repr((record.config["task"], record.config.get("model"))))
-    return [Section(group) for group in groups]
+    """Data sets are told apart by their checksums. A run that has none goes by where its data were."""
+    known = {_source(record): record.data_checksum for record in records if record.data_checksum is not None}
+
+    def subject(record: Record) -> str:
+        data = record.data_checksum
+        if data is None:
+            data = known.get(_source(record))
+        return repr((record.config["task"], record.config.get("model"), _source(record) if data is None else data))
+
+    found = [Section(group) for group in grouped(records, subject)]
+    for detail in (_source, lambda record: f"data with checksum {record.data_checksum}"):
+        for twins in grouped(found, lambda section: section.title):
+            for section in twins if len(twins) > 1 else ():
+                section.title += f", {detail(section.series[0].records[0])}"
+    return found

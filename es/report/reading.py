@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from es.errors import InputError, first_line
 from es.files import read_text
+from es.runs import provenance
 from es.runs.config import FORMAT, Config, read_table
 from es.runs.places import CONFIG, METRICS, SUMMARY, TRIALS
 
@@ -39,6 +40,7 @@ class Record:
     step_seconds: float
     step_bytes: float
     phase_seconds: dict[str, float]  # of a step
+    data_checksum: int | None = None
 
     @property
     def finished(self) -> bool:
@@ -107,22 +109,33 @@ def read_run(folder: Path) -> Record:
         raise InputError(f"{folder / CONFIG} is damaged: it needs a format, a task and a number of workers")
     if config["format"] > FORMAT:
         raise InputError(f"{folder} has format {config['format']}, from a later Seedwise: upgrade to read it")
-    training, validation, evaluations, sent, phases = [], [], 0.0, 0.0, dict[str, float]()
+    training: list[Point] = []
+    validation: list[Point] = []
+    numbers = [0]  # of the steps
+    phases: dict[str, float] = {}
+    evaluations = sent = 0.0
     try:
         for row in _rows(folder / METRICS):
-            evaluations, sent = evaluations + row["evaluations"], sent + row["bytes_sent"]
+            taken = max(1, row["step"] - numbers[-1])  # Rows that have been lost count as this one does.
+            evaluations += taken * row["evaluations"]
+            sent += taken * row["bytes_sent"]
+            phases |= {name: phases.get(name, 0.0) + taken * seconds for name, seconds in row["phase_seconds"].items()}
             training.append(Point(float(row["train_seconds"]), evaluations, sent, _numbers({"loss": row["loss"]})))
             if "validation" in row:
                 validation.append(training[-1]._replace(metrics=_numbers(row["validation"])))
-            phases |= {name: phases.get(name, 0.0) + seconds for name, seconds in row["phase_seconds"].items()}
+            numbers.append(numbers[-1] + taken)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{folder / METRICS} is damaged after step {len(training)}: {first_line(error)}") from None
-    if not (steps := len(training)):
+        raise InputError(f"{folder / METRICS} is damaged after step {numbers[-1]}: {first_line(error)}") from None
+    steps = numbers[-1]
+    if summary and summary["steps"] > steps:
+        raise InputError(f"{folder / METRICS} is cut short: it ends at step {steps} of {summary['steps']:.0f}")
+    if not steps:
         raise InputError(f"{folder} has taken no step")
     if summary and summary["validation"] and not (validation and validation[-1].seconds == training[-1].seconds):
         validation.append(training[-1]._replace(metrics=summary["validation"]))
-    skipped = _WARM_UP if steps >= 3 * _WARM_UP else 0
-    seconds = (training[-1].seconds - (training[skipped - 1].seconds if skipped else 0)) / (steps - skipped)
+    skipped = _WARM_UP if len(training) >= 3 * _WARM_UP else 0
+    seconds = (training[-1].seconds - (training[skipped - 1].seconds if skipped else 0)) / (steps - numbers[skipped])
     step_bytes = summary["bytes_per_step"] if summary else sent / steps
     each = {name: total / steps for name, total in phases.items()}
-    return Record(folder, config, summary, validation or training, steps, seconds, step_bytes, each)
+    data = provenance.read(folder).data
+    return Record(folder, config, summary, validation or training, steps, seconds, step_bytes, each, data)

@@ -8,7 +8,6 @@ of all its other bytes, held by the tensor "~crc".
 from __future__ import annotations
 
 import json
-import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -19,31 +18,31 @@ import torch
 
 from es.errors import InputError
 from es.files import checksum, replacing
-from es.runs import tensor_files
+from es.runs import stored, tensor_files
 
 FORMAT = 1
 _KEPT = 2
-_NAME = re.compile(r"checkpoint-(\d+)\.safetensors")
 
 
 def _flattened(state: Any) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
 
-    def pack(value: Any) -> Any:
+    def pack(value: Any, label: str = "the state") -> Any:
         if isinstance(value, torch.Tensor):
+            tensor_files.check_storable(label, value)
             name = str(len(tensors))
-            stored = value.detach()
-            if stored.dtype == torch.bool:  # safetensors would put it after the checksum
-                tensors[name] = stored.view(torch.uint8)
+            tensor = value.detach()
+            if tensor.dtype == torch.bool:  # safetensors would put it after the checksum
+                tensors[name] = tensor.view(torch.uint8)
                 return {"bool": name}
-            tensors[name] = stored
+            tensors[name] = tensor
             return {"tensor": name}
         if isinstance(value, dict):
-            return {"dict": [[key, pack(item)] for key, item in value.items()]}
+            return {"dict": [[key, pack(item, str(key))] for key, item in value.items()]}
         if isinstance(value, tuple):
-            return {"tuple": [pack(item) for item in value]}
+            return {"tuple": [pack(item, label) for item in value]}
         if isinstance(value, list):
-            return [pack(item) for item in value]
+            return [pack(item, label) for item in value]
         if value is None or isinstance(value, int | float | str):
             return value
         raise InputError(f"a checkpoint holds tensors and plain values only, not a {type(value).__name__}")
@@ -86,42 +85,33 @@ def decode(data: bytes) -> Any:
     return unpack(contents["state"])
 
 
-def _numbered(folder: Path) -> list[tuple[int, Path]]:
-    """A folder's checkpoints, the newest first."""
-    found = [(_NAME.fullmatch(path.name), path) for path in folder.glob("checkpoint-*")]
-    return sorted(((int(match[1]), path) for match, path in found if match), reverse=True)
-
-
-def exists(folder: Path) -> bool:
-    return bool(_numbered(folder))
-
-
 def write(folder: Path, state: Any) -> None:
     """Add a checkpoint to `folder`, and keep the one before it."""
     tensors = _flattened(state)
     folder.mkdir(parents=True, exist_ok=True)
-    older = _numbered(folder)
-    with replacing(folder / f"checkpoint-{older[0][0] + 1 if older else 1:06d}.safetensors") as partial:
+    if any(folder.glob(stored.PARTIAL)):
+        stored.remove_unfinished(folder)
+    older = stored.checkpoints(folder)
+    last = max((number for number, _ in stored.numbered(folder)), default=0)
+    with replacing(folder / stored.name_of(last + 1)) as partial:
         tensor_files.save(partial, tensors)
         size = partial.stat().st_size - 4
         with partial.open("r+b") as file:
             file.seek(size)
             file.write(checksum(partial, size).to_bytes(4, "little"))
-    for _, path in older[_KEPT - 1 :]:
+    for path in older[_KEPT - 1 :]:
         path.unlink()
 
 
 def _has_its_files(path: Path) -> bool:
     """Whether the files that a checkpoint lists under "files", with their checksums, are as it wrote them."""
-    with safetensors.safe_open(path, "pt") as file:
-        state = json.loads(file.get_tensor("state").numpy().tobytes())["state"]
-    listed = dict(state.get("dict", ())).get("files", {}).get("dict", ()) if isinstance(state, dict) else ()
+    listed = stored.part(path, "files").items()
     return all((path.parent / name).is_file() and checksum(path.parent / name) == crc for name, crc in listed)
 
 
 def read(folder: Path, notify: Callable[[str], None]) -> bytes:
     """The newest checkpoint in `folder` that is intact."""
-    paths = [path for _, path in _numbered(folder)]
+    paths = [path for _, path in stored.numbered(folder)]
     for path in paths:
         if is_intact(data := path.read_bytes()) and _has_its_files(path):
             if path != paths[0]:

@@ -8,6 +8,7 @@ import importlib
 import io
 import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,12 +18,12 @@ import es
 from es.cluster.environment import launcher_rank, launcher_size, leave_word
 from es.cluster.failure import fail
 from es.cluster.launch import launch
-from es.errors import InputError, SeedwiseError, check_choice
+from es.errors import InputError, SeedwiseError, check_choice, first_line, is_out_of_memory
 from es.runs import config as configs
-from es.runs import curves
+from es.runs import curves, ownership, provenance
 from es.runs.config import Config, Setting
-from es.runs.places import CONFIG, check_free
-from es.tasks.names import kind_of
+from es.runs.places import CONFIG
+from es.tasks.names import USER_MODULE, kind_of
 
 BAD_INPUT, INTERRUPTED = 2, 130
 GENERAL: Config = {"seed": 0, "validate_every": 50, "checkpoint_seconds": 60.0, "device": "auto"}
@@ -90,6 +91,14 @@ def saved_config(folder: Path, settings: Sequence[Setting], others: bool = False
     return configs.from_file(folder / CONFIG, settings)
 
 
+def unedited_config(folder: Path, settings: Sequence[Setting]) -> Config:
+    """For a command that takes the run's steps further, or takes them again."""
+    saved = saved_config(folder, settings)
+    if change := provenance.settings_change(folder, saved, settings):
+        raise InputError(f"{change}: put that back, or start a new run")
+    return saved
+
+
 def checked_kind(given: Config) -> str:
     """The kind of task, once the settings that it would ignore have been refused."""
     if "task" not in given:
@@ -126,14 +135,18 @@ def train_request(
     if flags.resume:
         if flags.out is None:
             raise InputError("--resume needs the run folder: add --out DIR")
-        given = configs.resumed(saved_config(flags.out, settings), given, settings)
+        if (flags.out / CONFIG).is_file():
+            ownership.check_resumable(flags.out)
+        given = configs.resumed(unedited_config(flags.out, settings), given, settings)
     config, launched = with_defaults(given), launcher_size()
     if config.get("tensorboard") == "on":
         curves.check_installed()
     if launched is not None and from_flags.get("workers", launched) != launched:
         raise InputError(f"--workers is {from_flags['workers']} but the launcher started {launched}: drop the flag")
     if flags.out is not None and not flags.resume and launcher_rank() == 0:
-        check_free(flags.out, flags.overwrite)
+        ownership.check_new(flags.out, flags.overwrite)
+        if flags.overwrite:
+            ownership.check_inputs(flags.out, config)
     progress = flags.progress or ("bar" if sys.stderr.isatty() else "lines")
     return Request(config, flags.out, flags.resume, flags.overwrite, progress)
 
@@ -155,8 +168,22 @@ def import_torch() -> None:
             gc.enable()
 
 
+def _lack_in_words(error: Exception) -> str | None:
+    """One line for a fault of the machine, such as a lack of memory or of disk space. None for any other error."""
+    if is_out_of_memory(error):
+        return f"out of memory ({first_line(error)}): use a smaller model, batch or chunk, or fewer workers on a host"
+    if not isinstance(error, OSError):
+        return None
+    words = first_line(error)
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    for frame, line in frames:
+        if frame.f_globals.get("__name__", "").startswith(USER_MODULE):
+            return f"{frame.f_code.co_filename}, line {line}: {words}"
+    return words
+
+
 def guarded(program: str, main: Callable[[list[str]], int], argv: Sequence[str] | None) -> int:
-    """Run `main`, and turn our own errors into one line and an exit status."""
+    """Run `main`, and turn our own errors and the machine's into one line and an exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text and paths must print in any locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -168,6 +195,10 @@ def guarded(program: str, main: Callable[[list[str]], int], argv: Sequence[str] 
     except BrokenPipeError:  # The reader has had enough, as `head` does. Python would flush to it again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         message, status = f"{program}: its output was closed", 1
+    except Exception as error:
+        if (words := _lack_in_words(error)) is None:
+            raise
+        message, status = f"{program}: error: {words}", 1
     else:
         leave_word("status", status)
         return status

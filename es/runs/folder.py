@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import itertools
 import json
 import math
 import os
+import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,11 +19,15 @@ import torch
 from torch import nn
 
 from es.errors import InputError, check_same
-from es.files import replacing, write_atomically
+from es.files import partial_of, replacing, write_atomically
 from es.noise.space import layout
-from es.runs import checkpoint, journal, tensor_files
+from es.runs import checkpoint, journal, ownership, stored, tensor_files
 from es.runs.config import FORMAT
-from es.runs.places import CHECKPOINTS, CONFIG, CURVES, JOURNAL, METRICS, MODEL, START, SUMMARY
+from es.runs.places import CHECKPOINTS, CONFIG, CURVES, JOURNAL, METRICS, MODEL, PROVENANCE, START, SUMMARY
+from es.runs.provenance import Provenance
+
+_ROW = re.compile(rb'\{"step": (\d+),.*\}\s*\n')
+_STAGE = ".companions.partial"
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -39,15 +43,36 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(strict(value), indent=indent)
 
 
+def _whole_rows(folder: Path) -> Iterator[tuple[int, bytes, int]]:
+    """The step and text of each whole line of metrics, and where it ends. Some may have been lost."""
+    end = 0
+    with contextlib.suppress(FileNotFoundError), (folder / METRICS).open("rb") as file:
+        for line in file:
+            end += len(line)
+            if match := _ROW.fullmatch(line):
+                yield int(match[1]), line, end
+
+
+def logged_steps(folder: Path) -> set[int]:
+    return {step for step, _, _ in _whole_rows(folder)}
+
+
 def rows_after(folder: Path, step: int) -> list[dict[str, Any]]:
     """The unbroken run of metrics after `step`."""
     rows: list[dict[str, Any]] = []
-    with contextlib.suppress(FileNotFoundError, ValueError), (folder / METRICS).open("rb") as file:
-        for line in itertools.islice(file, step, None):
-            if not line.endswith(b"\n") or (row := json.loads(line))["step"] != step + len(rows) + 1:
-                break
-            rows.append(row)
+    with contextlib.suppress(ValueError):
+        for number, line, _ in _whole_rows(folder):
+            if number == step + len(rows) + 1:
+                rows.append(json.loads(line))
     return rows
+
+
+def _shorten(path: Path, size: int) -> None:
+    """A file that is shared through a link gives way to a copy, so that the other folder keeps its own."""
+    if path.is_symlink() or path.stat().st_nlink > 1:
+        with replacing(path) as partial:
+            shutil.copyfile(path, partial)
+    os.truncate(path, size)
 
 
 class RunFolder:
@@ -76,11 +101,29 @@ class RunFolder:
         return True
 
     def clear(self) -> None:
-        """Remove what an earlier run has left, the checkpoints first so that they cannot be taken for this one's."""
-        for name in (CHECKPOINTS, CURVES):
-            shutil.rmtree(self.path / name, ignore_errors=True)
-        for name in (MODEL, SUMMARY, JOURNAL, START):
-            (self.path / name).unlink(missing_ok=True)
+        """Remove what an earlier run has written, but for its configuration, in a folder that `ownership` has passed.
+
+        In this order, a kill at any point leaves a run that can be resumed, or one that has not begun.
+        """
+        path = self.path
+        companions = [path / name for name in ownership.companions(path)]
+        for file in [path / SUMMARY, *companions, path / MODEL, *ownership.event_files(path)]:
+            file.unlink(missing_ok=True)
+        if (path / METRICS).exists():
+            _shorten(path / METRICS, 0)
+        for file in [path / START, path / JOURNAL, *reversed(stored.checkpoints(path / CHECKPOINTS))]:
+            file.unlink(missing_ok=True)
+        (path / PROVENANCE).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # It stays if it holds anything else.
+            (path / CURVES).rmdir()
+
+    def remove_unfinished(self) -> None:
+        """Remove what writes that were killed have left."""
+        for file in [*stored.temporary_files(self.path), *(partial_of(self.path / name) for name in ownership.FILES)]:
+            file.unlink(missing_ok=True)
+        shutil.rmtree(self.path / _STAGE, ignore_errors=True)
+        stored.remove_unfinished(self.path / CHECKPOINTS)
+        stored.remove_unlisted_shards(self.path / CHECKPOINTS)
 
     def close(self) -> None:
         for log in self._logs.values():
@@ -90,13 +133,16 @@ class RunFolder:
     def write_config(self, config: Mapping[str, Any]) -> None:
         write_atomically(self.path / CONFIG, tomli_w.dumps({"format": FORMAT, **config}).encode())
 
+    def write_provenance(self, provenance: Provenance) -> None:
+        write_atomically(self.path / PROVENANCE, provenance.to_bytes())
+
     def cut(self, step: int) -> None:
         """Keep the metrics and the journal of the first `step` steps: later ones will be written again."""
-        with (self.path / METRICS).open("a+b") as file:
-            file.seek(0)
-            file.truncate(sum(len(line) for line in itertools.islice(file, step) if line.endswith(b"\n")))
+        (self.path / METRICS).open("ab").close()
+        kept = max((end for number, _, end in _whole_rows(self.path) if number <= step), default=0)
+        _shorten(self.path / METRICS, kept)
         if (self.path / JOURNAL).exists():
-            os.truncate(self.path / JOURNAL, journal.length_through(self.path / JOURNAL, step))
+            _shorten(self.path / JOURNAL, journal.length_through(self.path / JOURNAL, step))
         (self.path / SUMMARY).unlink(missing_ok=True)
 
     def append(self, row: Mapping[str, Any] | None, entry: Mapping[str, Any] | None) -> None:
@@ -119,6 +165,20 @@ class RunFolder:
         """Tied weights are stored under each of their names, so `load_state_dict` takes the file as it is."""
         with replacing(self.path / name) as partial:
             tensor_files.save(partial, _tensors(tensors), {"format": "pt"})
+
+    def write_companions(self, write: Callable[[Path], None]) -> None:
+        """Each file that `write` puts in a folder arrives whole, and no link is written through."""
+        stage = self.path / _STAGE
+        stage.mkdir(exist_ok=True)
+        try:
+            write(stage)
+            for file in [file for file in stage.rglob("*") if file.is_file()]:
+                place = self.path / file.relative_to(stage)
+                place.parent.mkdir(exist_ok=True)
+                with replacing(place) as partial:
+                    file.replace(partial)
+        finally:
+            shutil.rmtree(stage)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         write_atomically(self.path / SUMMARY, (to_json({"format": FORMAT, **summary}, indent=2) + "\n").encode())

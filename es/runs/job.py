@@ -9,21 +9,23 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
+from es.batches import fingerprint
 from es.cluster.group import join
 from es.cluster.resources import is_crowded, pick_device, share_of_threads
 from es.errors import InputError
-from es.runs import checkpoint, journal
+from es.runs import checkpoint, inputs, journal, ownership, provenance, stored, tensor_files
 from es.runs.command_line import INTERRUPTED, Request
 from es.runs.config import Config
-from es.runs.folder import rows_after
+from es.runs.folder import logged_steps, rows_after
 from es.runs.keeper import Keeper
 from es.runs.learner import Learner
 from es.runs.loop import Run, Totals
-from es.runs.places import CHECKPOINTS, JOURNAL, MODEL
+from es.runs.places import CHECKPOINTS, JOURNAL, METRICS, MODEL, PROVENANCE
 from es.runs.progress import Progress, in_words
 from es.tasks.load import load_task
 from es.tasks.names import GYM
@@ -39,9 +41,19 @@ class Job:
         self.group.timeout = config.get("timeout", self.group.timeout)
         self.task = load_task(config, self._take_resources())
         _freeze(self.task.task.model, config.get("freeze", []))
+        for name, value in self.task.task.model.state_dict().items():
+            if isinstance(value, torch.Tensor):
+                tensor_files.check_storable(name, value)
         self._name = Path(config["task"].removeprefix(GYM)).name
         default = re.split(r"[.:]", self._name)[0] + time.strftime("-%Y%m%d-%H%M%S")
-        self._out = request.out or Path("runs", self.group.from_first(default.encode).decode())
+        self._out = request.out or Path("runs", default)
+        self._first_batch = self._batch(0)
+        self._provenance = inputs.survey(config, self.task, self._first_batch)
+        if self.task.pretrained is not None:
+            self._provenance.companions = inputs.companion_checksums(self.task.pretrained)
+
+    def _batch(self, step: int) -> Any:
+        return self.task.batch(step, self.config.get("batch_size", 0))
 
     def _take_resources(self) -> torch.device:
         """Set this worker's threads and device, and record the choices in the configuration."""
@@ -61,19 +73,23 @@ class Job:
         with closing(Keeper(self._out, group, config.get("tensorboard") == "on")) as keeper:
             totals = None
             if request.resume:
-                keeper.claim(overwrite=None)
+                keeper.claim(ownership.check_resumable)
                 totals = self._restore(learner)
             run = Run(config, task, learner, group, keeper, totals or Totals())
-            about = learner.prepare(task.batch(totals.steps if totals else 0, config.get("batch_size", 0)))
+            about = learner.prepare(self._batch(totals.steps) if totals else self._first_batch)
+            del self._first_batch
             if "target" in config:
                 task.reached(run.validate(), config["target"])  # refuses a task with no main metric
+            if request.out is None:
+                keeper.make_new()
+                self._out = keeper.path
             if not request.resume:
-                keeper.claim(request.overwrite)
+                keeper.claim(self._check_free)
             if group.rank == 0 and request.progress != "none":
                 batch = f", batch {config['batch_size']}" if "batch_size" in config else ""
                 threads = f"{group.size} x {config['threads']} threads on {task.device.type}"
                 print(f"{self._name}: {task.about}\n{about}{batch}; {threads}", file=sys.stderr)
-            run.begin(fresh=totals is None)
+            run.begin(totals is None, self._provenance)
             summary = run.train(Progress(request.progress, lambda: group.rank == 0, task.task.maximize), self._crowded)
         interrupted = summary["stop_reason"] == "signal"
         if group.rank == 0:
@@ -87,25 +103,73 @@ class Job:
             print(f"saved in {self._out}" + (": add --resume to go on" if interrupted else ""), flush=True)
         return INTERRUPTED if interrupted else 0
 
+    def _check_free(self, out: Path) -> None:
+        ownership.check_new(out, self._request.overwrite)
+        ownership.check_companions(out, self._provenance.companions)
+
+    def _check_unchanged(self) -> None:
+        """Refuse other data or weights than the run began with, and name what else has changed. Only rank 0 calls."""
+        out, now = self._out, self._provenance
+        began = provenance.read(out)
+        if began.samples and fingerprint(self._batch(0)) not in now.samples:
+            self.group.notify("the task's batch for a step is not the same each time, so its data cannot be checked")
+            began.samples = []
+        if inputs.data_have_changed(began, now):
+            way_out = f", or remove {out / PROVENANCE} to go on with these" if began.samples else ""
+            raise InputError(
+                f"cannot resume {out}: the task's data have changed since the run began: restore them{way_out}"
+            )
+        if began.optimizer_weights not in (None, now.optimizer_weights):
+            raise InputError(f"cannot resume {out}: {self.config['optimizer_weights']} has changed: restore it")
+        base = self.task.pretrained
+        if base is not None and Path(base.name).resolve() != out.resolve():  # Else the run has replaced its own base.
+            header = next(journal.scan(out / JOURNAL), (None,))[0] or {}
+            if "base" in header and header["base"]["sha256"] != journal.weights_hash(self.task.task.model):
+                raise InputError(f"cannot resume {out}: {base.name} does not have the weights that the run began from")
+        for doubt in inputs.doubts(began, now):
+            self.group.notify(doubt)
+
+    def _name_gaps(self, steps: int, journalled: bool) -> None:
+        """Say which of the `steps` up to the checkpoint the logs have lost. Only rank 0 calls."""
+        logs = {METRICS: logged_steps(self._out)}
+        if journalled:
+            logs[JOURNAL] = {entry["step"] for entry, _ in journal.scan(self._out / JOURNAL) if entry}
+        for name, present in logs.items():
+            if lost := set(range(1, steps + 1)) - present:
+                self.group.notify(
+                    f"{self._out / name} has lost {len(lost)} of its {steps} steps, from step {min(lost)}: "
+                    "training is not affected, but the gap stays"
+                )
+
     def _restore(self, learner: Learner) -> Totals | None:
         """Load the last checkpoint, and redo the steps that the journal has after it. None if the run never began."""
         group, out = self.group, self._out
 
         def newest() -> bytes:
-            begun = checkpoint.exists(out / CHECKPOINTS) or (out / MODEL).exists() or bool(rows_after(out, 0))
+            begun = bool(stored.checkpoints(out / CHECKPOINTS) or (out / MODEL).exists() or logged_steps(out))
             begun = begun or any(entry and entry["step"] for entry, _ in journal.scan(out / JOURNAL))
-            return checkpoint.read(out / CHECKPOINTS, group.notify) if begun else b""
+            if not begun or (out / PROVENANCE).exists():  # Without it, a run's companions are not all known.
+                ownership.check_companions(out, self._provenance.companions)
+            if not begun:
+                return b""
+            self._check_unchanged()
+            return checkpoint.read(out / CHECKPOINTS, group.notify)
 
         if not (data := group.from_first(newest)):
             return None
         state = checkpoint.decode(data)
+        if not isinstance(state, dict) or "run" not in state:
+            raise InputError(f"cannot resume {out}: its checkpoint is from Trainer.save, so read it with Trainer.load")
         if state["run"]["data_checksum"] != self.task.data_checksum:
-            raise InputError(f"cannot resume {out}: the task's data have changed since the run began")
+            raise InputError(f"cannot resume {out}: the task's data have changed since the run began: restore them")
+        if (seed := state.get("strategy", {}).get("seed", self.config["seed"])) != self.config["seed"]:
+            raise InputError(f"cannot resume with another seed: it was {seed} and is now {self.config['seed']}")
         learner.restore(state, out / CHECKPOINTS)
         totals = Totals(**state["run"]["totals"])
         del data, state
 
         def later() -> bytes:
+            self._name_gaps(totals.steps, journalled="method" in self.config)
             entries, dropped = journal.following(out / JOURNAL, totals.steps)
             steps = list(zip(entries, rows_after(out, totals.steps), strict=False))
             if dropped:
@@ -115,7 +179,7 @@ class Job:
             return json.dumps(steps).encode()
 
         for entry, row in json.loads(group.from_first(later)):
-            learner.redo(entry, self.task.batch(totals.steps, self.config.get("batch_size", 0)))
+            learner.redo(entry, self._batch(totals.steps))
             totals.count(row)
             totals.seconds, totals.bytes_sent = row["train_seconds"], totals.bytes_sent + row["bytes_sent"]
         return totals

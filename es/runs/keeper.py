@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from es.cluster.group import Group
-from es.errors import TrainingError
+from es.errors import InputError, TrainingError, first_line
 from es.runs.curves import Curves
 from es.runs.folder import RunFolder
-from es.runs.places import CURVES, check_free
+from es.runs.places import CURVES
 
 _REMEMBERED = 16  # A lost keeper is at most one step behind, and so is each that is lost before it has taken over.
 _TAKEOVER_SECONDS = 10.0  # for the lost keeper's lock to go
@@ -24,27 +27,47 @@ class Keeper:
         self._folder: RunFolder | None = None
         self._recent: deque[tuple[dict[str, Any], dict[str, Any] | None]] = deque(maxlen=_REMEMBERED)
 
-    def claim(self, overwrite: bool | None) -> None:
-        """Lock the folder, and unless `overwrite` is None refuse one that is in use. A collective."""
+    def make_new(self) -> None:
+        """Make a folder that no other job has, by adding a number to the name if need be. A collective."""
+
+        def make() -> bytes:
+            path, numbers = self.path, itertools.count(2)
+            while True:
+                try:
+                    path.mkdir(parents=True)
+                    return os.fsencode(path)
+                except OSError as error:
+                    if not os.path.lexists(path):
+                        raise InputError(f"cannot make the run folder {path}: {error.strerror}") from None
+                path = Path(f"{self.path}-{next(numbers)}")
+
+        self.path = Path(os.fsdecode(self._group.from_first(make)))
+
+    def claim(self, check: Callable[[Path], None]) -> None:
+        """Lock the folder, and let `check` refuse it. A collective."""
         workers = self._group.size
 
         def lock() -> bytes:
             self._folder = self._folder or RunFolder(self.path, _TAKEOVER_SECONDS * (self._group.size < workers))
-            if overwrite is not None:
-                check_free(self.path, overwrite)
+            check(self.path)
             return b""
 
         self._group.from_first(lock)
 
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Within it, a write that fails ends the run with the way to go on."""
+        try:
+            yield
+        except OSError as error:
+            cause = error.strerror or first_line(error)
+            raise TrainingError(f"cannot write to {self.path}: {cause}. Mend that, and go on with --resume") from None
+
     def write(self, action: Callable[[RunFolder], object]) -> None:
         """Call `action` on rank 0 alone."""
         if self._group.rank == 0:
-            try:
+            with self.writing():
                 action(self._folder or self._take_over())
-            except OSError as error:
-                raise TrainingError(
-                    f"cannot write to {self.path}: {error.strerror}. Mend that, and go on with --resume"
-                ) from None
 
     def log(self, row: dict[str, Any], entry: dict[str, Any] | None) -> None:
         self.write(lambda folder: folder.append(row, entry))

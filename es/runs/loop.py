@@ -23,6 +23,7 @@ from es.runs.keeper import Keeper
 from es.runs.learner import Learner
 from es.runs.places import CHECKPOINTS, MODEL, START
 from es.runs.progress import Progress, in_words
+from es.runs.provenance import Provenance
 from es.runs.schedules import SCHEDULES
 from es.tasks.task import LoadedTask
 
@@ -59,13 +60,15 @@ class Run:
         self._validation: dict[str, float] = {}
         self._bytes_sent = 0  # by this worker, not yet in the totals
 
-    def begin(self, fresh: bool) -> None:
+    def begin(self, fresh: bool, provenance: Provenance) -> None:
         """Make the folder ready for the next step. Only a `fresh` run may clear it."""
 
         def prepare(folder: RunFolder) -> None:
             if fresh:
                 folder.clear()
+            folder.remove_unfinished()
             folder.write_config(self._config)
+            folder.write_provenance(dataclasses.replace(provenance, settings=self._config))
             folder.cut(self._totals.steps)
             if fresh and (header := self._learner.journal_header()) is not None:
                 if self._task.pretrained is None:
@@ -157,7 +160,8 @@ class Run:
         self._totals.bytes_sent += sum(sent) / len(sent)
         self._bytes_sent = 0
         run = {"totals": dataclasses.asdict(self._totals), "data_checksum": self._task.data_checksum}
-        state = self._learner.state(self._keeper.path / CHECKPOINTS) | {"run": run}
+        with self._keeper.writing():
+            state = self._learner.state(self._keeper.path / CHECKPOINTS) | {"run": run}
         self._surely(lambda folder: folder.write_checkpoint(state))
         return int(max(peaks))
 
@@ -183,7 +187,7 @@ class Run:
         def write_model(folder: RunFolder) -> None:
             folder.write_weights(MODEL, self._with(model).task.model.state_dict())
             if self._task.pretrained is not None:
-                self._task.pretrained.write_companions(folder.path)
+                folder.write_companions(self._task.pretrained.write_companions)
 
         self._surely(write_model)
         summary |= self._from_first(lambda task: {"validation": task.metrics("validation"), **task.showing()})

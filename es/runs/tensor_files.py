@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 import safetensors.torch
@@ -12,12 +13,34 @@ import torch
 from es.errors import InputError, first_line
 
 
+def check_storable(name: str, tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided:
+        kind = str(tensor.layout)
+    elif tensor.is_quantized or not _can_hold(tensor.dtype):
+        kind = str(tensor.dtype)
+    else:
+        return
+    raise InputError(
+        f"{name} is {kind}, which a safetensors file cannot hold: "
+        "make it a dense tensor of a usual type, or a buffer with persistent=False"
+    )
+
+
+@cache
+def _can_hold(dtype: torch.dtype) -> bool:
+    try:
+        safetensors.torch.load(safetensors.torch.save({"trial": torch.empty(2, dtype=dtype, device="cpu")}))
+    except (KeyError, safetensors.SafetensorError):
+        return False
+    return True
+
+
 def storable(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """On the host, contiguous and unshared. Only those that are not yet so are copied."""
     seen: set[int] = set()
     stored = {}
     for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         storage = tensor.untyped_storage()
         stored[name] = tensor.clone() if storage.data_ptr() in seen or storage.nbytes() != tensor.nbytes else tensor
         seen.add(storage.data_ptr())

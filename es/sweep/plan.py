@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -45,6 +46,13 @@ class Run:
     @property
     def name(self) -> str:
         """Its folder. It follows from the settings alone: finished runs still count when the file is changed."""
+        if "data" not in self.config:
+            return self.stem
+        return f"{self.stem}-{hashlib.sha256(os.fsencode(self.config['data'])).hexdigest()[:8]}"
+
+    @property
+    def stem(self) -> str:
+        """The start of its name, which does not depend on the folder of its data."""
         config = self.config
         essence = json.dumps({key: value for key, value in config.items() if key not in INCIDENTAL}, sort_keys=True)
         words = [config.get("method") or config["parallel"], Path(config.get("model") or config["task"]).name[:40]]

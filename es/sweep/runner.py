@@ -14,6 +14,7 @@ from es.errors import InputError, TrainingError
 from es.report.page import write_report
 from es.report.reading import read_summary
 from es.runs.places import CONFIG, METRICS, TRIALS
+from es.sweep.folders import Folders
 from es.sweep.plan import Choice, Run
 from es.tasks.names import MAIN_METRICS
 
@@ -56,11 +57,16 @@ class Sweep:
             raise InputError(f"{out} is a file or a run: choose another --out")
         self._plan, self._out, self._launcher = plan, out, launcher
         self._failed: set[Path] = set()
+        self._folder = Folders().find
 
     def describe(self) -> None:
         trials = {choice.trial.name: choice.trial for choices in self._plan for choice in choices if choice.trial}
-        left = [trial for name, trial in trials.items() if not _is_finished(self._out / TRIALS / name)]
-        waiting = [one[0].run for one in self._plan if not any(_is_finished(self._out / c.run.name) for c in one)]
+        left = [trial for trial in trials.values() if not _is_finished(self._folder(trial, self._out / TRIALS))]
+        waiting = []
+        for choices in self._plan:
+            folders = [self._folder(choice.run, self._out) for choice in choices]
+            if not any(map(_is_finished, folders)):
+                waiting.append(choices[0].run)
         seconds = sum(run.config.get("seconds", 0) for run in left + waiting)
         print(
             f"{len(self._plan):,} runs and {len(trials):,} trials, of which {len(waiting):,} and {len(left):,} are left"
@@ -70,8 +76,10 @@ class Sweep:
 
     def list_commands(self) -> None:
         """Every command that may be run. Of a tuned run's, only the best trial's will be."""
-        folders = {self._out / TRIALS / c.trial.name: c.trial for one in self._plan for c in one if c.trial}
-        for folder, run in (folders | {self._out / c.run.name: c.run for one in self._plan for c in one}).items():
+        choices = [choice for one in self._plan for choice in one]
+        trials = {self._folder(trial, self._out / TRIALS): trial for _, trial in choices if trial}
+        runs = {self._folder(run, self._out): run for run, _ in choices}
+        for folder, run in (trials | runs).items():
             if not _is_finished(folder):
                 print(shlex.join(self._command(run, folder)))
 
@@ -99,7 +107,7 @@ class Sweep:
         return [*prefix, sys.executable, *run.arguments(), "--progress=none", f"--out={folder}", *resume]
 
     def _finish(self, run: Run, parent: Path, place: str) -> Path:
-        folder = parent / run.name
+        folder = self._folder(run, parent)
         if not (self._stopper.asked or folder in self._failed or _is_finished(folder)):
             print(f"{place}: {run.name}", flush=True)
             job = self._stopper.start(self._command(run, folder), stdout=subprocess.DEVNULL)

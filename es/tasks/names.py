@@ -8,6 +8,7 @@ from pathlib import Path
 from es.errors import InputError
 
 GYM = "gym:"
+USER_MODULE = "_seedwise_user_"  # begins the name of the module that a user's file is run as
 BUILT_IN = ("digits", "mnist", "fashion-mnist")
 FORMS = f"{', '.join(BUILT_IN)}, FILE.npz, FILE.txt, FILE.jsonl, gym:ID or FILE.py:NAME"
 # The first of these that a task reports is its main metric. True: higher is better.
