@@ -3,7 +3,10 @@
 import copy
 import itertools
 import json
+import pickle
+import zlib
 
+import peft
 import pytest
 import tokenizers
 import torch
@@ -14,10 +17,15 @@ from support import same
 import es
 from es.cli import main
 from es.tasks.language import arithmetic, rows
+from es.tasks.language.completions import exact_match
+from es.tasks.language.task import make_task
 
 ROWS = [{"prompt": prompt, "answer": "a b"} for prompt in ("a", "b c d e f", "c 1 2")]
 WORDS = ["<end>", "<pad>", "<user>", "<bot>", *"abcdef123"]
-TEMPLATE = "{% for m in messages %}<user> {{ m.content }} {% endfor %}{% if add_generation_prompt %}<bot>{% endif %}"
+TEMPLATE = (
+    "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
+    "{% for m in messages %}<user> {{ m.content }} {% endfor %}{% if add_generation_prompt %}<bot>{% endif %}"
+)
 
 
 def make_tokenizer(chat=True):
@@ -169,6 +177,13 @@ def test_a_reward_that_fails_is_named_and_the_run_resumes_on_two_workers(files, 
         ('{"prompt": 3, "answer": 1}', [], 'line 38: "prompt" must be text'),
         ('["a"]', [], "line 38: expected one object a line"),
         (json.dumps({"prompt": "a " * 40, "answer": 1}), [], "line 38: the prompt has 42 tokens"),
+        ('{"prompt": "a", "answer": NaN}', [], 'line 38: "answer" is nan'),
+        ('{"prompt": "a", "answer": -Infinity}', [], 'line 38: "answer" is -inf'),
+        (
+            '{"prompt": [{"role": "system", "content": "a"}], "answer": 1}',
+            [],
+            "line 38: the chat template rejects these messages (no system role)",
+        ),
         ("", ["--model", "./nothing"], "nothing: it is not a folder with a config.json"),
         ("", ["--reward", "mine.py:trees"], "did you mean 'threes'"),
         ("", ["--reward", "exacts"], "did you mean 'exact'"),
@@ -184,6 +199,40 @@ def test_bad_input_gets_one_line(files, capsys, line, flags, message):
     assert main([*TRAIN, *flags, "--out", "run"]) != 0
     error = capsys.readouterr().err
     assert (message in error, error.count("\n"), (files / "run").exists()) == (True, 1, False), error
+
+
+def test_a_model_that_would_not_load_whole_is_refused(files, capsys):
+    peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained("base"), peft.LoraConfig()).save_pretrained(
+        "adapter"
+    )
+    make_tokenizer().save_pretrained("adapter")
+    assert main([*TRAIN, "--model", "adapter", "--out", "run"]) == 2
+    assert "adapter: it is a PEFT adapter" in capsys.readouterr().err
+
+    path = files / "base" / "config.json"
+    config = json.loads(path.read_text())
+    for change, message in [
+        ({"tie_word_embeddings": False}, "lack 1 of the tensors of a LlamaForCausalLM, such as lm_head.weight"),
+        ({"vocab_size": 14}, "such as model.embed_tokens.weight, or have them in other shapes"),
+        ({"vocab_size": 2**50}, "there is not enough memory for it in float32"),
+    ]:
+        path.write_text(json.dumps(config | change))
+        assert main([*TRAIN, "--out", "run"]) == 2
+        assert message in capsys.readouterr().err
+    assert not (files / "run").exists()
+
+
+def test_numbers_match_as_written_and_keep_the_checksum_of_their_values(files):
+    written = ["2.50", "0.00001", "1E3", "7"]
+    with (files / "p.jsonl").open("a") as file:
+        file.writelines(f'{{"prompt": "a", "answer": {number}, "weight": NaN}}\n' for number in written)
+    read = pickle.loads(pickle.dumps(list(rows.read(files / "p.jsonl", needs_answer=True).values())[-4:]))
+    assert all(map(exact_match, written, read))
+    assert [2 * row["answer"] for row in read] == [5, 2e-5, 2000, 14]
+
+    plain = [json.loads(line) for line in (files / "p.jsonl").read_text().splitlines()]
+    checksum = make_task(files / "p.jsonl", 0, {"model": "base", "max_new_tokens": 3})[2]
+    assert checksum == zlib.crc32(json.dumps(plain, sort_keys=True).encode())
 
 
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n\r\n"), ("utf-8", "\r")])

@@ -16,7 +16,11 @@ from torch import Tensor
 
 from es.errors import InputError, TrainingError, check_choice, check_integer, check_number, first_line
 from es.members import from_members, per_member
-from es.tasks.language.decoding import Forward, decode, left_padded
+from es.tasks.language import limits
+from es.tasks.language.decoding import NO_TOKEN, decode
+from es.tasks.language.prompting import Prompter
+from es.tasks.language.reading import PLAIN, Reader, Shortcuts, left_padded
+from es.tasks.language.trial import safe_shortcuts
 
 Row = Mapping[str, Any]
 Reward = Callable[[str, Row], Any]
@@ -32,12 +36,12 @@ class Completions:
     """`es.Trainer(strategy, es.Completions(tokenizer))` fine-tunes a `transformers` causal model.
 
     The strategy needs `maximize=True`. A batch is a list of rows: dicts with a "prompt", and usually an "answer".
-    A prompt is text, or a list of chat messages.
+    A prompt is text, or a list of chat messages. If the last one is the assistant's, it is continued.
 
     Args:
         reward: `reward(text, row)` gives a number for the generated text. By default 1 if it is the answer, else 0.
         objective: "likelihood" generates nothing, and scores the mean log-probability of the answer's tokens.
-        max_new_tokens: where generation stops if there is no end-of-text.
+        max_new_tokens: where generation stops if the text or the turn has not ended.
         temperature: 0 is greedy. Otherwise tokens are sampled, from the seed.
         chat: whether to wrap prompts in the tokenizer's chat template. By default, if it has one.
     """
@@ -57,13 +61,14 @@ class Completions:
         if not hasattr(tokenizer, "eos_token_id"):
             raise InputError(f"expected a transformers tokenizer, not {type(tokenizer).__name__}")
         self.objective = check_choice("objective", objective, OBJECTIVES)
-        self._tokenizer, self._reward = tokenizer, reward
+        self._tokenizer = tokenizer
+        self._reward = reward
         self._limit = check_integer("max_new_tokens", max_new_tokens, 1)
         self._temperature = check_number("temperature", temperature, zero=True)
-        self._chat = bool(tokenizer.chat_template) if chat is None else chat
-        if self._chat and not tokenizer.chat_template:
+        if chat and not tokenizer.chat_template:
             raise InputError("this model's tokenizer has no chat template: turn chat off")
-        self._pad = tokenizer.pad_token_id or 0  # it is masked, so any token will do
+        self._prompter = Prompter(tokenizer, bool(tokenizer.chat_template) if chat is None else chat)
+        self._tried: dict[str, Shortcuts] = {}  # by kind of model
 
     def __call__(self, model: Any, rows: Sequence[Row]) -> Tensor:
         """One value a row."""
@@ -101,45 +106,73 @@ class Completions:
         prompts, answers = zip(*(self.encode(model, row, with_answer=True) for row in rows), strict=True)
         joined = [(prompt + answer)[:-1] for prompt, answer in zip(prompts, answers, strict=True)]
         targets, counted = left_padded(answers, -100, model.device)
-        logits = Forward(model)(*left_padded(joined, self._pad, model.device), targets.shape[1], remember=False)
+        logits = self._reader(model, joined, 0).last_logits(targets.shape[1])
         each = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
         return -each.view(targets.shape).sum(1) / counted.sum(1)
 
     def encode(self, model: Any, row: Row, with_answer: bool) -> tuple[list[int], list[int]]:
-        """The tokens of the prompt, and of the answer with its end-of-text. It refuses what the model cannot hold."""
-        tokenizer, prompt = self._tokenizer, row.get("prompt")
-        if self._chat and isinstance(prompt, str | list):
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        if not isinstance(prompt, str):
-            raise InputError(f'"prompt" must be text, or messages if there is a chat template, not {prompt!r:.60}')
-        tokens, answer = tokenizer.encode(prompt, add_special_tokens=not self._chat, verbose=False), []
-        if with_answer:
-            if "answer" not in row:
-                raise InputError('the likelihood needs an "answer" in every row')
-            answer = tokenizer.encode(str(row["answer"]), add_special_tokens=False) + self._ends(model)[:1]
+        """The tokens of the prompt, and of the answer with its end. It refuses what the model cannot hold."""
+        if with_answer and "answer" not in row:
+            raise InputError('the likelihood needs an "answer" in every row')
+        written = str(row["answer"]) if with_answer else None
+        tokens, answer = self._prompter.encode(row.get("prompt"), written, self._ends(model)[:1])
         if not tokens or (with_answer and not answer):
             raise InputError(f"the {'answer' if tokens else 'prompt'} has no tokens")
-        more, context = len(answer) or self._limit, getattr(model.config, "max_position_embeddings", None)
-        if context is not None and len(tokens) + more > context:
+        more = len(answer) or self._limit
+        context = limits.context_length(model)
+        if len(tokens) + more > context:
             raise InputError(
                 f"the prompt has {len(tokens):,} tokens and up to {more} follow, but the model reads at most "
                 f"{context:,}: shorten it" + ("" if with_answer else ", or lower max_new_tokens")
             )
+        highest = max(tokens + answer)
+        if highest >= limits.vocabulary_size(model):
+            raise InputError(
+                f"the model has no embedding for the token {self._tokenizer.decode([highest])!r}, number {highest:,}: "
+                "use the model's own tokenizer, or resize its embeddings"
+            )
         return tokens, answer
+
+    def _shortcuts(self, model: Any) -> Shortcuts:
+        """Each kind of model is tried once. Its copies are of the same kind."""
+        kind = repr((type(model), vars(model.config), getattr(model, "active_peft_config", None)))
+        if kind not in self._tried:
+            shortcuts = safe_shortcuts(model, self._tokenizer)
+            if shortcuts is None:
+                return PLAIN
+            self._tried[kind] = shortcuts
+        return self._tried[kind]
+
+    def _reader(self, model: Any, sequences: Sequence[list[int]], more: int) -> Reader:
+        """For sequences that may grow by `more` tokens."""
+        shortcuts = self._shortcuts(model)
+        if max(map(len, sequences)) + more > limits.steady_length(model):
+            shortcuts = PLAIN
+        return Reader(model, sequences, self._pad(model), shortcuts)
+
+    def _pad(self, model: Any) -> int:
+        """It is masked, so any token that the model has will do."""
+        pad = self._tokenizer.pad_token_id or 0
+        return pad if pad < limits.vocabulary_size(model) else 0
 
     def _ends(self, model: Any) -> list[int]:
         configured = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-        ends = [self._tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+        if not isinstance(configured, list | tuple):
+            configured = [configured]
+        ends = [self._tokenizer.eos_token_id, *configured, self._prompter.end_of_turn]
         return [end for end in ends if end is not None]
 
     def _texts(self, model: Any, rows: Sequence[Row]) -> list[list[str | None]]:
         """By member, and then by row."""
-        prompts, ends = [self.encode(model, row, with_answer=False)[0] for row in rows], self._ends(model)
-        tokens = decode(model, *left_padded(prompts, self._pad, model.device), ends, self._limit, self._temperature)
+        prompts = [self.encode(model, row, with_answer=False)[0] for row in rows]
+        ends = self._ends(model)
+        tokens = decode(self._reader(model, prompts, self._limit), ends, self._limit, self._temperature, model.device)
+        unseen = {*ends, self._tokenizer.pad_token_id}
 
         def text(sequence: list[int]) -> str | None:
-            kept = [token for token in sequence if token not in ends]
-            return None if -1 in kept else self._tokenizer.decode(kept, skip_special_tokens=True)
+            if NO_TOKEN in sequence:
+                return None
+            kept = [token for token in sequence if token not in unseen]
+            return self._tokenizer.decode(kept, skip_special_tokens=False)
 
         return [[text(sequence) for sequence in member] for member in per_member(tokens).tolist()]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from es.errors import InputError, first_line
+from es.errors import InputError, first_line, is_out_of_memory
 
 
 def load(name: str, dtype: str) -> tuple[Any, Any]:
@@ -16,18 +16,42 @@ def load(name: str, dtype: str) -> tuple[Any, Any]:
         import transformers
     except ImportError:
         raise InputError("language models need transformers: install the extra seedwise[llm]") from None
-    if Path(name).is_absolute() and not (Path(name) / "config.json").is_file():
-        raise InputError(f"cannot load model {name}: it is not a folder with a config.json")
     transformers.logging.disable_progress_bar()
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=getattr(torch, dtype), use_safetensors=True, trust_remote_code=False
-        )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return _load(transformers, name, dtype)
     except Exception as error:  # the hub, the file formats and the tokenizers each have errors of their own
-        raise InputError(f"cannot load model {name}: {first_line(error)}") from None
+        cause = first_line(error)
+        if is_out_of_memory(error):
+            cause = f"there is not enough memory for it in {dtype}; use a smaller model, or fewer workers on this host"
+        raise InputError(f"cannot load model {name}: {cause}") from None
+
+
+def _load(transformers: Any, name: str, dtype: str) -> tuple[Any, Any]:
+    folder = Path(name)
+    if (folder.is_dir() or not folder.is_absolute()) and transformers.utils.find_adapter_config_file(name):
+        raise InputError(
+            "it is a PEFT adapter, and only whole models can be fine-tuned; merge it into its base with "
+            "merge_and_unload(), save that, and give the new folder"
+        )
+    if folder.is_absolute() and not (folder / "config.json").is_file():
+        raise InputError("it is not a folder with a config.json")
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        name,
+        dtype=getattr(torch, dtype),
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    misshapen = [key for key, *_ in report["mismatched_keys"]]
+    if missing := sorted([*report["missing_keys"], *misshapen]):
+        raise InputError(
+            f"its files lack {len(missing)} of the tensors of a {type(model).__name__}, such as {missing[0]}, or have "
+            "them in other shapes, so they would be random; give a whole causal language model with its own config.json"
+        )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if not tokenizer.encode("a", add_special_tokens=False):
-        raise InputError(f"cannot load model {name}: it has no tokenizer files")
+        raise InputError("it has no tokenizer files")
     return model.eval().requires_grad_(True), tokenizer
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,29 @@ from es.files import read_text
 MAX_BYTES = 2**30
 
 
+class _Decimal(float):
+    """A number whose `str` is what the file has, such as 2.50. To `repr` and to JSON it is the plain float."""
+
+    __slots__ = ("written",)
+    written: str
+
+    def __str__(self) -> str:
+        return self.written
+
+
+def _decimal(written: str) -> float:
+    number = _Decimal(written)
+    number.written = written
+    return number
+
+
 def read(path: Path, needs_answer: bool) -> dict[int, dict[str, Any]]:
     """The rows by line number. Blank lines are skipped."""
     rows = {}
     for number, line in enumerate(read_text(path, MAX_BYTES).split("\n"), 1):  # splitlines() also cuts at U+2028
         if line := line.strip().removeprefix("\ufeff"):  # files that were joined keep their marks
             try:
-                rows[number] = _checked(json.loads(line), needs_answer)
+                rows[number] = _checked(json.loads(line, parse_float=_decimal), needs_answer)
             except json.JSONDecodeError as error:
                 hint = ": write one object a line" if line[0] == "[" or line == "{" else ""
                 raise InputError(f"{path}, line {number}: not valid JSON ({error.msg}){hint}") from None
@@ -42,5 +59,7 @@ def _checked(row: Any, needs_answer: bool) -> dict[str, Any]:
         raise InputError(f'"prompt" must be text, or a list of "role" and "content" objects, not {prompt!r:.40}')
     if needs_answer and (isinstance(row["answer"], bool) or not isinstance(row["answer"], str | int | float)):
         raise InputError(f'"answer" must be text or a number, not {row["answer"]!r:.40}')
+    if needs_answer and isinstance(row["answer"], float) and not math.isfinite(row["answer"]):
+        raise InputError(f'"answer" is {row["answer"]}, which is no finite number: put it in quotes, or drop the row')
     json.dumps(row, ensure_ascii=False).encode()  # half a surrogate pair would crash the tokenizer
     return row

@@ -42,6 +42,7 @@ def make_task(path: Path, seed: int, options: Mapping[str, Any]) -> tuple[Task, 
                 completions.encode(model, row, with_answer)
         except InputError as error:
             raise InputError(f"{path}, line {number}: {error}") from None
+    completions._shortcuts(model)  # on the base weights, so that every worker and every resume decides alike
     train = splits["train"]
 
     @lru_cache(maxsize=2)
