@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import es
+from es.errors import InputError
 
 SPECIAL = ["</s>", "<pad>", "<user>", "<assistant>", "<eot>", "<think>", "</think>"]
 PIECES = [*SPECIAL, *"▁\n:#ab24", "▁a", "▁b"]
@@ -75,3 +76,11 @@ def test_the_reward_sees_all_but_the_end_and_the_padding():
 def test_the_assistants_last_message_is_continued():
     model = make_model([":", "2", "4", "</s>"])
     assert es.Completions(make_tokenizer(TURNS)).generate(model, [{"prompt": BEGUN}]) == ["24"]
+
+
+def test_a_message_that_the_template_would_skip_is_refused():
+    template = TURNS.replace("in messages", "in messages if m.role in ('user', 'assistant')")
+    with pytest.raises(InputError, match="leaves out the role 'User'"):
+        es.Completions(make_tokenizer(template)).generate(
+            make_model(), [{"prompt": [{"role": "User", "content": "4"}]}]
+        )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from es.errors import InputError, first_line
 
 Messages = list[dict[str, Any]]
+_ROLES = ("system", "user", "assistant", "tool")
 _MARK = "SeedwiseAnswerMark"  # stands for an answer, to see what a template writes after it
 
 
@@ -35,7 +36,10 @@ class Prompter:
         """The tokens of the prompt, and of the answer, if any, with its end of turn or else `end_of_text`."""
         if self._chat and isinstance(prompt, str | list):
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            if not all(isinstance(message, dict) for message in messages):
+                raise InputError(f'each message must be a dict with a "role" and a "content", not {messages!r:.60}')
             prompt = self._opening(messages)
+            _check_roles(messages, prompt)
             self._closing = self._closing or self._find_closing(messages)
             if answer is not None:
                 answer = self._as_said(messages, prompt, answer, self._closing)
@@ -98,9 +102,18 @@ class Prompter:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
+def _check_roles(messages: Messages, rendered: str) -> None:
+    """Many templates skip a message whose role they do not know, such as "User" or "human"."""
+    for message in messages:
+        role = message.get("role")
+        content = message.get("content")
+        if role not in _ROLES and isinstance(content, str) and content.strip() not in rendered:
+            raise InputError(f"the chat template leaves out the role {role!r}: use one of {', '.join(_ROLES)}")
+
+
 def _is_begun(messages: Messages) -> bool:
     """Whether the assistant's turn has begun."""
-    return any(isinstance(last, dict) and last.get("role") == "assistant" for last in messages[-1:])
+    return any(last.get("role") == "assistant" for last in messages[-1:])
 
 
 def _answered(messages: Messages, answer: str) -> Messages:

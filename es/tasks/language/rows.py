@@ -37,7 +37,7 @@ def read(path: Path, needs_answer: bool) -> dict[int, dict[str, Any]]:
             try:
                 rows[number] = _checked(json.loads(line, parse_float=_decimal), needs_answer)
             except json.JSONDecodeError as error:
-                hint = ": write one object a line" if line[0] == "[" or line == "{" else ""
+                hint = ": write one object a line, and nothing else" if line[0] != "{" or line == "{" else ""
                 raise InputError(f"{path}, line {number}: not valid JSON ({error.msg}){hint}") from None
             except (ValueError, RecursionError) as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
