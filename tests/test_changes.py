@@ -69,6 +69,20 @@ def test_data_in_another_order_are_named_by_eval_and_refused_by_resume(train, ca
     assert capsys.readouterr().err.count("data have changed") == 2
 
 
+def test_a_run_keeps_the_rules_by_which_it_first_read_its_arrays(train, capsys):
+    np.savez("d.npz", x=np.arange(60.0), y=np.eye(3)[np.arange(60) % 3])
+    Path("old.toml").write_text("npz_rules = 1")
+    assert train("d.npz", *SMALL, "--config", "old.toml", "--out", "old") == 0
+    Path("old/provenance.json").unlink()
+    edit("old/config.toml", "npz_rules = 1\n", "")
+    assert train("d.npz", *SMALL, "--out", "new") == 0
+    for name, about in (("old", "regression on 3"), ("new", "3 classes")):
+        capsys.readouterr()
+        assert (es("eval", name), train("--resume", "--out", name), train("--resume", "--out", name)) == (0, 0, 0)
+        said = capsys.readouterr().err
+        assert (about in said, "changed" in said) == (True, False)
+
+
 def test_eval_says_when_the_run_has_gone_past_its_model(train, capsys):
     assert train("digits", *SMALL, "--out", "run") == 0
     early = Path("run/model.safetensors").read_bytes()

@@ -18,7 +18,7 @@ from es.tasks.names import MAIN_METRICS
 
 _SCHEMES = {"ddp": "DDP", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
 _OF_THE_SCHEME = {"parallel", "powersgd", "local_steps", "pipeline_schedule", "stages", "data_parallel"}
-_SAME_SERIES = {"seed", "target", "validate_every", "format", *BUDGET, *INCIDENTAL}
+_SAME_SERIES = {"seed", "target", "validate_every", "format", "npz_rules", *BUDGET, *INCIDENTAL}
 _TUNED = {"lr", "sigma", "weight_decay", "lr_schedule", "damping", "momentum"}  # no bearing on the time of a step
 T = TypeVar("T")
 

@@ -87,8 +87,12 @@ def saved_config(folder: Path, settings: Sequence[Setting], others: bool = False
     if not own & (keys := configs.read_table(folder / CONFIG).keys()) & _MARKS and keys & _MARKS:
         if not others:
             raise InputError(f"{folder} was written by {'es' if 'method' in keys else 'backprop-baseline'}: use that")
-        return configs.from_file(folder / CONFIG, [configs.TASK, *configs.COMMON], strict=False)
-    return configs.from_file(folder / CONFIG, settings)
+        saved = configs.from_file(folder / CONFIG, [configs.TASK, *configs.COMMON], strict=False)
+    else:
+        saved = configs.from_file(folder / CONFIG, settings)
+    if "task" in saved and kind_of(saved["task"]) == "npz":
+        saved.setdefault("npz_rules", 1)
+    return saved
 
 
 def unedited_config(folder: Path, settings: Sequence[Setting]) -> Config:

@@ -33,6 +33,7 @@ class Setting:
     help: str
     fixed: bool = True
     repeated: bool = False
+    has_flag: bool = True
 
     @property
     def flag(self) -> str:
@@ -112,6 +113,7 @@ COMMON = [
     Setting("threads", "N", integer(1, 4096), "threads for each worker", fixed=False),
     Setting("device", "D", text, "auto, cpu, cuda or cuda:N", fixed=False),
     Setting("precision", "P", choice(("float32", "bfloat16")), "of the forward pass; bfloat16 on a GPU by default"),
+    Setting("npz_rules", "N", integer(1), "the rules by which the run reads its .npz file", has_flag=False),
 ]
 
 
@@ -119,13 +121,14 @@ def add_flags(parser: argparse.ArgumentParser, settings: Iterable[Setting]) -> N
     for setting in settings:
         if setting.name == TASK.name:
             parser.add_argument("task", metavar="TASK", nargs="?", help=setting.help)
-        else:
+        elif setting.has_flag:
             action = "append" if setting.repeated else "store"
             parser.add_argument(setting.flag, metavar=setting.metavar, action=action, help=setting.help)
 
 
 def from_flags(flags: argparse.Namespace, settings: Iterable[Setting]) -> Config:
-    given = {s.name: s.read(s.flag, value) for s in settings if (value := getattr(flags, s.name)) is not None}
+    flagged = [setting for setting in settings if setting.has_flag]
+    given = {s.name: s.read(s.flag, value) for s in flagged if (value := getattr(flags, s.name)) is not None}
     return _anchored(given, Path.cwd())
 
 

@@ -27,8 +27,9 @@ from es.runs.learner import Learner
 from es.runs.loop import Run, Totals
 from es.runs.places import CHECKPOINTS, JOURNAL, METRICS, MODEL, PROVENANCE
 from es.runs.progress import Progress, in_words
+from es.tasks.datasets import NPZ_RULES
 from es.tasks.load import load_task
-from es.tasks.names import GYM
+from es.tasks.names import GYM, kind_of
 
 
 class Job:
@@ -39,6 +40,8 @@ class Job:
         config: Config = request.config | {"workers": self.group.size}
         self.config = config
         self.group.timeout = config.get("timeout", self.group.timeout)
+        if kind_of(config["task"]) == "npz":
+            config.setdefault("npz_rules", NPZ_RULES)
         self.task = load_task(config, self._take_resources())
         _freeze(self.task.task.model, config.get("freeze", []))
         for name, value in self.task.task.model.state_dict().items():

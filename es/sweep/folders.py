@@ -16,7 +16,7 @@ from es.tasks.names import kind_of
 class Folders:
     def __init__(self) -> None:
         self._found: dict[Path, Path] = {}
-        self._checksums: dict[tuple[str, str | None], int | None] = {}
+        self._checksums: dict[tuple[str, str | None, int], int | None] = {}
         self._edited: set[str] = set()
 
     def find(self, run: Run, parent: Path) -> Path:
@@ -48,9 +48,10 @@ class Folders:
             return None
         if (saved := provenance.read(folder).data) is None:
             return None
-        key = config["task"], config.get("data")
+        rules = read_table(folder / CONFIG).get("npz_rules", 1)
+        key = config["task"], config.get("data"), rules
         if key not in self._checksums:
-            self._checksums[key] = _data_checksum(config)
+            self._checksums[key] = _data_checksum(config | {"npz_rules": rules})
         return None if self._checksums[key] is None else self._checksums[key] == saved
 
     def _name_edits(self, folder: Path) -> None:

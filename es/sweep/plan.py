@@ -32,9 +32,14 @@ class _Trainer(NamedTuple):
     with_defaults: Callable[[Config], Config]
 
 
+def _plannable(own: Sequence[Setting]) -> list[Setting]:
+    """A sweep gives a run its settings as flags."""
+    return [*(setting for setting in own if setting.has_flag), _WEAK]
+
+
 _TRAINERS = {
-    "es": _Trainer("es", [*settings.SETTINGS, _WEAK], settings.with_defaults),
-    "baseline": _Trainer("backprop_baseline", [*baseline.SETTINGS, _WEAK], baseline.with_defaults),
+    "es": _Trainer("es", _plannable(settings.SETTINGS), settings.with_defaults),
+    "baseline": _Trainer("backprop_baseline", _plannable(baseline.SETTINGS), baseline.with_defaults),
 }
 
 

@@ -30,8 +30,7 @@ def load_task(config: Mapping[str, Any], device: torch.device) -> LoadedTask:
         elif kind == "txt":
             task, about, checksum = text.make_task(Path(name), model or "transformer", seed)
         else:
-            task, about, checksum = supervised.make_task(
-                datasets.read(kind, name, config.get("data")), model or "mlp", seed
-            )
+            arrays = datasets.read(kind, name, config.get("data"), config.get("npz_rules", datasets.NPZ_RULES))
+            task, about, checksum = supervised.make_task(arrays, model or "mlp", seed)
     task.model.to(device)
     return LoadedTask(task, about, checksum, seed, device, base, draws=kind == "py")
