@@ -10,6 +10,7 @@ from torch import nn
 
 from backprop_baseline.options import NAMES
 from backprop_baseline.trainer import Trainer
+from es.errors import TrainingError
 from es.runs.command_line import Request
 from es.runs.config import Config
 from es.runs.job import Job
@@ -35,7 +36,12 @@ class _Learner(Learner):
         return kept | {"phase_seconds": report.seconds}
 
     def state(self, folder: Path) -> dict[str, Any]:
-        return self._trainer.write_shards(folder)
+        try:
+            return self._trainer.write_shards(folder)
+        except OSError as error:
+            raise TrainingError(
+                f"cannot write to {folder}: {error.strerror}. Mend that, and go on with --resume"
+            ) from None
 
     def restore(self, state: dict[str, Any], folder: Path) -> None:
         self._trainer.read_shards(state, folder)

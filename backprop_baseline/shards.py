@@ -2,39 +2,46 @@
 
 from __future__ import annotations
 
-import shutil
 import warnings
 from pathlib import Path
 
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from backprop_baseline.messages import on_first
 from es.cluster.group import Group
 from es.errors import InputError, check_same
 from es.files import checksum
-
-_KEPT = 2
+from es.runs import stored
 
 
 def write(tensors: dict[str, Tensor], folder: Path, group: Group) -> dict[str, int]:
-    """Every worker writes its part into a new folder. Rank 0 gets the files' checksums, for the checkpoint."""
+    """Every worker writes its part into a new folder. Rank 0 gets the files' checksums, for the checkpoint.
 
-    def place() -> bytes:
-        older = sorted(folder.glob("shards-" + "[0-9]" * 6))
-        for path in older[:-_KEPT]:
-            shutil.rmtree(path)
-        return f"shards-{int(older[-1].name[-6:]) + 1 if older else 1:06d}".encode()
+    If any worker cannot write, all raise OSError.
+    """
 
-    name = group.from_first(place).decode()
-    with warnings.catch_warnings(action="ignore"):  # that one process is not a distributed job
-        writer = dcp.HuggingFaceStorageWriter(str(folder / name), save_distributed=True)
-        dcp.save(
-            {key: tensor.contiguous() for key, tensor in tensors.items()},
-            storage_writer=writer,
-            no_dist=group.size == 1,
-        )
+    def make_place() -> str:
+        stored.remove_unlisted_shards(folder)
+        numbers = [int(path.name[-6:]) for path in folder.glob("shards-" + "[0-9]" * 6)]
+        return f"shards-{max(numbers, default=0) + 1:06d}"
+
+    name = on_first(group, make_place)
+    try:
+        _save(tensors, folder / name, group)
+    except dcp.CheckpointException as failure:  # no Exception, and it quotes every worker's traceback
+        on_first(group, lambda: stored.remove_unlisted_shards(folder))
+        cause, _ = next(iter(failure.failures.values()))
+        raise cause from None
     paths = sorted((folder / name).glob("*.safetensors")) if group.rank == 0 else []
     return {f"{name}/{path.name}": checksum(path) for path in paths}
+
+
+def _save(tensors: dict[str, Tensor], place: Path, group: Group) -> None:
+    with warnings.catch_warnings(action="ignore"):  # that one process is not a distributed job
+        writer = dcp.HuggingFaceStorageWriter(str(place), save_distributed=True)
+        contiguous = {key: tensor.contiguous() for key, tensor in tensors.items()}
+        dcp.save(contiguous, storage_writer=writer, no_dist=group.size == 1)
 
 
 def read(tensors: dict[str, Tensor], files: dict[str, int], folder: Path, group: Group) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -15,6 +16,12 @@ from backprop_baseline.options import Options
 from backprop_baseline.sharded import local
 
 
+def _square_norm(tensors: list[Tensor]) -> float:
+    norms = torch.stack(torch._foreach_norm(tensors))
+    norms = norms.to(torch.promote_types(norms.dtype, torch.float32))
+    return norms.dot(norms).item()
+
+
 class _OnHost(torch.optim.Optimizer):
     """Steps copies of the parameters on the host, where its state then lives too (Ren et al. 2021, ZeRO-Offload)."""
 
@@ -25,6 +32,7 @@ class _OnHost(torch.optim.Optimizer):
 
     def step(self, closure: Any = None) -> Any:
         for parameter, twin in self.copies.items():
+            twin.copy_(parameter)  # The caller may have changed it, to clamp it for one.
             twin.grad = None if parameter.grad is None else parameter.grad.cpu()
         self.inner.param_groups[0]["lr"] = self.param_groups[0]["lr"]
         self.inner.step()
@@ -66,6 +74,27 @@ class Stepper:
     def gradients(self) -> dict[str, Tensor]:
         return {name: local(p.grad) for name, p in self.parameters.items() if p.grad is not None}
 
+    def square_norm(self) -> float:
+        """Of this worker's gradients. It is not finite if they are not, or if Adam's squares would overflow."""
+        gradients = list(self.gradients().values())
+        if not gradients:
+            return 0.0
+        return _square_norm(gradients)
+
+    def bad_gradients(self) -> list[str]:
+        """In words, those that are not finite, or too large to be squared."""
+        found = []
+        for name, gradient in self.gradients().items():
+            if not math.isfinite(_square_norm([gradient])):
+                largest = gradient.abs().max().item()
+                state = f"overflows, at {largest:.3g}" if math.isfinite(largest) else f"is {largest}"
+                found.append(f"the gradient of {name} {state}")
+        return found
+
+    def scale(self, factor: float) -> None:
+        for gradient in self.gradients().values():
+            gradient.mul_(factor)
+
     def clip(self, limit: float, copies: Callable[[str], int] | None) -> None:
         """`copies(name)` is how many workers hold the same gradient. None: this worker's are the whole."""
         gradients = self.gradients()
@@ -87,7 +116,7 @@ class Stepper:
             self._optimizer.step(loss=loss)
         else:
             if self._decay:
-                torch._foreach_mul_([self._stepped(leaf)[1] for leaf in self._own()], 1 - lr * self._decay)
+                torch._foreach_mul_(list(self._own()), 1 - lr * self._decay)
             self._optimizer.param_groups[0]["lr"] = lr
             self._optimizer.step()
         for name, parameter in self.parameters.items():
@@ -113,10 +142,3 @@ class Stepper:
                         optimizer.state[tensor][key] = zeros
                 states[name] = optimizer.state[tensor]
         return states
-
-    def reload(self) -> None:
-        """Call when the parameters have been written to."""
-        for name, parameter in self.parameters.items():
-            self.leaves[name].data = local(parameter)
-        for leaf in self._own():
-            self._stepped(leaf)[1].copy_(leaf)

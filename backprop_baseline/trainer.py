@@ -3,33 +3,31 @@
 from __future__ import annotations
 
 import importlib
-import json
-import math
 import os
-import struct
 import time
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint as recomputed
 
 from backprop_baseline import anatomy, process_group, traffic
+from backprop_baseline.gradient import Gradient
+from backprop_baseline.messages import gather_json, on_first
 from backprop_baseline.options import NAMES, Options
+from backprop_baseline.recompute import recompute_blocks
 from backprop_baseline.schemes.base import Loss, Scheme
 from backprop_baseline.sharded import is_sharded, laid_out_like, local
 from backprop_baseline.stepper import Stepper
 from es.batches import fingerprint
 from es.cluster.exchange import differing_ranks
-from es.cluster.group import Group, Status, join
+from es.cluster.group import Group, join
 from es.cluster.replicas import align
-from es.errors import InputError, NonFiniteError, TrainingError, check_choice, check_number
+from es.errors import InputError, TrainingError, check_choice, check_number
 from es.runs import checkpoint
 
 _SCHEMES = {
@@ -43,7 +41,6 @@ _SCHEMES = {
     "hybrid": "hybrid.Hybrid",
     "expert": "expert.ExpertParallel",
 }
-_HEADER = struct.Struct("<d?f?")  # the loss and whether there is one, the clock, and a wish to stop
 _SETTLED = 2  # Steps before the one that is measured. DDP and PowerSGD act otherwise until then.
 
 
@@ -88,12 +85,14 @@ class Trainer:
             )
         align(self._group, self._scheme.tensors(), options)
         self._skeleton = None if self._scheme.whole_model else anatomy.skeleton(model)
-        for block in (anatomy.blocks(model) or [model]) if chosen.recompute else ():
-            block.forward = partial(recomputed, block.forward, use_reentrant=False)
+        model.zero_grad()
         if self.workers > 1:
             process_group.start(self._group, self._device, shared_gpu)
             self._scheme.spread()
+        if chosen.recompute:
+            recompute_blocks(model, self._device)
         self._stepper = Stepper(self._scheme.tensors(), chosen, maximize, self._scheme.partitions_state)
+        self._gradient = Gradient(self._scheme, self._stepper)
         over_tcp = self._device.type == "cpu" or shared_gpu
         self._meter = traffic.Meter() if self.workers > 1 and over_tcp else None
         self._taken, self._computed = 0, 0
@@ -121,27 +120,30 @@ class Trainer:
         self._scheme.own_rows(batch)
 
     def step(self, batch: Any) -> Report:
-        """One step on the global `batch`. If its loss is not finite, no step is taken."""
-        scheme, start, measured = self._scheme, time.perf_counter(), self._taken <= _SETTLED
-        sent = self._meter.total() if self._meter else 0
+        """One step on the global `batch`. If its loss or gradient is not finite, it raises and nothing has changed."""
+        scheme = self._scheme
+        start = time.perf_counter()
+        lr = None if self.lr is None else check_number("lr", self.lr, zero=True)
+        measured = self._taken <= _SETTLED
         if measured and self.workers > 1:
             self._check_batch(batch)
+        if self._taken == 0:
+            with torch.enable_grad():
+                scheme.probe(batch)
+        sent = self._meter.total() if self._meter else 0
         counter = traffic.Computed() if measured and self.workers > 1 and not self._meter else None
         with counter or nullcontext():
-            with torch.enable_grad():
-                own = scheme.differentiate(batch, self._measure if measured else lambda: None)
-            loss, computed = self._agree(own), time.perf_counter()
-            if not math.isfinite(loss):
-                scheme.model.zero_grad()
-                raise NonFiniteError(f"the loss of step {self.steps + 1} is {loss}: check the batch, or lower lr")
+            loss = self._gradient.compute(batch, self.steps + 1, self._measure if measured else None)
+            computed = time.perf_counter()
             if measured:
                 self._measure()
             if self._options.clip is not None:
                 parameters = self._stepper.parameters
                 copies = None if scheme.whole_gradients else lambda name: scheme.copies(parameters[name])
                 self._stepper.clip(self._options.clip, copies)
-            self._stepper.step(None if self.lr is None else check_number("lr", self.lr, zero=True), loss)
-            self.steps, self._taken = self.steps + 1, self._taken + 1
+            self._stepper.step(lr, loss)
+            self.steps += 1
+            self._taken += 1
         if counter is not None:
             self._computed = round(counter.bytes)
         averaged = scheme.after_step(self.steps)
@@ -156,13 +158,6 @@ class Trainer:
                 "shuffle alike on all, and use no DistributedSampler"
             )
 
-    def _agree(self, loss: Tensor | None) -> float:
-        """The mean of the workers' losses. It also sets `group.status`."""
-        mine = _HEADER.pack(0.0 if loss is None else loss.item(), loss is not None, *self._group.own_status())
-        losses, given, clocks, stops = zip(*_HEADER.iter_unpack(self._group.gather(mine)), strict=True)
-        self._group.status = Status(max(clocks), any(stops))
-        return sum(losses) / sum(given)
-
     def _measure(self) -> None:
         live = [p for p in self._scheme.model.parameters() if not p.is_meta]  # FSDP has put gathered ones in place
         everything = [*live, *self._stepper.parameters.values()]
@@ -175,9 +170,7 @@ class Trainer:
 
     def measurements(self) -> dict[str, Any]:
         """The most bytes that any worker holds, how traffic was counted, and a pipeline's timeline. A collective."""
-        mine = json.dumps({"held": self._held, **self._scheme.measurements()}).encode() + b"\n"
-        sizes = [size for (size,) in struct.iter_unpack("<I", self._group.gather(struct.pack("<I", len(mine))))]
-        everyone = [json.loads(line) for line in self._group.gather(mine, sizes).splitlines()]
+        everyone = gather_json(self._group, {"held": self._held, **self._scheme.measurements()})
         found: dict[str, Any] = {
             "held_bytes": {name: max(worker["held"][name] for worker in everyone) for name in self._held},
             "bytes_counted": "measured" if self._meter or self.workers == 1 else "computed",
@@ -208,9 +201,7 @@ class Trainer:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Add a checkpoint to `folder`, which all workers must share. A collective."""
         state = self.write_shards(Path(folder))
-        if self.rank == 0:
-            checkpoint.write(Path(folder), state)
-        self._group.gather(b".")
+        on_first(self._group, lambda: checkpoint.write(Path(folder), state))
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Go on from the newest intact checkpoint, with any number of workers."""
@@ -221,7 +212,7 @@ class Trainer:
         from backprop_baseline import shards
 
         files = shards.write(self._flat_state(self._scheme.to_save()), folder, self._group)
-        return {"steps": self.steps, "lr": self.lr, "files": files}
+        return {"steps": self.steps, "lr": self.lr, "files": files, "by_count": self._scheme.by_count}
 
     def read_shards(self, state: dict[str, Any], folder: Path) -> None:
         from backprop_baseline import shards
@@ -229,7 +220,8 @@ class Trainer:
         if "files" not in state:
             raise InputError(f"the checkpoints in {folder} were not written by the baseline")
         shards.read(self._flat_state(self._scheme.tensors()), state["files"], folder, self._group)
-        self._stepper.reload()
+        self._scheme.discard()
+        self._scheme.by_count = state.get("by_count", False)
         self.steps, self.lr = state["steps"], state["lr"]
 
     def _flat_state(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -2,24 +2,42 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 
-from backprop_baseline import precision
+from backprop_baseline import means, precision
 from backprop_baseline.options import Options
-from es.batches import row_count, rows_of
+from backprop_baseline.sharded import is_sharded
+from backprop_baseline.snapshot import Generators, Snapshot
+from es.batches import copy_of, row_count, rows_of
 from es.cluster.group import Group
-from es.errors import InputError
+from es.errors import InputError, first_line
 
 Loss = Callable[[Any, Any], Any]
+_OF_ABSENT_WEIGHTS = re.compile(r"DTensor|\bmeta\b")  # in torch's errors
 
 
 def divisors(number: int) -> str:
     return ", ".join(str(value) for value in range(1, number + 1) if number % value == 0)
+
+
+class Objective(nn.Module):
+    """The whole loss as one forward pass. Torch's engines hook into `forward`, which a loss need not call."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
 
 
 class Scheme:
@@ -32,7 +50,13 @@ class Scheme:
 
     def __init__(self, model: nn.Module, loss: Loss, options: Options, group: Group, device: torch.device) -> None:
         self.model, self.loss, self.options, self.group, self.device = model, loss, options, group, device
-        self.caller: Callable[..., Any] = model  # what the loss gets
+        self.objective = Objective(model)
+        self.engine: nn.Module = self.objective  # or what wraps it
+        self.modules = list(model.modules())
+        self._norms = {name: part for name, part in model.named_modules() if isinstance(part, _BatchNorm)}
+        self.by_count = False  # whether each part's loss is multiplied by its count
+        self.objection: str | None = None  # to cutting up this loss's batches, as `probe` has found
+        self.unreached: set[Tensor] = set()  # the parameters to which this worker's loss gave no gradient
         self.data_rank, self.data_size = group.rank, group.size  # which part of a batch is this worker's
         self.microbatches = options.microbatches or 1
         self.check()
@@ -57,11 +81,35 @@ class Scheme:
         sharded = any(placement.is_shard() for placement in getattr(tensor, "placements", ()))
         return 1 if sharded else self.group.size
 
+    @property
+    def parts(self) -> int:
+        """Into how many a global batch is cut."""
+        return self.data_size * self.microbatches
+
+    def cutting(self) -> tuple[str, str] | None:
+        """What cuts up a worker's own rows, if anything does, and the way to do without it."""
+        if self.microbatches == 1:
+            return None
+        return f"microbatches={self.microbatches}", "save memory with recompute instead"
+
+    def _batch_statistics(self) -> list[str]:
+        return [name for name, norm in self._norms.items() if norm.training or norm.running_mean is None]
+
+    def _check_norms(self) -> None:
+        if (cutting := self.cutting()) and (names := self._batch_statistics()):
+            cause, way_out = cutting
+            raise InputError(
+                f"{cause} would change the statistics of the batch norm {names[0]!r}: "
+                f"put it in eval mode, use a group norm, or {way_out}"
+            )
+
     def own_rows(self, batch: Any) -> tuple[Any, int | None]:
-        """This worker's part of the global batch, and its length."""
-        count, parts = row_count(batch), self.data_size * self.microbatches
+        """This worker's part of the global batch, and its length if the batch is cut at all."""
+        self._check_norms()
+        parts = self.parts
         if parts == 1:
-            return batch, count
+            return batch, None
+        count = row_count(batch)
         if count is None:
             raise InputError("to be shared out or cut into microbatches, a batch needs tensors with a row an example")
         if count % parts:
@@ -73,11 +121,72 @@ class Scheme:
         size = count // self.data_size
         return rows_of(batch, slice(self.data_rank * size, (self.data_rank + 1) * size), count), size
 
-    def mean_loss(self, caller: Any, batch: Any) -> Tensor:
-        value = self.loss(caller, batch)
+    def mean_loss(self, model: Any, batch: Any) -> Tensor:
+        try:
+            value = self.loss(model, batch)
+        except (RuntimeError, AssertionError) as error:
+            if not self.whole_model and _OF_ABSENT_WEIGHTS.search(str(error)):
+                raise self.out_of_reach(f"a parameter ({first_line(error):.80})") from error
+            raise
         if not isinstance(value, Tensor) or not value.is_floating_point():
             raise InputError(f"backprop needs a loss that is a real tensor, not {value!r:.60}: use es for this one")
+        if is_sharded(value) or value.is_meta:
+            raise self.out_of_reach("a parameter")
         return value.mean()
+
+    def out_of_reach(self, what: str) -> InputError:
+        return InputError(
+            f"{self.options.parallel} splits the model among workers, and the loss uses {what} outside the forward "
+            "pass that puts it together: call the enclosing module, or use ddp or zero1"
+        )
+
+    def keep_within(self, outer: nn.Module, inner: dict[str, nn.Module]) -> None:
+        """Refuse calls of the `inner` modules that do not come from `outer`."""
+        forward = outer.forward
+        inside = False
+
+        def entered(*args: Any, **kwargs: Any) -> Any:
+            nonlocal inside
+            inside = True
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                inside = False
+
+        def check(name: str, *_: Any) -> None:
+            if not inside:
+                raise self.out_of_reach(name)
+
+        outer.forward = entered
+        for name, part in inner.items():
+            part.register_forward_pre_hook(partial(check, name), prepend=True)
+
+    def probe(self, batch: Any) -> None:
+        """Before the first step, set `objection`, and leave no trace. A collective."""
+        _, size = self.own_rows(batch)
+        if size is None or self._batch_statistics():
+            return
+
+        def loss_of(rows: slice) -> Tensor:
+            part = copy_of(rows_of(batch, rows, size * self.data_size))
+            return self.objective(partial(self.mean_loss, self.model, part))
+
+        snapshot = Snapshot(self.modules)
+        for module in self.modules:
+            if isinstance(module, _DropoutNd):
+                module.eval()
+        try:
+            self.objection = self.try_halves(loss_of, max(1, size // self.microbatches // 2))
+        finally:
+            snapshot.restore()
+
+    def try_halves(self, loss_of: Callable[[slice], Tensor], half: int) -> str | None:
+        generators = Generators(self.device)
+        found = means.objection(loss_of, half, next(self.model.parameters()).dtype)
+        if generators.have_moved():  # A random loss cannot be compared with itself.
+            generators.restore()
+            return None
+        return found
 
     def autocast(self) -> AbstractContextManager[Any]:
         return precision.autocast(self.options.precision, self.device)
@@ -86,23 +195,36 @@ class Scheme:
         """Around all microbatches but the last."""
         return nullcontext()
 
-    def differentiate(self, batch: Any, after_forward: Callable[[], None]) -> Tensor | None:
-        """Leave the gradient of the global mean loss in the parameters. Returns this worker's mean loss, if any."""
-        (batch, count), losses = self.own_rows(batch), []
+    def differentiate(self, batch: Any, after_forward: Callable[[], None]) -> list[means.Part]:
+        """Leave in the parameters the mean gradient of all workers' parts. Returns this worker's parts."""
+        batch, count = self.own_rows(batch)
+        parts = []
         for index in range(self.microbatches):
-            part = batch
+            rows = batch
             if count is not None and self.microbatches > 1:
                 size = count // self.microbatches
-                part = rows_of(batch, slice(index * size, (index + 1) * size), count)
-            with self.accumulating() if index < self.microbatches - 1 else nullcontext():
+                rows = rows_of(batch, slice(index * size, (index + 1) * size), count)
+            last = index == self.microbatches - 1
+            with nullcontext() if last else self.accumulating():
                 with self.autocast():
-                    loss = self.mean_loss(self.caller, part)
+                    loss = self.engine(partial(self.mean_loss, self.model, rows))
                 if not loss.requires_grad:
                     raise InputError("the loss has no gradient with respect to the model: use es for this one")
                 after_forward()
-                (loss / self.microbatches if self.microbatches > 1 else loss).backward()
-            losses.append(loss.detach())
-        return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
+                parts.append(means.Part(loss, alone=self.parts == 1))
+                if self.by_count:
+                    loss = loss * parts[-1].count()
+                if self.microbatches > 1:
+                    loss = loss / self.microbatches
+                self.backward(loss, last)
+        return parts
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        loss.backward()
+
+    def discard(self) -> None:
+        """Forget the gradient of a step that is not taken."""
+        self.model.zero_grad()
 
     def after_step(self, steps: int) -> int:
         """Returns the bytes that it sent, as computed."""

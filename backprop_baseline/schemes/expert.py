@@ -46,6 +46,7 @@ class ExpertParallel(PartlyReplicated):
             for expert in set(layer.experts) - set(own):
                 expert.to("meta")
             layer.dispatch = partial(self._dispatch, own)  # type: ignore[method-assign]
+            self.keep_within(layer, {f"experts.{name}": expert for name, expert in layer.experts.named_children()})
         self.apart = [parameter for layer in self._layers for parameter in layer.experts.parameters()]
         self.replicate(self.apart)
 

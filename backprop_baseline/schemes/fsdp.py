@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from backprop_baseline import anatomy
 from backprop_baseline.process_group import mesh_of_all
@@ -64,4 +64,20 @@ class FSDP(Scheme):
         check_shardable(self.model)
 
     def spread(self) -> None:
-        shard(self.model, mesh_of_all(self.device), self.options.parallel == "zero3")
+        shard(self.objective, mesh_of_all(self.device), self.options.parallel == "zero3")
+        self._shards = list(self.model.parameters())
+
+    def probe(self, batch: Any) -> None:
+        try:
+            super().probe(batch)
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        """A forward pass with no backward pass leaves weights gathered."""
+        for module in self.objective.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        super().discard()
+        for parameter in self._shards:
+            parameter.grad = None

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
+from backprop_baseline.means import Part
 from backprop_baseline.process_group import mesh_of_all
 from backprop_baseline.schemes.ddp import DDP
 from es.errors import InputError
@@ -20,12 +21,12 @@ class PartlyReplicated(DDP):
     whole_gradients = whole_model = False
     apart: list[nn.Parameter]
 
-    def differentiate(self, batch: Any, after_forward: Callable[[], None]) -> Tensor | None:
-        loss = super().differentiate(batch, after_forward)
+    def differentiate(self, batch: Any, after_forward: Callable[[], None]) -> list[Part]:
+        parts = super().differentiate(batch, after_forward)
         for parameter in self.apart:
             if parameter.grad is not None:
                 parameter.grad.div_(self.group.size)
-        return loss
+        return parts
 
 
 class Hybrid(PartlyReplicated):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,11 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 
 from backprop_baseline import anatomy
+from backprop_baseline.means import Part
 from backprop_baseline.schemes import fsdp
 from backprop_baseline.schemes.base import Scheme, divisors
-from es.batches import rows_of
+from backprop_baseline.snapshot import Generators
+from es.batches import copy_of, rows_of
 from es.errors import InputError
 
 _ONE_STAGE = {"gpipe": pipelining.ScheduleGPipe, "1f1b": pipelining.Schedule1F1B}
@@ -31,8 +33,30 @@ class _Called(BaseException):
     """Carries the arguments that the loss gave the model. It is no Exception, so that no loss catches it."""
 
 
-def _refuse(*args: Any, **kwargs: Any) -> None:
+def _call_out(*args: Any, **kwargs: Any) -> None:
     raise _Called(args, kwargs)
+
+
+def _refusal(use: str) -> InputError:
+    return InputError(
+        f"a pipeline needs a loss that only calls the model, once, on one tensor, and this one {use}: use ddp or zero1"
+    )
+
+
+class _StandIn:
+    """What the loss gets for the model, of which a worker has only some layers."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self.__call = call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _refusal(f"uses model.{name}")
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise _refusal(f"uses model[{index}]")
 
 
 class Pipeline(Scheme):
@@ -79,31 +103,62 @@ class Pipeline(Scheme):
                 fsdp.shard(module, self._mesh["data"], reshard=False)
             self._modules[stage] = module
         self._shape: tuple[int, ...] | None = None
+        self._outputs: dict[int, Tensor] | None = None  # kept for `probe`
         self._events: list[tuple[str, int, int, float, float]] = []
 
     def copies(self, tensor: Tensor) -> int:
         return 1
 
+    def cutting(self) -> tuple[str, str]:
+        """Even with one microbatch, a schedule runs the layers once more to learn their shapes."""
+        return "a pipeline", "use zero3 instead"
+
     def _input(self, batch: Any) -> Tensor:
         try:
-            self.loss(_refuse, batch)
+            self.mean_loss(_StandIn(_call_out), batch)
         except _Called as call:
             args, kwargs = call.args
             if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
                 return args[0]
-        except AttributeError:  # it reads the model's attributes
-            pass
-        raise InputError("a pipeline needs a loss that only calls the model, once, on one tensor: use ddp or zero3")
+            raise _refusal("gives it other arguments") from None
+        raise _refusal("does not call the model that it is given")
 
-    def _tail(self, output: Tensor, rows: Tensor) -> Tensor:
+    def _loss_from(self, output: Tensor, rows: slice) -> Tensor:
         answers = [output]
 
-        def stand_in(_: Tensor) -> Tensor:
+        def answer(_: Tensor) -> Tensor:
             if not answers:
-                raise InputError("a pipeline needs a loss that calls the model only once: use ddp or zero3")
+                raise _refusal("calls it twice")
             return answers.pop()
 
-        return self.mean_loss(stand_in, rows_of(self._batch, slice(int(rows[0]), int(rows[-1]) + 1), self._count))
+        return self.mean_loss(_StandIn(answer), rows_of(self._batch, rows, self._count))
+
+    def _tail(self, output: Tensor, rows: Tensor) -> Tensor:
+        first = int(rows[0])
+        loss = self._loss_from(output, slice(first, first + len(rows)))
+        if self._outputs is not None and first <= len(rows):
+            self._outputs[first] = output.detach().clone()
+        self._parts[first] = part = Part(loss)  # A schedule's own trial of a microbatch comes before the real one.
+        return loss * part.count() if self.by_count else loss
+
+    def probe(self, batch: Any) -> None:
+        """Only the last stage can try the loss, so it does that in the step, on the first microbatches' outputs."""
+        generators = Generators(self.device)
+        self._input(copy_of(self.own_rows(batch)[0]))
+        self._draws_first = generators.have_moved()
+        generators.restore()
+        self._outputs = {}
+
+    def _try_tail(self, outputs: Tensor) -> str | None:
+        def loss_of(rows: slice) -> Tensor:
+            return self._loss_from(outputs[rows].float().requires_grad_().clone(), rows)
+
+        if self._draws_first:
+            everything = slice(0, len(outputs))
+            with Generators(self.device).revisited():
+                if loss_of(everything).item() != loss_of(everything).item():
+                    return "the loss draws random numbers before it calls the model, and would use others after"
+        return self.try_halves(loss_of, len(outputs) // 2)
 
     def _build(self) -> None:
         """A schedule learns its tensors' shapes in its first step, so another batch shape needs another."""
@@ -127,20 +182,23 @@ class Pipeline(Scheme):
 
         return call
 
-    def differentiate(self, batch: Any, after_forward: Callable[[], None]) -> Tensor | None:
+    def differentiate(self, batch: Any, after_forward: Callable[[], None]) -> list[Part]:
         (self._batch, count), self._after_forward = self.own_rows(batch), after_forward
         x = self._input(self._batch)
         self._count = count or len(x)
         if self._shape != x.shape:
             self._build()
             self._shape = x.shape
-        losses: list[Tensor] = []
-        last = {"target": torch.arange(self._count), "losses": losses} if self._place == self._depth - 1 else {}
+        self._parts: dict[int, Part] = {}
+        last = {"target": torch.arange(self._count)} if self._place == self._depth - 1 else {}
         self._events, self._began = [], time.monotonic()
         with self.autocast():
             self._schedule.step(*([x] if self._place == 0 else []), return_outputs=False, **last)
         self._ended = time.monotonic()
-        return torch.stack(losses).detach().mean() if losses else None
+        if self._outputs:
+            self.objection = self._try_tail(torch.cat([self._outputs[first] for first in sorted(self._outputs)]))
+        self._outputs = None
+        return [self._parts[first] for first in sorted(self._parts)]
 
     def measurements(self) -> dict[str, Any]:
         """The last step: (kind, stage, microbatch, start, end), by the host's clock. A GPU runs behind that."""

@@ -31,3 +31,5 @@ class TensorParallel(Scheme):
             plan = {"query_key_value": ColwiseParallel(), "mix": RowwiseParallel()}
             plan |= {"feedforward.1": ColwiseParallel(), "feedforward.3": RowwiseParallel()}
             parallelize_module(block, mesh, plan, src_data_rank=None)
+            self.keep_within(block, {name: block.get_submodule(name) for name in ("query_key_value", "mix")})
+            self.keep_within(block.feedforward, {f"feedforward.{i}": block.feedforward[i] for i in (1, 3)})

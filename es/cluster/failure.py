@@ -82,6 +82,9 @@ def abort_on_uncaught_errors() -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        fail(lambda: previous(kind, error, traceback))
+        # torch.distributed wraps this hook and holds back its output until it returns, which an abort never does.
+        stream = sys.stderr if _world() is None else sys.__stderr__
+        with contextlib.redirect_stderr(stream):
+            fail(lambda: previous(kind, error, traceback))
 
     sys.excepthook = hook

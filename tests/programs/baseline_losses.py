@@ -1,0 +1,191 @@
+"""Unusual losses under every scheme, against a plain loop. Rank 0 prints a line of JSON for each pair.
+
+In the end the loss raises on rank 1 alone.
+"""
+
+import copy
+import json
+import resource
+import sys
+
+import torch
+import torch.nn.functional as F
+
+from backprop_baseline import Trainer
+from backprop_baseline.messages import gather_json
+from es import InputError, TrainingError
+from es.cluster.group import join
+from es.tasks.models import for_arrays, for_text
+
+SCHEMES = {
+    "ddp": {},
+    "accumulated": {"microbatches": 2, "recompute": True},
+    "powersgd": {"powersgd": 1},
+    "local": {"local_steps": 1},
+    **{name: {"parallel": name} for name in ("zero1", "zero2", "zero3", "pipeline", "tensor", "hybrid", "expert")},
+}
+group = join()
+group.timeout = 60
+
+
+def make_model(scheme):
+    torch.manual_seed(0)
+    if scheme == "hybrid":
+        return for_arrays("cnn", (1, 8, 8), 10)
+    return for_text(f"{'moe' if scheme == 'expert' else 'transformer'}:depth=2,width=8,heads=2,context=4")[0]
+
+
+def make_batch(scheme, step):
+    generator = torch.Generator().manual_seed(step)
+    if scheme == "hybrid":
+        x = torch.randn(8, 1, 8, 8, generator=generator)
+        y = torch.randint(10, (8,), generator=generator)
+    else:
+        x = torch.randint(256, (8, 4), generator=generator)
+        y = torch.randint(256, (8, 4), generator=generator)
+    return {"x": x, "y": y, "rows": list(range(8))}
+
+
+def entropy(logits, y):
+    return F.cross_entropy(logits.flatten(0, -2), y.flatten())
+
+
+def plain(model, batch):
+    return entropy(model(batch["x"]), batch["y"])
+
+
+def method(model, batch):
+    return entropy(model.forward(batch["x"]), batch["y"])
+
+
+def submodules(model, batch):
+    """The first block of a transformer gets no gradient."""
+    if batch["x"].is_floating_point():
+        x = batch["x"]
+        for layer in model:
+            x = layer(x)
+        return entropy(x, batch["y"])
+    return entropy(model.head(model.blocks[1](model.enter(batch["x"]))), batch["y"])
+
+
+def inner_layer(model, batch):
+    x = model.enter(batch["x"])
+    return plain(model, batch) + model.blocks[0].query_key_value(x).square().mean()
+
+
+def penalty(model, batch):
+    size = sum(parameter.square().sum() for parameter in model.parameters())
+    return plain(model, batch) + 1e-3 * size
+
+
+def padded(model, batch):
+    y = batch["y"].clone()
+    y[torch.tensor(batch["rows"]) < 3] = -100
+    return entropy(model(batch["x"]), y)
+
+
+def routed(model, batch):
+    """Only the last worker's rows reach the head."""
+    x = model.blocks(model.enter(batch["x"]))
+    each = [model.head(x[i]).square().mean() if row > 5 else x[i].mean() for i, row in enumerate(batch["rows"])]
+    return torch.stack(each)
+
+
+def summed(model, batch):
+    return model(batch["x"]).square().sum()
+
+
+def denoising(model, batch):
+    noise = torch.randint_like(batch["x"], 256)
+    return entropy(model((batch["x"] + noise) % 256), noise)
+
+
+def weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def against_a_plain_loop(scheme, loss):
+    """Two steps, as PowerSGD compresses from the third."""
+    model = make_model(scheme)
+    alone = copy.deepcopy(model)
+    trainer = Trainer(model, loss, optimizer="sgd", momentum=0, lr=0.3, **SCHEMES[scheme])
+    gaps = []
+    for step in range(2):
+        reported = trainer.step(make_batch(scheme, step)).loss
+        alone.zero_grad()
+        expected = loss(alone, make_batch(scheme, step)).mean()
+        expected.backward()
+        torch.optim.SGD(alone.parameters(), 0.3).step()
+        gaps.append(abs(reported - expected.item()))
+    whole = trainer.whole_model()
+    return whole and max(*gaps, (weights(whole) - weights(alone)).abs().max().item())
+
+
+def unused_decay(scheme):
+    model = make_model(scheme)
+    start = weights(model.blocks[0])
+    trainer = Trainer(model, submodules, weight_decay=0.5, **SCHEMES[scheme])
+    trainer.step(make_batch(scheme, 0))
+    whole = trainer.whole_model()
+    return whole and (weights(whole.blocks[0]) - start).abs().max().item()
+
+
+def bad_gradient(scheme):
+    """Its fourth batch has a NaN gradient in the last row alone."""
+
+    def loss(model, batch):
+        logits = model(batch["x"])
+        vanishing = torch.tensor([batch["bad"] and row == 7 for row in batch["rows"]])
+        return (logits.flatten(1)[:, 0] * ~vanishing).square().sqrt()
+
+    trainer = Trainer(make_model(scheme), loss, **SCHEMES[scheme])
+    for step in range(3):
+        trainer.step(make_batch(scheme, step) | {"bad": False})
+    before = copy.deepcopy(trainer.whole_model())
+    messages = gather_json(group, outcome(trainer.step, make_batch(scheme, 3) | {"bad": True}))
+    after = copy.deepcopy(trainer.whole_model())
+    trainer.step(make_batch(scheme, 3) | {"bad": False})
+    later = trainer.whole_model()
+    return later and {
+        "messages": messages,
+        "kept": torch.equal(weights(before), weights(after)),
+        "goes on": bool(weights(later).isfinite().all()) and not torch.equal(weights(later), weights(after)),
+    }
+
+
+def full_disk():
+    trainer = Trainer(make_model("zero3"), plain, parallel="zero3")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if group.rank == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    message = outcome(trainer.save, sys.argv[1])
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    return gather_json(group, message)
+
+
+def outcome(function, *arguments):
+    try:
+        return function(*arguments)
+    except (InputError, TrainingError, OSError) as error:
+        return str(error)
+
+
+def run(scheme, name):
+    if name in ("bad_gradient", "unused_decay"):
+        return globals()[name](scheme)
+    if name == "full_disk":
+        return full_disk()
+    return outcome(against_a_plain_loop, scheme, globals()[name])
+
+
+def fails_on_rank_1(model, batch):
+    if group.rank == 1:
+        raise KeyError("only on rank 1")
+    return plain(model, batch)
+
+
+for case in json.loads(sys.argv[2]):
+    result = run(*case.split())
+    if group.rank == 0:
+        print(json.dumps({case: result}), flush=True)
+Trainer(make_model("ddp"), fails_on_rank_1).step(make_batch("ddp", 0))

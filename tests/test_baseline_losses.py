@@ -1,0 +1,57 @@
+"""However a loss uses the model, each scheme takes one process's step or refuses. One job runs all cases."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from processes import PROGRAMS, Mpi
+
+WHOLE = ["ddp", "accumulated", "powersgd", "local", "zero1"]
+SPLIT = ["zero2", "zero3", "tensor", "hybrid", "expert"]
+ALL = [*WHOLE, *SPLIT, "pipeline"]
+EXACT = [
+    *(f"{scheme} {loss}" for scheme in WHOLE + SPLIT for loss in ("method", "submodules")),
+    *(f"{scheme} padded" for scheme in ALL if scheme != "powersgd"),  # whose second step would be compressed
+    *(f"{scheme} {loss}" for scheme in ("ddp", "accumulated", "zero1") for loss in ("penalty", "routed")),
+    "ddp inner_layer",
+]
+REFUSED = {
+    **{f"{scheme} penalty": "the loss uses a parameter" for scheme in SPLIT},
+    "zero3 inner_layer": "the loss uses a parameter",
+    "tensor inner_layer": "the loss uses query_key_value",
+    "pipeline method": "uses model.forward",
+    "pipeline submodules": "uses model.head",
+    "pipeline denoising": "draws random numbers before it calls the model",
+    "pipeline summed": "no mean over examples",
+    "accumulated summed": "no mean over examples",
+}
+OTHERS = ["ddp summed", "ddp unused_decay", "zero3 full_disk", *(f"{scheme} bad_gradient" for scheme in ALL)]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    mpi = Mpi(Path(sys.executable).with_name("mpirun"), {})
+    cases = json.dumps([*EXACT, *REFUSED, *OTHERS])
+    return mpi.python(2, PROGRAMS / "baseline_losses.py", tmp_path_factory.mktemp("losses"), cases)
+
+
+def test_every_scheme_takes_one_process_step_or_says_why_not(job):
+    """One test, so that parallel test runners start the job once."""
+    lines = [json.loads(line) for line in job.stdout.splitlines() if line.startswith("{")]
+    results = {case: result for line in lines for case, result in line.items()}
+    assert list(results) == [*EXACT, *REFUSED, *OTHERS], job.stderr[-3000:]
+
+    wrong = [case for case in EXACT if results[case] != pytest.approx(0, abs=1e-5)]
+    wrong += [case for case, message in REFUSED.items() if message not in str(results[case])]
+    for case in (f"{scheme} bad_gradient" for scheme in ALL):
+        told = ["in step 4" in message and "is nan" in message for message in results[case]["messages"]]
+        if (told, results[case]["kept"], results[case]["goes on"]) != ([True, True], True, True):
+            wrong.append(case)
+    assert {case: results[case] for case in wrong} == {}
+
+    assert results["ddp unused_decay"] == 0
+    assert job.stderr.count("each worker takes the loss of its own rows") == 1
+    assert ["File too large" in message for message in results["zero3 full_disk"]] == [True, True]
+    assert job.returncode != 0
+    assert (job.stderr.count("Traceback"), job.stderr.count("KeyError: 'only on rank 1'")) == (1, 1), job.stderr
