@@ -100,3 +100,22 @@ def test_a_journal_without_its_checkpoints_is_not_started_over(tmp_path, capsys)
     assert es("train", "--resume", "--out", tmp_path) == 2
     assert "there is no checkpoint" in capsys.readouterr().err
     assert (tmp_path / "journal.log").read_bytes() == (STORED / "journal.log").read_bytes()
+
+
+TIED_TASK = """
+import torch, es
+
+def task():
+    model = torch.nn.Sequential(torch.nn.Embedding(5, 3, padding_idx=1), torch.nn.Linear(3, 2), torch.nn.Linear(2, 3))
+    model[2].weight = torch.nn.Parameter(model[1].weight.t())
+    return es.Task(model=model, loss=lambda model, _: (model(torch.arange(5)) - 1).square())
+"""
+
+
+@pytest.mark.parametrize("method", ["openes", "sepcma"])
+def test_a_replay_keeps_views_tied_and_the_padding_row_still(tmp_path, method):
+    (tmp_path / "tied.py").write_text(TIED_TASK)
+    run, again = tmp_path / "run", tmp_path / "again"
+    assert main(["train", f"{tmp_path}/tied.py:task", f"--method={method}", "--steps=4", f"--out={run}"]) == 0
+    assert main(["replay", str(run), f"--out={again}"]) == 0
+    assert (again / "model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from contextlib import closing
 from pathlib import Path
@@ -15,7 +16,7 @@ from es.commands.train import make_strategy
 from es.errors import InputError
 from es.noise.ties import Tie
 from es.observations import ObservationNorm
-from es.runs import journal, tensor_files
+from es.runs import journal, provenance, tensor_files
 from es.runs.config import Config
 from es.runs.folder import RunFolder, rows_after
 from es.runs.places import JOURNAL, MODEL, START, check_free
@@ -57,6 +58,7 @@ def replay(folder: Path, config: Config, step: int | None, out: Path) -> int:
 
     with closing(RunFolder(out, 0)) as result:
         result.write_config(config)
+        result.write_provenance(dataclasses.replace(provenance.read(folder), settings=config))
         result.cut(0)
         for row in itertools.islice(rows_after(folder, 0), steps):
             result.append(row, None)

@@ -43,9 +43,9 @@ class _Dict:
     def restore(self) -> None:
         if self.differs():
             base = OrderedDict if isinstance(self._live, OrderedDict) else dict  # a subclass may forbid writes
-            base.clear(self._live)  # type: ignore[arg-type]
+            base.clear(self._live)
             for key, value in zip(self._keys, self._values, strict=True):
-                base.__setitem__(self._live, key, value)  # type: ignore[index]
+                base.__setitem__(self._live, key, value)
 
 
 class _Collection:

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 def padding_encoders(module: nn.Module | None) -> list[nn.TransformerEncoder]:
     parts = [] if module is None else module.modules()
-    return [part for part in parts if isinstance(part, nn.TransformerEncoder) and getattr(part, "use_nested_tensor", 0)]
+    encoders = [part for part in parts if isinstance(part, nn.TransformerEncoder)]
+    return [encoder for encoder in encoders if getattr(encoder, "use_nested_tensor", False)]
 
 
 @contextmanager

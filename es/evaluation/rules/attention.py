@@ -25,15 +25,17 @@ def scaled_dot_product_attention(
     **options: Any,
 ) -> Any:
     dimensions = query.ndim
-    operands = [_autocast(chunk.substitute(item)) for item in (query, key, value, attn_mask) if item is not None]
+    given = [item for item in (query, key, value, attn_mask) if item is not None]
+    operands: list[Any] = [_autocast(chunk.substitute(item)) for item in given]
+    attend: Any = F.scaled_dot_product_attention
     if dropout_p or key.ndim != dimensions or value.ndim != dimensions:
         # Folded into the batch, members would not share a dropout mask. The fused kernels would not either.
         with sdpa_kernel(SDPBackend.MATH):
-            return F.scaled_dot_product_attention(*operands, dropout_p=dropout_p, is_causal=is_causal, **options)
+            return attend(*operands, dropout_p=dropout_p, is_causal=is_causal, **options)
     physical = [chunk.physical(operand) for operand in operands]
     if not any(batched for _, batched in physical):
         with outside_vmap():
-            return F.scaled_dot_product_attention(*operands, is_causal=is_causal, **options)
+            return attend(*operands, is_causal=is_causal, **options)
     count = max(len(query), len(key), len(value))
 
     def fold(data: Tensor, batched: bool, is_mask: bool) -> Tensor:
@@ -47,7 +49,7 @@ def scaled_dot_product_attention(
 
     q, k, v, *mask = (fold(data, batched, index == 3) for index, (data, batched) in enumerate(physical))
     with outside_vmap():
-        out = F.scaled_dot_product_attention(q, k, v, mask[0] if mask else None, is_causal=is_causal, **options)
+        out = attend(q, k, v, mask[0] if mask else None, is_causal=is_causal, **options)
     return chunk.hidden(out if dimensions < 4 else out.unflatten(0, (chunk.size, count)))
 
 
