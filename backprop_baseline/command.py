@@ -11,10 +11,10 @@ from torch import nn
 from backprop_baseline.options import NAMES
 from backprop_baseline.trainer import Trainer
 from es.errors import TrainingError
-from es.runs.command_line import Request
-from es.runs.config import Config
-from es.runs.job import Job
-from es.runs.learner import Learner
+from es.run.command_line import Request
+from es.run.config import Config
+from es.run.job import Job
+from es.run.learner import Learner
 
 
 class _Learner(Learner):

@@ -12,7 +12,7 @@ from backprop_baseline.messages import on_first
 from es.cluster.group import Group
 from es.errors import InputError, check_same
 from es.files import checksum
-from es.runs import stored
+from es.run import stored
 
 
 def write(tensors: dict[str, Tensor], folder: Path, group: Group) -> dict[str, int]:

@@ -28,7 +28,7 @@ from es.cluster.exchange import differing_ranks
 from es.cluster.group import Group, join
 from es.cluster.replicas import align
 from es.errors import InputError, TrainingError, check_choice, check_number
-from es.runs import checkpoint
+from es.store import checkpoint
 
 _SCHEMES = {
     "ddp": "ddp.DDP",

@@ -5,15 +5,17 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from es.cluster.environment import is_launched as _is_launched
-from es.cluster.failure import abort_on_uncaught_errors as _abort_on_uncaught_errors
+from es.cluster.mpi.environment import is_launched as _is_launched
+from es.cluster.mpi.failure import abort_on_uncaught_errors as _abort_on_uncaught_errors
 from es.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
+    from es.activity.strategy import ActivityES
     from es.members import member_numbers
     from es.minimizer import minimize
+    from es.objectives.gym.episodes import Episodes
+    from es.objectives.language.completions import Completions
     from es.observations import ObservationNorm
-    from es.strategies.activity import ActivityES
     from es.strategies.ars import ARS
     from es.strategies.cmaes import CMAES
     from es.strategies.compact_ga import CompactGA
@@ -22,8 +24,6 @@ if TYPE_CHECKING:
     from es.strategies.pgpe import PGPE
     from es.strategies.sepcmaes import SepCMAES
     from es.strategies.snes import SNES
-    from es.tasks.gym.episodes import Episodes
-    from es.tasks.language.completions import Completions
     from es.tasks.task import Task
     from es.trainer import Trainer
 
@@ -52,11 +52,11 @@ __all__ = [
 # Imported on first use, so that `es --help` and the process that starts mpirun need not wait for torch.
 _HOMES = {
     "ARS": "strategies.ars",
-    "ActivityES": "strategies.activity",
+    "ActivityES": "activity.strategy",
     "CMAES": "strategies.cmaes",
     "CompactGA": "strategies.compact_ga",
-    "Completions": "tasks.language.completions",
-    "Episodes": "tasks.gym.episodes",
+    "Completions": "objectives.language.completions",
+    "Episodes": "objectives.gym.episodes",
     "LMMAES": "strategies.lmmaes",
     "ObservationNorm": "observations",
     "OpenES": "strategies.openes",

@@ -21,11 +21,11 @@ from es.errors import InputError, NonFiniteError, check_choice, check_integer
 from es.evaluation.evaluator import Plan
 from es.methods import METHODS, check_options
 from es.noise.population import Population, spans
-from es.noise.space import Vector
+from es.space.parameters import Vector
 from es.strategies.base import Best, Strategy, as_losses
 from es.strategies.compact_ga import CompactGA
 from es.strategies.gaussian import GaussianStrategy
-from es.strategies.restarts import Restarts
+from es.strategies.parts.restarts import Restarts
 from es.trainer import Trainer
 
 _HOPELESS = 1e-3  # a restart ends when its losses vary by less than this share of its distance from the best

@@ -13,23 +13,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from es.activity.engine import Prober
+from es.activity.strategy import ActivityES
 from es.batches import copy_of, fingerprint, row_count
 from es.cluster.audit import cross_check
 from es.cluster.exchange import Checks, Exchange, Gathered, Work
 from es.cluster.group import Group, join
 from es.cluster.replicas import align
 from es.errors import InputError, NonFiniteError, check_number, check_same
-from es.evaluation.activity.prober import Prober
 from es.evaluation.evaluator import Evaluator, Loss, Plan
 from es.noise.population import Population
-from es.noise.space import layout
+from es.objectives.gym.episodes import Episodes
+from es.objectives.language.completions import Completions
 from es.observations import pool
-from es.runs import checkpoint
-from es.strategies.activity import ActivityES
+from es.space.parameters import layout
+from es.store import checkpoint
 from es.strategies.base import Strategy
-from es.strategies.shaping import centred_by_example
-from es.tasks.gym.episodes import Episodes
-from es.tasks.language.completions import Completions
+from es.strategies.parts.shaping import centred_by_example
 
 _WEIGHT_CHECK_EVERY = 32  # generations
 _ROUNDING = {False: 1e-4, True: 2e-2}  # of a loss, between honest workers: in float32, and in half precision

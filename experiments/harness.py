@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from es.cluster.group import join
-from es.cluster.launch import find_mpirun, mpirun_command
-from es.runs import hardware
+from es.cluster.mpi.launch import find_mpirun, mpirun_command
+from es.run import hardware
 
 CPU = torch.device("cpu")
 

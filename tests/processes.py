@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from es.cluster.launch import mpirun_command
+from es.cluster.mpi.launch import mpirun_command
 
 PROGRAMS = Path(__file__).parent / "programs"
 TIMEOUT = 180

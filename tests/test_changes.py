@@ -11,9 +11,9 @@ import pytest
 
 from backprop_baseline.cli import main as baseline_main
 from es.cli import main as es_main
-from es.report.comparison import sections
-from es.report.reading import read_run
-from es.sweep.plan import plan
+from es.cli.report.comparison import sections
+from es.cli.report.reading import read_run
+from es.cli.sweep.plan import plan
 
 STORED = Path(__file__).parent / "stored" / "format-1"
 SMALL = ["--model", "linear", "--steps", 4, "--device", "cpu"]

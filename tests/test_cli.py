@@ -14,7 +14,7 @@ from processes import PROGRAMS, TIMEOUT, python
 from safetensors.torch import load_file
 
 from es.cli import main
-from es.runs.folder import RunFolder
+from es.store.folder import RunFolder
 
 USER = PROGRAMS / "user_task.py"
 SMALL = ["digits", "--model", "mlp:width=16", "--population", "16", "--device", "cpu"]

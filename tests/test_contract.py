@@ -17,7 +17,7 @@ from torch import nn
 import es
 from es.cli import main
 from es.methods import METHODS
-from es.runs import checkpoint
+from es.store import checkpoint
 
 ALL = [getattr(es, name) for name in METHODS.values()]
 ADAPTIVE = [es.CMAES, es.SepCMAES, es.LMMAES, es.SNES, es.PGPE]

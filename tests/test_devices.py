@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import es
 from es.cli import main
 from es.cluster.resources import pick_device, share_of_threads
-from es.evaluation.batched import batched_losses
+from es.evaluation.backends.vmap.batched import batched_losses
 from es.methods import MODULE_METHODS
 from es.noise import signs
 from es.tasks.models import for_arrays, for_text

@@ -10,7 +10,7 @@ from processes import python
 
 from backprop_baseline import cli as baseline
 from es import cli
-from es.runs import command_line
+from es.run import command_line
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

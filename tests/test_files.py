@@ -13,7 +13,7 @@ from backprop_baseline.trainer import Trainer as BaselineTrainer
 from es.cli import main as es_main
 from es.errors import InputError
 from es.files import read_text
-from es.runs import checkpoint
+from es.store import checkpoint
 
 TASK = """
 import torch, es

@@ -16,8 +16,8 @@ from support import same
 
 import es
 from es.cli import main
+from es.objectives.language.completions import exact_match
 from es.tasks.language import arithmetic, rows
-from es.tasks.language.completions import exact_match
 from es.tasks.language.task import make_task
 
 ROWS = [{"prompt": prompt, "answer": "a b"} for prompt in ("a", "b c d e f", "c 1 2")]

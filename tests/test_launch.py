@@ -14,7 +14,7 @@ import pytest
 from processes import PROGRAMS, TIMEOUT, run
 
 from es.cli import main
-from es.cluster.environment import is_launched, launcher_size
+from es.cluster.mpi.environment import is_launched, launcher_size
 
 LAUNCH = Path(__file__).parent.parent / "launch"
 ENV = {**os.environ, "OMP_NUM_THREADS": "1", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin"}

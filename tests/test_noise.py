@@ -8,7 +8,7 @@ from torch import nn
 
 import es
 from es.noise.philox import Key, Stream
-from es.strategies.shaping import to_integers
+from es.strategies.parts.shaping import to_integers
 
 MASK = 2**64 - 1
 

@@ -15,8 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from backprop_baseline.cli import main as baseline_main
 from es.cli import main
-from es.report.comparison import sections
-from es.report.reading import find_runs, read_run
+from es.cli.report.comparison import sections
+from es.cli.report.reading import find_runs, read_run
 from es.tasks.reliability import reliability
 
 STORED = Path(__file__).parent / "stored" / "format-1"

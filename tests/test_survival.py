@@ -8,7 +8,7 @@ import pytest
 from processes import PROGRAMS, printed, python, run
 
 from es.cli import main
-from es.cluster.launch import mpirun_command
+from es.cluster.mpi.launch import mpirun_command
 
 TRAIN = ["train", f"{PROGRAMS / 'hazards.py'}:task", "--population", "16", "--chunk-size", "2", "--steps", "30"]
 TRAIN += ["--validate-every", "10"]

@@ -13,7 +13,7 @@ import pytest
 from processes import TIMEOUT
 
 from es.cli import main
-from es.sweep.plan import plan
+from es.cli.sweep.plan import plan
 
 
 def planned(tmp_path, text, **overrides):

@@ -13,8 +13,8 @@ from torch import nn
 import es
 from es.batches import fingerprint
 from es.cluster.dealing import deal, updated_speeds
-from es.evaluation.chunking import default_chunk_size
-from es.runs import checkpoint
+from es.evaluation.backends.vmap.chunking import default_chunk_size
+from es.store import checkpoint
 
 
 @pytest.mark.parametrize("noise", ["lowrank", "dense"])

@@ -14,8 +14,8 @@ from support import Function, against_members, classification, cross_entropy, ml
 from torch import nn
 
 import es
-from es.evaluation import rules
-from es.evaluation.holding import holding
+from es.evaluation.backends.vmap import rules
+from es.evaluation.backends.vmap.holding import holding
 
 SLOW = "one member at a time"
 
@@ -269,7 +269,7 @@ OWN = torch.Generator()
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("sigma", [1e-3, 1.0])
 def test_a_member_is_held_and_taken_out_to_the_bit(dtype, sigma, monkeypatch):
-    monkeypatch.setattr("es.evaluation.holding._BLOCK_ELEMENTS", 500)
+    monkeypatch.setattr("es.evaluation.backends.vmap.holding._BLOCK_ELEMENTS", 500)
     model = nn.Sequential(nn.Linear(40, 30), nn.Conv2d(3, 40, 3).to(memory_format=torch.channels_last)).to(dtype)
     model[0].weight.data[0, 0] = -0.0
     before = copy.deepcopy(model)

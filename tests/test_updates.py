@@ -12,9 +12,9 @@ from test_noise import word
 from torch import nn
 
 import es
-from es.runs import checkpoint
-from es.strategies.recombination import Recombination
-from es.strategies.restarts import Restarts
+from es.store import checkpoint
+from es.strategies.parts.recombination import Recombination
+from es.strategies.parts.restarts import Restarts
 
 
 def ellipsoid(x):

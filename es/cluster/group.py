@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from es.cluster.channel import Channel, WorkerLost
-from es.cluster.environment import is_launched, launcher_size, leave_word
-from es.cluster.failure import abort_on_uncaught_errors
+from es.cluster.mpi.channel import Channel, WorkerLost
+from es.cluster.mpi.environment import is_launched, launcher_size, leave_word
+from es.cluster.mpi.failure import abort_on_uncaught_errors
 from es.errors import InputError, first_line
 
 TIMEOUT = 1800.0  # seconds that workers wait for one another

@@ -13,7 +13,7 @@ from es.batches import fingerprint, raw_bytes
 from es.cluster.exchange import differing_ranks
 from es.cluster.group import Group
 from es.errors import InputError
-from es.noise.space import layout
+from es.space.parameters import layout
 
 _CHECKS = struct.Struct("<II")
 

@@ -13,24 +13,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from es.activity.probes import Probes
 from es.batches import copy_of, element_count
 from es.errors import InputError, TrainingError, check_choice, check_integer, first_line, is_out_of_memory
-from es.evaluation import verification
 from es.evaluation.arithmetic import exact_cudnn, float32_losses
-from es.evaluation.audit import audit
-from es.evaluation.batched import Survey, batched_losses
-from es.evaluation.chunking import default_chunk_size, keep_temporaries_in_heap
+from es.evaluation.backends.reference import reference_losses
+from es.evaluation.backends.vmap import verification
+from es.evaluation.backends.vmap.audit import audit
+from es.evaluation.backends.vmap.batched import Survey, batched_losses
+from es.evaluation.backends.vmap.chunking import default_chunk_size, keep_temporaries_in_heap
+from es.evaluation.backends.vmap.padding import padding_encoders, zeroing_padding
 from es.evaluation.module_state import StateKeeper
-from es.evaluation.padding import padding_encoders, zeroing_padding
 from es.evaluation.racing import race
-from es.evaluation.reference import reference_losses
 from es.noise.generators import seeded
 from es.noise.philox import Key, Stream
 from es.noise.population import Population, spans
-from es.noise.probes import Probes
 from es.noise.rounding import rounds_products
-from es.noise.space import Space
 from es.observations import ObservationNorm, Tally
+from es.space.parameters import Space
 
 Loss = Callable[[Any, Any], Any]
 Fresh = Callable[[Any], Callable[[], Any]]  # a module or vector -> one call of the loss on it, from a clean slate

@@ -9,7 +9,7 @@ import torch
 from es.noise.gaussian import centred_uniforms
 from es.noise.philox import Key, Stream
 from es.noise.population import FlatPopulation, Race
-from es.noise.space import Space
+from es.space.parameters import Space
 
 
 class BitPopulation(FlatPopulation):

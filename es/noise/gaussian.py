@@ -14,7 +14,7 @@ import torch
 from es.noise import signs
 from es.noise.philox import Key, Stream
 from es.noise.population import FlatPopulation
-from es.noise.space import Space
+from es.space.parameters import Space
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 _ROOT_2 = torch.tensor(math.sqrt(2), dtype=torch.float64)

@@ -11,7 +11,7 @@ from es.errors import InputError
 from es.noise import rounding, signs
 from es.noise.philox import Key, Stream
 from es.noise.population import Factors, Population, spans
-from es.noise.space import Rows, Space, working_dtype
+from es.space.parameters import Rows, Space, working_dtype
 
 EXACT_LIMIT = 2**24  # float32 holds every integer up to here
 _BLOCK_ELEMENTS = {"cpu": 2**20, "accelerator": 2**26}  # signs unpacked at once in an update

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from es.noise import rounding, signs
-from es.noise.space import Space, working_dtype
+from es.space.parameters import Space, working_dtype
 
 _ITERATION_ELEMENTS = 2**20
 _BLOCK_ELEMENTS = 2**24

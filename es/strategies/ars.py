@@ -10,7 +10,7 @@ import torch
 from es.errors import check_integer, check_number
 from es.noise.gaussian import GaussianPopulation
 from es.strategies.gaussian import GaussianStrategy
-from es.strategies.shaping import by_rank, raw
+from es.strategies.parts.shaping import by_rank, raw
 
 
 class ARS(GaussianStrategy):

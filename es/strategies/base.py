@@ -13,7 +13,7 @@ from es.batches import copy_of
 from es.errors import InputError, NonFiniteError, check_integer, check_same, first_line
 from es.noise.philox import MAX_SEED
 from es.noise.population import Population
-from es.noise.space import Space, Vector
+from es.space.parameters import Space, Vector
 
 MAX_POPULATION = 2**20
 P = TypeVar("P", bound=Population)

@@ -14,7 +14,7 @@ from es.batches import copy_of, to_device
 from es.errors import InputError, check_integer, check_number
 from es.noise.bits import BitPopulation
 from es.noise.population import Race
-from es.noise.space import working_dtype
+from es.space.parameters import working_dtype
 from es.strategies.base import MAX_POPULATION, Strategy, check_pairs
 
 _PATIENCE = 20  # in units of 1 / lr members: the population that is simulated

@@ -14,11 +14,11 @@ import torch
 from es.batches import fingerprint, to_device
 from es.errors import InputError, check_integer, check_number
 from es.noise.gaussian import GaussianPopulation, Transform
-from es.noise.space import working_dtype
-from es.strategies.arrays import lean, tensor
+from es.space.box import Box
+from es.space.parameters import working_dtype
 from es.strategies.base import MAX_POPULATION, Strategy, check_pairs
-from es.strategies.box import Box
-from es.strategies.history import History
+from es.strategies.parts.arrays import lean, tensor
+from es.strategies.parts.history import History
 
 _GROWTH_LIMIT = 1e20
 

@@ -10,7 +10,7 @@ import torch
 
 from es.noise.gaussian import GaussianPopulation, Transform
 from es.strategies.gaussian import GaussianStrategy
-from es.strategies.recombination import Recombination, cumulate
+from es.strategies.parts.recombination import Recombination, cumulate
 
 
 class LMMAES(GaussianStrategy):

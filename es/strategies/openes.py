@@ -10,8 +10,8 @@ import numpy as np
 from es.errors import InputError, NonFiniteError, check_choice, check_integer
 from es.noise.mirrored import EXACT_LIMIT, MirroredPopulation
 from es.strategies.base import check_pairs
-from es.strategies.optimizers import OptimizerFactory
-from es.strategies.shaping import SHAPINGS, to_integers, without_outliers
+from es.strategies.parts.optimizers import OptimizerFactory
+from es.strategies.parts.shaping import SHAPINGS, to_integers, without_outliers
 from es.strategies.stepping import SteppingStrategy
 
 BASELINES = ("pairs", "leave-one-out")

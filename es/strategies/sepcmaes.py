@@ -7,7 +7,7 @@ import torch
 
 from es.noise.gaussian import GaussianPopulation
 from es.strategies.gaussian import GaussianStrategy
-from es.strategies.recombination import Recombination, cumulate
+from es.strategies.parts.recombination import Recombination, cumulate
 
 
 class SepCMAES(GaussianStrategy):

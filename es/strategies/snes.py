@@ -9,7 +9,7 @@ import torch
 
 from es.noise.gaussian import GaussianPopulation
 from es.strategies.gaussian import GaussianStrategy
-from es.strategies.shaping import by_rank
+from es.strategies.parts.shaping import by_rank
 
 
 class SNES(GaussianStrategy):

@@ -6,7 +6,7 @@ from typing import Any
 
 from es.errors import check_number
 from es.strategies.base import P, Strategy
-from es.strategies.optimizers import OptimizerFactory, make_optimizer
+from es.strategies.parts.optimizers import OptimizerFactory, make_optimizer
 
 
 class SteppingStrategy(Strategy[P]):

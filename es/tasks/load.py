@@ -10,8 +10,7 @@ import torch
 
 from es.noise.generators import seeded
 from es.noise.philox import Key, Stream
-from es.tasks import datasets, names, supervised, text, user
-from es.tasks.gym import task as gym
+from es.tasks import datasets, gym, names, supervised, text, user
 from es.tasks.language import task as language
 from es.tasks.task import LoadedTask
 

@@ -15,7 +15,7 @@ from torch import nn
 from es.batches import fingerprint
 from es.errors import InputError
 from es.noise.philox import Key, Stream
-from es.noise.space import working_dtype
+from es.space.parameters import working_dtype
 from es.tasks import targets
 from es.tasks.datasets import Arrays
 from es.tasks.models import for_arrays

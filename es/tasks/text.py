@@ -14,7 +14,7 @@ from es.batches import fingerprint
 from es.errors import InputError
 from es.files import read_text
 from es.noise.philox import Key, Stream
-from es.noise.space import working_dtype
+from es.space.parameters import working_dtype
 from es.tasks.models import for_text
 from es.tasks.task import Task
 

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 import es
-from es.commands.settings import TUNED
-from es.runs.schedules import SCHEDULES
-from es.strategies import whitening
+from es.activity import whitening
+from es.cli.settings import TUNED
+from es.run.schedules import SCHEDULES
 from es.tasks.load import load_task
 from es.tasks.task import LoadedTask
 from experiments import harness

@@ -12,8 +12,8 @@ import backprop_baseline
 import es
 from backprop_baseline import cli as baseline
 from backprop_baseline.options import NAMES, PIPELINE_SCHEDULES
-from es.commands import settings
-from es.commands.train import make_strategy
+from es.cli import settings
+from es.cli.train import make_strategy
 from es.tasks.load import load_task
 from es.tasks.models import for_arrays
 from experiments import harness

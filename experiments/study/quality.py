@@ -19,7 +19,7 @@ import torch
 
 from es.cluster.group import join
 from es.errors import NonFiniteError
-from es.runs.schedules import SCHEDULES
+from es.run.schedules import SCHEDULES
 from experiments import harness
 from experiments.study.contenders import ALL_MODELS, LARGE, Entrant, levels
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from es.cluster.group import join
-from es.runs import hardware
+from es.run import hardware
 from experiments import harness
 from experiments.study import links
 from experiments.study.contenders import ALL_MODELS, CONTENDERS, DATA_PARALLEL, ES, LARGE, Entrant

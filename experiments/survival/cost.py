@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from es.cluster.environment import is_launched
+from es.cli.journalling import JournallingTrainer
+from es.cli.settings import with_defaults
+from es.cli.train import make_strategy
 from es.cluster.exchange import Checks
 from es.cluster.group import join
-from es.commands.journalling import JournallingTrainer
-from es.commands.settings import with_defaults
-from es.commands.train import make_strategy
-from es.runs.folder import RunFolder
+from es.cluster.mpi.environment import is_launched
+from es.store.folder import RunFolder
 from es.tasks.load import load_task
 from experiments import harness
 

@@ -23,12 +23,12 @@ from unittest import mock
 
 import numpy as np
 import torch
+from es.runs.loop import Run
 from release_0_1_0 import library, machine
 from safetensors.torch import load_file, save_file
 
 import backprop_baseline.cli
 import es.cli
-from es.runs.loop import Run
 
 STORED = Path(__file__).resolve().parent / "release_0_1_0"
 RELEASED_SOURCE = "42576f683891e4f98595153cc3cf98b8e6dd1f2b042d988c4fd045c0d3c98e24"

@@ -9,15 +9,15 @@ from pathlib import Path
 from unittest import mock
 
 import tomli_w
+from es.commands.settings import SETTINGS
+from es.runs import command_line, config
 from release_0_1_0 import surface
 from write import STORED, check_release
 
 import backprop_baseline.cli
 import es.cli
 from backprop_baseline.options import Options
-from es.commands.settings import SETTINGS
 from es.methods import METHODS
-from es.runs import command_line, config
 
 HEADING = """# The public interface of release 0.1.0, from ../write_interface.py. Later versions may only add to it.
 # A flag or a config key lists its choices, or else one value that it takes. A flag with no values is a switch.

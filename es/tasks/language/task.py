@@ -14,10 +14,10 @@ import numpy as np
 
 from es.errors import InputError
 from es.noise.philox import Key, Stream
+from es.objectives.language.completions import Completions, Row, exact_match
 from es.tasks import names, user
 from es.tasks.language import pretrained, rows
 from es.tasks.language.arithmetic import countdown_reward
-from es.tasks.language.completions import Completions, Row, exact_match
 from es.tasks.task import Pretrained, Task
 
 _REWARDS = {"exact": exact_match, "countdown": countdown_reward}

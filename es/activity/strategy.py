@@ -1,0 +1,125 @@
+"""Node perturbation, for any module: search the outputs of its layers instead of its weights."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import torch
+
+from es.activity import whitening
+from es.activity.probes import Estimate, Part, Probes
+from es.batches import to_device
+from es.errors import InputError, NonFiniteError, check_integer, check_number
+from es.noise.population import Population
+from es.space.parameters import Rows, working_dtype
+from es.strategies.parts.optimizers import OptimizerFactory
+from es.strategies.stepping import SteppingStrategy
+
+
+class ActivityES(SteppingStrategy[Population]):
+    """Estimates the gradient G of each layer's output from probes of it, and steps with `G^T X` for its input X.
+
+    Each example is a trial of its own, so the loss must give one value an example, or a token. There is no
+    population to ask for: `Trainer.step` drives it.
+
+    Args:
+        subject: a module in float32 or float64, whose parameters with `requires_grad` are searched in place.
+        probes: for the layer that is dearest to probe. Cheaper ones get up to four times as many.
+        sigma: how far a probe moves a unit. Behind step functions it must be large enough to cross their steps.
+        lr: the learning rate: 4e-3 by default, or the rate that an optimizer factory gave.
+        damping: directions of a layer's input with over this many times the mean variance are scaled down.
+            0 turns this whitening off.
+        optimizer, weight_decay: as for `OpenES`.
+    """
+
+    def __init__(
+        self,
+        subject: Any,
+        /,
+        *,
+        probes: int = 16,
+        sigma: float = 0.01,
+        lr: float | None = None,
+        damping: float = 10.0,
+        optimizer: str | OptimizerFactory = "adam",
+        weight_decay: float = 0.0,
+        maximize: bool = False,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(subject, torch.nn.Module):
+            raise InputError("ActivityES probes the layers of a module: for a vector, use OpenES or CMAES")
+        super().__init__(subject, seed=seed, maximize=maximize)
+        for name, tensor in self.space.named().items():
+            if tensor.dtype != working_dtype(tensor.dtype):
+                raise InputError(f"{name} is {tensor.dtype}, which would round probes away: use float32, or OpenES")
+        self._count = check_integer("probes", probes, 1, 2**16)
+        self._damping = check_number("damping", damping, zero=True)
+        self._moments: dict[str, dict[str, torch.Tensor]] = {}
+        self._begin_stepping(sigma, optimizer, lr, 4e-3, weight_decay)
+
+    def probes(self) -> Probes:
+        return Probes(self.seed, self.generation, self._sigma, self._count)
+
+    def descend(self, estimates: Iterable[Estimate]) -> None:
+        """Finish the generation. On an error nothing has changed."""
+        merged: dict[Part, list[Estimate]] = {}
+        for estimate in estimates:
+            merged.setdefault(estimate.part, []).append(estimate)
+        gradients: dict[int, torch.Tensor] = {}
+        moments = dict(self._moments)
+        for part, uses in merged.items():
+            gradient = sum((use.gradient for use in uses[1:]), uses[0].gradient)
+            inputs = [use.inputs for use in uses if use.inputs is not None]
+            if inputs and self._damping:
+                name = f"{part.parameter}:{part.shape}:{part.offset}"
+                if name not in moments or whitening.is_due(self.generation):
+                    moments[name] = whitening.refreshed(moments.get(name), torch.cat([rows() for rows in inputs]))
+                gradient = whitening.whitened(gradient, moments[name], self._damping)
+            tensor = self.space.tensors[part.parameter]
+            if part[1:] != (tensor.shape, tensor.stride(), 0):
+                whole = torch.zeros_like(tensor)
+                whole.as_strided(*part[1:]).copy_(gradient)
+                gradient = whole
+            gradient = gradient.to(tensor.dtype)
+            gradients[part.parameter] = (
+                gradients[part.parameter] + gradient if part.parameter in gradients else gradient
+            )
+        for index, row in self.space.padding_rows.items():
+            if index in gradients:
+                gradients[index][row].zero_()
+        if not _all_within(gradients.values(), self._optimizer.largest_gradient):
+            raise NonFiniteError(f"the gradient of generation {self.generation} overflowed: lower lr")
+
+        def gradient_of(index: int, rows: Rows) -> torch.Tensor:
+            gradient = (
+                gradients[index][rows] if index in gradients else torch.zeros_like(self.space.tensors[index][rows])
+            )
+            return gradient.neg_() if self.maximize else gradient
+
+        self._optimizer.step(gradient_of)
+        self._moments = moments
+        self.generation += 1
+
+    def _sample(self) -> NoReturn:
+        raise InputError("ActivityES has no population to ask for: call Trainer.step, or use OpenES")
+
+    def _update(self, population: Population, costs: Any) -> NoReturn:
+        self._sample()
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"probes": self._count, "damping": self._damping}
+
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {"moments": self._moments}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        self._moments = to_device(copy.deepcopy(state["moments"]), self.space.device)
+
+
+def _all_within(tensors: Iterable[torch.Tensor], limit: float) -> bool:
+    """False for NaN too. A GPU is waited for only once."""
+    ends = [end.double() for tensor in tensors for end in tensor.aminmax()]
+    return not ends or bool(torch.stack([end.to(ends[0].device) for end in ends]).abs().max() <= limit)

@@ -1,0 +1,216 @@
+"""The clean pass, which records each layer's input and output, and the passes that replay it up to a probe."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from es.activity.gates import GATES, POOLS, Gate
+from es.activity.layers import LAYERS, Layer
+from es.activity.probes import Part
+from es.batches import tensors_in
+from es.evaluation.backends.vmap.batched import OPENED, eagerly, name_of
+from es.evaluation.backends.vmap.chunk import Chunk
+from es.evaluation.backends.vmap.rules import attention, losses, normalisation, views
+from es.members import from_members, per_member
+from es.space.parameters import Space
+
+_DESCRIPTIONS, _CONVERSIONS = set(views.DESCRIPTIONS), set(views.CONVERSIONS)
+_VIEWS = set(views.RULES) - _DESCRIPTIONS - {per_member, from_members}
+
+
+@dataclass
+class Step:
+    """One recorded call: a layer with searched parameters, or a gate on the output of a step."""
+
+    call: Layer | Gate
+    output: Tensor  # a copy, as it was before any later write
+    weight: Part | None = None
+    bias: Part | None = None
+    readers: list[int | None] = field(default_factory=list)  # of the output: steps, or None for any other call
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for part in (self.weight, self.bias) if part is not None]
+
+    @property
+    def in_place(self) -> bool:
+        return isinstance(self.call, Gate) and self.call.in_place
+
+    @property
+    def only_reader(self) -> int | None:
+        return self.readers[0] if len(self.readers) == 1 else None
+
+
+@dataclass
+class Trace:
+    steps: list[Step] = field(default_factory=list)
+    stray: dict[int, str] = field(default_factory=dict)  # parameters that a call with no rule read, and its name
+    value: Any = None  # what the loss returned
+
+
+class _Walk(TorchFunctionMode):
+    """Tells steps from other calls. The clean pass and its replays share this, so they count the same steps."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self._space = space
+        # By id. The tensors are held so that no other can take their ids.
+        self._searched = {id(tensor): (index, tensor) for index, tensor in enumerate(space.tensors)}
+        self._outputs: dict[int, tuple[int, Tensor]] = {}
+        self._count = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in OPENED:
+            with self:
+                return OPENED[func](*args, **(kwargs or {}))
+        return self._call(func, args, kwargs or {})
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func in _DESCRIPTIONS:
+            return func(*args, **kwargs)
+        searched, plain = self._searched, not torch.is_grad_enabled()
+        layer = LAYERS[func](*args, **kwargs) if plain and func in LAYERS else None
+        if layer and (id(layer.input) in searched or not searched.keys() & {id(layer.weight), id(layer.bias)}):
+            layer = None
+        if layer or (plain and func in GATES and self._is_gate(func, args, kwargs)):
+            result = self._step(func, args, kwargs, layer)
+            self._outputs[id(result)] = (self._count, result)
+            self._count += 1
+            return result
+        result = func(*args, **kwargs)
+        if func in _CONVERSIONS and result is args[0]:
+            return result
+        if func in _VIEWS and args and id(args[0]) in searched and self._note_views(args[0], result):
+            return result
+        self._other(func, (args, kwargs))
+        return result
+
+    def _is_gate(self, func: Any, args: Any, kwargs: Any) -> bool:
+        if not args or id(args[0]) not in self._outputs or any(True for _ in tensors_in((args[1:], kwargs))):
+            return False
+        return func not in POOLS or not kwargs.get("return_indices")
+
+    def _note_views(self, source: Tensor, result: Any) -> bool:
+        index = self._searched[id(source)][0]
+        parameter, found = self._space.tensors[index], list(tensors_in(result))
+        place = parameter.untyped_storage()._cdata
+        if not parameter.is_contiguous() or any(view.untyped_storage()._cdata != place for view in found):
+            return False
+        self._searched.update((id(view), (index, view)) for view in found)
+        return True
+
+    def _step(self, func: Any, args: Any, kwargs: Any, layer: Layer | None) -> Tensor:
+        raise NotImplementedError
+
+    def _other(self, func: Any, arguments: Any) -> None:
+        pass
+
+
+class _Record(_Walk):
+    def __init__(self, space: Space) -> None:
+        super().__init__(space)
+        self.trace = Trace()
+
+    def _step(self, func: Any, args: Any, kwargs: Any, layer: Layer | None) -> Tensor:
+        result = func(*args, **kwargs)
+        self._read(args[0] if layer is None else layer.input, self._count)
+        if layer is None:
+            step = Step(Gate(func, args[1:], kwargs, result is args[0]), result.clone())
+        else:
+            self._read((layer.weight, layer.bias), None)
+            step = Step(layer, result.clone(), bias=self._part(layer.bias, layer.bias))
+            step.weight = self._part(layer.weight, None if layer.weight is None else layer.matrix)
+            layer.input = layer.input.detach().clone()
+        self.trace.steps.append(step)
+        return result
+
+    def _other(self, func: Any, arguments: Any) -> None:
+        self._read(arguments, None)
+        for tensor in tensors_in(arguments):
+            if id(tensor) in self._searched:
+                self.trace.stray.setdefault(self._searched[id(tensor)][0], name_of(func))
+
+    def _read(self, values: Any, reader: int | None) -> None:
+        for tensor in tensors_in(values):
+            if id(tensor) in self._outputs:
+                self.trace.steps[self._outputs[id(tensor)][0]].readers.append(reader)
+
+    def _part(self, given: Tensor | None, view: Tensor | None) -> Part | None:
+        if view is None or id(given) not in self._searched:
+            return None
+        index = self._searched[id(given)][0]
+        offset = int(view.storage_offset() - self._space.tensors[index].storage_offset())
+        return Part(index, tuple(view.shape), view.stride(), offset)
+
+
+def record(space: Space, loss: Callable[[], Any]) -> Trace:
+    mode = _Record(space)
+    with eagerly(), mode:
+        mode.trace.value = loss()
+    mode._other(record, mode.trace.value)
+    return mode.trace
+
+
+def _shared_linear(chunk: Chunk, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """vmap's own rule would add the bias in a second pass."""
+    x, batched = chunk.physical(input)
+    if not batched or any(chunk.physical(tensor)[1] for tensor in tensors_in((weight, bias))):
+        return NotImplemented
+    return chunk.hidden(F.linear(x, weight, bias))
+
+
+_AFTER_THE_PROBE = attention.RULES | losses.RULES | normalisation.RULES | {F.linear: _shared_linear}
+
+
+class _Replay(_Walk):
+    """Steps before `entry` give their recorded outputs, and `entry` gives `probed`. The rest runs as written."""
+
+    def __init__(self, space: Space, trace: Trace, entry: int, probed: Tensor, chunk: Chunk | None) -> None:
+        super().__init__(space)
+        self._steps, self._entry, self._probed, self._chunk = trace.steps, entry, probed, chunk
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self._count <= self._entry:
+            return super()._call(func, args, kwargs)
+        if self._chunk is not None and func in _AFTER_THE_PROBE and self._chunk.is_innermost():
+            result = _AFTER_THE_PROBE[func](self._chunk, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return func(*args, **kwargs)
+
+    def _step(self, func: Any, args: Any, kwargs: Any, layer: Layer | None) -> Tensor:
+        if self._count == self._entry:
+            return self._probed
+        step = self._steps[self._count]
+        if step.in_place:
+            return args[0].copy_(step.output)
+        reader = step.only_reader
+        unread = reader is not None and reader <= self._entry and not self._steps[reader].in_place
+        return step.output if unread else step.output.clone()
+
+
+def replay(
+    space: Space, trace: Trace, entry: int, probed: Tensor, loss: Callable[[], Callable[[], Any]], batched: bool
+) -> Tensor:
+    """The loss for each of the outputs `probed` [probes, ...] of step `entry`: [probes, values].
+
+    `loss()` gives one call of the loss from a clean slate.
+    """
+
+    def call(fresh: Callable[[], Any], output: Tensor, chunk: Chunk | None) -> Tensor:
+        with _Replay(space, trace, entry, output, chunk):
+            value = fresh()
+        return torch.as_tensor(value).reshape(-1)
+
+    with eagerly():
+        if batched:
+            fresh, span = loss(), range(len(probed))
+            return torch.vmap(lambda output: call(fresh, output, Chunk(None, span)), randomness="same")(probed)
+        return torch.stack([call(loss(), output, None) for output in probed])

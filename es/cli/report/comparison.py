@@ -1,0 +1,190 @@
+"""Which runs belong together, what to call them, and what follows from them."""
+
+from __future__ import annotations
+
+import json
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from es.cli.report.reading import Point, Record
+from es.methods import MODULE_METHODS
+from es.run.config import BUDGET, INCIDENTAL, Config, work_of
+from es.tasks.names import MAIN_METRICS
+
+_SCHEMES = {"ddp": "DDP", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
+_OF_THE_SCHEME = {"parallel", "powersgd", "local_steps", "pipeline_schedule", "stages", "data_parallel"}
+_SAME_SERIES = {"seed", "target", "validate_every", "format", "npz_rules", *BUDGET, *INCIDENTAL}
+_TUNED = {"lr", "sigma", "weight_decay", "lr_schedule", "damping", "momentum"}  # no bearing on the time of a step
+T = TypeVar("T")
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def _essence(record: Record, without: Collection[str]) -> str:
+    hardware = (record.summary or {}).get("hardware", {})
+    kept = {key: value for key, value in record.config.items() if key not in _SAME_SERIES and key not in without}
+    return json.dumps([kept, hardware.get("cpu"), hardware.get("gpu")], sort_keys=True, default=str)
+
+
+def method_name(config: Config) -> str:
+    if "method" in config:
+        return MODULE_METHODS.get(str(config["method"]), str(config["method"]))
+    scheme = str(config.get("parallel", "ddp"))
+    if config["workers"] == 1:
+        return "backprop"
+    if scheme == "pipeline":
+        return f"pipeline {config.get('pipeline_schedule', '1f1b')}"
+    return (
+        "PowerSGD" if "powersgd" in config else "local SGD" if "local_steps" in config else _SCHEMES.get(scheme, scheme)
+    )
+
+
+@dataclass
+class Series:
+    """Runs that differ only in their seeds and budgets, and in a rate that is the same for each budget."""
+
+    records: list[Record]
+    label: str = ""
+
+    @property
+    def config(self) -> Config:
+        return self.records[0].config
+
+    @property
+    def method(self) -> str:
+        return method_name(self.config)
+
+    @property
+    def budgets(self) -> list[list[Record]]:
+        """The runs of each budget, the shortest first."""
+        groups = grouped(self.records, _budget)
+        return sorted(groups, key=lambda runs: statistics.median(run.points[-1].seconds for run in runs))
+
+    @property
+    def step_seconds(self) -> float:
+        return statistics.median(record.step_seconds for record in self.budgets[-1])
+
+
+def _budget(record: Record) -> str:
+    return repr([record.config.get(name) for name in sorted(BUDGET)])
+
+
+def _series(records: list[Record]) -> list[Series]:
+    """A sweep tunes each budget apart. Unless one budget has two rates, such runs are still one series."""
+    found = []
+    for kin in grouped(records, lambda record: (_essence(record, _TUNED), record.finished)):
+        settings = grouped(kin, lambda record: (_budget(record), _essence(record, ())))
+        one_each = len(settings) == len(grouped(kin, _budget))
+        found += [Series(runs) for runs in ([kin] if one_each else grouped(kin, lambda record: _essence(record, ())))]
+    for alike in grouped(found, lambda series: (series.method, series.config["workers"])):
+        keys = sorted({key for series in alike for key in series.config} - _SAME_SERIES)
+        differing = [key for key in keys if len({repr(series.config.get(key)) for series in alike}) > 1]
+        if set(differing) - _TUNED and len(grouped(alike, lambda s: _essence(s.records[0], _TUNED))) == len(alike):
+            differing = [key for key in differing if key not in _TUNED]
+        for series in alike:
+            words = [f"{series.method} \N{MULTIPLICATION SIGN}{series.config['workers']}"]
+            words += [f"{key.replace('_', ' ')} {series.config[key]}" for key in differing if key in series.config]
+            words += ["crowded"] * any(r.crowded for r in series.records) + ["unfinished"] * (
+                not series.records[0].finished
+            )
+            series.label = ", ".join(words)
+    for twins in grouped(found, lambda series: series.label):
+        for series in twins if len(twins) > 1 else ():
+            series.label += f", on {hardware_of(series.records[0])}"
+    return sorted(
+        found, key=lambda s: ("method" not in s.config, s.method != "backprop", s.method, s.config["workers"])
+    )
+
+
+def hardware_of(record: Record) -> str:
+    hardware = (record.summary or {}).get("hardware", {})
+    return str(hardware.get("gpu") or hardware.get("cpu") or "unknown hardware")
+
+
+class Scaling(NamedTuple):
+    """The work done in a second by each worker, as a share of what one alone does."""
+
+    series: Series
+    weak: bool  # whether the work of a step grew with the workers
+    efficiency: float
+    low: float
+    high: float
+
+
+class Section:
+    """The runs of one task, data set and model."""
+
+    def __init__(self, records: list[Record]) -> None:
+        config = records[0].config
+        self.title = ", ".join(str(part) for part in (Path(config["task"]).name, config.get("model")) if part)
+        self.series = _series(records)
+        names = [name for record in records for name in record.points[-1].metrics]
+        self.metric = next((name for name in MAIN_METRICS if name in names), names[0])
+        summaries = [record.summary for record in records if record.summary]
+        self.higher = MAIN_METRICS.get(self.metric, False) or any(summary.get("maximize") for summary in summaries)
+        self.validated = any(summary["validation"] for summary in summaries) or self.metric != "loss"
+
+    def value(self, point: Point) -> float:
+        return point.metrics.get(self.metric, math.nan)
+
+    def seconds_to(self, target: float, series: Series) -> tuple[list[float], int]:
+        """For the seeds that reached `target`, the soonest that any of their runs did. And the number of seeds."""
+        seeds, sign = grouped(series.records, lambda record: repr(record.config.get("seed"))), 1 if self.higher else -1
+        times = [
+            [point.seconds for run in runs for point in run.points if sign * self.value(point) >= sign * target]
+            for runs in seeds
+        ]
+        return [min(each) for each in times if each], len(seeds)
+
+    def scaling(self) -> list[Scaling]:
+        """Each series of several workers against its like on one. Crowded and unfinished runs are left out."""
+        fair = [s for s in self.series if all(record.finished and not record.crowded for record in s.records)]
+        found = []
+        for series in fair:
+            work, workers = work_of(series.config), series.config["workers"]
+            loose = {"workers", work, *_TUNED, *_OF_THE_SCHEME}
+            alone = {
+                one.config.get(work): one
+                for one in fair
+                if one.config["workers"] == 1 and _essence(one.records[0], loose) == _essence(series.records[0], loose)
+            }
+            amount = series.config.get(work)
+            for weak, own in ((False, amount), (True, amount / workers if isinstance(amount, int) else math.nan)):
+                if workers > 1 and own in alone:
+                    ideal = alone[own].step_seconds / (1 if weak else workers)
+                    each = [ideal / record.step_seconds for record in series.budgets[-1]]
+                    found.append(Scaling(series, weak, statistics.median(each), min(each), max(each)))
+        return found
+
+
+def _source(record: Record) -> str:
+    """Where its data were read from."""
+    return str(record.config.get("data", record.config["task"]))
+
+
+def sections(records: list[Record]) -> list[Section]:
+    """Data sets are told apart by their checksums. A run that has none goes by where its data were."""
+    known = {_source(record): record.data_checksum for record in records if record.data_checksum is not None}
+
+    def subject(record: Record) -> str:
+        data = record.data_checksum
+        if data is None:
+            data = known.get(_source(record))
+        return repr((record.config["task"], record.config.get("model"), _source(record) if data is None else data))
+
+    found = [Section(group) for group in grouped(records, subject)]
+    for detail in (_source, lambda record: f"data with checksum {record.data_checksum}"):
+        for twins in grouped(found, lambda section: section.title):
+            for section in twins if len(twins) > 1 else ():
+                section.title += f", {detail(section.series[0].records[0])}"
+    return found

@@ -1,0 +1,142 @@
+"""The HTML page. It has no script and loads nothing, and all text reaches it through `_tag`."""
+
+from __future__ import annotations
+
+import base64
+import html
+import math
+import statistics
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from es.cli.report.comparison import Section, Series, hardware_of, sections
+from es.cli.report.reading import Record, find_runs, read_run
+from es.errors import InputError
+from es.files import write_atomically
+
+_HEAD = """<!DOCTYPE html>
+<html lang="en"><head><meta charset="utf-8"><meta name="generator" content="Seedwise">
+"""
+_STYLE = """<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>Seedwise report</title><style>
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 70rem; margin: 2rem auto; padding: 0 1rem; color: #222; }
+h2 { margin-top: 3rem; border-bottom: 2px solid #222; overflow-wrap: anywhere; }
+.table { overflow-x: auto; } table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums; }
+th, td { padding: .25rem .6rem; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap; }
+th { white-space: normal; vertical-align: bottom; } th:first-child, td:first-child { text-align: left; }
+img { width: 100%; } li { overflow-wrap: anywhere; }
+</style></head><body>
+"""
+_METHOD = (
+    "Figures are medians over seeds, and brackets and bands span the seeds. \N{MULTIPLICATION SIGN}N is the number of "
+    "workers. Seconds count training only. Where a method has several budgets, its curve joins their ends, each from a "
+    "full schedule, and the rest is of its longest. Crowded runs had workers that shared a core or a GPU: they are "
+    "never shown as scaling."
+)
+
+
+class _Markup(str):
+    """Text that is HTML already."""
+
+
+def _tag(name: str, *children: str, **attributes: str) -> _Markup:
+    opening = name + "".join(f' {key.rstrip("_")}="{html.escape(value)}"' for key, value in attributes.items())
+    inner = "".join(child if isinstance(child, _Markup) else html.escape(child) for child in children)
+    return _Markup(f"<{opening}>" if name == "img" else f"<{opening}>{inner}</{name}>\n")
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
+def _spread(values: Iterable[float]) -> str:
+    everything = list(values)
+    finite = [value for value in everything if math.isfinite(value)]
+    words = [_number(statistics.median(finite))] if finite else []
+    if finite and _number(min(finite)) != _number(max(finite)):
+        words.append(f"({_number(min(finite))} to {_number(max(finite))})")
+    return " ".join(words + [f"[{len(everything) - len(finite)} not finite]"] * (len(finite) < len(everything)))
+
+
+def _table(section: Section, target: float | None) -> _Markup:
+    from es.cli.report.figures import reliabilities
+
+    def of_summaries(value: Callable[..., float | None]) -> Callable[[Series], str]:
+        def cell(series: Series) -> str:
+            found = (value(run.summary) for run in series.budgets[-1] if run.summary)
+            return _spread(number for number in found if number is not None)
+
+        return cell
+
+    def time_to_target(series: Series) -> str:
+        times, seeds = ([], 0) if target is None else section.seconds_to(target, series)
+        return _spread(times) + f", {len(times)} of {seeds} seeds" * (len(times) < seeds) if times else "not reached"
+
+    columns: dict[str, Callable[[Series], str]] = {
+        "Method": lambda series: series.label,
+        "Runs": lambda series: str(len(series.budgets[-1])),
+        "Seconds": lambda series: _number(statistics.median(run.points[-1].seconds for run in series.budgets[-1])),
+        f"Test {section.metric}": of_summaries(lambda summary: summary["test"].get(section.metric)),
+        **({} if target is None else {f"Seconds to validation {section.metric} {target:g}": time_to_target}),
+        "ms a step": lambda series: _spread(1e3 * run.step_seconds for run in series.budgets[-1]),
+        "Bytes a step and worker": lambda series: _number(statistics.median(r.step_bytes for r in series.budgets[-1])),
+        "Calibration error": lambda s: _spread(one["calibration_error"] for one in reliabilities(s.budgets[-1])),
+        "Diverged": lambda s: str(sum((r.summary or {}).get("stop_reason") == "nonfinite" for r in s.records) or ""),
+    }
+    cells = {name: [cell(series) for series in section.series] for name, cell in columns.items()}
+    cells = {name: column for name, column in cells.items() if any(column)}
+    rows = [_tag("tr", *(_tag("td", text) for text in row)) for row in zip(*cells.values(), strict=True)]
+    return _tag("div", _tag("table", _tag("tr", *(_tag("th", name) for name in cells)), *rows), class_="table")
+
+
+def _section(section: Section, target: float | None) -> list[_Markup]:
+    from es.cli.report.figures import draw
+
+    records = [record for series in section.series for record in series.records]
+    targets = {record.config.get("target") for record in records} - {None}
+    target = float(targets.pop() or 0) if target is None and len(targets) == 1 else target
+    machines = ", ".join(sorted({hardware_of(record) for record in records if record.summary})) or "unknown hardware"
+    parts = [_tag("h2", section.title), _tag("p", f"Runs: {len(records)}, on {machines}."), _table(section, target)]
+    for title, svg in draw(section):
+        source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+        parts += [_tag("h3", title), _tag("img", src=source, alt=f"{title}: {section.title}")]
+    folders = [_tag("li", f"{one.label}: {', '.join(str(r.folder) for r in one.records)}") for one in section.series]
+    return [*parts, _tag("details", _tag("summary", "Run folders"), _tag("ul", *folders))]
+
+
+def _check_free(out: Path) -> None:
+    if out.exists():
+        with out.open("rb") as file:
+            if file.read(len(_HEAD)) not in (_HEAD.encode(), b""):
+                raise InputError(f"{out} exists and is not a report: choose another --out")
+
+
+def _readable(places: Sequence[Path]) -> tuple[list[Record], list[str]]:
+    records, faults = [], []
+    for folder in find_runs(places):
+        try:
+            records.append(read_run(folder))
+        except InputError as error:
+            faults.append(str(error))
+    if not records:
+        raise InputError(faults[0])
+    return records, faults
+
+
+def write_report(places: Sequence[Path], out: Path, target: float | None) -> None:
+    """A run that cannot be read is named, on the page too, and left out."""
+    try:
+        _check_free(out)
+        records, faults = _readable(places)
+        parts = [_tag("h1", "Seedwise report"), _tag("p", _METHOD)]
+        for fault in faults:
+            print(f"es: left out: {fault}", file=sys.stderr)
+            parts.append(_tag("p", _tag("strong", "Left out:"), fault))
+        parts += [part for section in sections(records) for part in _section(section, target)]
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(out, f"{_HEAD}{_STYLE}{''.join(parts)}</body></html>\n".encode(errors="backslashreplace"))
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}") from None
+    print(f"the report is in {out}")

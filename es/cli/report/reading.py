@@ -1,0 +1,141 @@
+"""Finding run folders, and reading what a report needs of each."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from es.errors import InputError, first_line
+from es.files import read_text
+from es.run import provenance
+from es.run.config import FORMAT, Config, read_table
+from es.store.places import CONFIG, METRICS, SUMMARY, TRIALS
+
+_MAX_SUMMARY_BYTES = 2**26
+_WARM_UP = 3  # steps that do not count toward the time of a step, if there are many more
+_AMOUNTS = ("steps", "evaluations", "train_seconds", "workers", "bytes_per_step", "peak_memory_bytes")
+
+
+class Point(NamedTuple):
+    """What a run had spent when its metrics were measured."""
+
+    seconds: float
+    evaluations: float
+    bytes_sent: float
+    metrics: dict[str, float]
+
+
+@dataclass
+class Record:
+    folder: Path
+    config: Config
+    summary: dict[str, Any] | None  # None while the run is going, or if it was killed
+    points: list[Point]  # of validation, or else of the training loss
+    steps: int
+    step_seconds: float
+    step_bytes: float
+    phase_seconds: dict[str, float]  # of a step
+    data_checksum: int | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.summary is not None and self.summary["stop_reason"] != "signal"
+
+    @property
+    def crowded(self) -> bool:
+        """Whether workers shared a core or a GPU, so that their times say nothing about scaling."""
+        summary = self.summary or {}
+        cores = summary.get("hardware", {}).get("cores") or math.inf
+        return bool(summary.get("crowded", self.config["workers"] * self.config.get("threads", 1) > cores))
+
+
+def find_runs(places: Iterable[Path]) -> list[Path]:
+    """The run folders at or under each place, each once. A sweep's trials are left out."""
+    found: dict[Path, Path] = {}
+    for place in places:
+        runs = list(_walk(place))
+        if not runs:
+            raise InputError(
+                f"{place} is not a run folder, and holds none" if place.exists() else f"{place} does not exist"
+            )
+        found |= {run.resolve(): run for run in runs}
+    return list(found.values())
+
+
+def _walk(place: Path) -> Iterator[Path]:
+    for folder, children, files in os.walk(place):
+        is_run = CONFIG in files and METRICS in files
+        children[:] = [] if is_run else sorted(set(children) - {TRIALS})
+        if is_run:
+            yield Path(folder)
+
+
+def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
+    return {name: math.nan if value is None else float(value) for name, value in metrics.items()}
+
+
+def read_summary(folder: Path) -> dict[str, Any] | None:
+    if not (path := folder / SUMMARY).exists():
+        return None
+    text = read_text(path, _MAX_SUMMARY_BYTES)
+    try:
+        summary = json.loads(text)
+        version = int(summary["format"])
+        if version <= FORMAT:
+            summary |= {name: float(summary[name]) for name in _AMOUNTS} | {"stop_reason": str(summary["stop_reason"])}
+            return summary | {split: _numbers(summary[split]) for split in ("validation", "test")}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged: {type(error).__name__}, {first_line(error)}") from None
+    raise InputError(f"{path} has format {version}, from a later Seedwise: upgrade to read it")
+
+
+def _rows(path: Path) -> Iterator[dict[str, Any]]:
+    with path.open("rb") as file:
+        for line in file:
+            if line.endswith(b"\n") and line.strip():  # A run that is going may be in the middle of its last line.
+                yield json.loads(line)
+
+
+def read_run(folder: Path) -> Record:
+    config, summary = read_table(folder / CONFIG), read_summary(folder)
+    if not isinstance(config.get("task"), str) or not all(
+        type(config.get(key)) is int for key in ("format", "workers")
+    ):
+        raise InputError(f"{folder / CONFIG} is damaged: it needs a format, a task and a number of workers")
+    if config["format"] > FORMAT:
+        raise InputError(f"{folder} has format {config['format']}, from a later Seedwise: upgrade to read it")
+    training: list[Point] = []
+    validation: list[Point] = []
+    numbers = [0]  # of the steps
+    phases: dict[str, float] = {}
+    evaluations = sent = 0.0
+    try:
+        for row in _rows(folder / METRICS):
+            taken = max(1, row["step"] - numbers[-1])  # Rows that have been lost count as this one does.
+            evaluations += taken * row["evaluations"]
+            sent += taken * row["bytes_sent"]
+            phases |= {name: phases.get(name, 0.0) + taken * seconds for name, seconds in row["phase_seconds"].items()}
+            training.append(Point(float(row["train_seconds"]), evaluations, sent, _numbers({"loss": row["loss"]})))
+            if "validation" in row:
+                validation.append(training[-1]._replace(metrics=_numbers(row["validation"])))
+            numbers.append(numbers[-1] + taken)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{folder / METRICS} is damaged after step {numbers[-1]}: {first_line(error)}") from None
+    steps = numbers[-1]
+    if summary and summary["steps"] > steps:
+        raise InputError(f"{folder / METRICS} is cut short: it ends at step {steps} of {summary['steps']:.0f}")
+    if not steps:
+        raise InputError(f"{folder} has taken no step")
+    if summary and summary["validation"] and not (validation and validation[-1].seconds == training[-1].seconds):
+        validation.append(training[-1]._replace(metrics=summary["validation"]))
+    skipped = _WARM_UP if len(training) >= 3 * _WARM_UP else 0
+    seconds = (training[-1].seconds - (training[skipped - 1].seconds if skipped else 0)) / (steps - numbers[skipped])
+    step_bytes = summary["bytes_per_step"] if summary else sent / steps
+    each = {name: total / steps for name, total in phases.items()}
+    data = provenance.read(folder).data
+    return Record(folder, config, summary, validation or training, steps, seconds, step_bytes, each, data)

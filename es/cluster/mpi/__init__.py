@@ -1,0 +1,1 @@
+"""Workers that an MPI launcher has started."""

@@ -1,1 +1,0 @@
-"""Gradient estimates from noise on the outputs of layers, with forward passes only."""

@@ -1,0 +1,1 @@
+"""Ways to compute the losses of a chunk of members."""

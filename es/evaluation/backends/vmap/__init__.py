@@ -1,0 +1,1 @@
+"""The batched path: one call of the loss for a whole chunk, under `torch.vmap`."""

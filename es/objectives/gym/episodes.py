@@ -1,0 +1,163 @@
+"""A policy's return, as a loss for `Trainer`."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from es.errors import InputError, check_choice, check_integer, check_number
+from es.members import from_members, member_numbers
+from es.noise.generators import seeded
+from es.noise.philox import MAX_SEED, Key, Stream
+from es.objectives.gym.actors import make_actor
+from es.objectives.gym.environments import Environments
+from es.objectives.gym.policy import Policy
+from es.tasks.models import build_sized
+from es.tasks.task import evaluating
+
+_DEFAULT_STEP_LIMIT = 1000
+_MAX_EPISODES = 4096
+_EVALUATED_TOGETHER = 16
+_SEEDS = 2**30  # Training takes seeds below this and evaluation the next as many, so evaluated episodes are fresh.
+_log = logging.getLogger("seedwise")
+
+
+class Episodes:
+    """`es.Trainer(strategy, es.Episodes("CartPole-v1"))` trains a policy. The strategy needs `maximize=True`.
+
+    A worker steps a chunk of members together, with one policy call a time step.
+
+    Args:
+        env: a Gymnasium id, or a function that makes a new environment.
+        episodes: for each member, in each generation. Their returns are averaged.
+        max_steps: cuts training episodes short. An environment with no `TimeLimit` is always cut: by default at
+            1,000 steps. If that cuts an evaluation, a notice says so.
+        survival_bonus: taken off each step's reward while training, so that standing still does not pay.
+        episode_seeds: "shared": all members of a generation play the same episodes, and so compare best.
+            "pairs": each pair has its own, so that an update does not fit one start.
+    """
+
+    def __init__(
+        self,
+        env: str | Callable[..., Any],
+        *,
+        episodes: int = 1,
+        max_steps: int | None = None,
+        survival_bonus: float = 0.0,
+        episode_seeds: str = "shared",
+    ) -> None:
+        self.episodes = check_integer("episodes", episodes, 1, _MAX_EPISODES)
+        self._max_steps = None if max_steps is None else check_integer("max_steps", max_steps, 1)
+        self._bonus = check_number("survival_bonus", survival_bonus, zero=True)
+        self._by_pair = check_choice("episode_seeds", episode_seeds, ("shared", "pairs")) == "pairs"
+        self._envs = Environments(env)
+        self._own_limit = self._envs.step_limit or self._max_steps or _DEFAULT_STEP_LIMIT
+        self._told_of_cut = False
+        self.observation_space, self.action_space = self._envs.observation_space, self._envs.action_space
+
+    def policy(self, model: str = "linear", *, normalise: bool | None = None, seed: int = 0) -> nn.Module:
+        """A new built-in policy: "linear", "mlp" or "recurrent", with sizes as in "mlp:width=64,depth=2".
+
+        `normalise` starts it with an `ObservationNorm`. That is the default, unless observations are Discrete.
+        """
+        name = check_choice("policy", model.partition(":")[0], ("linear", "mlp", "recurrent"))
+        inputs, normalise = (
+            math.prod(self._envs.observation_shape),
+            not self._envs.one_hot if normalise is None else normalise,
+        )
+        build = partial(Policy, inputs, self._envs.outputs, recurrent=name == "recurrent", normalise=normalise)
+        with seeded(Key(check_integer("seed", seed, 0, MAX_SEED), Stream.MODEL)):
+            if name == "linear":
+                return build_sized(model, partial(build, width=0, depth=0))
+            return build_sized(model, build, width=16, depth=1)
+
+    def __call__(self, policy: nn.Module, batch: Any = None) -> torch.Tensor:
+        """The training return of each episode. The seeds come from NumPy's global generator, which `Trainer` seeds."""
+        if not isinstance(policy, nn.Module):
+            raise InputError("a policy must be a torch module: build one with Episodes.policy()")
+        pairs = [member // 2 if self._by_pair else 0 for member in member_numbers()]
+        seeds = np.random.randint(_SEEDS, size=(pairs[-1] + 1, self.episodes))[pairs].tolist()
+        returns, _ = _play(self._envs, policy, seeds, self._max_steps or self._own_limit, self._bonus)
+        return from_members(torch.from_numpy(returns))
+
+    def evaluate(self, policy: nn.Module, episodes: int = 20, *, seed: int = 0) -> np.ndarray:
+        """The environment's own returns, in eval mode, on episodes that training never sees."""
+        seeds = _fresh_seeds(seed, check_integer("episodes", episodes, 1))
+        groups = [seeds[start : start + _EVALUATED_TOGETHER] for start in range(0, len(seeds), _EVALUATED_TOGETHER)]
+        with evaluating(policy, Key(seed, Stream.HELD_OUT)):
+            return np.concatenate([self._play_out(self._envs, policy, group) for group in groups])
+
+    def frames(self, policy: nn.Module, *, seed: int = 0) -> tuple[list[np.ndarray], float]:
+        """The pictures of `evaluate`'s first episode, and how many make a second."""
+        try:
+            envs = Environments(partial(self._envs.make, render_mode="rgb_array"))
+        except TypeError:
+            envs = None
+        if envs is None or "rgb_array" not in envs.first().metadata.get("render_modes", ()):
+            raise InputError('this environment cannot be recorded, as it takes no render_mode="rgb_array"')
+        frames: list[np.ndarray] = []
+        with closing(envs), evaluating(policy, Key(seed, Stream.HELD_OUT)):
+            self._play_out(envs, policy, _fresh_seeds(seed, 1), lambda: frames.append(envs.picture()))
+        return frames, envs.first().metadata.get("render_fps", 30)
+
+    def _play_out(
+        self, envs: Environments, policy: nn.Module, seeds: list[int], watch: Callable[[], None] | None = None
+    ) -> np.ndarray:
+        """The environment's own return from each seed. An episode that has to be cut is reported, once."""
+        returns, cut = _play(envs, policy, [seeds], self._own_limit, 0.0, watch)
+        if cut and not self._told_of_cut:
+            self._told_of_cut = True
+            _log.warning(
+                f"seedwise: an evaluation was cut after {self._own_limit:,} steps, before its episode had ended, so "
+                "its return is partial: wrap the environment in gymnasium.wrappers.TimeLimit to set its length"
+            )
+        return returns.ravel()
+
+    def close(self) -> None:
+        """Close the environments."""
+        self._envs.close()
+
+
+def _fresh_seeds(seed: int, count: int) -> list[int]:
+    words = Key(check_integer("seed", seed, 0, MAX_SEED), Stream.HELD_OUT, parameter=2).words(0, count)
+    return [_SEEDS + int(word) % _SEEDS for word in words]
+
+
+def _play(
+    envs: Environments,
+    policy: nn.Module,
+    seeds: list[list[int]],
+    limit: int,
+    bonus: float,
+    watch: Callable[[], None] | None = None,
+) -> tuple[np.ndarray, bool]:
+    """Every member plays an episode from each of its seeds: returns [members, episodes], and whether any was cut."""
+    members, episodes = len(seeds), len(seeds[0])
+    actor = make_actor(policy, envs, members, episodes)
+    observations, returns = envs.reset([seed for own in seeds for seed in own]), [0.0] * (members * episodes)
+    running = list(range(len(returns)))
+    for _ in range(limit):
+        if watch is not None:
+            watch()
+        outputs = actor.act(running, observations)
+        flat = outputs.ravel()
+        if math.isnan(flat.dot(flat)):  # A member with such an output has failed. Many environments would raise.
+            failed = np.isnan(outputs).any(1)
+            for slot in itertools.compress(running, failed):
+                returns[slot] = math.nan
+            running, outputs = list(itertools.compress(running, ~failed)), outputs[~failed]
+        if running:
+            observations, running = envs.step(running, outputs, returns, bonus)
+        if not running:
+            break
+    actor.finish()
+    return np.array(returns).reshape(members, episodes), bool(running)

@@ -1,0 +1,178 @@
+"""What a language model makes of prompts, as a reward for `Trainer`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from es.errors import InputError, TrainingError, check_choice, check_integer, check_number, first_line
+from es.members import from_members, per_member
+from es.objectives.language import limits
+from es.objectives.language.decoding import NO_TOKEN, decode
+from es.objectives.language.prompting import Prompter
+from es.objectives.language.reading import PLAIN, Reader, Shortcuts, left_padded
+from es.objectives.language.trial import safe_shortcuts
+
+Row = Mapping[str, Any]
+Reward = Callable[[str, Row], Any]
+OBJECTIVES = ("reward", "likelihood")
+
+
+def exact_match(text: str, row: Row) -> bool:
+    """White space at the ends does not count."""
+    return text.strip() == str(row["answer"]).strip()
+
+
+class Completions:
+    """`es.Trainer(strategy, es.Completions(tokenizer))` fine-tunes a `transformers` causal model.
+
+    The strategy needs `maximize=True`. A batch is a list of rows: dicts with a "prompt", and usually an "answer".
+    A prompt is text, or a list of chat messages. If the last one is the assistant's, it is continued.
+
+    Args:
+        reward: `reward(text, row)` gives a number for the generated text. By default 1 if it is the answer, else 0.
+        objective: "likelihood" generates nothing, and scores the mean log-probability of the answer's tokens.
+        max_new_tokens: where generation stops if the text or the turn has not ended.
+        temperature: 0 is greedy. Otherwise tokens are sampled, from the seed.
+        chat: whether to wrap prompts in the tokenizer's chat template. By default, if it has one.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        reward: Reward = exact_match,
+        objective: str = "reward",
+        max_new_tokens: int = 32,
+        temperature: float = 0.0,
+        chat: bool | None = None,
+    ) -> None:
+        if not callable(reward):
+            raise InputError(f"reward must be a function of (text, row), not {type(reward).__name__}")
+        if not hasattr(tokenizer, "eos_token_id"):
+            raise InputError(f"expected a transformers tokenizer, not {type(tokenizer).__name__}")
+        self.objective = check_choice("objective", objective, OBJECTIVES)
+        self._tokenizer = tokenizer
+        self._reward = reward
+        self._limit = check_integer("max_new_tokens", max_new_tokens, 1)
+        self._temperature = check_number("temperature", temperature, zero=True)
+        if chat and not tokenizer.chat_template:
+            raise InputError("this model's tokenizer has no chat template: turn chat off")
+        self._prompter = Prompter(tokenizer, bool(tokenizer.chat_template) if chat is None else chat)
+        self._tried: dict[str, Shortcuts] = {}  # by kind of model
+
+    def __call__(self, model: Any, rows: Sequence[Row]) -> Tensor:
+        """One value a row."""
+        if not isinstance(rows, list | tuple) or not rows or not all(isinstance(row, Mapping) for row in rows):
+            raise InputError('a batch must be a list of one or more dicts, such as [{"prompt": ..., "answer": ...}]')
+        if self.objective == "likelihood":
+            return self.likelihood(model, rows)
+        members = self._texts(model, rows)
+        rewards = [[self.reward(text, row) for text, row in zip(texts, rows, strict=True)] for texts in members]
+        return from_members(torch.tensor(rewards, dtype=torch.float64))
+
+    @torch.no_grad()
+    def generate(self, model: Any, rows: Sequence[Row]) -> list[str | None]:
+        """The text after each prompt, or None where the logits were NaN."""
+        return self._texts(model, rows)[0]
+
+    def reward(self, text: str | None, row: Row) -> float:
+        if text is None:
+            return math.nan
+        try:
+            value = self._reward(text, row)
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            raise TrainingError(
+                f"the reward raised {type(error).__name__} ({first_line(error)}) at {Path(frame.filename).name}, line "
+                f"{frame.lineno}, for the text {text!r:.80} and the prompt {row['prompt']!r:.80}"
+            ) from error
+        if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
+            value = value.item()
+        if not isinstance(value, numbers.Real | np.bool_):
+            raise TrainingError(f"the reward must return a number, not {value!r:.60}, as it did for {text!r:.80}")
+        return float(value)
+
+    def likelihood(self, model: Any, rows: Sequence[Row]) -> Tensor:
+        prompts, answers = zip(*(self.encode(model, row, with_answer=True) for row in rows), strict=True)
+        joined = [(prompt + answer)[:-1] for prompt, answer in zip(prompts, answers, strict=True)]
+        targets, counted = left_padded(answers, -100, model.device)
+        logits = self._reader(model, joined, 0).last_logits(targets.shape[1])
+        each = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+        return -each.view(targets.shape).sum(1) / counted.sum(1)
+
+    def encode(self, model: Any, row: Row, with_answer: bool) -> tuple[list[int], list[int]]:
+        """The tokens of the prompt, and of the answer with its end. It refuses what the model cannot hold."""
+        if with_answer and "answer" not in row:
+            raise InputError('the likelihood needs an "answer" in every row')
+        written = str(row["answer"]) if with_answer else None
+        tokens, answer = self._prompter.encode(row.get("prompt"), written, self._ends(model)[:1])
+        if not tokens or (with_answer and not answer):
+            raise InputError(f"the {'answer' if tokens else 'prompt'} has no tokens")
+        more = len(answer) or self._limit
+        context = limits.context_length(model)
+        if len(tokens) + more > context:
+            raise InputError(
+                f"the prompt has {len(tokens):,} tokens and up to {more} follow, but the model reads at most "
+                f"{context:,}: shorten it" + ("" if with_answer else ", or lower max_new_tokens")
+            )
+        highest = max(tokens + answer)
+        if highest >= limits.vocabulary_size(model):
+            raise InputError(
+                f"the model has no embedding for the token {self._tokenizer.decode([highest])!r}, number {highest:,}: "
+                "use the model's own tokenizer, or resize its embeddings"
+            )
+        return tokens, answer
+
+    def _shortcuts(self, model: Any) -> Shortcuts:
+        """Each kind of model is tried once. Its copies are of the same kind."""
+        kind = repr((type(model), vars(model.config), getattr(model, "active_peft_config", None)))
+        if kind not in self._tried:
+            shortcuts = safe_shortcuts(model, self._tokenizer)
+            if shortcuts is None:
+                return PLAIN
+            self._tried[kind] = shortcuts
+        return self._tried[kind]
+
+    def _reader(self, model: Any, sequences: Sequence[list[int]], more: int) -> Reader:
+        """For sequences that may grow by `more` tokens."""
+        shortcuts = self._shortcuts(model)
+        if max(map(len, sequences)) + more > limits.steady_length(model):
+            shortcuts = PLAIN
+        return Reader(model, sequences, self._pad(model), shortcuts)
+
+    def _pad(self, model: Any) -> int:
+        """It is masked, so any token that the model has will do."""
+        pad = self._tokenizer.pad_token_id or 0
+        return pad if pad < limits.vocabulary_size(model) else 0
+
+    def _ends(self, model: Any) -> list[int]:
+        configured = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        if not isinstance(configured, list | tuple):
+            configured = [configured]
+        ends = [self._tokenizer.eos_token_id, *configured, self._prompter.end_of_turn]
+        return [end for end in ends if end is not None]
+
+    def _texts(self, model: Any, rows: Sequence[Row]) -> list[list[str | None]]:
+        """By member, and then by row."""
+        prompts = [self.encode(model, row, with_answer=False)[0] for row in rows]
+        ends = self._ends(model)
+        tokens = decode(self._reader(model, prompts, self._limit), ends, self._limit, self._temperature, model.device)
+        unseen = {*ends, self._tokenizer.pad_token_id}
+
+        def text(sequence: list[int]) -> str | None:
+            if NO_TOKEN in sequence:
+                return None
+            kept = [token for token in sequence if token not in unseen]
+            return self._tokenizer.decode(kept, skip_special_tokens=False)
+
+        return [[text(sequence) for sequence in member] for member in per_member(tokens).tolist()]

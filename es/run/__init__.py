@@ -1,0 +1,1 @@
+"""What both trainers' commands share: settings, the budgeted loop and progress."""

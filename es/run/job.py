@@ -1,0 +1,200 @@
+"""A `train` command as every worker runs it: take resources, load the task, start or resume, train, and report."""
+
+from __future__ import annotations
+
+import fnmatch
+import json
+import re
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from es.batches import fingerprint
+from es.cluster.group import join
+from es.cluster.resources import is_crowded, pick_device, share_of_threads
+from es.errors import InputError
+from es.run import inputs, provenance, stored
+from es.run.command_line import INTERRUPTED, Request
+from es.run.config import Config
+from es.run.keeper import Keeper
+from es.run.learner import Learner
+from es.run.loop import Run, Totals
+from es.run.progress import Progress, in_words
+from es.store import checkpoint, journal, ownership, tensor_files
+from es.store.folder import logged_steps, rows_after
+from es.store.places import CHECKPOINTS, JOURNAL, METRICS, MODEL, PROVENANCE
+from es.tasks.datasets import NPZ_RULES
+from es.tasks.load import load_task
+from es.tasks.names import GYM, kind_of
+
+
+class Job:
+    """Everything that can be refused is checked before the first file is written."""
+
+    def __init__(self, request: Request) -> None:
+        self._request, self.group = request, join()
+        config: Config = request.config | {"workers": self.group.size}
+        self.config = config
+        self.group.timeout = config.get("timeout", self.group.timeout)
+        if kind_of(config["task"]) == "npz":
+            config.setdefault("npz_rules", NPZ_RULES)
+        self.task = load_task(config, self._take_resources())
+        _freeze(self.task.task.model, config.get("freeze", []))
+        for name, value in self.task.task.model.state_dict().items():
+            if isinstance(value, torch.Tensor):
+                tensor_files.check_storable(name, value)
+        self._name = Path(config["task"].removeprefix(GYM)).name
+        default = re.split(r"[.:]", self._name)[0] + time.strftime("-%Y%m%d-%H%M%S")
+        self._out = request.out or Path("runs", default)
+        self._first_batch = self._batch(0)
+        self._provenance = inputs.survey(config, self.task, self._first_batch)
+        if self.task.pretrained is not None:
+            self._provenance.companions = inputs.companion_checksums(self.task.pretrained)
+
+    def _batch(self, step: int) -> Any:
+        return self.task.batch(step, self.config.get("batch_size", 0))
+
+    def _take_resources(self) -> torch.device:
+        """Set this worker's threads and device, and record the choices in the configuration."""
+        config, (local_rank, local_workers) = self.config, self.group.host_peers()
+        torch.set_num_threads(config.setdefault("threads", share_of_threads(local_workers)))
+        device = pick_device(config["device"], local_rank)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        self._crowded = any(self.group.gather(bytes([is_crowded(local_workers, config["threads"], config["device"])])))
+        half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        config.setdefault("precision", self.group.from_first(lambda: b"bfloat16" if half else b"float32").decode())
+        return device
+
+    def run(self, learner: Learner) -> int:
+        """Returns the exit status."""
+        request, config, group, task = self._request, self.config, self.group, self.task
+        with closing(Keeper(self._out, group, config.get("tensorboard") == "on")) as keeper:
+            totals = None
+            if request.resume:
+                keeper.claim(ownership.check_resumable)
+                totals = self._restore(learner)
+            run = Run(config, task, learner, group, keeper, totals or Totals())
+            about = learner.prepare(self._batch(totals.steps) if totals else self._first_batch)
+            del self._first_batch
+            if "target" in config:
+                task.reached(run.validate(), config["target"])  # refuses a task with no main metric
+            if request.out is None:
+                keeper.make_new()
+                self._out = keeper.path
+            if not request.resume:
+                keeper.claim(self._check_free)
+            if group.rank == 0 and request.progress != "none":
+                batch = f", batch {config['batch_size']}" if "batch_size" in config else ""
+                threads = f"{group.size} x {config['threads']} threads on {task.device.type}"
+                print(f"{self._name}: {task.about}\n{about}{batch}; {threads}", file=sys.stderr)
+            run.begin(totals is None, self._provenance)
+            summary = run.train(Progress(request.progress, lambda: group.rank == 0, task.task.maximize), self._crowded)
+        interrupted = summary["stop_reason"] == "signal"
+        if group.rank == 0:
+            print(f"{summary['steps']} steps in {summary['train_seconds']:.1f} s, stopped by {summary['stop_reason']}")
+            if before := summary.get("before"):
+                for old, new in zip(before["samples"], summary["samples"], strict=True):
+                    print(f"{new['prompt']!r:.200}\n  before: {old['text']!r:.200}\n  after:  {new['text']!r:.200}")
+                print(f"test before: {in_words(before['test'])}")
+            if summary["test"]:
+                print(f"test: {in_words(summary['test'])}")
+            print(f"saved in {self._out}" + (": add --resume to go on" if interrupted else ""), flush=True)
+        return INTERRUPTED if interrupted else 0
+
+    def _check_free(self, out: Path) -> None:
+        ownership.check_new(out, self._request.overwrite)
+        ownership.check_companions(out, self._provenance.companions)
+
+    def _check_unchanged(self) -> None:
+        """Refuse other data or weights than the run began with, and name what else has changed. Only rank 0 calls."""
+        out, now = self._out, self._provenance
+        began = provenance.read(out)
+        if began.samples and fingerprint(self._batch(0)) not in now.samples:
+            self.group.notify("the task's batch for a step is not the same each time, so its data cannot be checked")
+            began.samples = []
+        if inputs.data_have_changed(began, now):
+            way_out = f", or remove {out / PROVENANCE} to go on with these" if began.samples else ""
+            raise InputError(
+                f"cannot resume {out}: the task's data have changed since the run began: restore them{way_out}"
+            )
+        if began.optimizer_weights not in (None, now.optimizer_weights):
+            raise InputError(f"cannot resume {out}: {self.config['optimizer_weights']} has changed: restore it")
+        base = self.task.pretrained
+        if base is not None and Path(base.name).resolve() != out.resolve():  # Else the run has replaced its own base.
+            header = next(journal.scan(out / JOURNAL), (None,))[0] or {}
+            if "base" in header and header["base"]["sha256"] != journal.weights_hash(self.task.task.model):
+                raise InputError(f"cannot resume {out}: {base.name} does not have the weights that the run began from")
+        for doubt in inputs.doubts(began, now):
+            self.group.notify(doubt)
+
+    def _name_gaps(self, steps: int, journalled: bool) -> None:
+        """Say which of the `steps` up to the checkpoint the logs have lost. Only rank 0 calls."""
+        logs = {METRICS: logged_steps(self._out)}
+        if journalled:
+            logs[JOURNAL] = {entry["step"] for entry, _ in journal.scan(self._out / JOURNAL) if entry}
+        for name, present in logs.items():
+            if lost := set(range(1, steps + 1)) - present:
+                self.group.notify(
+                    f"{self._out / name} has lost {len(lost)} of its {steps} steps, from step {min(lost)}: "
+                    "training is not affected, but the gap stays"
+                )
+
+    def _restore(self, learner: Learner) -> Totals | None:
+        """Load the last checkpoint, and redo the steps that the journal has after it. None if the run never began."""
+        group, out = self.group, self._out
+
+        def newest() -> bytes:
+            begun = bool(stored.checkpoints(out / CHECKPOINTS) or (out / MODEL).exists() or logged_steps(out))
+            begun = begun or any(entry and entry["step"] for entry, _ in journal.scan(out / JOURNAL))
+            if not begun or (out / PROVENANCE).exists():  # Without it, a run's companions are not all known.
+                ownership.check_companions(out, self._provenance.companions)
+            if not begun:
+                return b""
+            self._check_unchanged()
+            return checkpoint.read(out / CHECKPOINTS, group.notify)
+
+        if not (data := group.from_first(newest)):
+            return None
+        state = checkpoint.decode(data)
+        if not isinstance(state, dict) or "run" not in state:
+            raise InputError(f"cannot resume {out}: its checkpoint is from Trainer.save, so read it with Trainer.load")
+        if state["run"]["data_checksum"] != self.task.data_checksum:
+            raise InputError(f"cannot resume {out}: the task's data have changed since the run began: restore them")
+        if (seed := state.get("strategy", {}).get("seed", self.config["seed"])) != self.config["seed"]:
+            raise InputError(f"cannot resume with another seed: it was {seed} and is now {self.config['seed']}")
+        learner.restore(state, out / CHECKPOINTS)
+        totals = Totals(**state["run"]["totals"])
+        del data, state
+
+        def later() -> bytes:
+            self._name_gaps(totals.steps, journalled="method" in self.config)
+            entries, dropped = journal.following(out / JOURNAL, totals.steps)
+            steps = list(zip(entries, rows_after(out, totals.steps), strict=False))
+            if dropped:
+                group.notify(
+                    f"{out / JOURNAL} is torn or damaged after step {totals.steps + len(entries)}: the rest is dropped"
+                )
+            return json.dumps(steps).encode()
+
+        for entry, row in json.loads(group.from_first(later)):
+            learner.redo(entry, self._batch(totals.steps))
+            totals.count(row)
+            totals.seconds, totals.bytes_sent = row["train_seconds"], totals.bytes_sent + row["bytes_sent"]
+        return totals
+
+
+def _freeze(model: nn.Module, patterns: list[str]) -> None:
+    named = list(model.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        matches = [p for name, p in named if fnmatch.fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")]
+        if not matches:
+            examples = ", ".join(name for name, _ in named[:4])
+            raise InputError(f"--freeze {pattern!r} matches no parameter; their names are like {examples}")
+        for parameter in matches:
+            parameter.requires_grad_(False)

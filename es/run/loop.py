@@ -1,0 +1,215 @@
+"""The budgeted loop around any trainer: schedule, validation, checkpoints, signals and the summary."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import signal
+import struct
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from es.cluster.group import Group, Status
+from es.errors import NonFiniteError
+from es.run import hardware
+from es.run.config import Config
+from es.run.keeper import Keeper
+from es.run.learner import Learner
+from es.run.progress import Progress, in_words
+from es.run.provenance import Provenance
+from es.run.schedules import SCHEDULES
+from es.store import journal
+from es.store.folder import RunFolder
+from es.store.places import CHECKPOINTS, MODEL, START
+from es.tasks.task import LoadedTask
+
+_TOTALS = struct.Struct("<qq")
+
+
+@dataclass
+class Totals:
+    """How far a run has come, over all the times that it was resumed."""
+
+    steps: int = 0
+    evaluations: int = 0
+    seconds: float = 0.0
+    bytes_sent: float = 0.0  # mean over the workers
+    phase_seconds: dict[str, float] = field(default_factory=dict)
+    before: dict[str, Any] | None = None  # how a pretrained model did on the test at the start
+
+    def count(self, row: dict[str, Any]) -> None:
+        self.steps += 1
+        self.evaluations += row["evaluations"]
+        for phase, seconds in row["phase_seconds"].items():
+            self.phase_seconds[phase] = self.phase_seconds.get(phase, 0.0) + seconds
+
+
+class Run:
+    """All workers run the loop."""
+
+    def __init__(
+        self, config: Config, task: LoadedTask, learner: Learner, group: Group, keeper: Keeper, totals: Totals
+    ) -> None:
+        self._config, self._task, self._learner = config, task, learner
+        self._group, self._keeper, self._totals = group, keeper, totals
+        self._signalled = False
+        self._validation: dict[str, float] = {}
+        self._bytes_sent = 0  # by this worker, not yet in the totals
+
+    def begin(self, fresh: bool, provenance: Provenance) -> None:
+        """Make the folder ready for the next step. Only a `fresh` run may clear it."""
+
+        def prepare(folder: RunFolder) -> None:
+            if fresh:
+                folder.clear()
+            folder.remove_unfinished()
+            folder.write_config(self._config)
+            folder.write_provenance(dataclasses.replace(provenance, settings=self._config))
+            folder.cut(self._totals.steps)
+            if fresh and (header := self._learner.journal_header()) is not None:
+                if self._task.pretrained is None:
+                    folder.write_weights(START, self._task.task.model.state_dict())
+                folder.append(None, {"step": 0, "format": journal.FORMAT, **header})
+
+        self._surely(prepare)
+        if fresh:
+            if self._task.pretrained is not None:
+                self._totals.before = self._from_first(LoadedTask.showing)
+            self.save()
+
+    def _surely(self, action: Callable[[RunFolder], object]) -> None:
+        """Write on rank 0, and again on the next if that one is lost. No worker goes on before it is done."""
+
+        def write() -> bytes:
+            self._keeper.write(action)
+            return b""
+
+        self._group.from_first(write)
+
+    def _from_first(self, measure: Callable[[LoadedTask], Any]) -> Any:
+        """Rank 0's view decides: on unlike hardware metrics could differ in their last bits."""
+        model = self._learner.model()
+        return json.loads(self._group.from_first(lambda: json.dumps(measure(self._with(model))).encode()))
+
+    def _with(self, model: nn.Module | None) -> LoadedTask:
+        assert model is not None
+        return dataclasses.replace(self._task, task=dataclasses.replace(self._task.task, model=model))
+
+    def train(self, progress: Progress, crowded: bool) -> dict[str, Any]:
+        """Train until a reason to stop, write the results, and return the summary."""
+        with self._stop_on_signals():
+            try:
+                with closing(progress):
+                    reason = self._loop(progress)
+            except NonFiniteError:
+                self._finish("nonfinite", crowded)
+                raise
+            return self._finish(reason, crowded)
+
+    def _loop(self, progress: Progress) -> str:
+        config, totals, group = self._config, self._totals, self._group
+        group.status = Status(totals.seconds)
+        origin = 0.0
+        group.own_status = lambda: Status(time.perf_counter() - origin, self._signalled)
+        saved_at, first = totals.seconds, dataclasses.replace(totals)
+        while not (reason := self._stop_reason()):
+            origin = time.perf_counter() - totals.seconds  # the clock stands still between steps
+            batch = self._task.batch(totals.steps, config.get("batch_size", 0))
+            row = self._learner.step(batch, SCHEDULES[config["lr_schedule"]](self._spent()))
+            totals.seconds = max(time.perf_counter() - origin, group.status.seconds)
+            totals.count(row)
+            self._bytes_sent += row["bytes_sent"]
+
+            row = {"step": totals.steps, "train_seconds": totals.seconds, **row}
+            if totals.steps % config["validate_every"] == 0 and self.validate():
+                row["validation"] = self._validation
+            self._keeper.log(row, self._learner.entry())
+            if group.status.seconds - saved_at >= config["checkpoint_seconds"]:
+                saved_at = group.status.seconds
+                self.save()
+            rate = (totals.evaluations - first.evaluations) / (totals.seconds - first.seconds)
+            shown = {name: value for name, value in self._validation.items() if name != "loss"} or self._validation
+            extra = f", validation {in_words(shown)}" if shown else ""
+            progress.update(totals.steps, totals.seconds, self._spent(), row["loss"], rate, extra)
+        return reason
+
+    def _spent(self) -> float:
+        """The share of the budget, by the agreed clock, so that it is the same on all workers."""
+        used = {"steps": self._totals.steps, "seconds": self._group.status.seconds}
+        return min(1.0, max(amount / self._config[name] for name, amount in used.items() if name in self._config))
+
+    def _stop_reason(self) -> str | None:
+        if "target" in self._config and self._task.reached(self._validation, self._config["target"]):
+            return "target"
+        if self._spent() >= 1:
+            return "steps" if self._totals.steps >= self._config.get("steps", float("inf")) else "seconds"
+        return "signal" if self._group.status.stop else None
+
+    def validate(self) -> dict[str, float]:
+        self._validation = self._from_first(lambda task: task.metrics("validation"))
+        return self._validation
+
+    def save(self) -> int:
+        """Write a checkpoint, and return the largest peak memory of any worker. A collective."""
+        mine = _TOTALS.pack(self._bytes_sent, hardware.peak_memory(self._task.device))
+        sent, peaks = zip(*_TOTALS.iter_unpack(self._group.gather(mine)), strict=True)
+        self._totals.bytes_sent += sum(sent) / len(sent)
+        self._bytes_sent = 0
+        run = {"totals": dataclasses.asdict(self._totals), "data_checksum": self._task.data_checksum}
+        with self._keeper.writing():
+            state = self._learner.state(self._keeper.path / CHECKPOINTS) | {"run": run}
+        self._surely(lambda folder: folder.write_checkpoint(state))
+        return int(max(peaks))
+
+    def _finish(self, reason: str, crowded: bool) -> dict[str, Any]:
+        peak, totals = self.save(), self._totals
+        summary = {
+            "steps": totals.steps,
+            "evaluations": totals.evaluations,
+            "train_seconds": totals.seconds,
+            "phase_seconds": totals.phase_seconds,
+            "workers": self._group.size,
+            "bytes_per_step": totals.bytes_sent / max(totals.steps, 1),
+            "peak_memory_bytes": peak,
+            "stop_reason": reason,
+            "crowded": crowded,
+            "maximize": self._task.task.maximize,
+            **self._learner.facts(),
+            "hardware": hardware.describe(self._task.device),
+        }
+        summary |= {} if totals.before is None else {"before": totals.before}
+        model = self._learner.model()
+
+        def write_model(folder: RunFolder) -> None:
+            folder.write_weights(MODEL, self._with(model).task.model.state_dict())
+            if self._task.pretrained is not None:
+                folder.write_companions(self._task.pretrained.write_companions)
+
+        self._surely(write_model)
+        summary |= self._from_first(lambda task: {"validation": task.metrics("validation"), **task.showing()})
+        self._surely(lambda folder: folder.write_summary(summary))
+        return summary
+
+    @contextmanager
+    def _stop_on_signals(self) -> Iterator[None]:
+        """The first SIGINT or SIGTERM, or any SIGUSR1, ends the run after this step. A second one is not caught."""
+
+        def restore(numbers: tuple[signal.Signals, ...]) -> None:
+            for number in numbers:
+                signal.signal(number, previous[number])
+
+        def request_stop(*_: object) -> None:
+            self._signalled = True
+            restore((signal.SIGINT, signal.SIGTERM))
+
+        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+        previous = {number: signal.signal(number, request_stop) for number in numbers}
+        try:
+            yield
+        finally:
+            restore(numbers)

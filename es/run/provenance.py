@@ -1,0 +1,84 @@
+"""What a run began from, so that a later command can tell what has changed. This needs no torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from es.errors import InputError, first_line
+from es.files import checksum, read_bytes
+from es.run import stored
+from es.run.config import FORMAT, Config, Setting
+from es.store.places import CHECKPOINTS, CONFIG, PROVENANCE
+from es.tasks import names
+
+_MAX_BYTES = 2**26
+
+
+@dataclass
+class Provenance:
+    """The checksums are CRC-32s. Whatever a folder has no record of is None or empty, and is not checked."""
+
+    settings: Config | None = None
+    data: int | None = None  # of a built-in task's data
+    samples: list[int] = field(default_factory=list)  # of a Python task's first batch, and of the data that it holds
+    machine: str = ""  # where the samples were taken
+    files: dict[str, int] = field(default_factory=dict)  # the user's code and prompts, by path
+    optimizer_weights: int | None = None
+    companions: dict[str, int] = field(default_factory=dict)  # what a fine-tune writes beside its weights, by name
+
+    def to_bytes(self) -> bytes:
+        return (json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=2) + "\n").encode()
+
+
+def read(folder: Path) -> Provenance:
+    """Of a folder that lacks the file, only the checksum of the data is known, from its checkpoints."""
+    path = folder / PROVENANCE
+    if not path.exists():
+        runs = (stored.part(checkpoint, "run") for checkpoint in stored.checkpoints(folder / CHECKPOINTS))
+        return Provenance(data=next((run["data_checksum"] for run in runs if "data_checksum" in run), None))
+    data = read_bytes(path, _MAX_BYTES)
+    try:
+        table = json.loads(data)
+        return Provenance(**{known.name: table[known.name] for known in dataclasses.fields(Provenance)})
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged or is not a run's ({first_line(error)}): move it away") from None
+
+
+def settings_change(folder: Path, saved: Config, settings: Iterable[Setting]) -> str | None:
+    """In words, the first fixed setting that has been edited in the folder's configuration, which is `saved`."""
+    began = read(folder).settings
+    if began is None:
+        return None
+    for setting in settings:
+        name = setting.name
+        if setting.fixed and _meaning(began, name) != _meaning(saved, name):
+            return f"{folder / CONFIG} has been edited: {name} was {began.get(name)!r} and is now {saved.get(name)!r}"
+    return None
+
+
+def _meaning(config: Config, name: str) -> Any:
+    """A setting's value, less the place of a file. Files may move, since their contents are checked."""
+    value = config.get(name)
+    if not isinstance(value, str):
+        return value
+    if names.is_reference(value):
+        return value.startswith(names.GYM), Path(value).name
+    if name == "task" and Path(value).is_absolute():
+        return names.kind_of(value)
+    is_base_model = name == "model" and names.kind_of(config["task"]) == "jsonl"
+    return "a file" if is_base_model or name == "optimizer_weights" else value
+
+
+def edited_files(began: Provenance, now: Provenance) -> list[str]:
+    """The user's files that have neither stayed as they were, nor moved unchanged to where `now` has them."""
+    moved = set(now.files.values())
+    return [
+        name
+        for name, crc in began.files.items()
+        if crc not in moved and not (Path(name).is_file() and checksum(Path(name)) == crc)
+    ]

@@ -1,1 +1,0 @@
-"""Runs: configuration, the budgeted loop, and the files that it leaves."""

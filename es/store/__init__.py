@@ -1,0 +1,1 @@
+"""Every stored format: checkpoints, the journal and the run folder."""

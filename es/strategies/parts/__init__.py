@@ -1,0 +1,1 @@
+"""What several strategies share: shaping, optimizers, recombination, stopping and restarts."""
