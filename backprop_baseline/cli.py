@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from backprop_baseline.options import OPTIMIZERS, PIPELINE_SCHEDULES, SCHEMES
 from es.errors import InputError
 from es.run import command_line
-from es.run.config import COMMON, TASK, Config, Setting, choice, integer, number, switch, text
+from es.settings.config import COMMON, TASK, Config, Setting, choice, integer, number, switch, text
 from es.tasks.names import BUILT_IN
 
 SETTINGS = [

@@ -12,9 +12,9 @@ from backprop_baseline.options import NAMES
 from backprop_baseline.trainer import Trainer
 from es.errors import TrainingError
 from es.run.command_line import Request
-from es.run.config import Config
 from es.run.job import Job
 from es.run.learner import Learner
+from es.settings.config import Config
 
 
 class _Learner(Learner):

@@ -7,19 +7,19 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from es.cluster.group import Group
+from es.protocols import Transport
 
 _SIZE = struct.Struct("<I")
 
 
-def gather_json(group: Group, mine: Any) -> list[Any]:
+def gather_json(group: Transport, mine: Any) -> list[Any]:
     """Every worker's value, in rank order."""
     line = json.dumps(mine).encode() + b"\n"
     sizes = [size for (size,) in _SIZE.iter_unpack(group.gather(_SIZE.pack(len(line))))]
     return [json.loads(line) for line in group.gather(line, sizes).splitlines()]
 
 
-def on_first(group: Group, action: Callable[[], Any]) -> Any:
+def on_first(group: Transport, action: Callable[[], Any]) -> Any:
     """Call `action` on rank 0 alone. All workers get its result, or all raise its OSError."""
 
     def outcome() -> bytes:

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from es.cluster.group import Group
 from es.errors import InputError
+from es.protocols import Transport
 
 
-def shares_a_gpu(group: Group, device: torch.device) -> bool:
+def shares_a_gpu(group: Transport, device: torch.device) -> bool:
     """Whether any two workers are on one GPU. A collective."""
     if device.type != "cuda" or group.size == 1:
         return False
@@ -34,7 +34,7 @@ def mesh_of_all(device: torch.device) -> DeviceMesh:
     return DeviceMesh.from_group(dist.group.WORLD, device.type)
 
 
-def start(group: Group, device: torch.device, shared_gpu: bool) -> None:
+def start(group: Transport, device: torch.device, shared_gpu: bool) -> None:
     """NCCL if every worker has a GPU to itself, and else gloo. A collective.
 
     Rank 0 binds a free port, and tells the others through MPI.

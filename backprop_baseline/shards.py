@@ -9,17 +9,20 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from backprop_baseline.messages import on_first
-from es.cluster.group import Group
 from es.errors import InputError, check_same
 from es.files import checksum
-from es.run import stored
+from es.protocols import Transport
+from es.store import stored, tensor_files
 
 
-def write(tensors: dict[str, Tensor], folder: Path, group: Group) -> dict[str, int]:
+def write(tensors: dict[str, Tensor], folder: Path, group: Transport) -> dict[str, int]:
     """Every worker writes its part into a new folder. Rank 0 gets the files' checksums, for the checkpoint.
 
     If any worker cannot write, all raise OSError.
     """
+
+    for key, tensor in tensors.items():
+        tensor_files.check_storable(key, tensor)
 
     def make_place() -> str:
         stored.remove_unlisted_shards(folder)
@@ -37,14 +40,14 @@ def write(tensors: dict[str, Tensor], folder: Path, group: Group) -> dict[str, i
     return {f"{name}/{path.name}": checksum(path) for path in paths}
 
 
-def _save(tensors: dict[str, Tensor], place: Path, group: Group) -> None:
+def _save(tensors: dict[str, Tensor], place: Path, group: Transport) -> None:
     with warnings.catch_warnings(action="ignore"):  # that one process is not a distributed job
         writer = dcp.HuggingFaceStorageWriter(str(place), save_distributed=True)
         contiguous = {key: tensor.contiguous() for key, tensor in tensors.items()}
         dcp.save(contiguous, storage_writer=writer, no_dist=group.size == 1)
 
 
-def read(tensors: dict[str, Tensor], files: dict[str, int], folder: Path, group: Group) -> None:
+def read(tensors: dict[str, Tensor], files: dict[str, int], folder: Path, group: Transport) -> None:
     """Fill `tensors`, however they were sharded when they were saved."""
     place = (folder / next(iter(files))).parent
     if not place.is_dir():

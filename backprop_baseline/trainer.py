@@ -24,8 +24,8 @@ from backprop_baseline.schemes.base import Loss, Scheme
 from backprop_baseline.sharded import is_sharded, laid_out_like, local
 from backprop_baseline.stepper import Stepper
 from es.batches import fingerprint
-from es.cluster.exchange import differing_ranks
-from es.cluster.group import Group, join
+from es.cluster.audit import differing_ranks
+from es.cluster.join import join
 from es.cluster.replicas import align
 from es.errors import InputError, TrainingError, check_choice, check_number
 from es.store import checkpoint
@@ -70,7 +70,7 @@ class Trainer:
             raise InputError("the baseline needs a module with trainable parameters, and a function loss(model, batch)")
         self.size, self.steps = sum(p.numel() for p in trained), 0
         self.lr = 1e-3 if chosen.lr is None and chosen.optimizer != "learned" else chosen.lr
-        self._group, self._device = comm if isinstance(comm, Group) else join(comm), trained[0].device
+        self._group, self._device = join(comm), trained[0].device
         home, kind = _SCHEMES["local" if chosen.local_steps else chosen.parallel].split(".")
         arguments = model, loss, chosen, self._group, self._device
         self._scheme: Scheme = Scheme(*arguments)

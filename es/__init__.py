@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from es.objectives.gym.episodes import Episodes
     from es.objectives.language.completions import Completions
     from es.observations import ObservationNorm
+    from es.protocols import Objective
     from es.strategies.ars import ARS
     from es.strategies.cmaes import CMAES
     from es.strategies.compact_ga import CompactGA
+    from es.strategies.gaussian import GaussianStrategy
     from es.strategies.lmmaes import LMMAES
     from es.strategies.openes import OpenES
     from es.strategies.pgpe import PGPE
@@ -38,7 +40,9 @@ __all__ = [
     "CompactGA",
     "Completions",
     "Episodes",
+    "GaussianStrategy",
     "InputError",
+    "Objective",
     "ObservationNorm",
     "OpenES",
     "SepCMAES",
@@ -57,6 +61,8 @@ _HOMES = {
     "CompactGA": "strategies.compact_ga",
     "Completions": "objectives.language.completions",
     "Episodes": "objectives.gym.episodes",
+    "GaussianStrategy": "strategies.gaussian",
+    "Objective": "protocols",
     "LMMAES": "strategies.lmmaes",
     "ObservationNorm": "observations",
     "OpenES": "strategies.openes",

@@ -11,25 +11,24 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from tqdm import tqdm
 
 import es
-from es.cluster.group import Group, join
+from es.cluster.join import join
 from es.errors import InputError, NonFiniteError, check_choice, check_integer
-from es.evaluation.evaluator import Plan
 from es.methods import METHODS, check_options
-from es.noise.population import Population, spans
+from es.noise.population import as_losses
+from es.objectives.function import PointFunction
+from es.protocols import Transport
 from es.space.parameters import Vector
-from es.strategies.base import Best, Strategy, as_losses
+from es.strategies.base import Best, Strategy
 from es.strategies.compact_ga import CompactGA
 from es.strategies.gaussian import GaussianStrategy
 from es.strategies.parts.restarts import Restarts
 from es.trainer import Trainer
 
 _HOPELESS = 1e-3  # a restart ends when its losses vary by less than this share of its distance from the best
-_BATCHES_TO_SHARE = 8
 
 
 @dataclass(frozen=True)
@@ -42,41 +41,14 @@ class Result:
     message: str  # why the search ended: "target", "max_evaluations", "callback", or the strategy's own reasons
 
 
-class _FunctionTrainer(Trainer):
-    """A plain function needs none of the isolation that a module's members do, and is too quick to pay for it."""
-
-    def __init__(
-        self, strategy: Strategy[Any], f: Callable[[Any], Any], batched: bool, chunk_size: int | None, group: Group
-    ):
-        super().__init__(strategy, lambda x, _: f(x), comm=group, chunk_size=chunk_size)
-        size = strategy.settings()["population"]
-        default = math.ceil(size / _BATCHES_TO_SHARE) if batched else 1
-        self._evaluator.plan = Plan(chunk_size or default, False, 0)
-        self._f, self._batched = f, batched
-        self.allowed = size  # Members past this are not evaluated, and count as failed.
-
-    def _share_losses(self, population: Population, share: range, batch: Any, examples: int | None) -> torch.Tensor:
-        assert self.chunk_size is not None
-        losses, affordable = np.full(len(share), np.nan), range(share.start, min(share.stop, self.allowed))
-        for span in spans(affordable, self.chunk_size if self._batched else max(1, 2**20 // population.space.size)):
-            points = population.space.export(population.members(0, span))
-            values = self._f(points) if self._batched else [self._f(x) for x in points]
-            losses[span.start - share.start : span.stop - share.start] = as_losses(values, len(span))
-        return torch.from_numpy(losses)
-
-    def start(self) -> Best:
-        """The start and its value, which rank 0 measures for all."""
-        point = self.strategy.space.flat()
-        if isinstance(self.strategy, CompactGA):
-            point = _nearest_levels(point, self.strategy.settings())
-
-        def measure() -> bytes:
-            points = self.strategy.space.export(point[None].clone())
-            values = self._f(points) if self._batched else [self._f(points[0])]
-            return as_losses(values, 1).tobytes()
-
-        (value,) = struct.unpack("d", self._group.from_first(measure))
-        return Best(self.strategy.space.export(point), value)
+def _evaluated_start(strategy: Strategy[Any], function: PointFunction, group: Transport) -> Best:
+    """The start and its value, which rank 0 measures for all."""
+    point = strategy.space.flat()
+    if isinstance(strategy, CompactGA):
+        point = _nearest_levels(point, strategy.settings())
+    measured = group.from_first(lambda: as_losses(function(strategy.space.export(point[None].clone())), 1).tobytes())
+    (value,) = struct.unpack("d", measured)
+    return Best(strategy.space.export(point), value)
 
 
 def _nearest_levels(point: torch.Tensor, settings: dict[str, Any]) -> torch.Tensor:
@@ -142,10 +114,12 @@ def minimize(
     strategy = kind(x0, maximize=maximize, seed=seed, **options)
     schedule = Restarts(restarts, strategy.settings()["population"], seed)
 
-    group, sign = join(comm), -1 if maximize else 1
-    trainer = _FunctionTrainer(strategy, f, batched, chunk_size, group)
+    group = join(comm)
+    sign = -1 if maximize else 1
+    function = PointFunction(f, batched)
+    trainer = Trainer(strategy, function, comm=group, chunk_size=chunk_size)
     start = strategy.mean  # rank 0's, if the ranks were given different ones
-    first = trainer.start()
+    first = _evaluated_start(strategy, function, group)
     finite_start = math.isfinite(first.value)
     result = Result(first.x, first.value, 1, 0, 0, "max_evaluations")
     if finite_start and target is not None and sign * first.value <= sign * target:
@@ -161,7 +135,7 @@ def minimize(
     total = budget if budget < sys.maxsize else None
     with closing(tqdm(total=total, initial=1, unit=" evaluations", disable=not progress or group.rank > 0)) as bar:
         while True:
-            count = trainer.allowed = min(strategy.settings()["population"], budget - nfev)
+            count = function.allowed = min(strategy.settings()["population"], budget - nfev)
             try:
                 trainer.step()
                 if found is None or sign * strategy.best.value < sign * found.value:
@@ -198,7 +172,7 @@ def minimize(
                 strategy = kind(start, maximize=maximize, seed=run_seed, **options | {"population": population})
                 if shrink != 1 and hasattr(strategy, "sigma"):
                     strategy.sigma *= shrink
-                trainer = _FunctionTrainer(strategy, f, batched, chunk_size, group)
+                trainer = Trainer(strategy, function, comm=group, chunk_size=chunk_size)
 
 
 def _is_hopeless(strategy: Strategy[Any], best: Best) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from es.cluster.group import join
+from es.cluster.join import join
 from es.cluster.mpi.launch import find_mpirun, mpirun_command
 from es.run import hardware
 

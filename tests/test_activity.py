@@ -149,7 +149,7 @@ def test_token_losses_are_used_and_a_shared_embedding_gets_weight_noise():
 
     trainer = es.Trainer(es.ActivityES(model), lambda model, batch: next_byte_loss(model, batch).flatten())
     trainer.prepare(windows)
-    reach = [route.layout.tokens for route in trainer._prober.routes.by_step.values()]
+    reach = [route.layout.tokens for route in trainer._engine._prober.routes.by_step.values()]
     assert reach == ["later"] * 3 + ["own"] * 6  # up to the attention, and after it
 
 
@@ -196,7 +196,7 @@ def test_traffic_does_not_grow_with_width():
         model = nn.Sequential(nn.Linear(6, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 3))
         trainer = es.Trainer(es.ActivityES(model, probes=4), errors)
         trainer.prepare(classification())
-        return sum(job.size for job in trainer._prober.jobs)
+        return sum(job.size for job in trainer._engine._prober.jobs)
 
     assert numbers(4096) <= 8 * (4 + 16 + 3)
 

@@ -18,8 +18,8 @@ from backprop_baseline.options import Options
 from backprop_baseline.sharded import is_sharded
 from backprop_baseline.snapshot import Generators, Snapshot
 from es.batches import copy_of, row_count, rows_of
-from es.cluster.group import Group
 from es.errors import InputError, first_line
+from es.protocols import Transport
 
 Loss = Callable[[Any, Any], Any]
 _OF_ABSENT_WEIGHTS = re.compile(r"DTensor|\bmeta\b")  # in torch's errors
@@ -48,7 +48,7 @@ class Scheme:
     runs_on_a_shared_gpu = True  # whether gloo has all its messages for tensors on a GPU
     whole_model = True  # whether the module can be used as it is, on any one worker
 
-    def __init__(self, model: nn.Module, loss: Loss, options: Options, group: Group, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, loss: Loss, options: Options, group: Transport, device: torch.device) -> None:
         self.model, self.loss, self.options, self.group, self.device = model, loss, options, group, device
         self.objective = Objective(model)
         self.engine: nn.Module = self.objective  # or what wraps it

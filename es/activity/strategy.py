@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -10,7 +9,6 @@ import torch
 
 from es.activity import whitening
 from es.activity.probes import Estimate, Part, Probes
-from es.batches import to_device
 from es.errors import InputError, NonFiniteError, check_integer, check_number
 from es.noise.population import Population
 from es.space.parameters import Rows, working_dtype
@@ -33,6 +31,9 @@ class ActivityES(SteppingStrategy[Population]):
             0 turns this whitening off.
         optimizer, weight_decay: as for `OpenES`.
     """
+
+    engine = "probes"
+    _STATE = ("moments",)
 
     def __init__(
         self,
@@ -110,13 +111,6 @@ class ActivityES(SteppingStrategy[Population]):
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"probes": self._count, "damping": self._damping}
-
-    def _state(self) -> dict[str, Any]:
-        return super()._state() | {"moments": self._moments}
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        super()._restore(state)
-        self._moments = to_device(copy.deepcopy(state["moments"]), self.space.device)
 
 
 def _all_within(tensors: Iterable[torch.Tensor], limit: float) -> bool:

@@ -12,8 +12,9 @@ from es.cli.prompts import write_prompts
 from es.cli.settings import SETTINGS, with_defaults
 from es.cluster.mpi.environment import launcher_size
 from es.errors import InputError
-from es.run import command_line, provenance
-from es.run import config as configs
+from es.run import command_line
+from es.settings import config as configs
+from es.store import provenance
 from es.tasks.names import kind_of
 
 

@@ -17,7 +17,7 @@ _SECONDS = 60
 _LIBRARY = "from mpi4py import MPI; name, version = MPI.get_vendor(); print(name, '.'.join(map(str, version)))"
 _ROUND_TRIP = """
 import time
-from es.cluster.group import join
+from es.cluster.join import join
 group = join()
 group.gather(b".")
 start = time.perf_counter()

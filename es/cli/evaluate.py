@@ -12,8 +12,9 @@ from es.cluster.resources import pick_device
 from es.errors import InputError
 from es.objectives.gym import recording
 from es.objectives.gym.episodes import Episodes
-from es.run import inputs, provenance, stored
-from es.run.config import Config
+from es.run import inputs
+from es.settings.config import Config
+from es.store import provenance, stored
 from es.store.folder import load_weights, logged_steps, to_json
 from es.store.places import CHECKPOINTS, MODEL, SUMMARY
 from es.tasks.gym import split_seed

@@ -15,10 +15,9 @@ from es.cli.journalling import JournallingTrainer
 from es.cli.train import make_strategy
 from es.errors import InputError
 from es.observations import ObservationNorm
-from es.run import provenance
-from es.run.config import Config
+from es.settings.config import Config
 from es.space.ties import Tie
-from es.store import journal, tensor_files
+from es.store import journal, provenance, tensor_files
 from es.store.folder import RunFolder, rows_after
 from es.store.places import JOURNAL, MODEL, START, check_free
 from es.tasks.language import pretrained

@@ -5,7 +5,7 @@ from __future__ import annotations
 from es.errors import InputError
 from es.methods import MODULE_METHODS
 from es.run.command_line import GENERAL, checked_kind, tuning_key, with_task_defaults
-from es.run.config import COMMON, TASK, Config, Setting, choice, integer, number, switch, text
+from es.settings.config import COMMON, TASK, Config, Setting, choice, integer, number, switch, text
 from es.tasks.names import GYM, is_reference
 
 # Each is a keyword of the strategies that it applies to.

@@ -15,9 +15,9 @@ from es.errors import InputError
 from es.methods import MODULE_METHODS, check_options
 from es.observations import ObservationNorm
 from es.run.command_line import Request
-from es.run.config import Config
 from es.run.job import Job
 from es.run.learner import Learner
+from es.settings.config import Config
 from es.store import journal
 from es.strategies.base import Strategy
 from es.tasks.task import LoadedTask

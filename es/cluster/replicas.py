@@ -10,15 +10,15 @@ import numpy as np
 import torch
 
 from es.batches import fingerprint, raw_bytes
-from es.cluster.exchange import differing_ranks
-from es.cluster.group import Group
+from es.cluster.audit import differing_ranks
 from es.errors import InputError
+from es.protocols import Transport
 from es.space.parameters import layout
 
 _CHECKS = struct.Struct("<II")
 
 
-def align(group: Group, tensors: Mapping[str, torch.Tensor], settings: Mapping[str, Any]) -> None:
+def align(group: Transport, tensors: Mapping[str, torch.Tensor], settings: Mapping[str, Any]) -> None:
     """Overwrite `tensors` with rank 0's, if they differ. Workers whose shapes or settings differ are refused."""
     if group.size == 1:
         return

@@ -11,9 +11,28 @@ import torch
 
 from es.batches import row_count, rows_of
 from es.errors import InputError
-from es.noise.population import Population
+from es.evaluation.calls import Calls
+from es.evaluation.engine import PopulationEngine
+from es.noise.population import Population, spans
+from es.protocols import Plan
 
 _FIRST_LAP = 16  # examples; each later lap doubles those seen
+
+
+class RaceEngine(PopulationEngine):
+    scores_every_example = False
+
+    def _plan(self, population: Population, batch: Any) -> Plan:
+        plan = super()._plan(population, batch)
+        plan.chunk_size += plan.chunk_size % 2  # a pair must stay together
+        return plan
+
+    def _share_losses(self, calls: Calls, population: Population, share: range, batch: Any) -> torch.Tensor:
+        def score(field: Population, rows: Any) -> torch.Tensor:
+            return self._evaluator.losses(calls, field, range(len(field)), rows, self._caller.values)
+
+        assert self.chunk_size is not None
+        return torch.cat([race(population, chunk, batch, score) for chunk in spans(share, self.chunk_size)])
 
 
 class _Field(Population):

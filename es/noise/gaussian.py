@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -70,9 +71,13 @@ class GaussianPopulation(FlatPopulation):
         """All the z, one a member or pair, in blocks of rows. They must not be written to."""
         return map(self._normals, self.blocks())
 
-    def moments(self, first: torch.Tensor, second: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    def moments(self, first: Any, second: Any = None) -> tuple[torch.Tensor, torch.Tensor]:
         """`sum of first[i] z_i` and `sum of second[i] z_i^2`, with one weight a member or pair."""
-        linear, square, start = torch.zeros_like(self._like), torch.zeros_like(self._like), 0
+        first = torch.as_tensor(first).to(self._like)
+        second = None if second is None else torch.as_tensor(second).to(self._like)
+        linear = torch.zeros_like(self._like)
+        square = torch.zeros_like(self._like)
+        start = 0
         for z in self.normals():
             rows = slice(start, start := start + len(z))
             linear.addmv_(z.T, first[rows])

@@ -7,8 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from es.errors import InputError, first_line
 from es.noise import rounding, signs
 from es.space.parameters import Space, working_dtype
 
@@ -154,3 +156,22 @@ class FlatPopulation(Population):
 def spans(whole: range, size: int) -> list[range]:
     """Cut a range into pieces of `size`; the last may be shorter."""
     return [whole[start : start + size] for start in range(0, len(whole), size)]
+
+
+def as_losses(losses: Any, count: int) -> np.ndarray:
+    try:
+        if isinstance(losses, torch.Tensor):
+            values = losses.detach().to("cpu", torch.float64).numpy()
+        elif isinstance(losses, np.ndarray):
+            values = losses.astype(np.float64, casting="same_kind")
+        else:
+            values = np.array([_as_number(loss) for loss in losses], np.float64)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"losses must be one number a member: {first_line(error)}") from None
+    if values.shape != (count,):
+        raise InputError(f"expected {count} losses, one a member, but got shape {list(values.shape)}")
+    return values
+
+
+def _as_number(loss: Any) -> float:
+    return loss.item() if not isinstance(loss, float) and hasattr(loss, "item") else float(loss)

@@ -19,10 +19,9 @@ from es.cluster.mpi.environment import launcher_rank, launcher_size, leave_word
 from es.cluster.mpi.failure import fail
 from es.cluster.mpi.launch import launch
 from es.errors import InputError, SeedwiseError, check_choice, first_line, is_out_of_memory
-from es.run import config as configs
-from es.run import provenance
-from es.run.config import Config, Setting
-from es.store import curves, ownership
+from es.settings import config as configs
+from es.settings.config import Config, Setting
+from es.store import curves, ownership, provenance
 from es.store.places import CONFIG
 from es.tasks.names import USER_MODULE, kind_of
 

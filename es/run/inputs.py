@@ -10,8 +10,8 @@ from typing import Any
 from es.batches import fingerprint
 from es.files import checksum
 from es.run import hardware
-from es.run.config import Config
-from es.run.provenance import Provenance, edited_files
+from es.settings.config import Config
+from es.store.provenance import Provenance, edited_files
 from es.tasks import names, user
 from es.tasks.held import held_checksums
 from es.tasks.task import LoadedTask, Pretrained

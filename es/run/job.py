@@ -15,17 +15,17 @@ import torch
 from torch import nn
 
 from es.batches import fingerprint
-from es.cluster.group import join
+from es.cluster.join import join
 from es.cluster.resources import is_crowded, pick_device, share_of_threads
 from es.errors import InputError
-from es.run import inputs, provenance, stored
+from es.run import inputs
 from es.run.command_line import INTERRUPTED, Request
-from es.run.config import Config
 from es.run.keeper import Keeper
 from es.run.learner import Learner
 from es.run.loop import Run, Totals
 from es.run.progress import Progress, in_words
-from es.store import checkpoint, journal, ownership, tensor_files
+from es.settings.config import Config
+from es.store import checkpoint, journal, ownership, provenance, stored, tensor_files
 from es.store.folder import logged_steps, rows_after
 from es.store.places import CHECKPOINTS, JOURNAL, METRICS, MODEL, PROVENANCE
 from es.tasks.datasets import NPZ_RULES

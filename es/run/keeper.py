@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from es.cluster.group import Group
 from es.errors import InputError, TrainingError, first_line
+from es.protocols import Transport
 from es.store.curves import Curves
 from es.store.folder import RunFolder
 from es.store.places import CURVES
@@ -21,7 +21,7 @@ _TAKEOVER_SECONDS = 10.0  # for the lost keeper's lock to go
 
 
 class Keeper:
-    def __init__(self, path: Path, group: Group, tensorboard: bool) -> None:
+    def __init__(self, path: Path, group: Transport, tensorboard: bool) -> None:
         self.path, self._group, self._tensorboard = path, group, tensorboard
         self._curves: Curves | None = None
         self._folder: RunFolder | None = None

@@ -14,18 +14,18 @@ from typing import Any
 
 from torch import nn
 
-from es.cluster.group import Group, Status
 from es.errors import NonFiniteError
+from es.protocols import Status, Transport
 from es.run import hardware
-from es.run.config import Config
 from es.run.keeper import Keeper
 from es.run.learner import Learner
 from es.run.progress import Progress, in_words
-from es.run.provenance import Provenance
-from es.run.schedules import SCHEDULES
+from es.settings.config import Config
+from es.settings.schedules import SCHEDULES
 from es.store import journal
 from es.store.folder import RunFolder
 from es.store.places import CHECKPOINTS, MODEL, START
+from es.store.provenance import Provenance
 from es.tasks.task import LoadedTask
 
 _TOTALS = struct.Struct("<qq")
@@ -53,7 +53,7 @@ class Run:
     """All workers run the loop."""
 
     def __init__(
-        self, config: Config, task: LoadedTask, learner: Learner, group: Group, keeper: Keeper, totals: Totals
+        self, config: Config, task: LoadedTask, learner: Learner, group: Transport, keeper: Keeper, totals: Totals
     ) -> None:
         self._config, self._task, self._learner = config, task, learner
         self._group, self._keeper, self._totals = group, keeper, totals

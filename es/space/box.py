@@ -7,9 +7,7 @@ box and from sigma, so they do not depend on the problem's units.
 
 from __future__ import annotations
 
-import copy
 import math
-from typing import Any
 
 import torch
 
@@ -23,17 +21,14 @@ class Box:
     A coordinate whose ends are equal is not searched.
     """
 
-    def __init__(self, space: Space, lower: Any, upper: Any, sigma: torch.Tensor, dtype: torch.dtype) -> None:
-        low = space.each("lower", -math.inf if lower is None else lower)
-        high = space.each("upper", math.inf if upper is None else upper)
+    def __init__(
+        self, space: Space, low: torch.Tensor, high: torch.Tensor, sigma: torch.Tensor, dtype: torch.dtype
+    ) -> None:
         if len(wrong := ((low > high) | (low == math.inf) | (high == -math.inf)).nonzero()):
             at = int(wrong[0])
             raise InputError(f"coordinate {at} has no room: lower is {low[at]:g} and upper is {high[at]:g}")
-        self.bounded = bool(low.isfinite().any() or high.isfinite().any())
         self.free: torch.Tensor | slice = slice(None)
         self.dimension = space.size
-        if not self.bounded:
-            return
         start, rounded = space.flat().cpu(), space.tensors[0].dtype
         if len(wrong := ((start < low.to(rounded)) | (start > high.to(rounded))).nonzero()):
             at = int(wrong[0])
@@ -49,21 +44,20 @@ class Box:
         margin = torch.minimum((high - low) / 20, sigma).clamp_min(torch.finfo(dtype).tiny)
         self._low, self._high, self._margin = (part.to(space.device, dtype) for part in (low, high, margin))
         # Wider than this, samples would wrap around the box and their order would say nothing.
-        self.widest = torch.where(self._high > self._low, (self._high - self._low) / 3, math.inf)
+        self.widest: torch.Tensor | None = torch.where(self._high > self._low, (self._high - self._low) / 3, math.inf)
+
+    @staticmethod
+    def suits(low: torch.Tensor, high: torch.Tensor) -> bool:
+        return True
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The margins depend on the first sigma, which a resumed search need not be given again."""
-        return {"margin": self._margin.clone()} if self.bounded else {}
+        return {"margin": self._margin}
 
-    def restored(self, state: dict[str, torch.Tensor]) -> Box:
-        box = copy.copy(self)
-        if self.bounded:
-            box._margin = state["margin"].to(self._margin, copy=True)
-        return box
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        self._margin = state["margin"].to(self._margin, copy=True)
 
     def to_points(self, coordinates: torch.Tensor) -> torch.Tensor:
-        if not self.bounded:
-            return coordinates
         low, high, margin = self._low, self._high, self._margin
         floor, ceiling = low - margin, high + margin
         x, period = coordinates, 2 * (ceiling - floor)
@@ -77,8 +71,6 @@ class Box:
         return self._fixed.expand(*x.shape[:-1], -1).index_copy(-1, self.free, x)
 
     def to_coordinates(self, points: torch.Tensor) -> torch.Tensor:
-        if not self.bounded:
-            return points
         low, high, margin = self._low, self._high, self._margin
         x = points[..., self.free].clamp(low, high)
         near_low, near_high = (
@@ -89,8 +81,6 @@ class Box:
 
     def off_the_folds(self, coordinates: torch.Tensor) -> torch.Tensor:
         """On a bound, the two members of a mirrored pair fold onto one point, and so show no slope."""
-        if not self.bounded:
-            return coordinates
         return coordinates.clamp(self._low - self._margin / 2, self._high + self._margin / 2)
 
 

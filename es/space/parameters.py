@@ -92,6 +92,11 @@ class Space:
         active = torch.is_autocast_enabled(kind)
         return torch.autocast(kind, enabled=False) if active else nullcontext()
 
+    def wait_for_device(self) -> None:
+        """A GPU runs behind the host, so a time that is taken without this leaves work out."""
+        if self.tensors[0].is_cuda:
+            torch.cuda.synchronize(self.device)
+
     def export(self, vector: torch.Tensor) -> Vector:
         """A vector in the kind of array that the user gave."""
         return vector.numpy() if self.gives_numpy else vector

@@ -18,8 +18,7 @@ import torch
 
 from es.errors import InputError
 from es.files import checksum, replacing
-from es.run import stored
-from es.store import tensor_files
+from es.store import stored, tensor_files
 
 FORMAT = 1
 _KEPT = 2

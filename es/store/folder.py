@@ -20,12 +20,11 @@ from torch import nn
 
 from es.errors import InputError, check_same
 from es.files import partial_of, replacing, write_atomically
-from es.run import stored
-from es.run.config import FORMAT
-from es.run.provenance import Provenance
+from es.settings.config import FORMAT
 from es.space.parameters import layout
-from es.store import checkpoint, journal, ownership, tensor_files
+from es.store import checkpoint, journal, ownership, stored, tensor_files
 from es.store.places import CHECKPOINTS, CONFIG, CURVES, JOURNAL, METRICS, MODEL, PROVENANCE, START, SUMMARY
+from es.store.provenance import Provenance
 
 _ROW = re.compile(rb'\{"step": (\d+),.*\}\s*\n')
 _STAGE = ".companions.partial"

@@ -11,9 +11,8 @@ import tomli_w
 
 from es.errors import InputError
 from es.files import first_bytes
-from es.run import provenance, stored
-from es.run.config import Config, read_table
-from es.store import places
+from es.settings.config import Config, read_table
+from es.store import places, provenance, stored
 from es.store.places import CHECKPOINTS, CONFIG, CURVES, JOURNAL, METRICS, MODEL, PROVENANCE, START, SUMMARY
 
 FILES = (SUMMARY, MODEL, METRICS, JOURNAL, START, PROVENANCE, CONFIG)

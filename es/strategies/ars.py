@@ -27,7 +27,7 @@ class ARS(GaussianStrategy):
     """
 
     _MIRRORED = True
-    _SAVED = ("lr",)
+    _STATE = ("lr",)
 
     def __init__(
         self, subject: Any, /, *, top: int | None = None, sigma: Any = 0.03, lr: float = 0.02, **options: Any

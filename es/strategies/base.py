@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from es.batches import copy_of
-from es.errors import InputError, NonFiniteError, check_integer, check_same, first_line
+from es.batches import copy_of, to_device
+from es.errors import InputError, NonFiniteError, check_integer, check_same
 from es.noise.philox import MAX_SEED
-from es.noise.population import Population
+from es.noise.population import Population, as_losses
 from es.space.parameters import Space, Vector
 
 MAX_POPULATION = 2**20
@@ -30,7 +30,14 @@ class Strategy(ABC, Generic[P]):
     """A search distribution over a module's trainable parameters, or over a vector.
 
     Lower losses are better unless `maximize` is set. A loss that is NaN or infinite, of either sign, ranks worst.
+
+    `_STATE` names all that a class learns besides the mean: attributes, without their underscore. They are saved and
+    restored under those names, which are therefore part of the stored format. Each is made of tensors and plain values,
+    or has `state_dict` and `load_state_dict`. A subclass lists only its own.
     """
+
+    engine = "population"  # a key of `es.engines.ENGINES`
+    _STATE: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, subject: Any, *, seed: int, maximize: bool) -> None:
         if not isinstance(maximize, bool | np.bool_):
@@ -57,13 +64,20 @@ class Strategy(ABC, Generic[P]):
     def _update(self, population: P, costs: np.ndarray) -> None:
         """Move the distribution. `costs` are float64, lower is better, failures are +inf, and one is finite."""
 
-    @abstractmethod
-    def _state(self) -> dict[str, Any]:
-        """What the algorithm has learnt, besides the mean."""
+    def _state_names(self) -> list[str]:
+        return [name for kind in reversed(type(self).__mro__) for name in vars(kind).get("_STATE", ())]
 
-    @abstractmethod
+    def _state(self) -> dict[str, Any]:
+        parts = {name: getattr(self, f"_{name}") for name in self._state_names()}
+        return {name: part.state_dict() if hasattr(part, "state_dict") else part for name, part in parts.items()}
+
     def _restore(self, state: dict[str, Any]) -> None:
-        """The inverse of `_state`."""
+        for name in self._state_names():
+            part = getattr(self, f"_{name}")
+            if hasattr(part, "load_state_dict"):
+                part.load_state_dict(state[name])
+            else:
+                setattr(self, f"_{name}", to_device(copy_of(state[name]), self.space.device))
 
     def settings(self) -> dict[str, Any]:
         """What is fixed at construction and must match for saved state to fit."""
@@ -181,22 +195,3 @@ def check_pairs(population: int) -> int:
     if population % 2:
         raise InputError(f"population must be even, as members come in pairs: use {population - 1} or {population + 1}")
     return population
-
-
-def as_losses(losses: Any, count: int) -> np.ndarray:
-    try:
-        if isinstance(losses, torch.Tensor):
-            values = losses.detach().to("cpu", torch.float64).numpy()
-        elif isinstance(losses, np.ndarray):
-            values = losses.astype(np.float64, casting="same_kind")
-        else:
-            values = np.array([_as_number(loss) for loss in losses], np.float64)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"losses must be one number a member: {first_line(error)}") from None
-    if values.shape != (count,):
-        raise InputError(f"expected {count} losses, one a member, but got shape {list(values.shape)}")
-    return values
-
-
-def _as_number(loss: Any) -> float:
-    return loss.item() if not isinstance(loss, float) and hasattr(loss, "item") else float(loss)

@@ -27,7 +27,7 @@ class CMAES(GaussianStrategy):
     """
 
     _ALWAYS_DOUBLE = True
-    _SAVED = ("covariance", "root", "condition", "sigma_path", "covariance_path", "updates")
+    _STATE = ("covariance", "root", "condition", "sigma_path", "covariance_path", "updates")
 
     def _begin(self) -> None:
         n = self._n

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from es.batches import copy_of, to_device
 from es.errors import InputError, check_integer, check_number
 from es.noise.bits import BitPopulation
 from es.noise.population import Race
@@ -36,6 +35,8 @@ class CompactGA(Strategy[BitPopulation]):
             this confidence. The loss must then give one value an example. None scores all on the whole batch.
     """
 
+    _STATE = ("lr", "settled", "learnt")
+
     def __init__(
         self,
         subject: Any,
@@ -56,6 +57,8 @@ class CompactGA(Strategy[BitPopulation]):
         self._confidence = None if confidence is None else check_number("confidence", confidence)
         if self._confidence is not None and not 0.5 < self._confidence < 1:
             raise InputError(f"confidence must lie between 0.5 and 1, not {confidence!r}")
+        if self._confidence is not None:
+            self.engine = "race"
         self.lr = lr
         # A probability stays this far from 0 and 1, so that a member differs from the likeliest in about one bit.
         self._margin = 1 / max(self.space.size * self._bits, 4)
@@ -130,10 +133,3 @@ class CompactGA(Strategy[BitPopulation]):
 
     def controls(self) -> dict[str, float]:
         return {"lr": self._lr}
-
-    def _state(self) -> dict[str, Any]:
-        return {"lr": self._lr, "settled": self._settled, "learnt": copy_of(self._learnt)}
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        self._lr, self._settled = state["lr"], state["settled"]
-        self._learnt = to_device(copy_of(state["learnt"]), self.space.device)

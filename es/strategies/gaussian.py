@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from es.batches import fingerprint, to_device
+from es.batches import fingerprint
 from es.errors import InputError, check_integer, check_number
 from es.noise.gaussian import GaussianPopulation, Transform
-from es.space.box import Box
+from es.space.domains import make_domain
 from es.space.parameters import working_dtype
 from es.strategies.base import MAX_POPULATION, Strategy, check_pairs
 from es.strategies.parts.arrays import lean, tensor
@@ -35,12 +35,13 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         tolfun: stop when recent losses differ by less than this.
         tolx: stop when every standard deviation has shrunk by this factor.
 
+    A subclass implements `_adapt`, and names what it learns in `_STATE`: docs/extending.md has an example.
     State tensors are replaced, never written to, because populations keep references to them.
     """
 
     _MIRRORED: ClassVar[bool] = False
     _ALWAYS_DOUBLE: ClassVar[bool] = False
-    _SAVED: ClassVar[tuple[str, ...]] = ()  # the subclass's own state, as attribute names with no underscore
+    _STATE: ClassVar[tuple[str, ...]] = ("centre", "seen", "sigma", "scale", "start_deviations", "history", "box")
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
             raise InputError("sigma must be finite and above 0 in every coordinate; equal bounds hold one fixed")
         self._seen = space.flat()  # the weights as we last left them
         dtype = torch.float64 if self._ALWAYS_DOUBLE else working_dtype(self._seen.dtype)
-        self._box = Box(space, lower, upper, sigmas, dtype)
+        self._box = make_domain(space, lower, upper, sigmas, dtype)
         self._bounds = fingerprint([space.each("a bound", b) for b in (lower, upper) if b is not None])
         self._n = self._box.dimension
         default = self._default_population()
@@ -72,10 +73,10 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
             check_pairs(self._size)
         self._centre = self._centre_for(self._seen.to(dtype))
         sigmas = sigmas.to(space.device, dtype)[self._box.free]
-        self._start_deviations = sigmas.minimum(self._box.widest) if self._box.bounded else sigmas
+        self._start_deviations = sigmas if self._box.widest is None else sigmas.minimum(self._box.widest)
         self._set_deviations(self._start_deviations)
         self._tolx = check_number("tolx", tolx, zero=True)
-        self.history = History(self._n, self._size, check_number("tolfun", tolfun, zero=True))
+        self._history = History(self._n, self._size, check_number("tolfun", tolfun, zero=True))
         self._begin()
 
     def _default_population(self) -> int:
@@ -95,6 +96,10 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
     @abstractmethod
     def _adapt(self, population: GaussianPopulation, costs: np.ndarray) -> None:
         """Replace the centre and the rest of the state. The costs are not all equal."""
+
+    @property
+    def history(self) -> History:
+        return self._history
 
     @property
     def sigma(self) -> float:
@@ -124,7 +129,9 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
             changed = (live != self._seen)[self._box.free]
             self._centre = torch.where(changed, self._centre_for(live.to(self._centre.dtype)), self._centre)
             self._seen = live
-        box, centre, scale, sigma, shape = self._box, self._centre, self._scale, self._sigma, self._shape()
+        box = copy.copy(self._box)  # A population must outlast a state that is loaded.
+        centre, scale, sigma = self._centre, self._scale, self._sigma
+        shape = self._shape()
 
         def transform(z: torch.Tensor) -> torch.Tensor:
             return box.to_points(torch.addcmul(centre, scale, shape(z), value=sigma))
@@ -132,13 +139,13 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         return GaussianPopulation(self.space, self._size, self.seed, self.generation, centre, transform, self._MIRRORED)
 
     def _update(self, population: GaussianPopulation, costs: np.ndarray) -> None:
-        if self.history.add(costs) == 0:
+        if self._history.add(costs) == 0:
             return
         before = self._centre
         self._adapt(population, costs)
         least, most = _limits(before.dtype)
         self._sigma = min(max(self._sigma, least), most)
-        if self._box.bounded:
+        if self._box.widest is not None:
             self._scale = self._scale.minimum(tensor(lean(self._box.widest) / (self._sigma * self._shape_deviations())))
             if torch.equal(before, self._centre):  # the round trip through the box would move the last bits
                 return
@@ -147,7 +154,7 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
             self._seen = self.space.flat()
 
     def stop(self) -> dict[str, float]:
-        reasons = self.history.reasons()
+        reasons = self._history.reasons()
         centre, deviations = lean(self._centre), self._sigma * self._shape_deviations() * lean(self._scale)
         growth = float((deviations / lean(self._start_deviations)).max())
         if growth < self._tolx:
@@ -160,19 +167,6 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"population": self._size, "checksum of the bounds": self._bounds}
-
-    def _saved_names(self) -> tuple[str, ...]:
-        return ("centre", "seen", "sigma", "scale", "start_deviations", *self._SAVED)
-
-    def _state(self) -> dict[str, Any]:
-        state = {name: copy.deepcopy(getattr(self, f"_{name}")) for name in self._saved_names()}
-        return state | {"history": self.history.state_dict(), "box": self._box.state_dict()}
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        for name in self._saved_names():
-            setattr(self, f"_{name}", to_device(copy.deepcopy(state[name]), self.space.device))
-        self.history.load_state_dict(state["history"])
-        self._box = self._box.restored(state["box"])
 
 
 @cache

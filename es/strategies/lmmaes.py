@@ -21,7 +21,7 @@ class LMMAES(GaussianStrategy):
     The arguments are those of `GaussianStrategy`.
     """
 
-    _SAVED = ("sigma_path", "directions", "updates")
+    _STATE = ("sigma_path", "directions", "updates")
 
     def _begin(self) -> None:
         memory, n = 4 + int(3 * math.log(self._n)), max(self._n, 4 * self._size)

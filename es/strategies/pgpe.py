@@ -30,7 +30,7 @@ class PGPE(GaussianStrategy):
     """
 
     _MIRRORED = True
-    _SAVED = ("velocity", "lr")
+    _STATE = ("velocity", "lr")
 
     def __init__(self, subject: Any, /, *, lr: float | None = None, sigma_lr: float = 0.1, **options: Any) -> None:
         super().__init__(subject, **options)

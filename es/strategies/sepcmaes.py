@@ -17,7 +17,7 @@ class SepCMAES(GaussianStrategy):
     The arguments are those of `GaussianStrategy`.
     """
 
-    _SAVED = ("sigma_path", "covariance_path", "updates")
+    _STATE = ("sigma_path", "covariance_path", "updates")
 
     def _begin(self) -> None:
         self._rates = Recombination(self._n, self._size, speed_up=(self._n + 2) / 3)

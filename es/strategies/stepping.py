@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from es.errors import check_number
 from es.strategies.base import P, Strategy
@@ -10,6 +10,8 @@ from es.strategies.parts.optimizers import OptimizerFactory, make_optimizer
 
 
 class SteppingStrategy(Strategy[P]):
+    _STATE: ClassVar[tuple[str, ...]] = ("sigma", "optimizer")
+
     def _begin_stepping(
         self, sigma: float, optimizer: str | OptimizerFactory, lr: float | None, default_lr: float, weight_decay: float
     ) -> None:
@@ -38,10 +40,3 @@ class SteppingStrategy(Strategy[P]):
 
     def controls(self) -> dict[str, float]:
         return {"lr": self.lr, "sigma": self.sigma}
-
-    def _state(self) -> dict[str, Any]:
-        return {"sigma": self._sigma, "optimizer": self._optimizer.state_dict()}
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        self._sigma = state["sigma"]
-        self._optimizer.load_state_dict(state["optimizer"])

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from es.batches import to_device
 from es.errors import InputError
 from es.noise.generators import seeded
 from es.noise.philox import Key, Stream
+from es.objectives.evaluating import evaluating
 from es.tasks import reliability
 from es.tasks.names import MAIN_METRICS
 
@@ -52,19 +53,6 @@ class Task:
 class Classification(Task):
     examples: Callable[[str, int], tuple[torch.Tensor, torch.Tensor]]  # up to so many of a split, evenly spaced
     deviation: torch.Tensor  # of the inputs
-
-
-@contextmanager
-def evaluating(model: nn.Module, key: Key, device: torch.device | None = None) -> Iterator[None]:
-    """Eval mode, no autograd and seeded generators, all for this stretch only."""
-    modes = [(part, part.training) for part in model.modules()]
-    try:
-        with torch.no_grad(), seeded(key, device):
-            model.eval()
-            yield
-    finally:
-        for part, training in modes:
-            part.training = training
 
 
 class Pretrained(NamedTuple):

@@ -14,7 +14,7 @@ from torch import nn
 import es
 from es.activity import whitening
 from es.cli.settings import TUNED
-from es.run.schedules import SCHEDULES
+from es.settings.schedules import SCHEDULES
 from es.tasks.load import load_task
 from es.tasks.task import LoadedTask
 from experiments import harness

@@ -13,7 +13,7 @@ import torch
 
 from backprop_baseline import Trainer
 from backprop_baseline.options import PIPELINE_SCHEDULES
-from es.cluster.group import join
+from es.cluster.join import join
 from es.tasks.load import load_task
 from es.tasks.models import for_text
 from es.tasks.text import next_byte_loss

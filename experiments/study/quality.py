@@ -17,9 +17,9 @@ from typing import Any
 
 import torch
 
-from es.cluster.group import join
+from es.cluster.join import join
 from es.errors import NonFiniteError
-from es.run.schedules import SCHEDULES
+from es.settings.schedules import SCHEDULES
 from experiments import harness
 from experiments.study.contenders import ALL_MODELS, LARGE, Entrant, levels
 

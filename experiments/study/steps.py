@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from es.cluster.group import join
+from es.cluster.join import join
 from es.run import hardware
 from experiments import harness
 from experiments.study import links

@@ -15,9 +15,9 @@ import torch
 from es.cli.journalling import JournallingTrainer
 from es.cli.settings import with_defaults
 from es.cli.train import make_strategy
-from es.cluster.exchange import Checks
-from es.cluster.group import join
+from es.cluster.join import join
 from es.cluster.mpi.environment import is_launched
+from es.protocols import Checks
 from es.store.folder import RunFolder
 from es.tasks.load import load_task
 from experiments import harness

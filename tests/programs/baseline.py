@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from backprop_baseline import Trainer, traffic
 from es import InputError
-from es.cluster.group import join
+from es.cluster.join import join
 from es.tasks.models import for_arrays, for_text
 from es.tasks.text import next_byte_loss
 

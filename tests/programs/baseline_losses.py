@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from backprop_baseline import Trainer
 from backprop_baseline.messages import gather_json
 from es import InputError, TrainingError
-from es.cluster.group import join
+from es.cluster.join import join
 from es.tasks.models import for_arrays, for_text
 
 SCHEMES = {

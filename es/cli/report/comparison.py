@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from es.cli.report.reading import Point, Record
 from es.methods import MODULE_METHODS
-from es.run.config import BUDGET, INCIDENTAL, Config, work_of
+from es.settings.config import BUDGET, INCIDENTAL, Config, work_of
 from es.tasks.names import MAIN_METRICS
 
 _SCHEMES = {"ddp": "DDP", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}

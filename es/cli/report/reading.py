@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from es.errors import InputError, first_line
 from es.files import read_text
-from es.run import provenance
-from es.run.config import FORMAT, Config, read_table
+from es.settings.config import FORMAT, Config, read_table
+from es.store import provenance
 from es.store.places import CONFIG, METRICS, SUMMARY, TRIALS
 
 _MAX_SUMMARY_BYTES = 2**26

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from es.cli.sweep.plan import Run
 from es.errors import InputError
-from es.run import provenance
-from es.run.config import Config, read_table
+from es.settings.config import Config, read_table
+from es.store import provenance
 from es.store.places import CONFIG
 from es.tasks.names import kind_of
 

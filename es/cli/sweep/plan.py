@@ -17,8 +17,8 @@ from backprop_baseline import cli as baseline
 from backprop_baseline.options import NAMES, SCHEME_OPTIONS, Options
 from es.cli import settings
 from es.errors import InputError, check_choice
-from es.run import config as configs
-from es.run.config import INCIDENTAL, Config, Setting
+from es.settings import config as configs
+from es.settings.config import INCIDENTAL, Config, Setting
 
 PRESETS = ("quick", "full")
 MAX_RUNS = 20_000  # trials included

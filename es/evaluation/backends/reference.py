@@ -2,34 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from es.evaluation.arithmetic import float32_losses
+from es.evaluation.calls import Caller, Calls
 from es.members import running
 from es.noise.population import Population
+from es.protocols import Backend, Reduce
 
 
-def reference_losses(population: Population, span: range, loss: Callable[[Any], torch.Tensor]) -> torch.Tensor:
-    """`loss` of each member of `span`, stacked. It gets a vector, or the module with the member's weights.
+class ReferenceBackend(Backend):
+    @classmethod
+    def suits(cls, caller: Caller) -> bool:
+        return True
 
-    The mean comes back from a copy, also after an error. Subtracting the noise again would not restore it.
-    """
-    space = population.space
-    if space.module is None:
-        return torch.stack([loss(population[member]).cpu() for member in span])
-    mean = space.snapshot()
-    losses = []
-    for member in span:
-        try:
-            for parameter, tensor in enumerate(space.tensors):
-                if parameter not in space.ties:
-                    tensor.detach().copy_(population.members(parameter, range(member, member + 1))[0])
-            torch.clear_autocast_cache()  # it would serve the last member's weights
-            with running(range(member, member + 1)):
-                losses.append(loss(space.module).to(space.device))
-        finally:
-            space.assign(mean)
-    torch.clear_autocast_cache()
-    return torch.stack(losses)
+    def plan(self, population: Population, batch: Any, wanted: int | None) -> int:
+        return 1
+
+    def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> torch.Tensor:
+        """The mean comes back from a copy, also after an error, since the loss may write to the weights."""
+
+        def loss(subject: Any = None) -> torch.Tensor:
+            call = calls.fresh(batch, subject)
+            with calls.tally.counting(), float32_losses():
+                return reduce(call())
+
+        space = population.space
+        if space.module is None:
+            return torch.stack([loss(population[member]).cpu() for member in span])
+        mean = space.snapshot()
+        losses = []
+        for member in span:
+            alone = range(member, member + 1)
+            try:
+                for parameter, tensor in enumerate(space.tensors):
+                    if parameter not in space.ties:
+                        tensor.detach().copy_(population.members(parameter, alone)[0])
+                torch.clear_autocast_cache()  # it would serve the last member's weights
+                with running(alone):
+                    losses.append(loss().to(space.device, copy=True))
+            finally:
+                space.assign(mean)
+        torch.clear_autocast_cache()
+        return torch.stack(losses)

@@ -18,11 +18,12 @@ from es.errors import InputError, check_choice, check_integer, check_number
 from es.members import from_members, member_numbers
 from es.noise.generators import seeded
 from es.noise.philox import MAX_SEED, Key, Stream
+from es.objectives.evaluating import evaluating
 from es.objectives.gym.actors import make_actor
 from es.objectives.gym.environments import Environments
 from es.objectives.gym.policy import Policy
-from es.tasks.models import build_sized
-from es.tasks.task import evaluating
+from es.objectives.sizes import build_sized
+from es.protocols import Objective
 
 _DEFAULT_STEP_LIMIT = 1000
 _MAX_EPISODES = 4096
@@ -31,7 +32,7 @@ _SEEDS = 2**30  # Training takes seeds below this and evaluation the next as man
 _log = logging.getLogger("seedwise")
 
 
-class Episodes:
+class Episodes(Objective):
     """`es.Trainer(strategy, es.Episodes("CartPole-v1"))` trains a policy. The strategy needs `maximize=True`.
 
     A worker steps a chunk of members together, with one policy call a time step.
@@ -46,6 +47,9 @@ class Episodes:
             "pairs": each pair has its own, so that an update does not fit one start.
     """
 
+    is_reward = True
+    has_example_losses = False
+
     def __init__(
         self,
         env: str | Callable[..., Any],
@@ -56,6 +60,7 @@ class Episodes:
         episode_seeds: str = "shared",
     ) -> None:
         self.episodes = check_integer("episodes", episodes, 1, _MAX_EPISODES)
+        self.evaluations_per_member = self.episodes
         self._max_steps = None if max_steps is None else check_integer("max_steps", max_steps, 1)
         self._bonus = check_number("survival_bonus", survival_bonus, zero=True)
         self._by_pair = check_choice("episode_seeds", episode_seeds, ("shared", "pairs")) == "pairs"
@@ -79,6 +84,9 @@ class Episodes:
             if name == "linear":
                 return build_sized(model, partial(build, width=0, depth=0))
             return build_sized(model, build, width=16, depth=1)
+
+    def count_examples(self, batch: Any) -> int:
+        return self.episodes
 
     def __call__(self, policy: nn.Module, batch: Any = None) -> torch.Tensor:
         """The training return of each episode. The seeds come from NumPy's global generator, which `Trainer` seeds."""

@@ -21,6 +21,7 @@ from es.objectives.language.decoding import NO_TOKEN, decode
 from es.objectives.language.prompting import Prompter
 from es.objectives.language.reading import PLAIN, Reader, Shortcuts, left_padded
 from es.objectives.language.trial import safe_shortcuts
+from es.protocols import Objective
 
 Row = Mapping[str, Any]
 Reward = Callable[[str, Row], Any]
@@ -32,7 +33,7 @@ def exact_match(text: str, row: Row) -> bool:
     return text.strip() == str(row["answer"]).strip()
 
 
-class Completions:
+class Completions(Objective):
     """`es.Trainer(strategy, es.Completions(tokenizer))` fine-tunes a `transformers` causal model.
 
     The strategy needs `maximize=True`. A batch is a list of rows: dicts with a "prompt", and usually an "answer".
@@ -45,6 +46,8 @@ class Completions:
         temperature: 0 is greedy. Otherwise tokens are sampled, from the seed.
         chat: whether to wrap prompts in the tokenizer's chat template. By default, if it has one.
     """
+
+    is_reward = True
 
     def __init__(
         self,
@@ -61,6 +64,7 @@ class Completions:
         if not hasattr(tokenizer, "eos_token_id"):
             raise InputError(f"expected a transformers tokenizer, not {type(tokenizer).__name__}")
         self.objective = check_choice("objective", objective, OBJECTIVES)
+        self.has_example_losses = objective == "likelihood"
         self._tokenizer = tokenizer
         self._reward = reward
         self._limit = check_integer("max_new_tokens", max_new_tokens, 1)
@@ -69,6 +73,9 @@ class Completions:
             raise InputError("this model's tokenizer has no chat template: turn chat off")
         self._prompter = Prompter(tokenizer, bool(tokenizer.chat_template) if chat is None else chat)
         self._tried: dict[str, Shortcuts] = {}  # by kind of model
+
+    def count_examples(self, batch: Any) -> int | None:
+        return len(batch) if isinstance(batch, list | tuple) else None
 
     def __call__(self, model: Any, rows: Sequence[Row]) -> Tensor:
         """One value a row."""

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from es.errors import InputError, first_line, is_out_of_memory
 from es.noise.philox import Key, Stream
+from es.objectives.evaluating import evaluating
 from es.objectives.language import limits
 from es.objectives.language.reading import PLAIN, Reader, Shortcuts, unwrapped
-from es.tasks.task import evaluating
 
 _QUICKEST_FIRST = (
     Shortcuts(padding=True, cache=True),

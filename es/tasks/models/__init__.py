@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
-import torch
 from torch import nn
 
-from es.errors import InputError, check_choice, check_integer
+from es.errors import InputError, check_choice
+from es.objectives.sizes import build_sized
 from es.tasks.models.feedforward import cnn, mlp
 from es.tasks.models.transformer import ByteTransformer, PatchTransformer
 
-MAX_PARAMETERS = 2**31
-_MAX_SIZES = {"depth": 256, "width": 2**16, "heads": 2**10, "patch": 2**10, "context": 2**16, "experts": 256}
 _TRANSFORMERS = {"transformer": {"width": 64, "depth": 4, "heads": 4}}
 _TRANSFORMERS["moe"] = _TRANSFORMERS["transformer"] | {"experts": 4}
 
@@ -42,20 +39,3 @@ def for_text(spec: str) -> tuple[nn.Module, int]:
     model = build_sized(spec, ByteTransformer, **_TRANSFORMERS[name], context=64)
     assert isinstance(model, ByteTransformer)
     return model, model.positions.num_embeddings
-
-
-def build_sized(spec: str, builder: Callable[..., nn.Module], **sizes: int) -> nn.Module:
-    """Call `builder` with the default `sizes`, as changed by those after the colon in `spec`."""
-    name, _, options = spec.partition(":")
-    for option in filter(None, options.split(",")):
-        key, _, value = (part.strip() for part in option.partition("="))
-        if not sizes or key.isdigit():
-            example = ",".join(f"{key}={value}" for key, value in sizes.items())
-            raise InputError(f"cannot read model {spec!r}: write {name}{':' if example else ''}{example}")
-        check_choice(f"size of {name}", key, sizes)
-        sizes[key] = check_integer(f"{key} of {name}", int(value) if value.isdecimal() else value, 1, _MAX_SIZES[key])
-    with torch.device("meta"):
-        count = sum(parameter.numel() for parameter in builder(**sizes).parameters())
-    if count > MAX_PARAMETERS:
-        raise InputError(f"model {spec} has {count:,} parameters, over the limit of {MAX_PARAMETERS:,}")
-    return builder(**sizes)

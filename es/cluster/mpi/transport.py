@@ -1,83 +1,68 @@
-"""The workers of one run, and the few collectives that they need."""
+"""The workers of an MPI communicator, and the few collectives that they need."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import logging
 import socket
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from operator import methodcaller
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from es.cluster.local import LocalTransport
 from es.cluster.mpi.channel import Channel, WorkerLost
 from es.cluster.mpi.environment import is_launched, launcher_size, leave_word
+from es.cluster.mpi.exchange import Exchange
 from es.cluster.mpi.failure import abort_on_uncaught_errors
 from es.errors import InputError, first_line
+from es.protocols import Audit, Checks, Gathered, Transport, Work
 
-TIMEOUT = 1800.0  # seconds that workers wait for one another
 _PIECE = 2**30  # MPI counts are 32-bit
 T = TypeVar("T")
-_log = logging.getLogger("seedwise")
 
 
-class Status(NamedTuple):
-    """What workers must agree on although each has its own view: the time, and whether to stop."""
+class MpiTransport(Transport):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel = channel
+        self._exchange = Exchange(self)
 
-    seconds: float = 0.0
-    stop: bool = False
-
-
-class Group:
-    """One worker alone. It needs no MPI library.
-
-    In any group, all workers must call the collectives (`gather`, `broadcast`, `from_first`) in the same order.
-    Where MPI can survive the loss of a worker, the rest are numbered anew: `rank` and `size` may change in any of them.
-    """
-
-    def __init__(self) -> None:
-        self.timeout = TIMEOUT
-        self.bytes_sent = 0  # the payload that this worker has handed to MPI
-        self.own_status: Callable[[], Status] = Status  # read at each generation's gather
-        self.status = Status()  # the latest agreed one: the longest time, and any wish to stop
+    @classmethod
+    def open(cls, comm: Any) -> Transport | None:
+        if comm is None and is_launched():
+            comm = _world()
+        if not type(comm).__module__.startswith("mpi4py") or not isinstance(comm, _mpi().Intracomm) or not comm:
+            return None
+        if comm.size == 1:
+            return LocalTransport()
+        if (channel := comm.Get_attr(_channel_key())) is None:  # communicators are few: duplicate each once
+            channel = Channel(_mpi(), comm)
+            comm.Set_attr(_channel_key(), channel)
+            _channels.append(channel)
+            leave_word("joined")
+        return cls(channel)
 
     @property
     def rank(self) -> int:
-        return 0
-
-    @property
-    def size(self) -> int:
-        return len(self.names)
+        return self._channel.rank
 
     @property
     def names(self) -> list[int]:
-        """The rank that each worker had at the start."""
-        return [0]
+        return self._channel.names
+
+    def run(self, work: Work, checks: Checks, audit: Audit) -> Gathered:
+        return self._exchange(work, checks, audit)
 
     def retry(self, attempt: Callable[[], T]) -> T:
-        """Call `attempt` until no worker is lost during it."""
         while True:
             with contextlib.suppress(WorkerLost):
                 return attempt()
 
-    def gather(self, mine: bytes, sizes: Sequence[int] | None = None) -> bytes:
-        """Every worker's bytes, end to end in rank order.
-
-        With their lengths in `sizes` it needs them all, and may raise WorkerLost. Without, it takes the survivors'.
-        """
-        return mine
-
-    def broadcast(self, data: bytes | None) -> bytes:
-        """Rank 0's bytes. The other ranks pass None. It may raise WorkerLost."""
-        assert data is not None
-        return data
-
     def from_first(self, produce: Callable[[], bytes]) -> bytes:
-        """Call `produce` on rank 0 alone. All workers get its result, or all raise its InputError."""
         return self.retry(lambda: self._from_first(produce))
 
     def _from_first(self, produce: Callable[[], bytes]) -> bytes:
@@ -94,31 +79,11 @@ class Group:
             raise InputError(message[1:].decode())
         return message[1:]
 
-    def notify(self, message: str) -> None:
-        """Tell the user something, once for the whole group."""
-        if self.rank == 0:
-            _log.warning("seedwise: %s", message)
-
     def host_peers(self) -> tuple[int, int]:
-        """This worker's rank among those on its host, and their number. A collective."""
         mine = socket.gethostname().encode()[:255].ljust(255)
         names = self.gather(mine)
         peers = [rank for rank in range(self.size) if names[255 * rank : 255 * rank + 255] == mine]
         return peers.index(self.rank), len(peers)
-
-
-class MpiGroup(Group):
-    def __init__(self, channel: Channel) -> None:
-        super().__init__()
-        self._channel = channel
-
-    @property
-    def rank(self) -> int:
-        return self._channel.rank
-
-    @property
-    def names(self) -> list[int]:
-        return self._channel.names
 
     def gather(self, mine: bytes, sizes: Sequence[int] | None = None) -> bytes:
         if sizes is None:
@@ -179,25 +144,12 @@ def _channel_key() -> int:
     return int(_mpi().Comm.Create_keyval())
 
 
-def join(comm: Any = None) -> Group:
-    """The group for `comm=`: an mpi4py communicator, "local", or None for the world if there is a launcher."""
-    if (isinstance(comm, str) and comm == "local") or (comm is None and not is_launched()):
-        return Group()
-    if comm is None:
-        comm = _mpi().COMM_WORLD
-        if launcher_size() not in (None, comm.size):
-            library = _mpi().get_vendor()[0]
-            raise InputError(
-                f"the launcher started {launcher_size()} processes but MPI sees {comm.size}: the launcher does not "
-                f"belong to the library that mpi4py loaded ({library}), so use that library's own mpirun"
-            )
-    elif not type(comm).__module__.startswith("mpi4py") or not isinstance(comm, _mpi().Intracomm) or not comm:
-        raise InputError(f'comm must be an mpi4py intracommunicator, "local" or None, not {comm!r}')
-    if comm.size == 1:
-        return Group()
-    if (channel := comm.Get_attr(_channel_key())) is None:  # communicators are few: duplicate each once
-        channel = Channel(_mpi(), comm)
-        comm.Set_attr(_channel_key(), channel)
-        _channels.append(channel)
-        leave_word("joined")
-    return MpiGroup(channel)
+def _world() -> Any:
+    world = _mpi().COMM_WORLD
+    if launcher_size() not in (None, world.size):
+        library = _mpi().get_vendor()[0]
+        raise InputError(
+            f"the launcher started {launcher_size()} processes but MPI sees {world.size}: the launcher does not "
+            f"belong to the library that mpi4py loaded ({library}), so use that library's own mpirun"
+        )
+    return world

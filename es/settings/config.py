@@ -13,7 +13,7 @@ from typing import Any
 
 from es.errors import InputError, check_choice, check_integer, check_number
 from es.files import read_text
-from es.run.schedules import SCHEDULES
+from es.settings.schedules import SCHEDULES
 from es.tasks import names
 
 FORMAT = 1

@@ -11,8 +11,8 @@ from typing import Any
 
 from es.errors import InputError, first_line
 from es.files import checksum, read_bytes
-from es.run import stored
-from es.run.config import FORMAT, Config, Setting
+from es.settings.config import FORMAT, Config, Setting
+from es.store import stored
 from es.store.places import CHECKPOINTS, CONFIG, PROVENANCE
 from es.tasks import names
 

@@ -1,0 +1,195 @@
+"""A generation of `ActivityES`: the clean pass on every worker, then each worker's share of the probes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from es.activity import routes
+from es.activity.layers import Layer
+from es.activity.probes import Estimate, Part, Probes
+from es.activity.site import Site
+from es.activity.trace import Trace, record, replay
+from es.batches import row_count
+from es.errors import InputError, is_out_of_memory
+from es.evaluation.arithmetic import exact_cudnn
+from es.evaluation.calls import Caller
+from es.evaluation.evaluator import Evaluator
+from es.noise.mirrored import MirroredPopulation
+from es.noise.population import spans
+from es.protocols import Plan
+
+_CHUNK_BYTES = {"cpu": 2**22, "accelerator": 2**29}  # of a chunk's largest activation
+_ELEMENT_COST = 32  # what to write an element and pass it on costs, in multiplications
+_MOST_PROBES = 4  # times those of the dearest layer
+_NAMED = 4  # parameters in a notice
+
+
+class Job(NamedTuple):
+    """One chunk of probes, or of weight-noise members. Jobs follow from the configuration, never the workers."""
+
+    run: Callable[[], Tensor]
+    size: int  # the numbers that it gives
+    cost: float
+
+
+class Prober:
+    """Call `begin`, then `run` on a share of its jobs, then `estimates` on the numbers of all jobs."""
+
+    def __init__(self, caller: Caller) -> None:
+        self.routes: routes.Routes | None = None
+        self.jobs: list[Job] = []
+        self.evaluations = 0
+        self._caller = caller
+        self._space = caller.space
+        self._notify = caller.notify
+        self._loose: tuple[list[int], Evaluator] | None = None  # parameters that get weight noise
+
+    def begin(self, probes: Probes, batch: Any) -> Tensor:
+        """Make the clean pass and the jobs. Returns the clean losses, [examples, tokens]. Every worker must call."""
+        self._space.check_attached()
+        self._probes = probes
+        self._batch = batch
+        with self._caller.isolated(probes) as calls:
+            loss = partial(calls.fresh, batch)
+            self.tally = calls.tally
+            with self.tally.counting():
+                self._trace = trace = record(self._space, loss())
+            self._clean = clean = self._by_example(trace.value, batch)
+            # A layer that starts at zero hides what lies behind it, so the trials are repeated, ever more rarely.
+            due = probes.generation > 0 and math.log(probes.generation, 4) % 1 == 0
+            if self.routes is None or due or not self.routes.fit(trace, len(clean)):
+                self._adopt(routes.find(self._space, trace, clean, probes, loss))
+        assert self.routes is not None
+        self._sites = [Site(trace, index, route, probes, len(clean)) for index, route in self.routes.by_step.items()]
+        self.jobs = [*self._probe_jobs(), *self._weight_jobs()]
+        members = 0 if self._loose is None else len(self._members)
+        self.evaluations = sum(site.rounds * site.groups for site in self._sites) + members
+        return clean
+
+    def run(self, jobs: range) -> np.ndarray:
+        if not jobs:
+            return torch.empty(0, dtype=self._space.loss_dtype).numpy()
+        with self._caller.isolated(self._probes) as calls:
+            self._fresh = partial(calls.fresh, self._batch)
+            return torch.cat([self.jobs[job].run().flatten().to(self._clean.device) for job in jobs]).cpu().numpy()
+
+    def estimates(self, numbers: np.ndarray) -> Iterator[Estimate]:
+        assert self.routes is not None
+        finite = bool(np.isfinite(numbers).all())
+        values, start = torch.from_numpy(numbers).to(self._space.device), 0
+        for site in self._sites:
+            shape = (site.rounds, site.groups, len(self._clean), self._tokens(site))
+            changes = values[start : (start := start + math.prod(shape))].view(shape)
+            changes = (changes if finite else changes.nan_to_num(0, 0, 0)).to(self._trace.steps[site.index].output)
+            with exact_cudnn(self._space.device):
+                estimates = list(site.estimates(changes, self._clean.numel(), finite))
+            yield from (estimate for estimate in estimates if estimate.part.parameter not in self.routes.loose)
+        if self._loose is not None:
+            with np.errstate(invalid="ignore"):
+                gaps = np.nan_to_num(numbers[start::2] - numbers[start + 1 :: 2], nan=0, posinf=0, neginf=0)
+            for place, index in enumerate(self._loose[0]):
+                tensor = self._space.tensors[index]
+                gradient = self._members.combine(place, gaps, 1 / (len(self._members) * self._members.sigma))
+                yield Estimate(Part(index, tuple(tensor.shape), tensor.stride(), 0), gradient)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if self.routes is None:
+            return None
+        plan = None if self._loose is None else self._loose[1].plan
+        return {"routes": self.routes.to_state(), "weights": plan and dict(vars(plan))}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        self.routes = self._loose = None
+        if state is not None:
+            self._adopt(routes.Routes.from_state(state["routes"]))
+            if self._loose is not None:
+                self._loose[1].adopt(Plan(**state["weights"]))
+
+    def _by_example(self, value: Any, batch: Any) -> Tensor:
+        values, rows = self._caller.values(value), self._caller.objective.count_examples(batch) or row_count(batch)
+        if len(values) == 1 and rows != 1:
+            raise InputError(
+                'ActivityES needs a loss for each example, and this loss gives one number: use reduction="none", or '
+                "a weight-space strategy such as OpenES"
+            )
+        shape = np.shape(value)
+        flattened = len(shape) < 2 and rows and len(values) % rows == 0
+        return values.view(rows if rows and flattened else shape[0], -1)
+
+    def _adopt(self, found: routes.Routes) -> None:
+        self.routes, loose = found, sorted(found.loose)
+        if not loose:
+            self._loose = None
+        elif self._loose is None or self._loose[0] != loose:
+            caller = Caller(self._space.subset(loose), self._caller.objective, self._caller.options, lambda _: None)
+            self._loose = loose, Evaluator(caller)
+        for why in dict.fromkeys(found.loose.values()):
+            names = [self._space.names[index] for index in loose if found.loose[index] == why]
+            more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+            self._notify(
+                f"weight noise, which learns more slowly, is used for {', '.join(names[:_NAMED])}{more}: {why}"
+            )
+        if not all(route.batched for route in found.by_step.values()):
+            self._notify("some layers are probed one probe at a time, as vmap cannot run what follows them")
+
+    def _tokens(self, site: Site) -> int:
+        return 1 if site.route.layout.tokens == "all" else self._clean.shape[1]
+
+    def _probe_jobs(self) -> Iterator[Job]:
+        """A layer whose probes are cheaper gets more: variance for a given time is least at 1 / sqrt(cost)."""
+        costs, largest = _remaining_costs(self._trace, self._clean.numel())
+        dearest = max((costs[site.entry] for site in self._sites), default=0)
+        budget = _CHUNK_BYTES["cpu" if self._space.device.type == "cpu" else "accelerator"]
+        for site in self._sites:
+            factor = min(2 ** round(math.log2(dearest / costs[site.entry]) / 2), _MOST_PROBES)
+            has_matrix = any(len(part.shape) > 1 for part in self._trace.steps[site.index].parts)
+            site.allot(self._probes.number * factor if has_matrix else max(1, self._probes.number // 4))
+            chunks = spans(range(site.groups), self._caller.options.chunk_size or max(1, budget // largest[site.entry]))
+            for round_, groups in itertools.product(range(site.rounds), chunks):
+                size = len(groups) * len(self._clean) * self._tokens(site)
+                yield Job(partial(self._changes, site, round_, groups), size, len(groups) * costs[site.entry])
+
+    def _changes(self, site: Site, round: int, groups: range) -> Tensor:
+        def losses(batched: bool) -> Tensor:
+            return replay(self._space, self._trace, site.entry, site.probed(round, groups), self._fresh, batched)
+
+        try:
+            found = losses(site.route.batched)
+        except RuntimeError as error:  # This batch may take the loss down a path that the trials did not.
+            if not site.route.batched or is_out_of_memory(error):
+                raise
+            found = losses(False)
+        changes = found.detach().to(self._clean).view(-1, *self._clean.shape) - self._clean
+        return changes.sum(2) if site.route.layout.tokens == "all" else changes
+
+    def _weight_jobs(self) -> Iterator[Job]:
+        if self._loose is None:
+            return
+        probes, evaluator = self._probes, self._loose[1]
+        self._members = MirroredPopulation(evaluator.caller.space, 2 * probes.number, *probes[:3], rank=1)
+        plan = evaluator.prepare(self._members, self._batch)
+        cost = _remaining_costs(self._trace, self._clean.numel())[0][0]
+        for span in spans(range(len(self._members)), max(plan.chunk_size, 1)):
+            yield Job(partial(self._weight_losses, evaluator, span), len(span), len(span) * cost)
+
+    def _weight_losses(self, evaluator: Evaluator, span: range) -> Tensor:
+        with evaluator.sharing(self._members) as calls:
+            return evaluator.losses(calls, self._members, span, self._batch, evaluator.caller.mean)
+
+
+def _remaining_costs(trace: Trace, losses: int) -> tuple[list[float], list[int]]:
+    """For a probe that enters at each step: the multiplications after it, and the bytes of its largest activation."""
+    costs, largest, later = [float(_ELEMENT_COST * losses)], [1], 0
+    for step in reversed(trace.steps):
+        costs.append(costs[-1] + later + _ELEMENT_COST * step.output.numel())
+        largest.append(max(largest[-1], step.output.nbytes))
+        later = step.output.numel() * step.call.fan_in if isinstance(step.call, Layer) else 0
+    return costs[::-1], largest[::-1]

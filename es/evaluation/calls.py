@@ -1,0 +1,131 @@
+"""Calling the user's loss so that its value depends on the weights and the batch, and on nothing else."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from es.batches import copy_of
+from es.errors import InputError, TrainingError, first_line, is_out_of_memory
+from es.evaluation.arithmetic import exact_cudnn
+from es.evaluation.module_state import StateKeeper
+from es.noise.generators import seeded
+from es.noise.philox import Key, Stream
+from es.observations import ObservationNorm, Tally
+from es.options import Options
+from es.protocols import Objective
+from es.space.parameters import Space
+
+
+class Trials(Protocol):
+    """A population, or probes."""
+
+    @property
+    def seed(self) -> int: ...
+
+    @property
+    def generation(self) -> int: ...
+
+
+class OutOfMemory(TrainingError, torch.OutOfMemoryError, MemoryError):
+    """It is also each of the errors that it may stand for, so that their handlers get it."""
+
+
+class Calls:
+    """A stretch of calls of the loss. `reset` undoes all that one can change."""
+
+    def __init__(self, caller: Caller, reset: Callable[[], None]) -> None:
+        self.tally = Tally(caller.space.module)  # of the observations that are counted
+        self._caller = caller
+        self._reset = reset
+
+    def fresh(self, batch: Any, subject: Any = None) -> Callable[[], Any]:
+        """One call of the loss from a clean slate, on the module or else on the vector `subject`."""
+        self._reset()
+        subject = self._caller.space.module if subject is None else subject
+        return partial(self._caller.objective, subject, copy_of(batch))
+
+
+class Caller:
+    """Each call starts from the same state of the module and the global generators, and gets a copy of the batch."""
+
+    def __init__(self, space: Space, objective: Objective, options: Options, notify: Callable[[str], None]) -> None:
+        self.space = space
+        self.objective = objective
+        self.options = options
+        self.notify = notify
+        self.chunk_size = 1  # to be named if memory runs out
+        self._keeper = StateKeeper(space, notify)
+
+    @contextmanager
+    def isolated(self, trials: Trials, autocast: bool = True) -> Iterator[Calls]:
+        """At its end the module is as it was. Without `autocast` the calls run in the weights' own precision."""
+        with self._context(trials, autocast) as rewind:
+            state = self._keeper.save()
+
+            def reset() -> None:
+                state.restore()
+                rewind()
+
+            try:
+                yield Calls(self, reset)
+            finally:
+                state.close()
+
+    def advance_buffers(self, trials: Trials, batch: Any) -> None:
+        """Let the mean weights update running statistics, if a module in training mode has buffers.
+
+        Random generators that the module holds move on in the same way.
+        """
+        module = self.space.module
+        if module is None:
+            return
+        parts = (part for part in module.modules() if not isinstance(part, ObservationNorm))
+        if self._keeper.has_generators or any(part.training and part._buffers for part in parts):
+            with self._context(trials, autocast=True):
+                self.objective(module, copy_of(batch))
+
+    @contextmanager
+    def _context(self, trials: Trials, autocast: bool) -> Iterator[Callable[[], None]]:
+        """Yields a function that rewinds the global generators."""
+        device = self.space.device
+        torch.clear_autocast_cache()  # inside the caller's own autocast it would serve older weights
+        generators = seeded(Key(trials.seed, Stream.LOSS, trials.generation), device)
+        is_half = autocast and self.options.precision == "bfloat16"
+        precision = torch.autocast(device.type, torch.bfloat16) if is_half else nullcontext()
+        try:
+            with torch.inference_mode(False), torch.no_grad(), exact_cudnn(device), precision, generators as rewind:
+                yield rewind
+        except Exception as error:
+            if not is_out_of_memory(error) or isinstance(error, OutOfMemory):
+                raise
+            remedy = "the batch size"
+            if self.chunk_size > 1:
+                remedy = f"the chunk size, which is {self.chunk_size}, or {remedy}"
+            raise OutOfMemory(f"out of memory in the loss ({first_line(error):.150}): lower {remedy}") from error
+
+    def values(self, value: Any) -> torch.Tensor:
+        """What a loss returned, as a vector."""
+        if not isinstance(value, torch.Tensor):
+            is_listed = isinstance(value, list) and all(isinstance(item, numbers.Real) for item in value)
+            if not (is_listed or isinstance(value, numbers.Real | np.ndarray | np.bool_)):
+                raise InputError(f"the loss must return a number, or one an example, not {type(value).__name__}")
+            value = torch.tensor(np.array(value, np.float64))
+        if value.numel() == 0 or value.is_complex():
+            raise InputError(f"the loss returned {value.dtype} of shape {list(value.shape)}: it must hold real numbers")
+        return value.detach().to(self.space.loss_dtype).reshape(-1)
+
+    def mean(self, value: Any) -> torch.Tensor:
+        return self.values(value).mean()
+
+    def example_means(self, examples: int, value: Any) -> torch.Tensor:
+        values = self.values(value)
+        if len(values) % examples:
+            raise InputError(f"to centre by example, the loss must give {examples} values, not {len(values)}")
+        return values.view(examples, -1).mean(1)

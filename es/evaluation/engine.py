@@ -1,0 +1,129 @@
+"""A generation of a strategy that asks for a population, and is told one loss for each member."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from es.batches import row_count
+from es.errors import InputError
+from es.evaluation.calls import Caller, Calls
+from es.evaluation.evaluator import Evaluator
+from es.noise.population import Population
+from es.observations import Tally, pool
+from es.protocols import Engine, Gathered, Plan, Share, Work
+from es.strategies.base import Strategy
+from es.strategies.parts.shaping import centred_by_example
+
+
+class PopulationEngine(Engine[Population]):
+    """A job is a chunk of consecutive members."""
+
+    def __init__(self, strategy: Strategy[Any], caller: Caller) -> None:
+        self._strategy = strategy
+        self._caller = caller
+        self._evaluator = Evaluator(caller)
+        self._losses = np.empty(0)  # of the last generation
+        self._observed = b""
+
+    def ask(self) -> Population:
+        return self._strategy.ask()
+
+    def work(self, trials: Population, batch: Any) -> Work:
+        plan = self._plan(trials, batch)
+        edges = np.append(np.arange(0, len(trials), plan.chunk_size), len(trials))
+        chunks = len(edges) - 1
+        numbers_per_member = self._examples(batch) if self._caller.options.centre else 1
+
+        def run(jobs: range) -> Share:
+            share = range(edges[jobs.start], edges[jobs.stop])
+            with self._evaluator.sharing(trials) as calls:
+                losses = torch.empty(0, dtype=trials.space.loss_dtype)
+                if share:
+                    losses = self._share_losses(calls, trials, share, batch)
+                return Share(losses.numpy().reshape(-1), calls.tally.to_bytes(), self._evaluator.refusal)
+
+        advice = (
+            f"{len(trials)} members make only {chunks} chunks of {plan.chunk_size}: raise the population or lower "
+            "the chunk size"
+        )
+        return Work(run, edges * numbers_per_member, np.ones(chunks), plan, if_too_few=advice)
+
+    def _plan(self, population: Population, batch: Any) -> Plan:
+        return self._evaluator.prepare(population, batch)
+
+    def _share_losses(self, calls: Calls, population: Population, share: range, batch: Any) -> torch.Tensor:
+        reduce: Any = self._caller.mean
+        if self._caller.options.centre:
+            reduce = partial(self._caller.example_means, self._examples(batch))
+        return self._evaluator.losses(calls, population, share, batch, reduce)
+
+    def _examples(self, batch: Any) -> int:
+        listed = len(batch) if isinstance(batch, list | tuple) else 0
+        count = self._caller.objective.count_examples(batch) or row_count(batch) or listed
+        if count < 2:
+            raise InputError("centre needs a batch of two or more examples, or several episodes a member")
+        return count
+
+    def settle(self, trials: Population, batch: Any, gathered: Gathered) -> np.ndarray:
+        if gathered.refusal is not None:
+            self._evaluator.stop_batching(gathered.refusal)
+        losses = gathered.numbers
+        if self._caller.options.centre:
+            losses = centred_by_example(losses.reshape(len(trials), -1))
+        self._losses = losses
+        self._observed = pool(b"".join(gathered.observed), len(gathered.observed)) if gathered.observed else b""
+        # With no finite loss the batch may be the cause, and must not reach the running statistics.
+        if np.isfinite(losses).any():
+            self._advance(trials, batch, self._observed)
+        return losses
+
+    def _advance(self, population: Population, batch: Any, observed: bytes) -> None:
+        if batch is not ...:
+            self._caller.advance_buffers(population, batch)
+        if observed:
+            Tally(population.space.module).absorb(observed)
+
+    def tell(self, trials: Population, losses: np.ndarray) -> int:
+        self._strategy.tell(trials, losses)
+        return len(losses) * self._caller.objective.evaluations_per_member
+
+    def repair(self, trials: Population, state: dict[str, Any]) -> None:
+        self._strategy.repair(state, trials)
+
+    @property
+    def chunk_size(self) -> int | None:
+        plan = self._evaluator.plan
+        return None if plan is None else plan.chunk_size
+
+    def state_dict(self) -> dict[str, Any]:
+        plan = self._evaluator.plan
+        return {"plan": None if plan is None else dataclasses.asdict(plan), "probing": None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._evaluator.adopt(None if state["plan"] is None else Plan(**state["plan"]))
+
+    def entry(self) -> dict[str, Any]:
+        """See docs/formats.md."""
+        assert self._evaluator.plan is not None
+        little_endian = self._losses.astype(self._losses.dtype.newbyteorder("<"))
+        entry = {
+            self._losses.dtype.name: base64.b64encode(little_endian.tobytes()).decode(),
+            "plan": list(vars(self._evaluator.plan).values()),
+        }
+        if self._observed:
+            entry["observed"] = base64.b64encode(self._observed).decode()
+        return entry
+
+    def redo(self, entry: dict[str, Any], batch: Any) -> None:
+        population = self.ask()
+        kind = "float32" if "float32" in entry else "float64"
+        losses = np.frombuffer(base64.b64decode(entry[kind]), np.dtype(kind).newbyteorder("<"))
+        self._evaluator.adopt(Plan(*entry["plan"]))
+        self._advance(population, batch, base64.b64decode(entry.get("observed", "")))
+        self.tell(population, losses)

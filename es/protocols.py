@@ -1,0 +1,285 @@
+"""The seams of a generation. `Trainer.step` knows these, and nothing that implements them.
+
+| Seam      | Its question                            | Its table                            |
+|-----------|-----------------------------------------|--------------------------------------|
+| Objective | What is a member's loss?                | none: the user passes one            |
+| Engine    | What is evaluated, and what is learnt?  | `es.engines.ENGINES`                 |
+| Backend   | How are a chunk's losses computed?      | `es.evaluation.backends.BACKENDS`    |
+| Transport | Who evaluates what, and who is told?    | `es.cluster.join.TRANSPORTS`         |
+| Domain    | Which point is a searched vector?       | `es.space.domains.DOMAINS`           |
+
+This file imports no torch, so that a launcher can use a transport without waiting for it.
+"""
+
+from __future__ import annotations
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from es.evaluation.calls import Caller, Calls
+    from es.noise.population import Population
+
+T = TypeVar("T")
+Loss = Callable[[Any, Any], Any]
+Reduce = Callable[[Any], "Tensor"]  # from what a loss returned to what is kept of it
+_log = logging.getLogger("seedwise")
+
+
+class Objective(ABC):
+    """A loss that says more about itself than a plain function can.
+
+    Attributes:
+        is_reward: higher is better, so the strategy must have `maximize=True`.
+        has_example_losses: each value belongs to one example of one forward pass, as `ActivityES` needs.
+        evaluations_per_member: what one member counts for in a report, such as the episodes that it plays.
+    """
+
+    is_reward = False
+    has_example_losses = True
+    evaluations_per_member = 1
+
+    def prepare(self, batch: Any) -> Any:
+        """Work that is the same for all members, done once a generation. Its result is the batch that they get."""
+        return batch
+
+    def count_examples(self, batch: Any) -> int | None:
+        """How many examples a prepared batch has. None leaves it to the batch's rows."""
+        return None
+
+    @abstractmethod
+    def __call__(self, model: Any, batch: Any) -> Any:
+        """A number, or one for each example."""
+
+
+class Share(NamedTuple):
+    """What one worker has found."""
+
+    numbers: np.ndarray  # of its jobs, end to end
+    observed: bytes = b""  # a tally of observations, of one length on all workers
+    refusal: str | None = None  # why it could not keep to the plan
+
+
+class Work(NamedTuple):
+    """A generation as numbered jobs. A job's numbers must not depend on who runs it, or beside which others."""
+
+    run: Callable[[range], Share]  # some consecutive jobs
+    edges: np.ndarray  # where each job's numbers start, and their total
+    costs: np.ndarray  # of each job, in any unit
+    plan: object  # what the workers must have chosen alike
+    typical_losses: np.ndarray | None = None  # what an audit judges rounding by, if the numbers are not losses
+    if_too_few: str | None = None  # what to tell the user if there are more workers than jobs
+
+    def size(self, jobs: range) -> int:
+        return int(self.edges[jobs.stop] - self.edges[jobs.start])
+
+
+class Gathered(NamedTuple):
+    """What all workers have found. It is the same on each, but for the words of a refusal."""
+
+    numbers: np.ndarray  # in the jobs' order
+    observed: Sequence[bytes] = ()  # each worker's tally
+    refusal: str | None = None
+    drifted: str | None = None  # two ranks whose weights differ. The rest is then worthless.
+
+
+class Checks(NamedTuple):
+    """CRC-32s of what must be the same on all workers."""
+
+    batch: int = 0
+    settings: int = 0
+    weights: int = 0
+
+
+class Audit(NamedTuple):
+    share: float = 0.0  # of the jobs, to be run again by a second worker
+    rounding: float = 0.0  # by which honest workers may differ, as a share of a typical loss
+
+
+class Status(NamedTuple):
+    """What workers must agree on although each has its own view: the time, and whether to stop."""
+
+    seconds: float = 0.0
+    stop: bool = False
+
+
+class Engine(ABC, Generic[T]):
+    """Turns a strategy's trials T, such as a population, into work, and the gathered numbers into its update.
+
+    Nothing may change before `settle`, so that a generation can start again when a worker is lost.
+    """
+
+    scores_every_example: ClassVar[bool] = True  # whether every member meets the whole batch
+    needs_example_losses: ClassVar[bool] = False
+    needs_float32: ClassVar[bool] = False
+    keeps_numbers: ClassVar[bool] = True  # whether `entry` holds all that an update reads
+
+    @abstractmethod
+    def ask(self) -> T: ...
+
+    @abstractmethod
+    def work(self, trials: T, batch: Any) -> Work:
+        """Every worker calls it, and must come to the same plan."""
+
+    @abstractmethod
+    def settle(self, trials: T, batch: Any, gathered: Gathered) -> np.ndarray:
+        """Take in what was found besides the losses, such as running statistics. Returns the losses."""
+
+    @abstractmethod
+    def tell(self, trials: T, losses: np.ndarray) -> int:
+        """Update the strategy. Returns the evaluations that went into it."""
+
+    @abstractmethod
+    def repair(self, trials: T, state: dict[str, Any]) -> None:
+        """Give the strategy another replica's state of this generation, and keep `trials` current."""
+
+    @property
+    def chunk_size(self) -> int | None:
+        return None
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """What it has chosen by measurement, under keys of a checkpoint."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def entry(self) -> dict[str, Any]:
+        """What the last update read, under keys of a journal's line."""
+        return {}
+
+    def redo(self, entry: dict[str, Any], batch: Any) -> None:
+        """Take a step again from its entry, if `keeps_numbers`. A `batch` of ... leaves running statistics alone."""
+        raise NotImplementedError
+
+
+@dataclass
+class Plan:
+    """How members are evaluated. It decides the losses' last bits, so workers share it and checkpoints keep it.
+
+    The journal stores the fields in this order.
+    """
+
+    chunk_size: int
+    batched: bool
+    batch_elements: int  # the size of the batch that it was made for
+
+
+class Backend(ABC):
+    """Computes members' losses. One that `batches` may raise anything: a plain one then takes over."""
+
+    batches: ClassVar[bool] = False
+
+    def __init__(self, caller: Caller) -> None:
+        self.caller = caller
+
+    @classmethod
+    @abstractmethod
+    def suits(cls, caller: Caller) -> bool: ...
+
+    @abstractmethod
+    def plan(self, population: Population, batch: Any, wanted: int | None) -> int:
+        """The chunk size. `wanted` is the user's."""
+
+    def fault(self, population: Population, batch: Any, plan: Plan) -> str | None:
+        """How its losses are wrong for this plan, if they are. It is asked in every generation, so must remember."""
+        return None
+
+    def isolated(self, population: Population) -> AbstractContextManager[Calls]:
+        """Around all the chunks of a share."""
+        return self.caller.isolated(population)
+
+    @abstractmethod
+    def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> Tensor:
+        """`reduce` of each member's loss: [len(span), ...], on any device."""
+
+
+class Transport(ABC):
+    """The workers of one run. All must call the methods that communicate, in the same order.
+
+    Where the loss of a worker can be survived, the rest are numbered anew: `rank` and `size` may change in any call.
+    """
+
+    def __init__(self) -> None:
+        self.timeout = 1800.0  # seconds that workers wait for one another
+        self.bytes_sent = 0  # the payload that this worker has handed over
+        self.seconds_waited = 0.0  # in `run`, for the others and their numbers
+        self.own_status: Callable[[], Status] = Status  # read once in each `run`
+        self.status = Status()  # the latest agreed one: the longest time, and any wish to stop
+
+    @classmethod
+    @abstractmethod
+    def open(cls, comm: Any) -> Transport | None:
+        """The transport that `comm=` asks for, or None if that is of another kind."""
+
+    @property
+    @abstractmethod
+    def rank(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def names(self) -> list[int]:
+        """The rank that each worker had at the start."""
+
+    @property
+    def size(self) -> int:
+        return len(self.names)
+
+    @abstractmethod
+    def run(self, work: Work, checks: Checks, audit: Audit) -> Gathered:
+        """Evaluate this worker's share, and gather everyone's. It also sets `status`. Call it within `retry`."""
+
+    def retry(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt` until no worker is lost during it."""
+        return attempt()
+
+    @abstractmethod
+    def gather(self, mine: bytes, sizes: Sequence[int] | None = None) -> bytes:
+        """Every worker's bytes, end to end in rank order.
+
+        With their lengths in `sizes` it needs them all, so call it within `retry`. Without, it takes the survivors'.
+        """
+
+    @abstractmethod
+    def broadcast(self, data: bytes | None) -> bytes:
+        """Rank 0's bytes. The other ranks pass None. Call it within `retry`."""
+
+    @abstractmethod
+    def from_first(self, produce: Callable[[], bytes]) -> bytes:
+        """Call `produce` on rank 0 alone. All workers get its result, or all raise its InputError."""
+
+    @abstractmethod
+    def host_peers(self) -> tuple[int, int]:
+        """This worker's rank among those on its host, and their number."""
+
+    def notify(self, message: str) -> None:
+        """Tell the user something, from one worker for all."""
+        if self.rank == 0:
+            _log.warning("seedwise: %s", message)
+
+
+class Domain(Protocol):
+    """Maps the unbounded coordinates [..., dimension] that a strategy searches to the user's points [..., size]."""
+
+    dimension: int
+    free: Tensor | slice  # the numbers of a point that are searched
+    widest: Tensor | None  # the largest deviation that makes sense in each coordinate
+
+    def to_points(self, coordinates: Tensor) -> Tensor: ...
+
+    def to_coordinates(self, points: Tensor) -> Tensor: ...
+
+    def off_the_folds(self, coordinates: Tensor) -> Tensor:
+        """The nearest coordinates at which the two members of a mirrored pair are different points."""
+
+    def state_dict(self) -> dict[str, Tensor]: ...
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None: ...
