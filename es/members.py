@@ -2,17 +2,25 @@
 
 On the batched path a loss runs once for a whole chunk, and its tensors hide the member dimension. These functions show
 and hide it. Anywhere else there is one member.
+
+A loss with a loop of its own, as decoding has, hands the loop's body to `repeat`, where a compiler can get at it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
+from torch import nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+Step = Callable[..., list[torch.Tensor]]  # (model, state, *options)
+Handler = Callable[..., list[torch.Tensor]]  # (step, model, state, times, *options)
+
 _spans = [range(1)]
+_handler: ContextVar[Handler | None] = ContextVar("handler", default=None)
 
 
 @contextmanager
@@ -42,3 +50,35 @@ def from_members(values: torch.Tensor) -> torch.Tensor:
     if has_torch_function_unary(values):
         return handle_torch_function(from_members, (values,), values)
     return values.squeeze(0)
+
+
+def repeat(
+    step: Step, model: nn.Module, state: list[torch.Tensor], times: int, *options: Hashable
+) -> list[torch.Tensor]:
+    """Does `state = step(model, state, *options)`, `times` times, and returns the state.
+
+    A compiler may trace `step` once and replay it. So it is a module-level function, the options are constants, and
+    all else comes through the state, whose values it must not read in Python. It returns tensors of the shapes and
+    types that it got, and may write to them. A tensor that is the same for all members on entry must stay so.
+    """
+    handler = _handler.get()
+    if handler is not None:
+        return handler(step, model, state, times, *options)
+    for _ in range(times):
+        state = step(model, state, *options)
+    return state
+
+
+def is_compiling() -> bool:
+    """Whether a compiler serves `repeat` now."""
+    return _handler.get() is not None
+
+
+@contextmanager
+def repeating_with(handler: Handler) -> Iterator[None]:
+    """Within it, and in this thread only, `repeat` passes its arguments to `handler`."""
+    token = _handler.set(handler)
+    try:
+        yield
+    finally:
+        _handler.reset(token)
