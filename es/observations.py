@@ -17,6 +17,7 @@ from torch import nn
 
 from es.errors import InputError, check_integer
 from es.members import per_member
+from es.space.walking import parts_of
 
 _SHORT_BYTES = 16
 _SHORT_UNIT = 2**48  # the integer that stands for 1
@@ -134,7 +135,8 @@ class Tally:
     """What one worker's members have observed in a generation."""
 
     def __init__(self, module: nn.Module | None) -> None:
-        parts = [] if module is None else module.modules()
+        has_norms = any(isinstance(part, ObservationNorm) for part in parts_of(module))
+        parts = module.modules() if module is not None and has_norms else []  # in the order of the journal
         self.norms = [part for part in parts if isinstance(part, ObservationNorm) and part.training]
         self._calls: list[dict[int, _Sums]] = []
 

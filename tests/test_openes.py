@@ -207,6 +207,7 @@ def test_an_update_in_blocks_of_rows_has_the_same_bits(monkeypatch, noise, optim
 
     whole = trained()
     monkeypatch.setitem(es.strategies.parts.optimizers._GRADIENT_BLOCK, "cpu", 20)
+    monkeypatch.setitem(es.space.parameters._GROUP_ELEMENTS, "cpu", 20)
     assert torch.equal(trained(), whole)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -93,11 +93,11 @@ class ActivityES(SteppingStrategy[Population]):
         if not _all_within(gradients.values(), self._optimizer.largest_gradient):
             raise NonFiniteError(f"the gradient of generation {self.generation} overflowed: lower lr")
 
-        def gradient_of(index: int, rows: Rows) -> torch.Tensor:
-            gradient = (
-                gradients[index][rows] if index in gradients else torch.zeros_like(self.space.tensors[index][rows])
-            )
-            return gradient.neg_() if self.maximize else gradient
+        def gradient_of(group: Sequence[int], rows: Rows) -> torch.Tensor:
+            like = self.space.tensors[group[0]].detach()[rows]
+            parts = [gradients[index][rows] if index in gradients else torch.zeros_like(like) for index in group]
+            stacked = parts[0].unsqueeze(0) if len(parts) == 1 else torch.stack(parts)
+            return stacked.neg_() if self.maximize else stacked
 
         self._optimizer.step(gradient_of)
         self._moments = moments

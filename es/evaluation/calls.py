@@ -14,13 +14,14 @@ import torch
 from es.batches import copy_of
 from es.errors import InputError, TrainingError, first_line, is_out_of_memory
 from es.evaluation.arithmetic import exact_cudnn
-from es.evaluation.module_state import StateKeeper
+from es.evaluation.module_state import ModuleState, StateKeeper
 from es.noise.generators import seeded
 from es.noise.philox import Key, Stream
 from es.observations import ObservationNorm, Tally
 from es.options import Options
 from es.protocols import Objective
 from es.space.parameters import Space
+from es.space.walking import parts_of
 
 
 class Trials(Protocol):
@@ -38,16 +39,18 @@ class OutOfMemory(TrainingError, torch.OutOfMemoryError, MemoryError):
 
 
 class Calls:
-    """A stretch of calls of the loss. `reset` undoes all that one can change."""
+    """A stretch of calls of the loss. `reset` undoes what one did to the module, and `rewind` to the generators."""
 
-    def __init__(self, caller: Caller, reset: Callable[[], None]) -> None:
+    def __init__(self, caller: Caller, reset: Callable[[], None], rewind: Callable[[], None]) -> None:
         self.tally = Tally(caller.space.module)  # of the observations that are counted
+        self.rewind = rewind
         self._caller = caller
         self._reset = reset
 
     def fresh(self, batch: Any, subject: Any = None) -> Callable[[], Any]:
         """One call of the loss from a clean slate, on the module or else on the vector `subject`."""
         self._reset()
+        self.rewind()
         subject = self._caller.space.module if subject is None else subject
         return partial(self._caller.objective, subject, copy_of(batch))
 
@@ -67,16 +70,20 @@ class Caller:
     def isolated(self, trials: Trials, autocast: bool = True) -> Iterator[Calls]:
         """At its end the module is as it was. Without `autocast` the calls run in the weights' own precision."""
         with self._context(trials, autocast) as rewind:
-            state = self._keeper.save()
+            state: ModuleState | None = None
 
             def reset() -> None:
-                state.restore()
-                rewind()
+                nonlocal state
+                if state is None:  # Not before, since a compiled graph needs none.
+                    state = self._keeper.save()
+                else:
+                    state.restore()
 
             try:
-                yield Calls(self, reset)
+                yield Calls(self, reset, rewind)
             finally:
-                state.close()
+                if state is not None:
+                    state.close()
 
     def advance_buffers(self, trials: Trials, batch: Any) -> None:
         """Let the mean weights update running statistics, if a module in training mode has buffers.
@@ -86,8 +93,8 @@ class Caller:
         module = self.space.module
         if module is None:
             return
-        parts = (part for part in module.modules() if not isinstance(part, ObservationNorm))
-        if self._keeper.has_generators or any(part.training and part._buffers for part in parts):
+        changing = (part for part in parts_of(module) if part.training and part._buffers)
+        if self._keeper.has_generators or any(not isinstance(part, ObservationNorm) for part in changing):
             with self._context(trials, autocast=True):
                 self.objective(module, copy_of(batch))
 

@@ -32,7 +32,9 @@ class PopulationEngine(Engine[Population]):
         self._observed = b""
 
     def ask(self) -> Population:
-        return self._strategy.ask()
+        population: Population = self._strategy.ask()
+        population.may_be_read_later = False
+        return population
 
     def work(self, trials: Population, batch: Any) -> Work:
         plan = self._plan(trials, batch)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from es.errors import InputError
 from es.noise import rounding, signs
-from es.noise.philox import Key, Stream
+from es.noise.buffered import BufferedSigns
 from es.noise.population import Factors, Population, spans
+from es.noise.table import SignTable, layout_of, upload_together
 from es.space.parameters import Rows, Space, working_dtype
 
 EXACT_LIMIT = 2**24  # float32 holds every integer up to here
@@ -33,8 +37,52 @@ class MirroredPopulation(Population):
     ) -> None:
         super().__init__(space, size, seed, generation)
         self.sigma = sigma
-        self._rank, self._pairs = rank, pairs
+        self._rank = rank
+        self._pairs = pairs
         self._means: list[torch.Tensor] | None = space.tensors
+        self._table = SignTable(layout_of(space, rank), seed, generation, size // 2 if pairs else size)
+        self._uploaded: list[torch.Tensor] | None = None
+        self._last_chunk: tuple[range, Population] | None = None
+
+    def buffers(self, span: range) -> list[torch.Tensor] | None:
+        if not self._is_uploadable():
+            return None
+        dense, low_rank, thresholds, table = self._upload()
+        if self._pairs:
+            pairs = table[span.start // 2 : (span.stop + 1) // 2]
+            packed = pairs.unsqueeze(1).expand(-1, 2, -1).flatten(0, 1)[span.start % 2 :][: len(span)]
+        else:
+            packed = table[span.start : span.stop]
+        return [packed, *(values[span.start : span.stop] for values in (dense, low_rank, thresholds))]
+
+    def on_buffers(self, buffers: Sequence[torch.Tensor]) -> Population:
+        return BufferedSigns(self, self._table.layout, *buffers)
+
+    def _is_uploadable(self) -> bool:
+        return self._table.is_held and self.space.is_on_one_device
+
+    def _upload(self) -> list[torch.Tensor]:
+        """All that this generation needs on the device."""
+        if self._uploaded is None:
+            sides = np.resize([1.0, -1.0] if self._pairs else [1.0], len(self))
+            arrays = [
+                sides * self.sigma,
+                sides * (self.sigma / math.sqrt(self._rank or 1)),
+                rounding.draw_thresholds(self.seed, self.generation, range(len(self))),
+                self._table.whole(),
+            ]
+            self._uploaded = upload_together(arrays, self.space.device)
+        return self._uploaded
+
+    def _on_device(self, span: range) -> Population | None:
+        """On a CPU it is quicker to unpack each parameter's signs with NumPy."""
+        if self.space.device.type == "cpu" or self._means is not self.space.tensors:
+            return None
+        if self._last_chunk is None or self._last_chunk[0] != span:
+            if (buffers := self.buffers(span)) is None:
+                return None
+            self._last_chunk = span, self.on_buffers(buffers)
+        return self._last_chunk[1]
 
     def _unrounded(self, parameter: int, span: range) -> torch.Tensor:
         if self._means is None:
@@ -42,96 +90,116 @@ class MirroredPopulation(Population):
                 f"the mean has moved on, and over {_KEPT_ELEMENTS:,} parameters no copy of the old one is kept: "
                 "read members before tell()"
             )
+        if (chunk := self._on_device(span)) is not None:
+            return chunk._unrounded(parameter, span)
         mean = self._means[parameter].detach()
-        if (factors := self.factors(parameter, span)) is not None:
+        if (factors := self._own_factors(parameter, span)) is not None:
             return factors.added_to(mean)
         packed, _ = self._mirrored(parameter, span)
         noise = signs.unpack(packed[:, 0], mean.numel(), working_dtype(mean.dtype), mean.device, self.sigma)
         return noise.contiguous().view(-1, *mean.shape).add_(mean)
 
-    def factors(self, parameter: int, span: range) -> Factors | None:
-        if (tie := self.space.ties.get(parameter)) is not None:
-            owner = self.space.tensors[tie.owner]
-            is_whole = tie.is_transpose and tuple(tie.shape) == owner.shape[::-1]
-            factors = self.factors(tie.owner, span) if is_whole else None
-            return factors and Factors(factors.right, factors.left)
-        terms, rows, columns = self._shape(parameter)
-        if not columns:
+    def _at_random(self, values: torch.Tensor, span: range, dtype: torch.dtype) -> torch.Tensor:
+        if (chunk := self._on_device(span)) is not None:
+            return chunk._at_random(values, span, dtype)
+        return super()._at_random(values, span, dtype)
+
+    def _own_factors(self, parameter: int, span: range) -> Factors | None:
+        slot = self._table.layout.slots[parameter]
+        if not slot.columns:
             return None
+        if (chunk := self._on_device(span)) is not None:
+            return chunk._own_factors(parameter, span)
         mean = self.space.tensors[parameter]
         dtype = working_dtype(mean.dtype)
         left, right = self._mirrored(parameter, span)
-        factors = Factors(
-            signs.unpack(left, rows, dtype, mean.device, self.sigma / math.sqrt(terms)),
-            signs.unpack(right, columns, dtype, mean.device),
+        return Factors(
+            signs.unpack(left, slot.rows, dtype, mean.device, self.sigma / math.sqrt(slot.terms)),
+            signs.unpack(right, slot.columns, dtype, mean.device),
         )
-        if (row := self.space.padding_rows.get(parameter)) is not None:
-            factors.left[..., row].zero_()
-        return factors
-
-    def combine(self, parameter: int, weights: np.ndarray, scale: float, part: Rows = ...) -> torch.Tensor:
-        """`scale * sum of weights[k] * direction k`, for the rows `part`, which start at a multiple of 8.
-
-        If they are integers whose magnitudes times the rank sum to less than EXACT_LIMIT, every partial sum is an
-        integer that float32 holds. The order of summation cannot matter then, and any hardware gives the same bits.
-        """
-        mean = self.space.tensors[parameter]
-        if parameter in self.space.ties:
-            return torch.zeros_like(mean.detach()[part], dtype=working_dtype(mean.dtype))
-        device, dtype = mean.device, _exact_dtype(mean.device)
-        terms, rows, columns = self._shape(parameter)
-        shape, first = mean.detach()[part].shape, 0
-        if isinstance(part, slice):
-            first, rows = part.start * rows // len(mean), shape[0] * rows // len(mean)
-        budget = _BLOCK_ELEMENTS["cpu" if device.type == "cpu" else "accelerator"]
-        total = torch.zeros(rows, max(columns, 1), dtype=dtype, device=device)
-        for block in spans(range(len(weights)), max(1, budget // (terms * (rows + columns)))):
-            weight = signs.upload(weights[block.start : block.stop], device).to(dtype)
-            left, right = self._packed(parameter, block)
-            a = signs.unpack(left[..., first // 8 : signs.packed_size(first + rows)], rows, dtype, device)
-            if columns:  # In-place products are out of autocast's reach.
-                b = signs.unpack(right, columns, dtype, device)
-                total.addmm_(a.mul_(weight[:, None, None]).flatten(0, 1).T, b.flatten(0, 1))
-            else:
-                total.view(-1).addmv_(a[:, 0].T, weight)
-        total = total.to(working_dtype(mean.dtype)).mul_(scale / math.sqrt(terms)).view(shape)
-        if (row := self.space.padding_rows.get(parameter)) is not None:
-            row -= part.start if isinstance(part, slice) else 0
-            if 0 <= row < len(total):
-                total[row].zero_()
-        return total
-
-    def detach(self) -> None:
-        small = self.space.size <= _KEPT_ELEMENTS
-        self._means = list(self.space.snapshot().values()) if small else None
-
-    def attach(self) -> None:
-        self._means = self.space.tensors
-
-    def _shape(self, parameter: int) -> tuple[int, int, int]:
-        """Terms, and the signs in each term's a and b. Dense noise is one term with no b."""
-        mean = self.space.tensors[parameter]
-        if self._rank is None or mean.ndim < 2:
-            return 1, mean.numel(), 0
-        return self._rank, mean.shape[0], mean.numel() // mean.shape[0]
-
-    def _packed(self, parameter: int, pairs: range) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes of a and of b: [pairs, terms, bytes] each."""
-        terms, rows, columns = self._shape(parameter)
-        split, rest = signs.packed_size(rows), signs.packed_size(columns)
-        key = Key(self.seed, Stream.SIGNS, self.generation, parameter)
-        packed = signs.draw(key, pairs, terms * (split + rest)).reshape(len(pairs), terms, split + rest)
-        return packed[..., :split], packed[..., split:]
 
     def _mirrored(self, parameter: int, span: range) -> tuple[np.ndarray, np.ndarray]:
-        """The same for members: each odd one has its pair's a with every sign flipped."""
+        """The bytes of a and of b, [members, terms, bytes] each. An odd member has its pair's a, flipped."""
+        slot = self._table.layout.slots[parameter]
         if not self._pairs:
-            return self._packed(parameter, span)
-        left, right = self._packed(parameter, range(span.start // 2, (span.stop + 1) // 2))
+            return slot.split(self._table.of([parameter], span)[:, 0])
+        left, right = slot.split(self._table.of([parameter], range(span.start // 2, (span.stop + 1) // 2))[:, 0])
         wanted = slice(span.start % 2, span.start % 2 + len(span))
         left = (left[:, None] ^ _FLIPS).reshape(-1, *left.shape[1:])
         return left[wanted], right.repeat(2, axis=0)[wanted]
 
+    def combine(self, parameter: int, weights: np.ndarray, scale: float) -> torch.Tensor:
+        """`scale * sum of weights[k] * direction k`, for one parameter."""
+        return self.combiner(weights, scale)([parameter], ...)[0]
 
-def _exact_dtype(device: torch.device) -> torch.dtype:
-    return torch.float64 if rounding.rounds_products(device) else torch.float32
+    def combiner(self, weights: np.ndarray, scale: float) -> Callable[[Sequence[int], Rows], torch.Tensor]:
+        """The same as a function of a group, and of some rows that start at a multiple of 8: [parameters, *shape].
+
+        If the weights are integers whose magnitudes times the rank sum to less than EXACT_LIMIT, every partial sum is
+        an integer that float32 holds. The order of summation cannot matter then, and any hardware gives the same bits.
+        """
+
+        @cache
+        def weights_on(device: torch.device) -> torch.Tensor:
+            exact = torch.float64 if rounding.rounds_products(device) else torch.float32
+            return signs.upload(weights, device).to(exact)
+
+        return partial(self._combine, weights_on, scale)
+
+    def _combine(
+        self, weights_on: Callable[[torch.device], torch.Tensor], scale: float, group: Sequence[int], part: Rows
+    ) -> torch.Tensor:
+        mean = self.space.tensors[group[0]].detach()
+        slot = self._table.layout.slots[group[0]]
+        shape = mean[part].shape
+        first, rows = 0, slot.rows
+        if isinstance(part, slice):
+            first = part.start * slot.rows // len(mean)
+            rows = shape[0] * slot.rows // len(mean)
+        weights = weights_on(mean.device)
+        table = self._upload()[-1] if not mean.is_cpu and self._is_uploadable() else None
+
+        def unpacked(packed: Any, count: int) -> torch.Tensor:
+            """From bytes [directions, parameters, terms, bytes] to signs [parameters, directions, terms, count]."""
+            if table is None:
+                return signs.unpack(packed.swapaxes(0, 1), count, weights.dtype, mean.device)
+            return signs.unpack_tensor(packed.transpose(0, 1), count, weights.dtype)
+
+        budget = _BLOCK_ELEMENTS["cpu" if mean.is_cpu else "accelerator"]
+        total = weights.new_zeros(len(group), rows, max(slot.columns, 1))
+        block_size = max(1, budget // (len(group) * slot.terms * (rows + slot.columns)))
+        for block in spans(range(len(weights)), block_size):
+            left, right = slot.split(self._table.of(group, block, table))
+            a = unpacked(left[..., first // 8 : signs.packed_size(first + rows)], rows)
+            b = unpacked(right, slot.columns) if slot.columns else None
+            _add_products(total, a, b, weights[block.start : block.stop])
+        total = total.to(working_dtype(mean.dtype)).mul_(scale / math.sqrt(slot.terms)).view(len(group), *shape)
+
+        first_row = part.start if isinstance(part, slice) else 0
+        for place, index in enumerate(group):
+            if index in self.space.ties:
+                total[place].zero_()
+            elif 0 <= (row := self.space.padding_rows.get(index, -1) - first_row) < (shape[0] if shape else 0):
+                total[place, row].zero_()
+        return total
+
+    def detach(self) -> None:
+        is_worth_a_copy = self.may_be_read_later and self.space.size <= _KEPT_ELEMENTS
+        self._means = list(self.space.snapshot().values()) if is_worth_a_copy else None
+
+    def attach(self) -> None:
+        self._means = self.space.tensors
+
+
+def _add_products(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor | None, weights: torch.Tensor) -> None:
+    """In-place products are out of autocast's reach. One parameter's are not batched, which is a little quicker."""
+    if b is None and len(total) == 1:
+        total.view(-1).addmv_(a[0, :, 0].T, weights)
+    elif b is None:
+        total.view(len(total), 1, -1).baddbmm_(weights.expand(len(total), 1, -1), a[:, :, 0])
+    else:
+        weighted = a.mul_(weights[:, None, None]).flatten(1, 2).mT
+        if len(total) == 1:
+            total[0].addmm_(weighted[0], b[0].flatten(0, 1))
+        else:
+            total.baddbmm_(weighted, b.flatten(1, 2))

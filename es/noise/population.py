@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +48,7 @@ class Population(ABC):
 
     race: Race | None = None
     is_quantised = False  # whether members lie on levels of their own, which rounding must keep
+    may_be_read_later = True  # False if no user ever sees it, so that it need not outlast the update
 
     def __init__(self, space: Space, size: int, seed: int, generation: int) -> None:
         self.space = space
@@ -76,14 +77,39 @@ class Population(ABC):
             return values
         if self.is_quantised or self.space.module is None or self.space.revision == 0:
             return values.to(dtype)
+        return self._at_random(values, span, dtype)
+
+    def _at_random(self, values: torch.Tensor, span: range, dtype: torch.dtype) -> torch.Tensor:
+        return rounding.round_at_random(values, self._thresholds_of(span).to(values.device), dtype)
+
+    def _thresholds_of(self, span: range) -> torch.Tensor:
         if self._thresholds[0] != span:
             drawn = rounding.draw_thresholds(self.seed, self.generation, span)
-            self._thresholds = span, signs.upload(drawn, values.device)
-        return rounding.round_at_random(values, self._thresholds[1].to(values.device), dtype)
+            self._thresholds = span, signs.upload(drawn, self.space.device)
+        return self._thresholds[1]
 
     def factors(self, parameter: int, span: range) -> Factors | None:
         """The same members as low-rank changes to the mean, or None if they are not such."""
+        if (tie := self.space.ties.get(parameter)) is not None:
+            is_whole = tie.is_transpose and tuple(tie.shape) == self.space.tensors[tie.owner].shape[::-1]
+            owners = self.factors(tie.owner, span) if is_whole else None
+            return owners and Factors(owners.right, owners.left)
+        factors = self._own_factors(parameter, span)
+        if factors is not None and (row := self.space.padding_rows.get(parameter)) is not None:
+            factors.left[..., row].zero_()
+        return factors
+
+    def _own_factors(self, parameter: int, span: range) -> Factors | None:
+        """In new memory."""
         return None
+
+    def buffers(self, span: range) -> list[torch.Tensor] | None:
+        """A few tensors on the device from which `on_buffers` computes these members, or None if it cannot."""
+        return None
+
+    def on_buffers(self, buffers: Sequence[torch.Tensor]) -> Population:
+        """One chunk, whose members follow whatever these tensors hold when they are computed."""
+        raise NotImplementedError
 
     def detach(self) -> None:  # noqa: B027 - a population that reads nothing live has nothing to do
         """Stop reading the strategy's live state, which is about to change."""
@@ -138,6 +164,14 @@ class FlatPopulation(Population):
         values = rows[:, self.space.places[parameter]].view(-1, *like.shape)
         dtype = like.dtype if self.space.revision == 0 else working_dtype(like.dtype)
         return values.to(like.device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def buffers(self, span: range) -> list[torch.Tensor] | None:
+        return [self._rows(span), self._thresholds_of(span)]
+
+    def on_buffers(self, buffers: Sequence[torch.Tensor]) -> Population:
+        from es.noise.buffered import BufferedRows  # a subclass of this file's
+
+        return BufferedRows(self, *buffers)
 
     def _rows(self, span: range) -> torch.Tensor:
         if self._last_rows[0] != span:

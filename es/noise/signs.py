@@ -35,8 +35,9 @@ def _host_table(dtype: torch.dtype, scale: float) -> np.ndarray:
 
 
 @lru_cache(maxsize=16)
-def _device_table(dtype: torch.dtype, scale: float, device: torch.device) -> torch.Tensor:
-    return upload(_host_table(dtype, scale), device)
+def _device_table(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    bits = torch.arange(256, device=device).unsqueeze(1) >> torch.arange(8, device=device)
+    return (2 * (bits & 1) - 1).to(dtype)
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -56,6 +57,12 @@ def unpack(
         # bits can depend on the alignment of its operands and only torch's is always the same.
         signs = torch.empty((*packed.shape[:-1], 8 * packed.shape[-1]), dtype=dtype, device=device)
         _host_table(dtype, scale).take(packed, axis=0, out=signs.numpy().reshape(*packed.shape, 8), mode="wrap")
-    else:
-        signs = torch.embedding(_device_table(dtype, scale, device), upload(packed, device).int()).flatten(-2)
+        return signs[..., :count] if count % 8 else signs
+    signs = unpack_tensor(upload(packed, device), count, dtype)
+    return signs if scale == 1 else signs.mul_(scale)
+
+
+def unpack_tensor(packed: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Tensor:
+    """The same for bytes that are already on their device, with a scale of 1."""
+    signs = torch.embedding(_device_table(dtype, packed.device), packed.int()).flatten(-2)
     return signs[..., :count] if count % 8 else signs

@@ -15,10 +15,12 @@ from torch import nn
 
 from es.errors import InputError, check_same, first_line
 from es.space.ties import Tie, find_padding_rows, find_ties
+from es.space.walking import parts_of
 
 Vector = np.ndarray | torch.Tensor
 Rows = slice | EllipsisType  # of a tensor
 REVISION = 1  # of the rules for members and updates. docs/formats.md says what revision 0 lacks.
+_GROUP_ELEMENTS = {"cpu": 2**18, "accelerator": 2**26}  # On a CPU, a group stays in the cache.
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -68,6 +70,8 @@ class Space:
         edges = [0, *itertools.accumulate(tensor.numel() for tensor in self.tensors)]
         self.places = [slice(*pair) for pair in itertools.pairwise(edges)]  # of each tensor, in the flat vector
         self.size = edges[-1]
+        self.groups = _like_groups(self.tensors)
+        self.is_on_one_device = len({tensor.device for tensor in self.tensors}) == 1
 
     def subset(self, indices: list[int]) -> Space:
         """The same module, with only some of its parameters searched."""
@@ -149,10 +153,24 @@ class Space:
     def check_attached(self) -> None:
         """Searching a parameter that the module has since dropped would train nothing, silently."""
         if self.module is not None:
-            present = {id(parameter) for parameter in self.module.parameters()}
+            present = {id(parameter) for part in parts_of(self.module) for parameter in part._parameters.values()}
             for name, tensor in zip(self.names, self.tensors, strict=True):
                 if id(tensor) not in present:
                     raise InputError(f"parameter {name} was replaced after the strategy was made: make a new strategy")
+
+
+def _like_groups(tensors: list[torch.Tensor]) -> list[list[int]]:
+    """The numbers of tensors of one shape, type and device, which an update treats as one. A large one is alone."""
+    groups: list[list[int]] = []
+    open_groups: dict[tuple[Any, ...], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        kind = tensor.shape, tensor.dtype, tensor.device
+        most = _GROUP_ELEMENTS["cpu" if tensor.is_cpu else "accelerator"] // tensor.numel()
+        if kind not in open_groups or len(open_groups[kind]) >= most:
+            open_groups[kind] = []
+            groups.append(open_groups[kind])
+        open_groups[kind].append(index)
+    return groups
 
 
 def layout(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:

@@ -94,9 +94,7 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
                 f"the losses of generation {self.generation} differ by up to {np.abs(gaps).max():.3g}, which would "
                 'overflow the update, so the weights were left as they were: scale the loss, or use shaping="ranks"'
             )
-        self._optimizer.step(
-            lambda parameter, rows: population.combine(parameter, weights, scale, rows), skipped=self.space.ties
-        )
+        self._optimizer.step(population.combiner(weights, scale), skipped=self.space.ties)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {

@@ -16,7 +16,7 @@ class SteppingStrategy(Strategy[P]):
         self, sigma: float, optimizer: str | OptimizerFactory, lr: float | None, default_lr: float, weight_decay: float
     ) -> None:
         self.sigma = sigma
-        self._optimizer = make_optimizer(optimizer, self.space.tensors, lr, default_lr, weight_decay)
+        self._optimizer = make_optimizer(optimizer, self.space, lr, default_lr, weight_decay)
         self._weight_decay = float(weight_decay)
 
     @property

@@ -32,7 +32,7 @@ class FunctionBackend(Backend):
         return wanted or (math.ceil(len(population) / _CALLS_TO_SHARE) if self._function.batched else 1)
 
     def isolated(self, population: Population) -> AbstractContextManager[Calls]:
-        return nullcontext(Calls(self.caller, reset=lambda: None))
+        return nullcontext(Calls(self.caller, reset=lambda: None, rewind=lambda: None))
 
     def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> torch.Tensor:
         space = population.space

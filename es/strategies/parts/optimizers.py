@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -17,30 +17,48 @@ import numpy as np
 import torch
 
 from es.errors import InputError, check_choice, check_number
-from es.space.parameters import Rows, working_dtype
+from es.space.parameters import Rows, Space, working_dtype
 
 OptimizerFactory = Callable[[list[torch.Tensor]], torch.optim.Optimizer]
-Gradient = Callable[[int, Rows], torch.Tensor]  # of some rows of a parameter, in new memory
+Gradient = Callable[[Sequence[int], Rows], torch.Tensor]  # of some rows of a group: [parameters, ...], in new memory
 _GRADIENT_BLOCK = {"cpu": 2**22, "accelerator": 2**26}  # elements held at once, so that an update adds little memory
 _CPU_BLOCK = 2**16  # elements stepped at once, so that Adam's many passes stay in cache
 
 
 class Optimizer(ABC):
-    """Updates tensors in place, with decoupled weight decay. Half-precision tensors get a float32 master."""
+    """Updates tensors in place, with decoupled weight decay. Half-precision tensors get a float32 master.
+
+    It works on the space's groups of like tensors, so that a deep model takes few operations. What it keeps for a group
+    is one tensor [parameters, *shape].
+    """
 
     name: str
     lr: float
     decays_to_start = False
 
-    def __init__(self, tensors: list[torch.Tensor], weight_decay: float) -> None:
-        self._tensors = tensors
+    def __init__(self, space: Space, weight_decay: float) -> None:
+        self._tensors = space.tensors
+        self._groups = space.groups
         self._weight_decay = weight_decay
         self._start: list[torch.Tensor] | None = None  # taken at the first step, when the workers are aligned
         self._masters = {
-            index: tensor.detach().float()
-            for index, tensor in enumerate(tensors)
-            if tensor.dtype != working_dtype(tensor.dtype)
+            number: self._stacked(group).float()
+            for number, group in enumerate(self._groups)
+            if self._tensors[group[0]].dtype != working_dtype(self._tensors[group[0]].dtype)
         }
+
+    def _stacked(self, group: Sequence[int]) -> torch.Tensor:
+        """For reading only."""
+        if len(group) == 1:
+            return self._tensors[group[0]].detach().unsqueeze(0)
+        return torch.stack([self._tensors[index].detach() for index in group])
+
+    def _by_parameter(self, by_group: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Views, in the parameters' order."""
+        views: dict[int, torch.Tensor] = {}
+        for number, stacked in by_group.items():
+            views.update(zip(self._groups[number], stacked.unbind(), strict=True))
+        return dict(sorted(views.items()))
 
     @property
     def largest_gradient(self) -> float:
@@ -49,17 +67,18 @@ class Optimizer(ABC):
 
     def step(self, gradient: Gradient, skipped: Container[int] = ()) -> None:
         """The tensors numbered in `skipped` are views of others, and move with those."""
-        for index, master in self._masters.items():
-            tensor = self._tensors[index].detach()
+        for number, master in self._masters.items():
+            current = self._stacked(self._groups[number])
             # Where the user has written to the weights since the last step, theirs is the value.
-            torch.where(master.to(tensor.dtype) == tensor, master, tensor, out=master)
+            torch.where(master.to(current.dtype) == current, master, current, out=master)
         weights = {index: weight for index, weight in enumerate(self._weights()) if index not in skipped}
         with self._undone_on_error(weights):
             self._decay(weights)
             self._descend(weights, gradient)
-        for index, master in self._masters.items():
-            if index not in skipped:
-                self._tensors[index].detach().copy_(master)
+        for number in self._masters:
+            if stepped := [index for index in self._groups[number] if index in weights]:
+                targets = [self._tensors[index].detach() for index in stepped]
+                torch._foreach_copy_(targets, [weights[index] for index in stepped])
 
     def _undone_on_error(self, weights: dict[int, torch.Tensor]) -> AbstractContextManager[None]:
         """The built-in steps raise nothing of their own, so they pay for no copy."""
@@ -67,26 +86,29 @@ class Optimizer(ABC):
 
     def _decay(self, weights: dict[int, torch.Tensor]) -> None:
         kept = 1 - self.lr * self._weight_decay
+        values = list(weights.values())
         if self.decays_to_start:
             self._start = self._start or [tensor.detach().clone() for tensor in self._tensors]
-            for index, weight in weights.items():
-                weight.sub_(self._start[index]).mul_(kept).add_(self._start[index])
+            starts = [self._start[index] for index in weights]
+            torch._foreach_sub_(values, starts)
+            torch._foreach_mul_(values, kept)
+            torch._foreach_add_(values, starts)
         elif self._weight_decay:
-            for weight in weights.values():
-                weight.mul_(kept)
+            torch._foreach_mul_(values, kept)
 
     def _weights(self) -> list[torch.Tensor]:
-        return [self._masters.get(index, tensor.detach()) for index, tensor in enumerate(self._tensors)]
+        masters = self._by_parameter(self._masters)
+        return [masters[index] if index in masters else tensor.detach() for index, tensor in enumerate(self._tensors)]
 
     @abstractmethod
     def _descend(self, weights: dict[int, torch.Tensor], gradient: Gradient) -> None: ...
 
     def state_dict(self) -> dict[str, Any]:
-        return {"lr": self.lr, "masters": list(self._masters.values()), "start": self._start}
+        return {"lr": self.lr, "masters": list(self._by_parameter(self._masters).values()), "start": self._start}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.lr = state["lr"]
-        _copy_all(list(self._masters.values()), state["masters"])
+        _copy_all(list(self._by_parameter(self._masters).values()), state["masters"])
         pairs = zip(state["start"] or [], self._tensors, strict=False)
         self._start = [start.to(tensor.device, copy=True) for start, tensor in pairs] or None
 
@@ -95,51 +117,71 @@ class SGD(Optimizer):
     name = "sgd"
 
     def _descend(self, weights: dict[int, torch.Tensor], gradient: Gradient) -> None:
-        for index, weight in weights.items():
-            for rows in _row_blocks(weight):
-                weight[rows].sub_(gradient(index, rows).mul_(self.lr))
+        for number, group in enumerate(self._groups):
+            for rows in _row_blocks(self._tensors[group[0]]):
+                steps = self._steps(number, rows, gradient(group, rows))
+                pairs = [(weights[index], step) for index, step in zip(group, steps, strict=True) if index in weights]
+                if pairs:
+                    targets = [weight if rows is ... else weight[rows] for weight, _ in pairs]
+                    torch._foreach_sub_(targets, [step for _, step in pairs])
+
+    def _steps(self, group: int, rows: Rows, gradient: torch.Tensor) -> torch.Tensor:
+        """What to subtract from these weights. It may overwrite the gradient."""
+        return gradient.mul_(self.lr)
 
 
-class Adam(Optimizer):
+class Adam(SGD):
     """Kingma and Ba 2015, with torch's constants."""
 
     name = "adam"
     BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
-    def __init__(self, tensors: list[torch.Tensor], weight_decay: float) -> None:
-        super().__init__(tensors, weight_decay)
-        self._first = [weight.new_zeros(weight.shape) for weight in self._weights()]
-        self._second = [weight.new_zeros(weight.shape) for weight in self._weights()]
+    def __init__(self, space: Space, weight_decay: float) -> None:
+        super().__init__(space, weight_decay)
+        self._first = self._zeros()
+        self._second = self._zeros()
         self._powers = [1.0, 1.0]  # beta ** steps
+
+    def _zeros(self) -> dict[int, torch.Tensor]:
+        likes = ((len(group), self._tensors[group[0]]) for group in self._groups)
+        return dict(
+            enumerate(like.new_zeros((count, *like.shape), dtype=working_dtype(like.dtype)) for count, like in likes)
+        )
 
     def _descend(self, weights: dict[int, torch.Tensor], gradient: Gradient) -> None:
         self._powers = [self._powers[0] * self.BETA1, self._powers[1] * self.BETA2]
+        super()._descend(weights, gradient)
+
+    def _steps(self, group: int, rows: Rows, gradient: torch.Tensor) -> torch.Tensor:
         root = math.sqrt(1 - self._powers[1])
         rate = self.lr * root / (1 - self._powers[0])
-        for index, rows in ((index, rows) for index, whole in weights.items() for rows in _row_blocks(whole)):
-            parts = weights[index][rows], gradient(index, rows), self._first[index][rows], self._second[index][rows]
-            for weight, grad, first, second in _blocks(*parts):
-                scratch = grad * (1 - self.BETA1)
-                first.mul_(self.BETA1).add_(scratch)
-                second.mul_(self.BETA2).add_(grad.mul_(grad).mul_(1 - self.BETA2))
-                _exact_sqrt(second, out=scratch).add_(self.EPSILON * root)
-                weight.sub_(torch.div(first, scratch, out=scratch).mul_(rate))
+        gradient = gradient.contiguous()
+        for grad, first, second in _blocks(gradient, self._first[group][:, rows], self._second[group][:, rows]):
+            first.mul_(self.BETA1).add_(grad * (1 - self.BETA1))
+            second.mul_(self.BETA2).add_(grad.mul_(grad).mul_(1 - self.BETA2))
+            _exact_sqrt(second, out=grad).add_(self.EPSILON * root)
+            torch.div(first, grad, out=grad).mul_(rate)
+        return gradient
+
+    def _moments(self) -> dict[str, list[torch.Tensor]]:
+        both = {"first": self._first, "second": self._second}
+        return {name: list(self._by_parameter(moments).values()) for name, moments in both.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"first": self._first, "second": self._second, "powers": self._powers}
-        return super().state_dict() | own
+        return super().state_dict() | self._moments() | {"powers": self._powers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        _copy_all(self._first + self._second, state["first"] + state["second"])
+        for name, moments in self._moments().items():
+            _copy_all(moments, state[name])
         self._powers = list(state["powers"])
 
 
 class TorchOptimizer(Optimizer):
     """The user's own `torch.optim` optimizer. Its steps are the same bits on like hardware only."""
 
-    def __init__(self, tensors: list[torch.Tensor], weight_decay: float, factory: OptimizerFactory) -> None:
-        super().__init__(tensors, weight_decay)
+    def __init__(self, space: Space, weight_decay: float, factory: OptimizerFactory) -> None:
+        super().__init__(space, weight_decay)
         self._leaves = self._weights()  # aliases, so that the module's own .grad is left alone
         self._inner = factory(list(self._leaves))
         if not isinstance(self._inner, torch.optim.Optimizer):
@@ -179,7 +221,7 @@ class TorchOptimizer(Optimizer):
         for index, weight in weights.items():
             leaf = self._leaves[index]
             leaf.data = weight  # follows a module whose storage was swapped
-            leaf.grad = gradient(index, ...)
+            leaf.grad = gradient([index], ...)[0]
         self._inner.step()
         self._inner.zero_grad()
 
@@ -192,7 +234,7 @@ class TorchOptimizer(Optimizer):
 
 
 def make_optimizer(
-    choice: str | OptimizerFactory, tensors: list[torch.Tensor], lr: float | None, default_lr: float, decay: float
+    choice: str | OptimizerFactory, space: Space, lr: float | None, default_lr: float, decay: float
 ) -> Optimizer:
     """Build what `optimizer=` names. With no `lr`, a factory's optimizer keeps its own."""
     decay = check_number("weight_decay", decay, zero=True)
@@ -200,9 +242,9 @@ def make_optimizer(
     if isinstance(choice, torch.optim.Optimizer):
         raise InputError("optimizer takes a factory, not an instance: lambda params: torch.optim.Adam(params)")
     if callable(choice):
-        optimizer = TorchOptimizer(tensors, decay, choice)
+        optimizer = TorchOptimizer(space, decay, choice)
     else:
-        optimizer = (Adam if check_choice("optimizer", choice, ("adam", "sgd")) == "adam" else SGD)(tensors, decay)
+        optimizer = (Adam if check_choice("optimizer", choice, ("adam", "sgd")) == "adam" else SGD)(space, decay)
         optimizer.lr = default_lr
     if lr is not None:
         optimizer.lr = check_number("lr", lr, zero=True)
@@ -227,12 +269,10 @@ def _row_blocks(tensor: torch.Tensor) -> list[Rows]:
 
 
 def _blocks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    """Matching slices of tensors of one shape."""
-    first = tensors[0]
-    if first.device.type != "cpu" or first.numel() <= _CPU_BLOCK:
+    """Matching pieces of contiguous tensors of one shape."""
+    if not tensors[0].is_cpu or tensors[0].numel() <= _CPU_BLOCK:
         return iter([tensors])
-    rows = max(1, _CPU_BLOCK * len(first) // first.numel())
-    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+    return zip(*(tensor.view(-1).split(_CPU_BLOCK) for tensor in tensors), strict=True)
 
 
 def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

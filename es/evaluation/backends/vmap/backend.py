@@ -17,6 +17,7 @@ from es.evaluation.calls import Caller, Calls
 from es.noise.population import Population
 from es.noise.rounding import rounds_products
 from es.protocols import Backend, Plan, Reduce
+from es.space.walking import parts_of
 
 
 class VmapBackend(Backend):
@@ -63,8 +64,7 @@ class VmapBackend(Backend):
             return batched_losses(population, span, call, reduce, survey)
 
     def fault(self, population: Population, batch: Any, plan: Plan) -> str | None:
-        assert self.caller.space.module is not None
-        modes = tuple(part.training for part in self.caller.space.module.modules())
+        modes = tuple(part.training for part in parts_of(self.caller.space.module))
         if modes in self._checked:
             return None
         try:

@@ -1,0 +1,77 @@
+"""One chunk's members, computed by torch alone from a few tensors, so that a traced graph can take those as inputs."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from es.noise import rounding, signs
+from es.noise.population import Factors, Population
+from es.noise.table import Layout
+from es.space.parameters import working_dtype
+
+
+class _Buffered(Population):
+    """Every method answers for the whole chunk, whatever span it is given."""
+
+    def __init__(self, like: Population, thresholds: Tensor) -> None:
+        super().__init__(like.space, len(thresholds), like.seed, like.generation)
+        self.is_quantised = like.is_quantised
+        self._chunk_thresholds = thresholds
+
+    def _at_random(self, values: Tensor, span: range, dtype: torch.dtype) -> Tensor:
+        return rounding.round_at_random(values, self._chunk_thresholds.to(values.device), dtype)
+
+
+class BufferedSigns(_Buffered):
+    """Sign noise. It has the bits of `MirroredPopulation`'s.
+
+    Args:
+        packed: uint8 [members, layout.width], the signs of each member's direction.
+        dense, low_rank: float64 [members], each member's plus or minus sigma, and that over the root of the rank.
+    """
+
+    def __init__(
+        self, like: Population, layout: Layout, packed: Tensor, dense: Tensor, low_rank: Tensor, thresholds: Tensor
+    ) -> None:
+        super().__init__(like, thresholds)
+        self._slots = layout.slots
+        self._dense = dense
+        self._low_rank = low_rank
+        # Cut here, outside any trace, so that the graphs of two like blocks do not differ by their offsets.
+        order = [index for group in self.space.groups for index in group]
+        parts = packed.split([self._slots[index].stride for index in order], 1)
+        self._packed = dict(zip(order, parts, strict=True))
+
+    def _unrounded(self, parameter: int, span: range) -> Tensor:
+        mean = self.space.tensors[parameter].detach()
+        if (factors := self._own_factors(parameter, span)) is not None:
+            return factors.added_to(mean)
+        dtype = working_dtype(mean.dtype)
+        packed, _ = self._slots[parameter].split(self._packed[parameter])
+        noise = signs.unpack_tensor(packed[:, 0], mean.numel(), dtype) * self._dense.to(dtype)[:, None]
+        return noise.view(-1, *mean.shape) + mean
+
+    def _own_factors(self, parameter: int, span: range) -> Factors | None:
+        slot = self._slots[parameter]
+        if not slot.columns:
+            return None
+        dtype = working_dtype(self.space.tensors[parameter].dtype)
+        left, right = slot.split(self._packed[parameter])
+        return Factors(
+            signs.unpack_tensor(left, slot.rows, dtype) * self._low_rank.to(dtype)[:, None, None],
+            signs.unpack_tensor(right, slot.columns, dtype),
+        )
+
+
+class BufferedRows(_Buffered):
+    """Members that were made whole: `rows` is [members, space.size]."""
+
+    def __init__(self, like: Population, rows: Tensor, thresholds: Tensor) -> None:
+        super().__init__(like, thresholds)
+        self._parts = rows.split([tensor.numel() for tensor in self.space.tensors], 1)
+
+    def _unrounded(self, parameter: int, span: range) -> Tensor:
+        like = self.space.tensors[parameter]
+        values = self._parts[parameter].view(-1, *like.shape)
+        return values.to(like.device, working_dtype(like.dtype), copy=True, memory_format=torch.contiguous_format)
