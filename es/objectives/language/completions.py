@@ -15,12 +15,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from es.errors import InputError, TrainingError, check_choice, check_integer, check_number, first_line
-from es.members import from_members, per_member
-from es.objectives.language import limits
+from es.members import from_members, is_compiling, per_member
+from es.objectives.language import limits, static
 from es.objectives.language.decoding import NO_TOKEN, decode
 from es.objectives.language.prompting import Prompter
-from es.objectives.language.reading import PLAIN, Reader, Shortcuts, left_padded
-from es.objectives.language.trial import safe_shortcuts
+from es.objectives.language.reading import PLAIN, QUICKEST, Reader, Shortcuts, left_padded
+from es.objectives.language.static_decoding import static_decode
+from es.objectives.language.static_likelihood import static_likelihood
+from es.objectives.language.trial import cache_bytes_per_token, can_be_static, safe_shortcuts
 from es.protocols import Objective
 
 Row = Mapping[str, Any]
@@ -31,6 +33,16 @@ OBJECTIVES = ("reward", "likelihood")
 def exact_match(text: str, row: Row) -> bool:
     """White space at the ends does not count."""
     return text.strip() == str(row["answer"]).strip()
+
+
+def _check_batch(rows: Any) -> None:
+    if not isinstance(rows, list | tuple) or not rows or not all(isinstance(row, Mapping) for row in rows):
+        raise InputError('a batch must be a list of one or more dicts, such as [{"prompt": ..., "answer": ...}]')
+
+
+def _kind(model: Any) -> str:
+    """A model's copies are of the same kind."""
+    return repr((type(model), vars(model.config), getattr(model, "active_peft_config", None)))
 
 
 class Completions(Objective):
@@ -48,6 +60,7 @@ class Completions(Objective):
     """
 
     is_reward = True
+    repeats_itself = True
 
     def __init__(
         self,
@@ -73,14 +86,25 @@ class Completions(Objective):
             raise InputError("this model's tokenizer has no chat template: turn chat off")
         self._prompter = Prompter(tokenizer, bool(tokenizer.chat_template) if chat is None else chat)
         self._tried: dict[str, Shortcuts] = {}  # by kind of model
+        self._static: dict[str, bool] = {}  # likewise
 
     def count_examples(self, batch: Any) -> int | None:
         return len(batch) if isinstance(batch, list | tuple) else None
 
+    def held_bytes(self, model: Any, batch: Any) -> int:
+        """The most that one member's keys and values take, with the padding that a compiler needs."""
+        _check_batch(batch)
+        if self.objective == "likelihood":
+            return 0
+        prompts = self._prompts(model, batch)
+        length = max(map(len, prompts)) + self._limit
+        if not self._shortcuts_up_to(model, length).cache:
+            return 0
+        return len(prompts) * static.padded_length(model, length) * cache_bytes_per_token(model, self._tokenizer)
+
     def __call__(self, model: Any, rows: Sequence[Row]) -> Tensor:
         """One value a row."""
-        if not isinstance(rows, list | tuple) or not rows or not all(isinstance(row, Mapping) for row in rows):
-            raise InputError('a batch must be a list of one or more dicts, such as [{"prompt": ..., "answer": ...}]')
+        _check_batch(rows)
         if self.objective == "likelihood":
             return self.likelihood(model, rows)
         members = self._texts(model, rows)
@@ -112,6 +136,8 @@ class Completions(Objective):
     def likelihood(self, model: Any, rows: Sequence[Row]) -> Tensor:
         prompts, answers = zip(*(self.encode(model, row, with_answer=True) for row in rows), strict=True)
         joined = [(prompt + answer)[:-1] for prompt, answer in zip(prompts, answers, strict=True)]
+        if self._is_static(model, max(map(len, joined))):
+            return static_likelihood(model, joined, answers)
         targets, counted = left_padded(answers, -100, model.device)
         logits = self._reader(model, joined, 0).last_logits(targets.shape[1])
         each = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
@@ -141,8 +167,8 @@ class Completions(Objective):
         return tokens, answer
 
     def _shortcuts(self, model: Any) -> Shortcuts:
-        """Each kind of model is tried once. Its copies are of the same kind."""
-        kind = repr((type(model), vars(model.config), getattr(model, "active_peft_config", None)))
+        """Each kind of model is tried once."""
+        kind = _kind(model)
         if kind not in self._tried:
             shortcuts = safe_shortcuts(model, self._tokenizer)
             if shortcuts is None:
@@ -150,11 +176,26 @@ class Completions(Objective):
             self._tried[kind] = shortcuts
         return self._tried[kind]
 
+    def _shortcuts_up_to(self, model: Any, length: int) -> Shortcuts:
+        shortcuts = self._shortcuts(model)
+        if length > limits.steady_length(model):
+            return PLAIN
+        return shortcuts
+
+    def _is_static(self, model: Any, length: int) -> bool:
+        """Whether rows of this length go to the compiler."""
+        if not is_compiling() or length > limits.unmasked_length(model) or self._shortcuts(model) != QUICKEST:
+            return False
+        if any(part.training and getattr(part, "gradient_checkpointing", False) for part in model.modules()):
+            return False  # It keeps no cache then.
+        kind = _kind(model)
+        if kind not in self._static:
+            self._static[kind] = can_be_static(model, self._tokenizer)
+        return self._static[kind]
+
     def _reader(self, model: Any, sequences: Sequence[list[int]], more: int) -> Reader:
         """For sequences that may grow by `more` tokens."""
-        shortcuts = self._shortcuts(model)
-        if max(map(len, sequences)) + more > limits.steady_length(model):
-            shortcuts = PLAIN
+        shortcuts = self._shortcuts_up_to(model, max(map(len, sequences)) + more)
         return Reader(model, sequences, self._pad(model), shortcuts)
 
     def _pad(self, model: Any) -> int:
@@ -169,11 +210,18 @@ class Completions(Objective):
         ends = [self._tokenizer.eos_token_id, *configured, self._prompter.end_of_turn]
         return [end for end in ends if end is not None]
 
+    def _prompts(self, model: Any, rows: Sequence[Row]) -> list[list[int]]:
+        return [self.encode(model, row, with_answer=False)[0] for row in rows]
+
     def _texts(self, model: Any, rows: Sequence[Row]) -> list[list[str | None]]:
         """By member, and then by row."""
-        prompts = [self.encode(model, row, with_answer=False)[0] for row in rows]
+        prompts = self._prompts(model, rows)
         ends = self._ends(model)
-        tokens = decode(self._reader(model, prompts, self._limit), ends, self._limit, self._temperature, model.device)
+        reader = self._reader(model, prompts, self._limit)
+        if self._is_static(model, max(map(len, prompts)) + self._limit):
+            tokens = static_decode(model, reader, prompts, ends, self._limit, self._temperature)
+        else:
+            tokens = decode(reader, ends, self._limit, self._temperature, model.device)
         unseen = {*ends, self._tokenizer.pad_token_id}
 
         def text(sequence: list[int]) -> str | None:

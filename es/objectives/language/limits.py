@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_WINDOW_NAMES = ("sliding_window", "window_size", "keep_window_size", "sliding_window_size", "attention_chunk_size")
 
 
 def _setting(model: Any, *names: str) -> Any:
@@ -35,6 +36,13 @@ def steady_length(model: Any) -> float:
     if rope.get("rope_type") != "longrope":
         return math.inf
     return rope["original_max_position_embeddings"]
+
+
+def unmasked_length(model: Any) -> float:
+    """Up to this, every token attends to all that came before it. A window of 0 is none."""
+    windows = [_setting(model, name) for name in _WINDOW_NAMES]
+    widths = [window for window in windows if isinstance(window, int) and window > 0]
+    return min([context_length(model), steady_length(model), *widths])
 
 
 def vocabulary_size(model: Any) -> float:

@@ -23,6 +23,7 @@ class Shortcuts:
 
 
 PLAIN = Shortcuts(padding=False, cache=False)
+QUICKEST = Shortcuts(padding=True, cache=True)
 
 
 def left_padded(sequences: Sequence[Tokens], pad: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -38,7 +39,7 @@ def unwrapped(model: Any) -> Any:
     return next((part for part in model.modules() if hasattr(type(part), "config_class")), model)
 
 
-def _keywords(model: Any) -> set[str]:
+def keywords(model: Any) -> set[str]:
     """Those that `forward` takes. A wrapper passes its `**kwargs` on."""
     parameters = inspect.signature(model.forward).parameters
     names = set(parameters)
@@ -47,14 +48,19 @@ def _keywords(model: Any) -> set[str]:
     return names
 
 
+def cache_name(model: Any) -> str:
+    accepted = keywords(model)
+    return next((name for name in _CACHE_NAMES if name in accepted), _CACHE_NAMES[-1])
+
+
 class _Batch:
     """Rows that go through the model together."""
 
     def __init__(self, model: Any, sequences: Sequence[Tokens], pad: int, shortcuts: Shortcuts) -> None:
         self._model = model
         self._shortcuts = shortcuts
-        self._keywords = _keywords(model)
-        self._cache_name = next((name for name in _CACHE_NAMES if name in self._keywords), _CACHE_NAMES[-1])
+        self._keywords = keywords(model)
+        self._cache_name = cache_name(model)
         self._cache = None
         self._unread, self._mask = left_padded(sequences, pad, model.device)
 
@@ -78,6 +84,12 @@ class _Batch:
             tokens = torch.cat([self._unread, tokens], 1)
         self._unread = tokens
         self._mask = torch.cat([self._mask, torch.ones_like(self._mask[:, :1])], 1)
+
+    def take_cache(self) -> list[Tensor]:
+        layers = getattr(self._cache, "layers", [])
+        self._cache = None
+        parts = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
+        return [part for part in parts if isinstance(part, Tensor)]
 
 
 class Reader:
@@ -103,3 +115,7 @@ class Reader:
         """One more token for each row: [rows, 1]."""
         for batch, part in zip(self._batches, tokens.chunk(len(self._batches)), strict=True):
             batch.append(part)
+
+    def take_cache(self) -> list[Tensor]:
+        """The keys and then the values of each layer that has them. The reader is of no use afterwards."""
+        return [tensor for batch in self._batches for tensor in batch.take_cache()]
