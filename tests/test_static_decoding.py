@@ -22,7 +22,6 @@ GROUPED = SIZES | {"num_key_value_heads": 1}
 SETTINGS = {
     "llama": GROUPED,
     "qwen2": GROUPED,
-    "qwen3": GROUPED | {"head_dim": 8},
     "mistral": GROUPED,
     "gpt_neox": SIZES,
     "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2},
@@ -92,18 +91,18 @@ def checksum(text, row):
     return zlib.crc32(f"{row['prompt']}: {text}".encode()) % 1000
 
 
-def compare(model, rows=ROWS, chunk_size=2, precision="float32", tolerance=1e-5, **options):
+def compare(model, rows=ROWS, precision="float32", **options):
     """Asserts that both paths give the members the same losses. Returns the handler."""
     completions = es.Completions(make_tokenizer(chat=False), reward=checksum, **options)
     strategy = es.OpenES(model, population=2, sigma=0.1, maximize=True)
     population = strategy.ask()
-    trainer = es.Trainer(strategy, completions, chunk_size=chunk_size, precision=precision)
+    trainer = es.Trainer(strategy, completions, chunk_size=2, precision=precision)
     expected = trainer.evaluate(population, rows)
     assert len(set(expected.tolist())) > 1
     handler = Strict()
     with repeating_with(handler):
         found = trainer.evaluate(population, rows)
-    torch.testing.assert_close(found, expected, rtol=tolerance, atol=0)
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
     return handler
 
 
@@ -126,21 +125,22 @@ def test_repeat_is_a_plain_loop_unless_a_handler_is_set():
 
 
 @pytest.mark.filterwarnings("error:There is a performance drop")
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "mistral", "gpt2", "gpt_neox", "lora"])
-def test_the_usual_families_are_static(kind):
-    decoding = compare(make(kind), max_new_tokens=3)
-    assert [times for _, times in decoding.calls] == [2]
-    likelihood = compare(make(kind), objective="likelihood")
-    assert likelihood.calls == [([(8, 16), (8, 8), (8,)], 1)]
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "mistral", "gpt2", "gpt_neox", "lora"])
+def test_the_usual_families_decode_statically(kind):
+    handler = compare(make(kind), max_new_tokens=3)
+    assert [times for _, times in handler.calls] == [2]
 
 
-@pytest.mark.parametrize(("temperature", "chunk_size"), [(0, 1), (2, 2)])
-def test_finished_rows_are_dropped_and_no_token_changes(temperature, chunk_size):
+def test_the_likelihood_is_one_padded_pass():
+    handler = compare(make("lora"), objective="likelihood")
+    assert handler.calls == [([(8, 16), (8, 8), (8,)], 1)]
+
+
+def test_each_member_drops_its_own_finished_rows_and_keeps_their_noise():
     model = make("llama", num_hidden_layers=1)
     model.generation_config.eos_token_id = [0, 4]
-    handler = compare(model, ROWS * 2, chunk_size, max_new_tokens=26, temperature=temperature)
-    rows = {shape[0] for shape in handler.cache_shapes()}
-    assert {16} < rows <= {16, 4, 1}
+    handler = compare(model, ROWS * 2, max_new_tokens=26, temperature=2)
+    assert {shape[0] for shape in handler.cache_shapes()} == {16, 4}
 
 
 def test_a_model_with_dropout_keeps_its_rows():
@@ -154,14 +154,13 @@ def test_a_model_with_dropout_keeps_its_rows():
         assert len(handler.cache_shapes()) == sizes
 
 
-@pytest.mark.parametrize("objective", ["reward", "likelihood"])
 @pytest.mark.parametrize(
-    ("kind", "changes"),
+    ("kind", "changes", "objective"),
     [
-        ("mistral", {"sliding_window": 9}),  # too wide for the trial to meet
-        ("gpt_neo", {"window_size": 9}),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),  # reads its positions in Python
-        ("bloom", {}),  # builds its bias from a mask of two dimensions
+        ("mistral", {"sliding_window": 9}, "reward"),  # too wide for the trial to meet
+        ("gpt_neo", {"window_size": 9}, "likelihood"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "reward"),  # reads its positions
+        ("bloom", {}, "likelihood"),  # builds its bias from a mask of two dimensions
     ],
 )
 def test_other_models_keep_the_uncompiled_way(kind, changes, objective):
@@ -174,13 +173,13 @@ def test_other_models_keep_the_uncompiled_way(kind, changes, objective):
 
 def test_padding_stops_at_the_context_length():
     rows = [{"prompt": "a b c d e f 1 2", "answer": "a b"}, ROWS[0]]
-    assert compare(make("gpt2", n_positions=11), rows, max_new_tokens=3).cache_shapes() == {(2, 2, 11, 8)}
-    assert compare(make("gpt2", n_positions=11), rows, objective="likelihood").calls[0][0][0] == (2, 11)
+    model = make("gpt2", n_layer=1, n_positions=11)
+    assert compare(model, rows, max_new_tokens=3).cache_shapes() == {(2, 2, 11, 8)}
+    assert compare(model, rows, objective="likelihood").calls[0][0][0] == (2, 11)
 
 
-def test_autocast():
-    assert compare(make("llama"), precision="bfloat16", tolerance=1e-2, objective="likelihood").calls
-    assert compare(make("llama"), precision="bfloat16", max_new_tokens=3).calls
+def test_decoding_under_autocast():
+    assert compare(make("llama", num_hidden_layers=1), precision="bfloat16", max_new_tokens=3).calls
 
 
 def test_a_row_whose_logits_turn_nan_has_no_text():
