@@ -24,6 +24,7 @@ LAUNCH_ENV = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,sm",
 }
+_HASTE = {"train": ["--steps=2"], "replay": ["--step=1"], "eval": ["--episodes=2"], "sweep": ["--workers=1"]}
 _RECORDER = 'printf "%s\\0" "${0##*/}" "$@" > "${0%/*}/started-$$"'
 _STAND_INS = {
     "es": _RECORDER,
@@ -60,7 +61,7 @@ def started_by(line):
 
 
 class Reader:
-    """Training runs in this process, on one worker. A `hasty` reader also cuts every budget to two steps."""
+    """Training runs in this process, on one worker. A `hasty` reader also cuts every budget short."""
 
     def __init__(self, hasty=True):
         self.hasty = hasty
@@ -106,10 +107,8 @@ class Reader:
             return
         if arguments[0] == "train":
             arguments.append("--workers=1")
-        if arguments[0] == "train" and self.hasty:
-            arguments.append("--steps=2")
-        if arguments[0] == "replay" and self.hasty:
-            arguments.append("--step=1")
+        if self.hasty:
+            arguments += _HASTE.get(arguments[0], [])
         assert MAINS[program](arguments) == 0, shlex.join(words)
 
     def _script(self, arguments):
