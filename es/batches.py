@@ -10,7 +10,7 @@ import copy
 import numbers
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
 from functools import lru_cache
 from operator import is_, methodcaller
@@ -122,6 +122,15 @@ def map_leaves(function: Callable[[Any], Any], batch: Any, is_leaf: Callable[[An
     if container is None or (is_leaf is not None and is_leaf(batch)):
         return function(batch)
     return container.rebuild(batch, [map_leaves(function, child, is_leaf) for child in container.children(batch)])
+
+
+def outline(batch: Any, describe: Callable[[Any], Hashable]) -> Hashable:
+    """The batch's containers and keys around `describe` of everything else, as nested tuples."""
+    container = _opened(batch)
+    if container is None:
+        return describe(batch)
+    names = None if container.names is None else tuple(container.names(batch))
+    return type(batch), names, *(outline(child, describe) for child in container.children(batch))
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

@@ -19,10 +19,13 @@ class Options:
     precision: str = "float32"
     centre: bool = False
     audit: float = 0.0
+    compile: bool = False
 
     def __post_init__(self) -> None:
         if self.chunk_size is not None:
             object.__setattr__(self, "chunk_size", check_integer("chunk_size", self.chunk_size, 1))
+        if not isinstance(self.compile, bool):
+            raise InputError(f"compile must be True or False, not {self.compile!r}")
         check_choice("precision", self.precision, PRECISIONS)
         if check_number("audit", self.audit, zero=True) > 1:
             raise InputError(f"audit is a share of the chunks, from 0 to 1, not {self.audit}")

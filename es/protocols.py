@@ -41,11 +41,18 @@ class Objective(ABC):
         is_reward: higher is better, so the strategy must have `maximize=True`.
         has_example_losses: each value belongs to one example of one forward pass, as `ActivityES` needs.
         evaluations_per_member: what one member counts for in a report, such as the episodes that it plays.
+        runs_outside_torch: it cannot be traced, so `compile=True` does not try.
     """
 
     is_reward = False
     has_example_losses = True
     evaluations_per_member = 1
+    runs_outside_torch = False
+    repeats_itself = False  # Only the steps that it hands to `es.members.repeat` are compiled.
+
+    def held_bytes(self, model: Any, batch: Any) -> int:
+        """What one member keeps throughout a call, such as a cache. The default chunk size counts it."""
+        return 0
 
     def prepare(self, batch: Any) -> Any:
         """Work that is the same for all members, done once a generation. Its result is the batch that they get."""
@@ -192,6 +199,16 @@ class Backend(ABC):
     def fault(self, population: Population, batch: Any, plan: Plan) -> str | None:
         """How its losses are wrong for this plan, if they are. It is asked in every generation, so must remember."""
         return None
+
+    def begin(self, population: Population, batch: Any, plan: Plan) -> None:  # noqa: B027
+        """Get ready for a generation. Every worker calls, whatever its share."""
+
+    def state(self) -> list[str]:
+        """What it has settled that decides the losses' bits, besides the plan."""
+        return []
+
+    def restore(self, state: list[str]) -> None:  # noqa: B027
+        """The inverse of `state`."""
 
     def isolated(self, population: Population) -> AbstractContextManager[Calls]:
         """Around all the chunks of a share."""

@@ -58,6 +58,7 @@ class Trainer:
             Workers then send a value for each member and example.
         audit: the share of the chunks that a second worker evaluates again. Wrong returns raise, naming their worker.
         timeout: seconds that workers wait for one that has stalled, before they raise and name it.
+        compile: trace a chunk's pass once and compile it. That takes a while, and then each generation is quicker.
     """
 
     def __init__(
@@ -71,19 +72,20 @@ class Trainer:
         centre: bool = False,
         audit: float = 0.0,
         timeout: float | None = None,
+        compile: bool = False,
     ) -> None:
         if not isinstance(strategy, Strategy):
             raise InputError(f"the first argument must be a strategy, such as es.OpenES(model), not {type(strategy)}")
-        options = Options(chunk_size=chunk_size, precision=precision, centre=bool(centre), audit=audit)
+        options = Options(chunk_size=chunk_size, precision=precision, centre=bool(centre), audit=audit, compile=compile)
         engine = ENGINES[strategy.engine]
         self.strategy = strategy
         self._objective = as_objective(loss)
         check_together(strategy, engine, self._objective, options)
 
-        self._notified: set[str] = set()
-        caller = Caller(strategy.space, self._objective, options, self._notify_once)
-        self._engine: Engine[Any] = engine(strategy, caller)
         self._transport = join(comm)
+        self._notified: set[str] = set()
+        caller = Caller(strategy.space, self._objective, options, self._notify_once, lambda: self.rank == 0)
+        self._engine: Engine[Any] = engine(strategy, caller)
         if timeout is not None:
             self._transport.timeout = check_number("timeout", timeout)
         has_halves = precision != "float32" or any(tensor.element_size() < 4 for tensor in strategy.space.tensors)

@@ -33,6 +33,8 @@ class ActivityEngine(Engine[Probes]):
         return self._strategy.probes()
 
     def work(self, trials: Probes, batch: Any) -> Work:
+        if self._caller.options.compile:
+            self._caller.notify("the loss runs uncompiled, as the probes of ActivityES have no compiled path")
         self._clean_losses = self._prober.begin(trials, batch).mean(1).cpu().numpy()
         sizes = [job.size for job in self._prober.jobs]
         return Work(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -129,7 +130,8 @@ class Prober:
         if not loose:
             self._loose = None
         elif self._loose is None or self._loose[0] != loose:
-            caller = Caller(self._space.subset(loose), self._caller.objective, self._caller.options, lambda _: None)
+            options = dataclasses.replace(self._caller.options, compile=False)
+            caller = Caller(self._space.subset(loose), self._caller.objective, options, lambda _: None)
             self._loose = loose, Evaluator(caller)
         for why in dict.fromkeys(found.loose.values()):
             names = [self._space.names[index] for index in loose if found.loose[index] == why]

@@ -47,10 +47,13 @@ class Calls:
         self._caller = caller
         self._reset = reset
 
-    def fresh(self, batch: Any, subject: Any = None) -> Callable[[], Any]:
-        """One call of the loss from a clean slate, on the module or else on the vector `subject`."""
+    def reset(self) -> None:
         self._reset()
         self.rewind()
+
+    def fresh(self, batch: Any, subject: Any = None) -> Callable[[], Any]:
+        """One call of the loss from a clean slate, on the module or else on the vector `subject`."""
+        self.reset()
         subject = self._caller.space.module if subject is None else subject
         return partial(self._caller.objective, subject, copy_of(batch))
 
@@ -58,11 +61,19 @@ class Calls:
 class Caller:
     """Each call starts from the same state of the module and the global generators, and gets a copy of the batch."""
 
-    def __init__(self, space: Space, objective: Objective, options: Options, notify: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        space: Space,
+        objective: Objective,
+        options: Options,
+        notify: Callable[[str], None],
+        is_first: Callable[[], bool] = lambda: False,
+    ) -> None:
         self.space = space
         self.objective = objective
         self.options = options
         self.notify = notify
+        self.is_first = is_first  # whether this worker is the one that shows progress
         self.chunk_size = 1  # to be named if memory runs out
         self._keeper = StateKeeper(space, notify)
 

@@ -30,6 +30,7 @@ class PopulationEngine(Engine[Population]):
         self._evaluator = Evaluator(caller)
         self._losses = np.empty(0)  # of the last generation
         self._observed = b""
+        self._journalled: list[str] = []  # the signatures of compiled graphs, as the journal last had them
 
     def ask(self) -> Population:
         population: Population = self._strategy.ask()
@@ -105,10 +106,14 @@ class PopulationEngine(Engine[Population]):
 
     def state_dict(self) -> dict[str, Any]:
         plan = self._evaluator.plan
-        return {"plan": None if plan is None else dataclasses.asdict(plan), "probing": None}
+        state: dict[str, Any] = {"plan": None if plan is None else dataclasses.asdict(plan), "probing": None}
+        if graphs := self._evaluator.settled:
+            state["graphs"] = graphs
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._evaluator.adopt(None if state["plan"] is None else Plan(**state["plan"]))
+        self._evaluator.settled = self._journalled = state.get("graphs", [])
 
     def entry(self) -> dict[str, Any]:
         """See docs/formats.md."""
@@ -120,6 +125,8 @@ class PopulationEngine(Engine[Population]):
         }
         if self._observed:
             entry["observed"] = base64.b64encode(self._observed).decode()
+        if self._evaluator.settled != self._journalled:
+            entry["graphs"] = self._journalled = self._evaluator.settled
         return entry
 
     def redo(self, entry: dict[str, Any], batch: Any) -> None:
@@ -127,5 +134,7 @@ class PopulationEngine(Engine[Population]):
         kind = "float32" if "float32" in entry else "float64"
         losses = np.frombuffer(base64.b64decode(entry[kind]), np.dtype(kind).newbyteorder("<"))
         self._evaluator.adopt(Plan(*entry["plan"]))
+        if "graphs" in entry:
+            self._evaluator.settled = self._journalled = entry["graphs"]
         self._advance(population, batch, base64.b64decode(entry.get("observed", "")))
         self.tell(population, losses)

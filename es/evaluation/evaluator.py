@@ -29,6 +29,8 @@ class Evaluator:
         self.refusal: str | None = None  # why a chunk of the last share could not be batched after all
         suited = [kind for kind in BACKENDS if kind.suits(caller)]
         self._fast = next((kind(caller) for kind in suited if kind.batches), None)
+        if caller.options.compile and self._fast is None:
+            caller.notify("the loss runs uncompiled, as only a module's pass can be traced")
         self._plain = next(kind(caller) for kind in suited if not kind.batches)
 
     def prepare(self, population: Population, batch: Any) -> Plan:
@@ -39,6 +41,11 @@ class Evaluator:
         if self.plan.batched:
             self.plan = self._checked(self.plan, population, batch)
         self.caller.chunk_size = self.plan.chunk_size
+        if self._fast is not None and self.plan.batched:
+            begin = partial(self._fast.begin, population, batch, self.plan)
+            _, refusal = _either(begin, partial(self._try_plainly, population, batch))
+            if refusal is not None:
+                self.caller.notify(f"the loss runs uncompiled, as it cannot be traced: {refusal}")
         return self.plan
 
     def adopt(self, plan: Plan | None) -> None:
@@ -46,6 +53,16 @@ class Evaluator:
         self.plan = plan
         if plan is not None and plan.batched:
             plan.chunk_size = self.caller.options.chunk_size or plan.chunk_size
+
+    @property
+    def settled(self) -> list[str]:
+        """The fast back end's state."""
+        return [] if self._fast is None else self._fast.state()
+
+    @settled.setter
+    def settled(self, state: list[str]) -> None:
+        if self._fast is not None:
+            self._fast.restore(state)
 
     def stop_batching(self, reason: str) -> None:
         """From now on evaluate one member at a time. Every worker must call, in the same generation."""

@@ -24,7 +24,7 @@ _ATOMS = {bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.
 _CONTAINERS = {dict, OrderedDict, list, set}
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_HANDLES = (io.IOBase, socket.socket, threading.Thread, logging.Logger, *_LOCKS)
+HANDLES = (io.IOBase, socket.socket, threading.Thread, logging.Logger, *_LOCKS)
 
 
 class _Saved(Protocol):
@@ -199,7 +199,7 @@ class ModuleState:
         elif (generator := _as_generator(value)) is not None:
             self._saved.append(generator)
             self._keeper.has_generators = True
-        elif isinstance(value, _HANDLES):
+        elif isinstance(value, HANDLES):
             self._seen.remove(id(value))  # several objects may hold it
             if inside_object:
                 raise _HoldsHandle
@@ -255,7 +255,7 @@ class ModuleState:
         try:
             if isinstance(attributes := getattr(value, "__dict__", None), dict):
                 self._visit(attributes, inside_object=True)
-            if slots := _slots_of(type(value)):
+            if slots := slots_of(type(value)):
                 self._saved.append(saved := _Slots(value, slots))
                 self._visit_all(saved.values, inside_object=True)
         except (_HoldsHandle, RecursionError):
@@ -269,7 +269,7 @@ def _same_objects(first: Any, second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def _slots_of(kind: type) -> list[Any]:
+def slots_of(kind: type) -> list[Any]:
     homes = [base for base in kind.__mro__ if "__slots__" in vars(base)]
     return [slot for base in homes for slot in vars(base).values() if isinstance(slot, types.MemberDescriptorType)]
 

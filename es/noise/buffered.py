@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from es.noise import rounding, signs
+from es.noise import rounding
 from es.noise.population import Factors, Population
+from es.noise.signs import packed_size
 from es.noise.table import Layout
 from es.space.parameters import working_dtype
 
@@ -27,12 +28,12 @@ class BufferedSigns(_Buffered):
     """Sign noise. It has the bits of `MirroredPopulation`'s.
 
     Args:
-        packed: uint8 [members, layout.width], the signs of each member's direction.
+        signs: int8 [members, 8 * layout.width], those of each member's direction.
         dense, low_rank: float64 [members], each member's plus or minus sigma, and that over the root of the rank.
     """
 
     def __init__(
-        self, like: Population, layout: Layout, packed: Tensor, dense: Tensor, low_rank: Tensor, thresholds: Tensor
+        self, like: Population, layout: Layout, signs: Tensor, dense: Tensor, low_rank: Tensor, thresholds: Tensor
     ) -> None:
         super().__init__(like, thresholds)
         self._slots = layout.slots
@@ -40,16 +41,15 @@ class BufferedSigns(_Buffered):
         self._low_rank = low_rank
         # Cut here, outside any trace, so that the graphs of two like blocks do not differ by their offsets.
         order = [index for group in self.space.groups for index in group]
-        parts = packed.split([self._slots[index].stride for index in order], 1)
-        self._packed = dict(zip(order, parts, strict=True))
+        parts = signs.split([8 * self._slots[index].stride for index in order], 1)
+        self._signs = dict(zip(order, parts, strict=True))
 
     def _unrounded(self, parameter: int, span: range) -> Tensor:
         mean = self.space.tensors[parameter].detach()
         if (factors := self._own_factors(parameter, span)) is not None:
             return factors.added_to(mean)
         dtype = working_dtype(mean.dtype)
-        packed, _ = self._slots[parameter].split(self._packed[parameter])
-        noise = signs.unpack_tensor(packed[:, 0], mean.numel(), dtype) * self._dense.to(dtype)[:, None]
+        noise = self._signs[parameter][:, : mean.numel()].to(dtype) * self._dense.to(dtype)[:, None]
         return noise.view(-1, *mean.shape) + mean
 
     def _own_factors(self, parameter: int, span: range) -> Factors | None:
@@ -57,11 +57,10 @@ class BufferedSigns(_Buffered):
         if not slot.columns:
             return None
         dtype = working_dtype(self.space.tensors[parameter].dtype)
-        left, right = slot.split(self._packed[parameter])
-        return Factors(
-            signs.unpack_tensor(left, slot.rows, dtype) * self._low_rank.to(dtype)[:, None, None],
-            signs.unpack_tensor(right, slot.columns, dtype),
-        )
+        terms = self._signs[parameter][:, : 8 * slot.size].unflatten(1, (slot.terms, -1))
+        left = terms[..., : slot.rows]
+        right = terms[..., 8 * packed_size(slot.rows) :][..., : slot.columns]
+        return Factors(left.to(dtype) * self._low_rank.to(dtype)[:, None, None], right.to(dtype))
 
 
 class BufferedRows(_Buffered):

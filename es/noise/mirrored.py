@@ -13,7 +13,7 @@ import torch
 from es.errors import InputError
 from es.noise import rounding, signs
 from es.noise.buffered import BufferedSigns
-from es.noise.population import Factors, Population, spans
+from es.noise.population import BUFFER_BYTES, Factors, Population, spans
 from es.noise.table import SignTable, layout_of, upload_together
 from es.space.parameters import Rows, Space, working_dtype
 
@@ -44,16 +44,18 @@ class MirroredPopulation(Population):
         self._uploaded: list[torch.Tensor] | None = None
         self._last_chunk: tuple[range, Population] | None = None
 
-    def buffers(self, span: range) -> list[torch.Tensor] | None:
-        if not self._is_uploadable():
-            return None
+    def has_buffers(self, members: int) -> bool:
+        return self._is_uploadable() and 8 * members * self._table.layout.width <= BUFFER_BYTES
+
+    def buffers(self, span: range) -> list[torch.Tensor]:
         dense, low_rank, thresholds, table = self._upload()
         if self._pairs:
             pairs = table[span.start // 2 : (span.stop + 1) // 2]
             packed = pairs.unsqueeze(1).expand(-1, 2, -1).flatten(0, 1)[span.start % 2 :][: len(span)]
         else:
             packed = table[span.start : span.stop]
-        return [packed, *(values[span.start : span.stop] for values in (dense, low_rank, thresholds))]
+        of_members = [values[span.start : span.stop] for values in (dense, low_rank, thresholds)]
+        return [signs.unpack_to_bytes(packed), *of_members]
 
     def on_buffers(self, buffers: Sequence[torch.Tensor]) -> Population:
         return BufferedSigns(self, self._table.layout, *buffers)
@@ -79,9 +81,9 @@ class MirroredPopulation(Population):
         if self.space.device.type == "cpu" or self._means is not self.space.tensors:
             return None
         if self._last_chunk is None or self._last_chunk[0] != span:
-            if (buffers := self.buffers(span)) is None:
+            if not self.has_buffers(len(span)):
                 return None
-            self._last_chunk = span, self.on_buffers(buffers)
+            self._last_chunk = span, self.on_buffers(self.buffers(span))
         return self._last_chunk[1]
 
     def _unrounded(self, parameter: int, span: range) -> torch.Tensor:

@@ -16,6 +16,7 @@ from es.space.parameters import Space, working_dtype
 
 _ITERATION_ELEMENTS = 2**20
 _BLOCK_ELEMENTS = 2**24
+BUFFER_BYTES = 2**30  # the most that a chunk's noise may take when it is made at once
 _NOTHING = torch.empty(0)
 
 
@@ -103,9 +104,13 @@ class Population(ABC):
         """In new memory."""
         return None
 
-    def buffers(self, span: range) -> list[torch.Tensor] | None:
-        """A few tensors on the device from which `on_buffers` computes these members, or None if it cannot."""
-        return None
+    def has_buffers(self, members: int) -> bool:
+        """Whether `buffers` can give a chunk of so many."""
+        return False
+
+    def buffers(self, span: range) -> list[torch.Tensor]:
+        """A few tensors on the device, from which `on_buffers` computes these members."""
+        raise NotImplementedError
 
     def on_buffers(self, buffers: Sequence[torch.Tensor]) -> Population:
         """One chunk, whose members follow whatever these tensors hold when they are computed."""
@@ -165,7 +170,10 @@ class FlatPopulation(Population):
         dtype = like.dtype if self.space.revision == 0 else working_dtype(like.dtype)
         return values.to(like.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def buffers(self, span: range) -> list[torch.Tensor] | None:
+    def has_buffers(self, members: int) -> bool:
+        return self.race is None and 8 * members * self.space.size <= BUFFER_BYTES
+
+    def buffers(self, span: range) -> list[torch.Tensor]:
         return [self._rows(span), self._thresholds_of(span)]
 
     def on_buffers(self, buffers: Sequence[torch.Tensor]) -> Population:

@@ -49,6 +49,7 @@ class Episodes(Objective):
 
     is_reward = True
     has_example_losses = False
+    runs_outside_torch = True
 
     def __init__(
         self,

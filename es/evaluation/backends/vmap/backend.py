@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class VmapBackend(Backend):
         super().__init__(caller)
         self._encoders = padding_encoders(caller.space.module)
         self._checked: set[tuple[bool, ...]] = set()  # the training modes in which the plan has been checked
+        self._has_halves = False  # whether the loss uses half precision of its own accord
         keep_temporaries_in_heap()
 
     @classmethod
@@ -39,27 +41,23 @@ class VmapBackend(Backend):
         survey = Survey()
         with caller.isolated(population) as calls:
             audit(caller.space, calls.fresh(batch))
-            self._batched(calls, population, range(1), batch, caller.mean, survey)
+            self._batched(population, range(1), calls.fresh(batch), caller.mean, survey)
         if survey.slow:
             uses = ", ".join(f"{caller.space.names[index]} (in {use})" for index, use in survey.slow.items())
             caller.notify(f"these parameters are copied for each member, as their use has no low-rank rule: {uses}")
         self._checked.clear()
-        return wanted or default_chunk_size(len(population), survey.member_bytes, caller.space.device, survey.products)
+        held = caller.objective.held_bytes(caller.space.module, batch)
+        return wanted or default_chunk_size(
+            len(population), survey.member_bytes, caller.space.device, survey.products, held
+        )
 
     def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> torch.Tensor:
         with calls.tally.counting():
-            return self._batched(calls, population, span, batch, reduce)
+            return self._batched(population, span, calls.fresh(batch), reduce)
 
     def _batched(
-        self,
-        calls: Calls,
-        population: Population,
-        span: range,
-        batch: Any,
-        reduce: Reduce,
-        survey: Survey | None = None,
+        self, population: Population, span: range, call: Callable[[], Any], reduce: Reduce, survey: Survey | None = None
     ) -> torch.Tensor:
-        call = calls.fresh(batch)
         with zeroing_padding(self._encoders):
             return batched_losses(population, span, call, reduce, survey)
 
@@ -82,20 +80,21 @@ class VmapBackend(Backend):
         fast: dict[int, torch.Tensor] = {}
         with caller.isolated(population, autocast) as calls:
             for span in verification.spans_to_check(population, plan.chunk_size):
-                values = self._batched(calls, population, span, batch, caller.values, survey)
+                values = self._batched(population, span, calls.fresh(batch), caller.values, survey)
                 fast.update(zip(span, values, strict=True))
             if len(fast) == 4:
                 del fast[len(population) - 2]  # A plain call is dear, and its mirror image shows as much.
+            self._has_halves = survey.has_halves
+            plain = partial(self._plain_call, calls, batch)
+            return verification.disagreement(population, fast, plain, self._tolerance(survey.has_halves))
 
-            def plain() -> Callable[[], torch.Tensor]:
-                call = calls.fresh(batch)
-                return lambda: caller.values(call())
+    def _plain_call(self, calls: Calls, batch: Any) -> Callable[[], torch.Tensor]:
+        call = calls.fresh(batch)
+        return lambda: self.caller.values(call())
 
-            return verification.disagreement(population, fast, plain, self._tolerance(survey))
-
-    def _tolerance(self, survey: Survey) -> verification.Tolerance:
+    def _tolerance(self, has_halves: bool) -> verification.Tolerance:
         space = self.caller.space
-        if survey.has_halves or rounds_products(space.device):
+        if has_halves or rounds_products(space.device):
             return verification.HALF
         if all(tensor.dtype == torch.float64 for tensor in space.tensors):
             return verification.FLOAT64

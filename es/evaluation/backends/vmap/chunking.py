@@ -33,19 +33,21 @@ class _Budget(NamedTuple):
     most_bytes: int  # allowed if that is what a few members need
     least_bytes: int  # below this, fixed costs rule: Python's on a CPU, and kernel launches on a GPU
     least_chunks: int  # kept even if they are then too small
+    held_bytes: int  # that all the members of a chunk may keep
 
 
-_CPU = _Budget(usual_bytes=2**23, most_bytes=2**24, least_bytes=2**22, least_chunks=4)
-_ACCELERATOR = _Budget(usual_bytes=2**29, most_bytes=2**29, least_bytes=2**25, least_chunks=1)
+_CPU = _Budget(usual_bytes=2**23, most_bytes=2**24, least_bytes=2**22, least_chunks=4, held_bytes=2**30)
+_ACCELERATOR = _Budget(usual_bytes=2**29, most_bytes=2**29, least_bytes=2**25, least_chunks=1, held_bytes=2**32)
 
 
 def default_chunk_size(
-    population: int, member_bytes: int, device: torch.device, products: Products | None = None
+    population: int, member_bytes: int, device: torch.device, products: Products | None = None, held_bytes: int = 0
 ) -> int:
-    """A power of two, or the whole population."""
+    """A power of two, or the whole population. `held_bytes` is what a member keeps besides, such as a cache."""
     budget, member_bytes = _CPU if device.type == "cpu" else _ACCELERATOR, max(member_bytes, 1)
     worthwhile = min(budget.least_bytes // member_bytes, math.ceil(population / budget.least_chunks))
     fitting = max(budget.usual_bytes // member_bytes, min(_FEW_MEMBERS, budget.most_bytes // member_bytes))
+    fitting = min(fitting, budget.held_bytes // max(held_bytes, 1))
     if products is not None and products.weights > _LARGE_WEIGHTS:  # as when a language model decodes
         for rows, chunks in _ROWS_TO_PAY.items():
             wanted = math.ceil(rows * products.weights / max(products.multiplications, 1))

@@ -1,0 +1,167 @@
+"""Choosing, in each generation, the trace that stands for a chunk, and making one if none does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from es.evaluation.arithmetic import is_autocasting
+from es.evaluation.backends.graph.chunk import TracedChunk, batch_key
+from es.evaluation.backends.graph.loops import Loops
+from es.evaluation.backends.vmap import verification
+from es.evaluation.backends.vmap.backend import VmapBackend
+from es.evaluation.calls import Caller, Calls
+from es.members import repeating_with
+from es.noise.population import Population
+from es.noise.rounding import rounds_products
+from es.observations import Tally
+from es.protocols import Plan, Reduce
+
+MOST_COMPILED = 8  # different passes in a run. More would spend the run on compiling.
+_KEPT = 8  # traces
+_RESTLESS = 4  # generations in a row that each needed a new trace
+
+
+class GraphBackend(VmapBackend):
+    """What cannot be compiled runs under vmap.
+
+    Whether a chunk is compiled decides its last bits. So all workers decide it alike, at the start of a generation, and
+    from nothing but the loss, the batch and the signatures of the passes so far, which checkpoints keep.
+    """
+
+    def __init__(self, caller: Caller) -> None:
+        super().__init__(caller)
+        self._pool = cache(torch.cuda.graph_pool_handle)
+        self._loops = Loops(caller, self._values, self._pool)
+        self._signatures: list[str] = []
+        self._traced: list[tuple[Hashable, TracedChunk]] = []  # the last used first
+        self._population: Population | None = None
+        self._chosen: dict[int, TracedChunk] = {}  # by chunk size
+        self._restless = 0
+
+    @classmethod
+    def suits(cls, caller: Caller) -> bool:
+        return caller.options.compile and super().suits(caller)
+
+    def state(self) -> list[str]:
+        return list(self._signatures)
+
+    def restore(self, state: list[str]) -> None:
+        self._signatures = list(state)
+        self._traced.clear()
+
+    def begin(self, population: Population, batch: Any, plan: Plan) -> None:
+        self._population = None
+        self._chosen = {}
+        if (obstacle := self._obstacle(population)) is not None:
+            self.caller.notify(f"the loss runs uncompiled, as {obstacle}")
+            return
+        self._population = population
+        if self.caller.objective.repeats_itself:
+            self._loops.begin_generation()
+            return
+        size = min(plan.chunk_size, len(population))
+        for chunk_size in dict.fromkeys([size, len(population) % size or size]):
+            chunk = self._choose(population, range(chunk_size), batch)
+            if chunk.is_compiled:
+                self._chosen[chunk_size] = chunk
+        is_new = any(chunk.generations == 1 for chunk in self._chosen.values())
+        self._restless = self._restless + 1 if is_new else 0
+        if self._restless == _RESTLESS:
+            self.caller.notify(
+                "the loss is traced anew in every generation, which is slow, as a Python value that it reads keeps "
+                "changing: keep that value in a tensor, and change it in place or pass it in the batch"
+            )
+
+    def _obstacle(self, population: Population) -> str | None:
+        if self.caller.objective.runs_outside_torch:
+            return "most of its work is done outside torch"
+        if Tally(self.caller.space.module).norms:
+            return "an ObservationNorm counts what it sees"
+        if not population.has_buffers(self.caller.chunk_size):
+            return "its members are too large to be the inputs of a graph, or are raced"
+        return None
+
+    def _choose(self, population: Population, span: range, batch: Any) -> TracedChunk:
+        device = self.caller.space.device
+        settings = torch.get_num_threads(), rounds_products(device), is_autocasting()
+        key = len(span), batch_key(batch), settings, self.caller.space.revision
+        for place, (known, chunk) in enumerate(self._traced):
+            if known == key:
+                chunk.load_batch(batch)
+                if chunk.trace.holds():
+                    self._check_now_and_then(chunk, population)
+                    self._traced.insert(0, self._traced.pop(place))
+                    chunk.generations += 1
+                    with torch.no_grad():
+                        chunk.trace.capture(self._pool)  # only now, since a trace may serve a single generation
+                    return chunk
+        buffers = population.buffers(span)
+        with torch.inference_mode(False):
+            chunk = TracedChunk(self.caller, self._values, population, buffers, batch)
+        chunk.generations = 1
+        if (objection := chunk.trace.objection or self._compile(chunk, population, batch)) is not None:
+            self.caller.notify(f"the loss runs uncompiled, as {objection}")
+        self._traced = [(key, chunk), *self._traced[: _KEPT - 1]]
+        return chunk
+
+    def _check_now_and_then(self, chunk: TracedChunk, population: Population) -> None:
+        """Trace again, ever more rarely, in case the loss reads something that no guard can see."""
+        is_due = chunk.generations.bit_count() == 1 and chunk.generations.bit_length() % 4 == 1  # 1, 16, 256...
+        if not (chunk.is_compiled and is_due):
+            return
+        with self.caller.isolated(population) as calls:
+            if chunk.record(calls).is_like(chunk.trace):
+                return
+        chunk.is_compiled = False
+        self.caller.notify(
+            f"the loss runs uncompiled from now on: within the last {chunk.generations} generations it has changed "
+            "by way of something that cannot be watched, and the compiled graph did not follow"
+        )
+
+    def _compile(self, chunk: TracedChunk, population: Population, batch: Any) -> str | None:
+        """Returns why not, if it is not compiled."""
+        trace = chunk.trace
+        is_known = trace.signature in self._signatures
+        if not is_known and len(self._signatures) >= MOST_COMPILED:
+            return f"it has taken over {MOST_COMPILED} forms, and each would be compiled anew: pad batches to one shape"
+        with self.caller.isolated(population) as calls:
+            if not is_known and not chunk.record(calls).is_like(trace):
+                return "two calls of it differ, so it reads something that changes by itself"
+            (values,) = trace.compile(before_each_run=calls.rewind)
+            if (fault := self._miscompiled(calls, population, batch, values, trace.result)) is not None:
+                return f"its compiled form is wrong ({fault})"
+        if not is_known:
+            self._signatures.append(trace.signature)
+        chunk.is_compiled = True
+        return None
+
+    def _miscompiled(
+        self, calls: Calls, population: Population, batch: Any, values: Tensor, traced: Tensor | None
+    ) -> str | None:
+        assert traced is not None
+        tolerance = self._tolerance(self.caller.options.precision != "float32" or self._has_halves)
+        if values.is_meta or (values - traced).abs().mean() <= tolerance.relative * traced.abs().mean():
+            return None
+        fast = {member: values[member].clone() for member in {0, len(values) // 2, len(values) - 1}}
+        return verification.disagreement(population, fast, partial(self._plain_call, calls, batch), tolerance)
+
+    def _values(self, members: Population, span: range, loss: Callable[[], Any]) -> Tensor:
+        return self._batched(members, span, loss, self.caller.values)
+
+    def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> Tensor:
+        if population is not self._population:
+            return super().losses(calls, population, span, batch, reduce)
+        if self.caller.objective.repeats_itself:
+            with repeating_with(partial(self._loops.repeat, population, span)):
+                losses = super().losses(calls, population, span, batch, reduce)
+            if not self._loops.was_used:
+                self.caller.notify("the loss runs uncompiled, as this model or these rows allow no static cache")
+            return losses
+        if (chunk := self._chosen.get(len(span))) is None:
+            return super().losses(calls, population, span, batch, reduce)
+        return torch.vmap(reduce)(chunk.values(calls, population, span)).clone()

@@ -1,0 +1,72 @@
+"""Running a traced pass again. Its inputs are fixed tensors, so on a GPU all of it can be one CUDA graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from es.evaluation.backends.graph.compiler import Function
+from es.evaluation.backends.graph.segments import Segment
+from es.evaluation.backends.graph.tape import Value
+
+
+class Program:
+    """Calls the segments' functions in turn, and drops each tensor after its last use."""
+
+    def __init__(self, segments: Sequence[Segment], functions: Sequence[Function], results: Sequence[Value]) -> None:
+        everything = [*results, *(value for segment in segments for value in (*segment.inputs, *segment.outputs))]
+        places = {value: place for place, value in enumerate(dict.fromkeys(everything))}
+        last_use = {value: segment for segment in segments for value in segment.inputs if value not in results}
+        self._inputs: list[Any] = [None if value.tensor is None else value.tensor.detach() for value in places]
+        self._results = [places[value] for value in results]
+        self._steps = [
+            (
+                function,
+                [places[value] for value in segment.inputs],
+                [places[value] for value in segment.outputs],
+                [places[value] for value in segment.inputs if last_use.get(value) is segment],
+            )
+            for segment, function in zip(segments, functions, strict=True)
+        ]
+
+    def __call__(self) -> list[Tensor]:
+        tensors = self._inputs.copy()
+        for function, inputs, outputs, finished in self._steps:
+            for place, tensor in zip(outputs, function(*[tensors[place] for place in inputs]), strict=True):
+                tensors[place] = tensor
+            for place in finished:
+                tensors[place] = None
+        return [tensors[place] for place in self._results]
+
+
+class CudaGraph:
+    """A program as one launch. Its results are overwritten by the next launch of any graph of the same `pool`."""
+
+    def __init__(self, program: Program, device: torch.device, pool: Any) -> None:
+        """To capture runs nothing, so the program's state stays as it is. It must have run before."""
+        self._program = program  # Its inputs must stay alive.
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(device), torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
+            self._results = program()
+
+    def __call__(self) -> list[Tensor]:
+        self._graph.replay()
+        return self._results
+
+
+def waits_for_the_gpu(program: Program) -> bool:
+    """Run it, and see. Such a program cannot be captured, and to try could leave the GPU's stream unusable."""
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        program()
+    except RuntimeError as error:
+        if "synchroniz" not in str(error):
+            raise
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+    return False

@@ -1,0 +1,90 @@
+"""A traced pass: kernels in order, on values that stand for tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Source(IntEnum):
+    """The most changeable thing that some memory's contents follow from."""
+
+    CONSTANT = 0
+    STATE = 1  # the batch, the weights, or any other tensor from outside
+    MEMBER = 2  # noise, or a random generator
+
+
+@dataclass(eq=False)
+class Memory:
+    """A storage. All views of it share this, so that a write through one is known to reach the others."""
+
+    source: Source
+    is_written: bool = False  # after it was made
+
+
+class Value:
+    """A tensor at one point of the pass. Only one that came from outside keeps the tensor itself."""
+
+    def __init__(self, like: Tensor, memory: Memory, is_input: bool = False) -> None:
+        self.form = form_of(like)
+        self.memory = memory
+        self.tensor = like if is_input else None
+
+
+def form_of(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]:
+    """All that compiled code assumes of a tensor."""
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
+
+
+@dataclass(eq=False)
+class Kernel:
+    function: Any  # an aten operation
+    args: tuple[Any, ...]  # with values for tensors
+    kwargs: dict[str, Any]
+    result: Any  # a value, a sequence of them, or None
+    writes: list[Memory]
+    block: int  # how many borders between repeated blocks came before it
+    is_kept: bool = False  # even if nothing reads its result: it draws random numbers, or may raise
+
+    def inputs(self) -> Iterator[Value]:
+        return values_in((*self.args, *self.kwargs.values()))
+
+    def outputs(self) -> Iterator[Value]:
+        return values_in([self.result])
+
+
+def values_in(items: Iterable[Any]) -> Iterator[Value]:
+    for item in items:
+        if isinstance(item, Value):
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from values_in(item)
+
+
+def replaced(item: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """An argument of a kernel, with `function` of every `kind` in it."""
+    if isinstance(item, kind):
+        return function(item)
+    if isinstance(item, list | tuple):
+        parts = [replaced(part, kind, function) for part in item]
+        return parts if isinstance(item, list) else tuple(parts)
+    return item
+
+
+def needed_for(kernels: list[Kernel], wanted: Iterable[Value], with_effects: bool) -> list[Kernel]:
+    """The kernels without which `wanted` would not end as they do, in order."""
+    values = set(wanted)
+    memories = {value.memory for value in values}
+    needed = []
+    for kernel in reversed(kernels):
+        is_read = any(value in values for value in kernel.outputs()) or not memories.isdisjoint(kernel.writes)
+        if is_read or (with_effects and kernel.is_kept):
+            needed.append(kernel)
+            values.update(kernel.inputs())
+            memories.update(value.memory for value in kernel.inputs())
+    return needed[::-1]

@@ -1,0 +1,139 @@
+"""One traced pass, with all that must hold for it to be replayed."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from es.errors import first_line, is_out_of_memory
+from es.evaluation.backends.graph.compiler import compile_all
+from es.evaluation.backends.graph.observer import Observer
+from es.evaluation.backends.graph.program import CudaGraph, Program, waits_for_the_gpu
+from es.evaluation.backends.graph.recorder import Recorder
+from es.evaluation.backends.graph.segments import Segment, cut
+from es.evaluation.backends.graph.tape import form_of, needed_for
+from es.evaluation.backends.graph.watch import TooMuchToWatch, Watch
+from es.evaluation.calls import Caller
+
+
+class Trace:
+    """Records `call`, which reads the fixed tensors `noise` and `state`, and may write to the latter.
+
+    If `objection` is set, the call cannot be replayed. `holds` then says for how long that verdict stands.
+    """
+
+    def __init__(
+        self, caller: Caller, call: Callable[[], Tensor | None], noise: Sequence[Tensor], state: Sequence[Tensor] = ()
+    ) -> None:
+        assert caller.space.module is not None
+        self._caller = caller
+        self._observer = Observer()
+        self._watch: Watch | None = None
+        self._run: Callable[[], list[Tensor]] | None = None
+        self._program: Program | None = None
+        self._may_capture = False
+        self.result: Tensor | None = None
+
+        recorder = Recorder(noise, state)
+        kept = [recorder.value_of(tensor) for tensor in state]
+        self._results = []
+        with self._observer.observing(), recorder.recording(caller.space.module):
+            self.result = call()
+            self._results = [] if self.result is None else [recorder.value_of(self.result)]
+        recorder.protect_inputs()
+        self.objection = recorder.objection or self._observer.objection
+
+        kernels = needed_for(recorder.kernels, [*self._results, *kept], with_effects=True)
+        self._segments = [] if self.objection else cut(kernels, self._results)
+        self._texts = [segment.text() for segment in self._segments]
+        self.signature = hashlib.sha256("\n\n".join(self._texts).encode()).hexdigest()[:16]
+        self._constants = [value.tensor for value in recorder.constants]
+
+        # Numbers that Python has read are computed again in each generation, by the few kernels that they need.
+        read = [value for value, _ in recorder.readings]
+        self._readings = [number for _, number in recorder.readings]
+        check = Segment(needed_for(recorder.kernels, read, with_effects=False), read)
+        self._reread = Program([check], [check.graph()], read) if read else list
+
+        used = (value for kernel in recorder.kernels for value in kernel.inputs())
+        constants = set(recorder.constants)
+        outside = dict.fromkeys(value for value in used if value.tensor is not None and value not in constants)
+        self._inputs: list[Any] = [value.tensor for value in outside]
+        self._places = self._where_inputs_lie()
+        self._is_on_one_gpu = caller.space.device.type == "cuda" and all(
+            value.form[3] == caller.space.device for kernel in kernels for value in kernel.inputs()
+        )
+
+    def is_like(self, other: Trace) -> bool:
+        """Whether the two would give the same results."""
+        if self.signature != other.signature or list(map(id, self._inputs)) != list(map(id, other._inputs)):
+            return False
+        if len(self._constants) != len(other._constants):
+            return False
+        pairs: Iterable[Any] = zip(self._constants, other._constants, strict=True)
+        return all(a.is_meta or torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs)
+
+    def start_watching(self, roots: Iterable[Any]) -> None:
+        """Call it once the module is as it was before the trace."""
+        try:
+            self._watch = Watch(roots, self._observer)
+        except TooMuchToWatch:
+            self.objection = "it reaches too many Python values to check that none has changed"
+
+    def holds(self) -> bool:
+        """Whether to trace the call now would give the same trace. The batch must be in its fixed tensors."""
+        if self._watch is None:
+            return True
+        if self._where_inputs_lie() != self._places or not self._watch.holds():
+            return False
+        with self._as_recorded():
+            return self._reread() == self._readings
+
+    def _where_inputs_lie(self) -> list[Any]:
+        return [(tensor.data_ptr(), form_of(tensor)) for tensor in self._inputs]
+
+    def _as_recorded(self) -> AbstractContextManager[Any]:
+        """Autocast's casts are in the record, and must not be made again."""
+        return self._caller.space.without_autocast()
+
+    def compile(self, before_each_run: Callable[[], None]) -> list[Tensor]:
+        """Returns the results of a first run."""
+        notify = self._caller.notify
+        with self._as_recorded():
+            functions = compile_all(self._segments, self._texts, self._caller)
+            program = Program(self._segments, functions, self._results)
+            try:
+                before_each_run()
+                results = program()
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                notify(f"the traced graph runs uncompiled, as its compiled form fails: {first_line(error)}")
+                program = Program(self._segments, [part.graph() for part in self._segments], self._results)
+                before_each_run()
+                results = program()
+            if self._caller.space.device.type == "cuda":
+                before_each_run()
+                self._may_capture = self._is_on_one_gpu and not waits_for_the_gpu(program)
+                if not self._may_capture:
+                    notify("the loss moves data between the host and the GPU, so it is not replayed as a CUDA graph")
+        self._run = self._program = program
+        return results
+
+    def capture(self, pool: Callable[[], Any]) -> None:
+        """From now on run it as a CUDA graph, if it can be one. The bits stay the same."""
+        if self._may_capture and self._program is not None:
+            self._may_capture = False
+            with self._as_recorded():
+                self._run = CudaGraph(self._program, self._caller.space.device, pool())
+
+    def run(self) -> list[Tensor]:
+        """The results last until the next run of any trace."""
+        assert self._run is not None
+        with self._as_recorded():
+            return self._run()

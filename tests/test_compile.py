@@ -1,0 +1,386 @@
+"""The compiled path never gives a stale or a wrong loss.
+
+Most tests hide the C++ compiler, so that the traced graph runs: the guards are the same, and Inductor is slow.
+"""
+
+import copy
+import functools
+import itertools
+import random
+import time
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch._inductor.config
+import torch.nn.functional as F
+from support import Function, classification, cross_entropy, mlp, probe, same
+from torch import nn
+
+import es
+from es.evaluation.backends.graph import backend, compiler
+from es.tasks.models import for_arrays, for_text
+
+NO_COMPILER = "no C++ compiler"
+SCALE = 1.0
+
+
+@pytest.fixture
+def traced_only():
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
+        yield
+
+
+class Pair:
+    """A compiled trainer and an uncompiled one, on the same strategy."""
+
+    def __init__(self, model, loss, kind=es.OpenES, chunk_size=3, precision="float32", **options):
+        self.strategy = kind(model, population=8, **options)
+        self.plain = es.Trainer(self.strategy, loss, chunk_size=chunk_size, precision=precision)
+        self.compiled = es.Trainer(self.strategy, loss, chunk_size=chunk_size, precision=precision, compile=True)
+        self.graphs = self.compiled._engine._evaluator._fast
+
+    def check(self, batch=None, tolerance=1e-5):
+        population = self.strategy.ask()
+        losses = self.compiled.evaluate(population, batch)
+        torch.testing.assert_close(losses, self.plain.evaluate(population, batch), rtol=tolerance, atol=tolerance)
+        self.strategy.tell(population, losses)
+        return losses
+
+    @property
+    def notices(self):
+        return [notice for notice in self.compiled._notified if NO_COMPILER not in notice]
+
+    @property
+    def is_compiled(self):
+        return bool(self.graphs._chosen)
+
+    @property
+    def was_traced_anew(self):
+        return all(chunk.generations == 1 for chunk in self.graphs._chosen.values())
+
+
+def tied():
+    model = nn.Sequential(nn.Embedding(7, 4, padding_idx=0), nn.Linear(4, 3), nn.Linear(3, 4))
+    model[2].weight = nn.Parameter(model[1].weight.t())
+    return model
+
+
+def spiking(self, x):
+    self.membrane = self.membrane + x @ self.weight
+    return self.membrane
+
+
+def stateful():
+    model = Function(spiking, weight=(6, 3))
+    model.membrane = torch.ones(3)
+    return model
+
+
+MODELS = {
+    "mlp": lambda: (mlp(), torch.randn(4, 6)),
+    "cnn": lambda: (for_arrays("cnn:width=4", (1, 8, 8), 3), torch.randn(4, 1, 8, 8)),
+    "transformer": lambda: (for_text("transformer:width=8,depth=3")[0], torch.randint(256, (2, 9))),
+    "norm": lambda: (nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Dropout()), torch.randn(4, 6)),
+    "tied": lambda: (tied(), torch.arange(7)),
+    "stateful": lambda: (stateful(), torch.randn(4, 6)),
+    "lstm": lambda: (nn.LSTM(3, 4), torch.randn(3, 2, 3)),
+}
+STRATEGIES = [{}, {"rank": 2, "baseline": "leave-one-out"}, {"noise": "dense"}, {"kind": es.SepCMAES}]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [*((name, {}) for name in MODELS), *itertools.product(["mlp", "tied"], STRATEGIES[1:])]
+)
+def test_a_trace_serves_later_batches_and_sigmas(name, options, traced_only):
+    model, x = MODELS[name]()
+    pair = Pair(model, probe, **options)
+    for _ in range(3):
+        pair.check(x.flip(0) if pair.strategy.generation % 2 else x)
+        pair.strategy.sigma *= 2
+    assert pair.is_compiled
+    assert not pair.was_traced_anew
+    assert not pair.notices
+
+
+@pytest.mark.parametrize("options", [{"precision": "bfloat16"}, {"dtype": torch.bfloat16}, {"dtype": torch.float64}])
+def test_other_precisions(options, traced_only):
+    options = dict(options)
+    dtype = options.pop("dtype", torch.float32)
+    pair = Pair(mlp().to(dtype), lambda model, x: model(x).float().square(), **options)
+    for step in range(3):
+        pair.check(classification(step)[0].to(dtype))
+    assert pair.is_compiled
+
+
+def test_the_loss_is_not_called_once_it_is_traced_and_the_missing_compiler_is_named(traced_only, caplog):
+    calls = itertools.count()
+    trainer = es.Trainer(es.OpenES(mlp()), lambda *given: next(calls) * 0 + cross_entropy(*given), compile=True)
+    for step in range(2):
+        trainer.step(classification(step))
+    before = next(calls)
+    for step in range(5):
+        trainer.step(classification(step))
+    assert next(calls) == before + 1
+    assert caplog.text.count(NO_COMPILER) == 1
+
+
+class Settings:
+    shared = 1.0
+
+    def __init__(self):
+        self.own = 1.0
+        self.unrelated = []
+
+    @property
+    def doubled(self):
+        return 2 * self.own
+
+    def loss(self, model, x):
+        return probe(model, x) * self.doubled * self.shared
+
+
+def closure(monkeypatch):
+    scale = 1.0
+
+    def change():
+        nonlocal scale
+        scale += 1
+
+    return lambda model, x: probe(model, x) * scale, change
+
+
+def a_global(monkeypatch):
+    def helper(value):
+        return value * SCALE
+
+    return lambda model, x: helper(probe(model, x)), lambda: monkeypatch.setitem(globals(), "SCALE", SCALE + 1)
+
+
+def an_attribute(monkeypatch):
+    settings = Settings()
+    return settings.loss, lambda: setattr(settings, "own", settings.own + 1)
+
+
+def a_class_attribute(monkeypatch):
+    return Settings().loss, lambda: monkeypatch.setattr(Settings, "shared", Settings.shared + 1)
+
+
+def a_computed_name(monkeypatch):
+    bag, part = types.SimpleNamespace(weight_a=1.0), "a"
+    return lambda m, x: probe(m, x) * getattr(bag, f"weight_{part}"), lambda: setattr(bag, "weight_a", bag.weight_a + 1)
+
+
+def a_nested_container(monkeypatch):
+    table = {"scales": [1.0]}
+    loss = functools.partial(lambda model, x, table: probe(model, x) * sum(table["scales"]), table=table)
+    return loss, lambda: table["scales"].append(1.0)
+
+
+def an_array(monkeypatch):
+    array = np.ones(3, np.float32)
+    return lambda model, x: model(x) * torch.tensor(array) + array[0], lambda: array.__iadd__(1)
+
+
+def a_tensor_in_place(monkeypatch):
+    tensor = torch.ones(3)
+    return lambda model, x: model(x) * tensor, lambda: tensor.add_(1)
+
+
+def a_tensors_data(monkeypatch):
+    tensor = torch.ones(3)
+    return lambda model, x: model(x) * tensor, lambda: setattr(tensor, "data", tensor + 1)
+
+
+def a_tensors_item(monkeypatch):
+    tensor = torch.ones(())
+    return lambda model, x: model(x) * tensor.item(), lambda: tensor.add_(1)
+
+
+def a_branch(monkeypatch):
+    tensor = torch.ones(())
+    return lambda model, x: model(x) if tensor > 0 else model(x).square(), tensor.neg_
+
+
+def the_environment(monkeypatch):
+    import os
+
+    monkeypatch.setenv("SCALE", "1")
+    return lambda m, x: m(x) * len(os.environ["SCALE"]), lambda: monkeypatch.setenv("SCALE", os.environ["SCALE"] + "1")
+
+
+CHANGES = [
+    *(closure, a_global, an_attribute, a_class_attribute, a_computed_name, a_nested_container, an_array),
+    *(a_tensor_in_place, a_tensors_data, a_tensors_item, a_branch, the_environment),
+]
+
+
+@pytest.mark.parametrize("make", CHANGES)
+def test_a_changed_value_that_the_loss_reads(make, monkeypatch, traced_only):
+    loss, change = make(monkeypatch)
+    pair, x = Pair(mlp(), loss, chunk_size=4, lr=0), torch.randn(4, 6)
+    for _ in range(3):  # past the first of the occasional new traces, which would hide a missing guard
+        pair.check(x)
+    for _ in range(2):
+        change()
+        pair.check(x)
+        assert pair.is_compiled
+    assert len(pair.graphs.state()) == 1 + (make is a_branch), "a number alone must need no new compilation"
+
+
+def test_what_the_loss_does_not_read_may_change(traced_only):
+    settings = Settings()
+    pair, x = Pair(mlp(), settings.loss), torch.randn(4, 6)
+    pair.check(x)
+    settings.unrelated.append(1)
+    pair.check(x)
+    assert not pair.was_traced_anew
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.eval(),
+        lambda model: setattr(model[1], "p", 0.1),
+        lambda model: model.append(nn.ReLU()),
+        lambda model: model[0].register_forward_hook(lambda module, inputs, output: -output),
+        lambda model: setattr(model[0].weight, "data", model[0].weight.detach() * 2),
+    ],
+)
+def test_a_changed_module(change, traced_only):
+    model = nn.Sequential(nn.Linear(6, 3), nn.Dropout())
+    pair, x = Pair(model, probe, chunk_size=4), torch.randn(4, 6)
+    for _ in range(3):
+        pair.check(x)
+    change(model)
+    pair.check(x)
+    assert pair.is_compiled
+
+
+def test_a_changed_batch(traced_only):
+    def loss(model, batch):
+        batch["x"].mul_(batch["scale"])
+        return model(batch["x"])[:, : len(batch["name"])] * torch.as_tensor(batch["array"])
+
+    pair = Pair(mlp(), loss, chunk_size=4)
+    batch = {"x": torch.randn(4, 6), "scale": 2.0, "name": "ab", "array": np.ones(1, np.float32)}
+    for change in [{}, {}, {"scale": 3}, {"x": torch.randn(5, 6)}, {"name": "a"}, {"array": np.zeros(1, np.float32)}]:
+        batch |= change
+        before = batch["x"].clone()
+        pair.check(batch)
+        assert pair.is_compiled
+        assert torch.equal(batch["x"], before)
+
+
+def counting():
+    counter = itertools.count()
+    return lambda model, x: model(x) + 1e-9 * next(counter)
+
+
+@pytest.mark.parametrize(
+    ("loss", "reason"),
+    [
+        (lambda model, x: model(x) * (time.time() > 0), "time"),
+        (lambda model, x: model(x) * np.random.rand(), "generator"),
+        (lambda model, x: model(x) * random.random(), "generator"),
+        (lambda model, x: model(x) * x.tolist()[0][0], "tolist"),
+        (lambda model, x: model(x) * x.numpy().sum(), "numpy"),
+        (lambda model, x: model(x[x[:, 0] > -9]), "shape"),
+        (lambda model, x: model(x) * (torch.rand(()).item() + 1), "chance"),
+        (lambda model, x: model(x) * (es.member_numbers().start > 2), "numbers"),
+        (counting(), "changes by itself"),
+    ],
+)
+def test_what_cannot_be_traced_runs_as_before_with_one_notice(loss, reason, traced_only):
+    pair = Pair(mlp(), loss, chunk_size=2)
+    for step in range(3):
+        pair.check(classification(step)[0])
+    assert not pair.is_compiled
+    assert [reason in notice for notice in pair.notices] == [True]
+
+
+def test_a_change_that_no_guard_sees_is_found_and_named(traced_only):
+    hidden = memoryview(bytearray(b"\1"))
+    pair, x = Pair(mlp(), lambda model, x: model(x) * hidden[0]), torch.randn(4, 6)
+    pair.check(x)
+    hidden[0] = 2
+    pair.check(x)
+    assert "cannot be watched" in pair.notices[0]
+
+
+def test_too_many_shapes_stop_the_compiling_and_a_resume_keeps_the_count(traced_only, monkeypatch, tmp_path):
+    monkeypatch.setattr(backend, "MOST_COMPILED", 2)
+    pair = Pair(mlp(), probe, chunk_size=4)
+    for rows in (4, 5):
+        pair.check(torch.randn(rows, 6))
+    pair.compiled.save(tmp_path)
+    resumed = Pair(mlp(), probe, chunk_size=4)
+    resumed.compiled.load(tmp_path)
+    for rows in (6, 5, 7, 4):
+        resumed.check(torch.randn(rows, 6))
+        assert resumed.is_compiled == (rows < 6)
+    assert "pad batches" in resumed.notices[0]
+
+
+def test_repeated_blocks_are_compiled_once(traced_only, monkeypatch):
+    monkeypatch.setattr(compiler, "_compiled", {})
+    Pair(for_text("transformer:width=8,depth=6")[0], probe, chunk_size=4).check(torch.randint(256, (2, 9)))
+    assert len(compiler._compiled) == 3  # before the blocks, a block, and after them
+
+
+def test_wrong_compiled_code_is_found(monkeypatch):
+    def miscompiled(segment, caller):
+        graph = segment.graph()
+        return lambda *inputs: [output + 1 for output in graph(*inputs)]
+
+    monkeypatch.setattr(compiler, "_compiled", {})
+    monkeypatch.setattr(compiler, "_compile", miscompiled)
+    pair = Pair(mlp(), probe, chunk_size=4)
+    pair.check(torch.randn(4, 6))
+    assert "compiled form is wrong" in pair.notices[0]
+
+
+def test_other_kinds_of_generation_say_that_they_are_not_compiled(caplog):
+    def each(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+    for strategy in (es.ActivityES(mlp()), es.CompactGA(mlp(), confidence=0.9), es.CMAES(np.zeros(3))):
+        caplog.clear()
+        loss = each if strategy.space.module else lambda x, _: x.sum()
+        es.Trainer(strategy, loss, compile=True).step(classification())
+        assert caplog.text.count("uncompiled") == 1
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_inductor_gives_the_losses_and_a_resume_its_bits(device, tmp_path):
+    start = nn.Sequential(mlp(), nn.Dropout()).to(device)
+
+    def batch(step):
+        return [part.to(device) for part in classification(step)]
+
+    pair = Pair(copy.deepcopy(start), cross_entropy, chunk_size=4)
+    for step in range(4):
+        pair.check(batch(step))
+        if step == 1:
+            pair.compiled.save(tmp_path)
+    assert pair.is_compiled
+    assert not pair.compiled._notified
+
+    resumed = es.Trainer(es.OpenES(start, population=8), cross_entropy, compile=True)
+    resumed.load(tmp_path)
+    for step in (2, 3):
+        resumed.step(batch(step))
+    assert same(start, pair.strategy.space.module)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cnn", "transformer", "tied"])
+def test_cuda_graphs_follow_the_batch_and_sigma(name):
+    model, x = MODELS[name]()
+    pair = Pair(model.cuda(), probe, chunk_size=4)
+    for step in range(4):
+        pair.check(x.roll(step, 0).cuda(), tolerance=1e-3)
+        pair.strategy.sigma *= 2
+    assert not pair.compiled._notified
+    assert [type(chunk.trace._run).__name__ for chunk in pair.graphs._chosen.values()] == ["CudaGraph"]
