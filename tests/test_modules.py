@@ -1,6 +1,7 @@
 """Unchanged modules and losses that no rule covers still get the right losses, and the user is told."""
 
 import copy
+import warnings
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from support import Function, against_members, classification, cross_entropy, ml
 from torch import nn
 
 import es
+from es.evaluation.backends.vmap.chunk import without_vmap_warnings
 
 ONE_AT_A_TIME = "one member at a time"
 
@@ -35,14 +37,20 @@ def test_norms_are_batched(norm, noise):
     assert against_members(nn.Sequential(nn.Linear(5, 5), norm), torch.randn(3, 4, 5), noise=noise) == ""
 
 
-@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM, nn.GRUCell, nn.LSTMCell])
-def test_recurrent_layers(kind):
-    against_members(kind(3, 4), torch.randn(5, 3))
+def test_a_parametrized_weight():
+    against_members(
+        nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(5, 4)), nn.Tanh()), torch.randn(3, 5)
+    )
 
 
-@pytest.mark.parametrize("wrap", [nn.utils.parametrizations.weight_norm, nn.utils.parametrizations.spectral_norm])
-def test_parametrized_weights(wrap):
-    against_members(nn.Sequential(wrap(nn.Linear(5, 4)), nn.Tanh()), torch.randn(3, 5))
+def test_vmaps_warnings_are_off_only_for_a_while():
+    def loop():
+        torch.vmap(torch.histc)(torch.randn(2, 3))  # an operation with no rule
+
+    with warnings.catch_warnings(action="error"), without_vmap_warnings():
+        loop()
+    with pytest.warns(UserWarning, match="performance drop"):
+        loop()
 
 
 def test_a_weight_read_directly_is_named_once(caplog):

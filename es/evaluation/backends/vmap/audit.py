@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from es.batches import tensors_in
 from es.evaluation.backends.vmap.batched import eagerly
 from es.evaluation.backends.vmap.chunk import Unbatchable
+from es.evaluation.backends.vmap.flattening import recurrent_layers, without_flattening
 from es.space.parameters import Space
 
 
@@ -78,7 +79,7 @@ class _Kernels(TorchDispatchMode):
 def audit(space: Space, loss: Callable[[], Any]) -> None:
     """Call `loss` on the mean weights. Raise if its use of them cannot be batched, before any write lands."""
     calls = _PythonCalls(space)
-    with eagerly(), calls, _Kernels(calls):
+    with eagerly(), without_flattening(recurrent_layers(space.module)), calls, _Kernels(calls):
         loss()
     if calls.objection is not None:
         raise calls.objection

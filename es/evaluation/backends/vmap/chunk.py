@@ -6,8 +6,10 @@ custom operator, would send every layer through the dispatcher twice more.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C import _functorch
@@ -23,13 +25,73 @@ class Unbatchable(Exception):
     """The loss does something that only works on one member at a time."""
 
 
+@contextmanager
+def without_vmap_warnings() -> Iterator[None]:
+    """Around `torch.vmap`, which warns when it loops over the members for an operation that it has no rule for.
+
+    The warning is switched off at its source, so Python's filters stay as they are. Torch cannot tell how the switch
+    stood before, so it is left on, which is its default.
+    """
+    switch = _functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)
+
+
+def is_tracing() -> bool:
+    """Whether `make_fx` is recording the operations. Its own way to tell would import the compiler."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+class Outer(NamedTuple):
+    """Factors for a view of any shape: member m is `mean + (left[m] * right[m]).sum(0)`.
+
+    Both are [members, rank, *shape], expanded with a stride of 0 along the axes that belong to the other.
+    """
+
+    left: torch.Tensor
+    right: torch.Tensor
+
+    def added_to(self, mean: torch.Tensor) -> torch.Tensor:
+        members = torch.addcmul(mean.detach(), self.left[:, 0], self.right[:, 0])
+        for term in range(1, self.left.shape[1]):
+            members.addcmul_(self.left[:, term], self.right[:, term])
+        return members
+
+
+def own_axes(factor: torch.Tensor) -> list[int]:
+    """The axes of the weight along which one of an `Outer`'s factors varies."""
+    sizes = factor.shape[2:]
+    strides = factor.stride()[2:]
+    return [axis for axis, size in enumerate(sizes) if size != 1 and strides[axis] != 0]
+
+
+class Scaled(NamedTuple):
+    """The weight `direction * scale`, not yet multiplied out."""
+
+    direction: torch.Tensor  # searched, or the same for all members
+    scale: torch.Tensor  # [members, *sizes], where every size but that of `axis` is 1
+    axis: int
+
+
 @dataclass
 class _Searched:
     """A searched parameter, or a view of one that is still a low-rank change to `mean`."""
 
     parameter: int
     mean: torch.Tensor
-    factors: Factors | None = None
+    factors: Factors | Outer | None = None
+    members: torch.Tensor | None = None
+
+
+@dataclass
+class _Deferred:
+    """A weight that is computed only if a call with no rule reads it. The loss holds `stand_in`."""
+
+    stand_in: torch.Tensor
+    scaled: Scaled
     members: torch.Tensor | None = None
 
 
@@ -49,9 +111,24 @@ class Chunk:
         self._population, self._span = population, span
         self._level = _functorch.current_level()
         tensors = [] if population is None else population.space.tensors
-        self._searched = {id(tensor): _Searched(i, tensor) for i, tensor in enumerate(tensors)}
+        self._searched: dict[int, _Searched | _Deferred] = {
+            id(tensor): _Searched(i, tensor) for i, tensor in enumerate(tensors)
+        }
         self._cached = 0
         self._outdated: dict[int, torch.Tensor] = {}  # running statistics that a member would have moved, by id
+
+    @property
+    def revision(self) -> int:
+        assert self._population is not None
+        return self._population.space.revision
+
+    def without_autocast(self) -> AbstractContextManager[Any]:
+        assert self._population is not None
+        return self._population.space.without_autocast()
+
+    def count_temporary(self, physical: torch.Tensor) -> None:
+        """Let the chunk size allow for a tensor that a rule needs and does not return."""
+        self.largest_materialised = max(self.largest_materialised, physical.nbytes)
 
     def is_innermost(self) -> bool:
         """False while the loss runs a torch.func transform of its own, whose tensors the rules cannot see into."""
@@ -66,8 +143,22 @@ class Chunk:
 
     def factors(self, value: Any) -> Factors | None:
         """The low-rank noise of `value`, if it is a searched matrix or a known view of one."""
+        noise = self._noise(value)
+        return None if isinstance(noise, Outer) else noise
+
+    def outer(self, value: Any) -> Outer | None:
+        """The same noise in the shape of `value`, which may also be a view of a stack of matrices."""
+        noise = self._noise(value)
+        if noise is None or isinstance(noise, Outer):
+            return noise
+        shape = (*noise.left.shape[:2], *value.shape)
+        left = noise.left.unflatten(2, (len(value), *[1] * (value.ndim - 1)))
+        right = noise.right.unflatten(2, (1, *value.shape[1:]))
+        return Outer(left.expand(shape), right.expand(shape))
+
+    def _noise(self, value: Any) -> Factors | Outer | None:
         searched = self._searched.get(id(value))
-        if searched is None:
+        if not isinstance(searched, _Searched):
             return None
         if searched.factors is None and self._population is not None:
             with outside_vmap():  # vmap would inspect each of these small operations
@@ -88,9 +179,24 @@ class Chunk:
         if id(value) in self._outdated:
             raise Unbatchable("the loss reads a norm's running statistics after it has moved them")
 
-    def add_view(self, view: torch.Tensor, of: torch.Tensor, factors: Factors) -> torch.Tensor:
-        self._searched[id(view)] = _Searched(self._searched[id(of)].parameter, view, factors)
+    def add_view(self, view: torch.Tensor, of: torch.Tensor, factors: Factors | Outer) -> torch.Tensor:
+        source = self._searched[id(of)]
+        assert isinstance(source, _Searched)
+        self._searched[id(view)] = _Searched(source.parameter, view, factors)
         return view
+
+    def defer(self, scaled: Scaled) -> torch.Tensor:
+        """A tensor that stands for this weight. Code that evades the interception reads NaN, and so is found out."""
+        stand_in = scaled.direction.new_full((), torch.nan).expand(scaled.direction.shape)
+        self._searched[id(stand_in)] = _Deferred(stand_in, scaled)
+        return stand_in
+
+    def scaled(self, value: Any) -> Scaled | None:
+        """What `value` stands for. None once it has been multiplied out, as the loss may then have written to it."""
+        deferred = self._searched.get(id(value))
+        if isinstance(deferred, _Deferred) and deferred.members is None:
+            return deferred.scaled
+        return None
 
     def physical(self, tensor: torch.Tensor, wanted: bool = False) -> tuple[torch.Tensor, bool]:
         """The tensor's data, and whether it differs between members and so has a member dimension.
@@ -131,21 +237,32 @@ class Chunk:
             return value.numel() * value.element_size()
         return 0
 
-    def _materialise(self, searched: _Searched, wanted: bool = False) -> torch.Tensor:
+    def _materialise(self, searched: _Searched | _Deferred, wanted: bool = False) -> torch.Tensor:
         if searched.members is not None:
             return searched.members
-        factors = self.factors(searched.mean)
+        if isinstance(searched, _Deferred):
+            direction, _ = self.physical(searched.scaled.direction, wanted)
+            searched.members = (direction * searched.scaled.scale).to(direction.dtype)
+            self.count_temporary(searched.members)
+            return searched.members
+        factors = self._noise(searched.mean)
         if factors is None:
             assert self._population is not None
             with outside_vmap():
                 members = self._population.members(searched.parameter, self._span)
         else:
             members = self.rounded(factors.added_to(searched.mean), searched.mean.dtype)
-            is_vector = min(factors.left.shape[-1], factors.right.shape[-1]) == 1  # in all but shape
-            if not (wanted or is_vector):
+            if not (wanted or _is_vector(factors)):
                 self.slow.setdefault(searched.parameter, self.operation)
-        self.largest_materialised = max(self.largest_materialised, members.nbytes)
+        self.count_temporary(members)
         if self._cached + members.nbytes <= _CACHE_BYTES:
             self._cached += members.nbytes
             searched.members = members
         return members
+
+
+def _is_vector(factors: Factors | Outer) -> bool:
+    """In all but shape: one factor is as large as the members, so to copy them costs little more."""
+    if isinstance(factors, Outer):
+        return not all(map(own_axes, factors))
+    return min(factors.left.shape[-1], factors.right.shape[-1]) == 1

@@ -85,13 +85,14 @@ DESCRIPTIONS = [
     *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_tensor),
 ]
 CONVERSIONS: list[Any] = [Tensor.to, Tensor.type_as, Tensor.float, Tensor.double, Tensor.contiguous]
-_TRANSPOSES = [_getter("T"), _getter("mT"), Tensor.t, torch.t, Tensor.transpose, torch.transpose, Tensor.permute]
+ALIASES = [_getter("data"), Tensor.detach]
+TRANSPOSES = [_getter("T"), _getter("mT"), Tensor.t, torch.t, Tensor.transpose, torch.transpose, Tensor.permute]
 
 RULES: dict[Any, Callable[..., Any]] = {
     **{function: partial(describe, function) for function in DESCRIPTIONS},
     **{function: partial(convert, function) for function in CONVERSIONS},
-    **{function: partial(alias, function) for function in (_getter("data"), Tensor.detach)},
-    **{function: partial(transpose, function) for function in _TRANSPOSES},
+    **{function: partial(alias, function) for function in ALIASES},
+    **{function: partial(transpose, function) for function in TRANSPOSES},
     **{function: partial(pieces, function) for function in (Tensor.split, Tensor.chunk, torch.chunk)},
     Tensor.__getitem__: index,
     per_member: show_members,
