@@ -171,6 +171,25 @@ def test_the_rules_stay_on_their_device_and_read_no_value(name, dtype):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_half_precision_is_close(name, autocast):
+    model, x = MODELS[name]()
+    model.bfloat16().float()
+
+    def outputs(x):
+        population = es.OpenES(model, population=4, sigma=0.1).ask()
+        with torch.no_grad():
+            return batched.batched_losses(population, range(4), lambda: model(x)[0], torch.Tensor.float)
+
+    expected = outputs(x)
+    with torch.autocast("cpu", enabled=autocast):
+        dtype = torch.float32 if autocast else torch.bfloat16
+        model.to(dtype)
+        found = outputs(x.to(dtype))
+    assert 0 < (found - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_a_trace_holds_for_another_batch(name):
     model, x = MODELS[name]()
     population = es.OpenES(model, population=4, sigma=0.1).ask()

@@ -50,9 +50,9 @@ class Affine:
         if (scaled := chunk.scaled(weight)) is not None:
             weight = scaled.direction
             if scaled.axis == 0:
-                self._output_scale = scaled.scale.mT.to(dtype)
+                self._output_scale = scaled.scale.mT
             else:
-                self._input_scale = scaled.scale.to(dtype)
+                self._input_scale = scaled.scale
         if (factors := chunk.factors(weight)) is not None:
             left, right = factors
         else:
@@ -62,7 +62,7 @@ class Affine:
         self._right = right.to(dtype)
         self.spread = left.to(dtype)  # [members, terms, out]
         if self._output_scale is not None:
-            self.spread = self.spread * self._output_scale
+            self.spread = (left * self._output_scale).to(dtype)
         if biases:
             offset = reduce(torch.add, [with_members(chunk, bias) for bias in biases])
             offset = offset.to(dtype).expand(chunk.size, -1)
@@ -74,14 +74,14 @@ class Affine:
         if self._weight.ndim == 2:
             self._chunk.weights_read += self._weight.numel()
             self._chunk.multiplications += self._weight.shape[0] * x.numel() // x.shape[-3]
-        return x if self._input_scale is None else x * self._input_scale
+        return x if self._input_scale is None else (x * self._input_scale).to(x.dtype)
 
     def shared(self, x: Tensor) -> Tensor:
         if self._weight.ndim == 2:
             out = F.linear(x, self._weight)
         else:  # Unlike matmul, einsum does not copy the weights for each step.
             out = torch.einsum("...mri,moi->...mro", x, self._weight)
-        return out if self._output_scale is None else out * self._output_scale
+        return out if self._output_scale is None else (out * self._output_scale).to(out.dtype)
 
     def add_shared(self, x: Tensor, target: Tensor) -> Tensor:
         """Onto a contiguous `target`, if possible with no pass of its own."""

@@ -82,19 +82,19 @@ def layer(
     scale = chunk.hidden(scaled.scale.reshape(chunk.size, *channels))
     is_on_input = scaled.axis == (0 if function in _TRANSPOSED else 1)
 
-    def tiled(like: Tensor) -> Tensor:
+    def rescaled(values: Tensor) -> Tensor:
         """The weight's second axis holds the channels of one group only."""
-        groups = like.shape[-len(channels)] // len(scale) if scaled.axis == 1 else 1
-        return scale.to(like.dtype).repeat(groups, *channels[1:])
+        groups = values.shape[-len(channels)] // len(scale) if scaled.axis == 1 else 1
+        return (values * scale.repeat(groups, *channels[1:])).to(values.dtype)
 
     x = chunk.substitute(input)
     if is_on_input:
-        x = x * tiled(x)
+        x = rescaled(x)
     out = _LAYERS[function](chunk, x, scaled.direction, None, *options, **named_options)
     if out is NotImplemented:
         out = function(x, chunk.substitute(scaled.direction), None, *options, **named_options)
     if not is_on_input:
-        out = out * tiled(out)
+        out = rescaled(out)
     if bias is None:
         return out
     offset = chunk.substitute(bias)
