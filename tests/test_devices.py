@@ -38,17 +38,45 @@ class OneDevice(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+class Traffic(OneDevice):
+    """Counts copies between the host and the meta device, and makes up what the host reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.uploads = self.reads = self.kernels = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.kernels += 1
+        if func is torch.ops.aten._to_copy.default and "device" in kwargs:
+            self.uploads += args[0].is_cpu and kwargs["device"].type == "meta"
+            if args[0].is_meta and kwargs["device"].type == "cpu":
+                self.reads += 1
+                return torch.linspace(0, 1, args[0].numel(), dtype=args[0].dtype).view(args[0].shape)
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def traffic_of_a_generation(trainer, batch):
+    with Traffic():
+        trainer.step(batch)
+        trainer.step(batch)
+    with Traffic() as traffic:
+        trainer.step(batch)
+    return traffic
+
+
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("noise", NOISES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_generation_stays_on_its_device_and_never_syncs(name, noise, dtype):
+def test_a_generation_has_two_uploads_and_one_read(name, noise, dtype):
+    """The noise and the update's weights go up, and the losses come down."""
     model, x = MODELS[name]()
     model, x = model.to("meta", dtype), x.to("meta", dtype if x.is_floating_point() else None)
-    strategy = es.OpenES(model, population=4, weight_decay=0.1, **noise)
-    with torch.no_grad(), OneDevice():
-        losses = batched_losses(population := strategy.ask(), range(4), lambda: probe(model, x), torch.mean)
-        strategy.tell(population, [1, 2, 3, 4])
-    assert (losses.shape, losses.device.type) == ((4,), "meta")
+    trainer = es.Trainer(es.OpenES(model, population=8, weight_decay=0.1, **noise), probe, chunk_size=4)
+    trainer.load_state_dict(trainer.state_dict() | {"plan": {"chunk_size": 4, "batched": True, "batch_elements": 999}})
+    trainer._engine._evaluator._fast.fault = lambda *_: None  # The safety net compares values, and these have none.
+    traffic = traffic_of_a_generation(trainer, x)
+    assert (traffic.uploads, traffic.reads) == (2, 1)
+    assert trainer.chunk_size == 4
 
 
 def test_the_device_path_unpacks_the_same_signs(monkeypatch):

@@ -92,8 +92,11 @@ class Prompter:
         the answer gets those that it has at the start of a line.
         """
         for before in (prompt, "\n"):
-            head = self._bare_tokens(before)
-            joined = self._bare_tokens(before + answer)
+            try:
+                head = self._bare_tokens(before)
+                joined = self._bare_tokens(before + answer)
+            except Exception:  # A tokenizer with no token for the unknown cannot spell every joined text.
+                continue
             if joined[: len(head)] == head and len(joined) > len(head):
                 return joined[len(head) :]
         return self._bare_tokens(answer)

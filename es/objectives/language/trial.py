@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import warnings
 from collections.abc import Callable
@@ -66,7 +67,9 @@ def _apart(trial: Callable[[Any, list[list[int]]], T], model: Any, tokenizer: An
 def _rows(model: Any, tokenizer: Any) -> list[list[int]]:
     """Ordinary words, on which a trained model is steady. A toy's tokenizer may know none, so other tokens follow."""
     size = int(min(len(tokenizer), limits.vocabulary_size(model)))
-    words = tokenizer.encode(_TEXT, add_special_tokens=False)
+    words = []
+    with contextlib.suppress(Exception):  # which is all that a tokenizer with no token for the unknown raises
+        words = tokenizer.encode(_TEXT, add_special_tokens=False)
     known = [token for token in dict.fromkeys([*words, *range(size)[-sum(_LENGTHS) :]]) if token < size]
     tokens = itertools.cycle(known)
     return [list(itertools.islice(tokens, length)) for length in _LENGTHS]
