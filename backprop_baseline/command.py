@@ -8,19 +8,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from backprop_baseline.options import NAMES
+from backprop_baseline.settings import BaselineSettings
 from backprop_baseline.trainer import Trainer
 from es.errors import TrainingError
 from es.run.command_line import Request
 from es.run.job import Job
 from es.run.learner import Learner
-from es.settings.config import Config
 
 
 class _Learner(Learner):
-    def __init__(self, trainer: Trainer, config: Config) -> None:
-        self._trainer, self._lr, self._seed = trainer, trainer.lr, config["seed"]
-        self._about = f"{config['optimizer']} with {config['parallel']} on {trainer.size:,} parameters"
+    def __init__(self, trainer: Trainer, settings: BaselineSettings) -> None:
+        self._trainer = trainer
+        self._lr = trainer.lr
+        self._seed = settings.seed
+        self._about = f"{settings.optimizer} with {settings.parallel} on {trainer.size:,} parameters"
 
     def prepare(self, batch: Any) -> str:
         self._trainer.prepare(batch)
@@ -53,15 +54,11 @@ class _Learner(Learner):
         return self._trainer.measurements()
 
 
-def train(request: Request) -> int:
+def train(request: Request[BaselineSettings]) -> int:
     job = Job(request)
-    config, task = job.config, job.task
-    options = {name: config[name] for name in NAMES if name in config}
-    if config["optimizer"] != "learned":  # Only that one needs the budget.
-        options.pop("steps", None)
-    options |= {name: options[name] == "on" for name in ("recompute", "offload") if name in options}
-    trainer = Trainer(task.task.model, task.task.loss, comm=job.group, maximize=task.task.maximize, **options)
-    status = job.run(_Learner(trainer, config))
+    task = job.task.task
+    trainer = Trainer(task.model, task.loss, comm=job.group, maximize=task.maximize, **job.settings.trainer_keywords())
+    status = job.run(_Learner(trainer, job.settings))
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
     return status

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import es
 from es.errors import InputError, check_choice
@@ -20,6 +21,19 @@ METHODS = {
     "cga": "CompactGA",
 }
 MODULE_METHODS = METHODS | {"activity": "ActivityES"}
+_WORK = {"activity": "batch_size"}  # for the methods that have no population
+
+
+def strategy_class(method: str) -> Any:
+    """This imports torch."""
+    return getattr(es, MODULE_METHODS[method])
+
+
+def work_of(method: str | None) -> str:
+    """The setting that workers share out, and that weak scaling multiplies. The baseline has no `method`."""
+    if method is None:
+        return "batch_size"
+    return _WORK.get(method, "population")
 
 
 def options_of(kind: type) -> set[str]:

@@ -17,6 +17,7 @@ from support import same
 import es
 from es.cli import main
 from es.objectives.language.completions import exact_match
+from es.tasks.kinds.prompts import PromptSettings
 from es.tasks.language import arithmetic, rows
 from es.tasks.language.task import make_task
 
@@ -231,7 +232,7 @@ def test_numbers_match_as_written_and_keep_the_checksum_of_their_values(files):
     assert [2 * row["answer"] for row in read] == [5, 2e-5, 2000, 14]
 
     plain = [json.loads(line) for line in (files / "p.jsonl").read_text().splitlines()]
-    checksum = make_task(files / "p.jsonl", 0, {"model": "base", "max_new_tokens": 3})[2]
+    checksum = make_task(PromptSettings(task=str(files / "p.jsonl"), model="base", max_new_tokens=3)).data_checksum
     assert checksum == zlib.crc32(json.dumps(plain, sort_keys=True).encode())
 
 

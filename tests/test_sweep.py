@@ -25,7 +25,7 @@ def test_lists_are_axes_tables_beat_the_top_and_one_worker_runs_once(tmp_path):
     text = """task = "digits"\nworkers = [1, 4]\nseed = [0, 1]\nbatch-size = 8\nfreeze = ["a", "b"]
     [es]\nbatch_size = 16\npopulation = 32\nweak = [false, true]
     [[baseline]]\nparallel = ["zero2", "zero3"]\nweak = true"""
-    configs = [choices[0].run.config for choices in planned(tmp_path, text)]
+    configs = [choices[0].run.settings.table() for choices in planned(tmp_path, text)]
     assert [config["seed"] for config in configs] == [0] * 6 + [1] * 6
     assert {tuple(config["freeze"]) for config in configs} == {("a", "b")}
     assert [(c.get("population") or c["parallel"], c["workers"], c["batch_size"]) for c in configs[:6]] == [
@@ -44,7 +44,7 @@ def test_a_run_keeps_its_folder_when_the_file_grows_and_trials_are_shared(tmp_pa
     choices = [choice for one in planned(tmp_path, text) for choice in one]
     assert small[0][0].run.name == choices[0].run.name
     assert len({choice.run.name for choice in choices}) == 8
-    trials = {choice.trial.name: choice.trial.config for choice in choices}
+    trials = {choice.trial.name: choice.trial.settings.table() for choice in choices}
     assert [(c["lr"], c["seed"], c["seconds"], "steps" in c) for c in trials.values()] == [
         (0.1, 1000, 1, False),
         (0.2, 1000, 1, False),

@@ -2,19 +2,29 @@ import gzip
 import io
 import json
 import struct
+import tomllib
 import zipfile
-from types import SimpleNamespace
+from dataclasses import dataclass
+from types import MappingProxyType, SimpleNamespace
 from urllib.error import URLError
 
 import numpy as np
 import pytest
 import torch
+from processes import python
+from safetensors.torch import load_file
 from support import against_members, same
 
 import es
+from backprop_baseline.cli import main as baseline_main
 from es.cli import main
-from es.tasks import datasets, supervised, text
+from es.settings.base import setting
+from es.settings.common import RunSettings
+from es.settings.readers import any_number
+from es.tasks import datasets, kinds, supervised, text
+from es.tasks.kinds.kind import Kind
 from es.tasks.load import load_task
+from es.tasks.task import Built
 
 RNG = np.random.default_rng(0)
 IMAGES, LABELS = RNG.integers(256, size=(60, 6, 7), dtype=np.uint8), np.arange(60) % 3
@@ -22,8 +32,8 @@ TEXT = "the quick brown fox jumps over the lazy dog\n" * 60
 
 
 def load(name, model=None, data=None, seed=0):
-    config = {"task": str(name), "model": model, "data": data and str(data), "seed": seed}
-    return load_task(config | {"npz_rules": datasets.NPZ_RULES}, torch.device("cpu"))
+    settings = RunSettings(task=str(name), model=model, data=data and str(data), seed=seed)
+    return load_task(settings, torch.device("cpu"))
 
 
 def npz(folder, **arrays):
@@ -162,7 +172,7 @@ def test_y_gives_the_kind_of_task(tmp_path, y, about):
     ],
 )
 def test_a_run_of_the_first_rules_keeps_its_task(tmp_path, arrays, about):
-    stored = datasets.read("npz", str(npz(tmp_path, x=IMAGES, **arrays)), None, npz_rules=1)
+    stored = datasets.read_npz(str(npz(tmp_path, x=IMAGES, **arrays)), rules=1)
     assert about in supervised.make_task(stored, "linear", 0)[1]
 
 
@@ -275,9 +285,71 @@ def test_a_language_model_learns(tmp_path):
 
 @pytest.mark.parametrize(
     ("data", "model", "message"),
-    [(b"short", None, "has 5 bytes"), (b"a\n\xe9" * 200, None, "line 2"), (TEXT.encode(), "cnn", "use transformer")],
+    [
+        (b"short", None, "has 5 bytes"),
+        (b"a\n\x81" * 200, None, "save it as UTF-8"),
+        (TEXT.encode(), "cnn", "use transformer"),
+    ],
 )
 def test_bad_text_is_named(tmp_path, data, model, message):
     (tmp_path / "a.txt").write_bytes(data)
     with pytest.raises(es.InputError, match=message):
         load(tmp_path / "a.txt", model)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LineSettings(RunSettings):
+    slope: float | None = setting("A", any_number, "for line: what is to be learned")
+
+
+class Line(Kind[LineSettings]):
+    form = "line"
+    settings = LineSettings
+    main_metrics = MappingProxyType({"error": False})
+
+    def recognises(self, task):
+        return task == self.form
+
+    def defaults(self, given):
+        return [LineSettings(slope=1.0, steps=500, validate_every=1)]
+
+    def load(self, settings):
+        x = torch.linspace(-1, 1, 8)[:, None]
+        task = es.Task(
+            model=torch.nn.Linear(1, 1, bias=False),
+            loss=lambda model, x: (model(x) - settings.slope * x).square().mean(),
+            batch=lambda step, size: x,
+            evaluate=lambda model, split: {"error": abs(model.weight.item() - settings.slope)},
+        )
+        return Built(task, "a line")
+
+
+@pytest.mark.parametrize("command", [main, baseline_main], ids=["es", "baseline"])
+def test_a_new_kind_of_task_is_one_row(tmp_path, monkeypatch, capsys, command):
+    monkeypatch.setattr(kinds, "KINDS", [*kinds.KINDS, Line()])
+    out = ["--out", str(tmp_path / "run")]
+    assert command(["train", "line", "--slope", "3", "--lr", "0.1", "--target", "0.1", *out]) == 0
+    assert json.loads((tmp_path / "run" / "summary.json").read_text())["stop_reason"] == "target"
+    assert load_file(tmp_path / "run" / "model.safetensors")["weight"].item() == pytest.approx(3, abs=0.1)
+    saved = tomllib.loads((tmp_path / "run" / "config.toml").read_text())
+    assert (saved["slope"], saved["steps"]) == (3, 500)
+
+    capsys.readouterr()
+    assert main(["eval", str(tmp_path / "run")]) == 0
+    assert json.loads(capsys.readouterr().out)["error"] <= 0.1
+    for arguments, message in [
+        (["--resume", "--slope", "2", *out], "cannot resume with another slope"),
+        (["digits", "--slope", "2"], "--slope is for line tasks"),
+        (["lime"], "did you mean 'line'"),
+    ]:
+        assert command(["train", *arguments]) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_a_wrong_name_is_refused_before_torch_is_imported(tmp_path):
+    (tmp_path / "wrong.py").write_text(
+        "import sys, es.cli, backprop_baseline.cli\n"
+        "statuses = [cli.main(['train', 'digts']) for cli in (es.cli, backprop_baseline.cli)]\n"
+        "print(statuses, 'torch' in sys.modules)"
+    )
+    assert python("wrong.py", cwd=tmp_path).stdout.strip() == "[2, 2] False"

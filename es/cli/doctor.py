@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
 
-import torch
-
 from es.cluster.mpi.launch import find_mpirun, mpirun_command
-from es.cluster.resources import own_cores, share_of_threads
 from es.errors import InputError
 
+HELP = "check MPI, devices and threads"
 _SECONDS = 60
 _LIBRARY = "from mpi4py import MPI; name, version = MPI.get_vendor(); print(name, '.'.join(map(str, version)))"
 _ROUND_TRIP = """
@@ -68,6 +67,10 @@ def _mpi() -> Iterator[Finding]:
 
 
 def _resources() -> Iterator[Finding]:
+    import torch
+
+    from es.cluster.resources import own_cores, share_of_threads
+
     cores = own_cores()
     threads = share_of_threads(2)
     mend = "unset OMP_NUM_THREADS, or set it to the cores over the workers" if threads > cores else None
@@ -78,7 +81,11 @@ def _resources() -> Iterator[Finding]:
     yield "devices", f"torch {torch.__version__}; {', '.join(cards) or 'no GPU'}", mend if unused else None
 
 
-def doctor() -> int:
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(flags: argparse.Namespace) -> int:
     status = 0
     for findings in (_resources(), _mpi()):
         for subject, found, mend in findings:

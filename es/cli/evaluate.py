@@ -2,49 +2,94 @@
 
 from __future__ import annotations
 
+import argparse
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-
-from es.cluster.resources import pick_device
+from es.cli.defaults import with_defaults
 from es.errors import InputError
-from es.objectives.gym import recording
-from es.objectives.gym.episodes import Episodes
-from es.run import inputs
-from es.settings.config import Config
-from es.store import provenance, stored
-from es.store.folder import load_weights, logged_steps, to_json
+from es.run import command_line
+from es.settings.evolution import EsSettings
+from es.settings.readers import integer
+from es.store import provenance, saved_settings, stored
 from es.store.places import CHECKPOINTS, MODEL, SUMMARY
-from es.tasks.gym import split_seed
-from es.tasks.load import load_task
-from es.tasks.task import LoadedTask
+from es.tasks.kinds import kind_of, with_task_settings
+from es.tasks.kinds.gym import GymSettings
+
+if TYPE_CHECKING:
+    from es.tasks.task import LoadedTask
+
+HELP = "print the metrics of a run's model as JSON"
 
 
-def evaluate(folder: Path, config: Config, split: str, device: str, record: Path | None) -> int:
-    if record is not None:
-        recording.check_path(record)
-    if "threads" in config:  # as in training, so that the figures are those of the summary
-        torch.set_num_threads(config["threads"])
-    task = load_task(config, pick_device(device, 0))
-    notices = list(_notices(folder, config, task))
-    load_weights(folder, task.task.model)
-    if task.task.evaluate is None:
-        raise InputError(f"{config['task']} has no evaluate function, so there is nothing to measure")
-    for notice in notices:
-        print(f"seedwise: {notice}", file=sys.stderr)
-    print(to_json(task.metrics(split)), flush=True)
-    if record is not None and isinstance(task.task.loss, Episodes):
-        recording.write(record, *task.task.loss.frames(task.task.model, seed=split_seed(task.seed, split)))
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", type=Path)
+    parser.add_argument("--split", choices=("test", "validation"), default="test")
+    parser.add_argument("--data", metavar="DIR", help="where the IDX files are now, if they have moved")
+    parser.add_argument("--device", metavar="D", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--episodes", metavar="N", help="for gym: how many to play")
+    parser.add_argument("--record", metavar="FILE", type=Path, help="for gym: write an episode as .gif or .mp4")
+
+
+def run(flags: argparse.Namespace) -> int:
+    settings = _settings(flags)
+    command_line.import_torch()
+    _evaluate(flags.folder, settings, flags.split, flags.record)
     return 0
 
 
-def _notices(folder: Path, config: Config, task: LoadedTask) -> Iterator[str]:
+def _settings(flags: argparse.Namespace) -> EsSettings:
+    """The run's, with the changes that the flags ask for."""
+    settings_class = with_task_settings(EsSettings)
+    saved = saved_settings.read_either(flags.folder, settings_class)
+    if change := provenance.settings_change(flags.folder, saved):
+        print(f"seedwise: {change}", file=sys.stderr)
+    settings = with_defaults(saved.seen_as(settings_class) | EsSettings(data=flags.data or None))
+
+    kind = kind_of(settings.task)
+    if kind.fine_tunes and (flags.folder / "config.json").is_file():
+        settings |= EsSettings(model=str(flags.folder.resolve()))  # The base model may be out of reach by now.
+    if (flags.episodes or flags.record) and not kind.plays_episodes:
+        raise InputError("--episodes and --record are for gym: tasks")
+    if flags.episodes:
+        settings |= GymSettings(eval_episodes=integer(1, 10**6)("--episodes", flags.episodes))
+    return settings | EsSettings(device=flags.device or kind.eval_device)
+
+
+def _evaluate(folder: Path, settings: EsSettings, split: str, record: Path | None) -> None:
+    import torch
+
+    from es.cluster.resources import pick_device
+    from es.objectives.gym import recording
+    from es.store.folder import load_weights, to_json
+    from es.tasks.load import load_task
+
+    if record is not None:
+        recording.check_path(record)
+    if settings.threads is not None:  # as in training, so that the figures are those of the summary
+        torch.set_num_threads(settings.threads)
+    task = load_task(settings, pick_device(settings.device, 0))
+    notices = list(_notices(folder, settings, task))
+    load_weights(folder, task.task.model)
+    if task.task.evaluate is None:
+        raise InputError(f"{settings.task} has no evaluate function, so there is nothing to measure")
+    for notice in notices:
+        print(f"seedwise: {notice}", file=sys.stderr)
+    print(to_json(task.metrics(split)), flush=True)
+    if record is not None:
+        kind_of(settings.task).record_episode(task, split, record)
+
+
+def _notices(folder: Path, settings: EsSettings, task: LoadedTask) -> Iterator[str]:
     """Why the figures may not be those of the run."""
+    from es.run import inputs
+    from es.store.folder import logged_steps
+
     began = provenance.read(folder)
-    first_batch = task.batch(0, config.get("batch_size", 0)) if began.samples else None
-    now = inputs.survey(config, task, first_batch)
+    first_batch = task.batch(0, settings.batch_size or 0) if began.samples else None
+    now = inputs.survey(settings, task, first_batch)
     if inputs.data_have_changed(began, now):
         yield "the task's data have changed since the run began, so these figures may be of examples that it trained on"
     yield from inputs.doubts(began, now)

@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
+import argparse
 import itertools
 import json
 from pathlib import Path
 
 from es.errors import InputError
+from es.settings.readers import integer
 from es.tasks.language.arithmetic import GENERATORS
 
+HELP = "write arithmetic prompts to fine-tune on"
 
-def write_prompts(kind: str, path: Path, count: int, seed: int) -> int:
-    lines = [json.dumps(row) + "\n" for row in itertools.islice(GENERATORS[kind](seed), count)]
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("kind", choices=GENERATORS)
+    parser.add_argument("--out", metavar="FILE.jsonl", type=Path, required=True)
+    parser.add_argument("--count", metavar="N", default=2000, help="the most to write")
+    parser.add_argument("--seed", metavar="N", default=0)
+
+
+def run(flags: argparse.Namespace) -> int:
+    count = integer(1, 10**6)("--count", flags.count)
+    seed = integer(0)("--seed", flags.seed)
+    rows = itertools.islice(GENERATORS[flags.kind](seed), count)
+    lines = [json.dumps(row) + "\n" for row in rows]
+    _write_new(flags.out, lines)
+    print(f"wrote {len(lines):,} prompts to {flags.out}")
+    return 0
+
+
+def _write_new(path: Path, lines: list[str]) -> None:
     created = False
     try:
         with path.open("x") as file:
@@ -21,5 +41,3 @@ def write_prompts(kind: str, path: Path, count: int, seed: int) -> int:
         if created:  # Half a file would pass for a whole one.
             path.unlink()
         raise InputError(f"cannot write {path}: {error.strerror}") from None
-    print(f"wrote {len(lines):,} prompts to {path}")
-    return 0

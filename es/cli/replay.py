@@ -2,83 +2,38 @@
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
-from contextlib import closing
+import argparse
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import nn
-
-from es.cli.journalling import JournallingTrainer
-from es.cli.train import make_strategy
+from es.cli.defaults import with_defaults
 from es.errors import InputError
-from es.observations import ObservationNorm
-from es.settings.config import Config
-from es.space.ties import Tie
-from es.store import journal, provenance, tensor_files
-from es.store.folder import RunFolder, rows_after
-from es.store.places import JOURNAL, MODEL, START, check_free
-from es.tasks.language import pretrained
+from es.run import command_line
+from es.settings.evolution import EsSettings
+from es.settings.readers import integer
+from es.store import saved_settings
+from es.tasks.kinds import kind_of, with_task_settings
+
+HELP = "rebuild a step's model from a run's journal"
 
 
-def replay(folder: Path, config: Config, step: int | None, out: Path) -> int:
-    """`step` None is the last one."""
-    if config["method"] == "activity":
-        raise InputError("ActivityES's updates read the data, so its runs cannot be replayed: use their checkpoints")
-    check_free(out, overwrite=False)
-    header = next(journal.scan(folder / JOURNAL), (None,))[0]
-    if header is None or header["step"] != 0:
-        raise InputError(f"{folder / JOURNAL} is missing, or its first line is damaged")
-    entries, dropped = journal.following(folder / JOURNAL, 0)
-    if step is not None and step > len(entries):
-        raise InputError(f"{folder / JOURNAL} {'is damaged after' if dropped else 'ends at'} step {len(entries)}")
-    torch.set_num_threads(config.get("threads", 1))
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", type=Path)
+    parser.add_argument("--step", metavar="N", help="by default the last")
+    parser.add_argument("--out", metavar="DIR", type=Path, required=True)
+    parser.add_argument("--model", metavar="M", help="where the base language model is now, if it has moved")
 
-    model = tokenizer = None
-    if "base" in header:
-        model, tokenizer = pretrained.load(config["model"], config.get("dtype", "float32"))
-        if journal.weights_hash(model) != header["base"]["sha256"]:
-            raise InputError(f"{config['model']} does not have the weights that the run began from: give --model")
-        tensors = dict(model.state_dict())
-    else:
-        tensors = tensor_files.load(folder / START)
-    stand_in = _stand_in(header, tensors)
-    trainer = JournallingTrainer(make_strategy(config, stand_in, header["maximize"]), lambda *_: 0.0, comm="local")
-    space = trainer.strategy.space
-    space.follow_revision(header.get("revision", 0))
-    space.ties = {index: Tie(*tie) for index, tie in header.get("views", [])}
-    space.padding_rows = dict(header.get("padding_rows", []))
-    for entry in entries[:step]:
-        trainer.redo(entry)
-    for index, tie in space.ties.items():  # In the start weights a view has memory of its own.
-        space.tensors[index].detach().copy_(tie.of(space.tensors[tie.owner].detach().unsqueeze(0))[0])
-    steps = trainer.strategy.generation
 
-    with closing(RunFolder(out, 0)) as result:
-        result.write_config(config)
-        result.write_provenance(dataclasses.replace(provenance.read(folder), settings=config))
-        result.cut(0)
-        for row in itertools.islice(rows_after(folder, 0), steps):
-            result.append(row, None)
-        result.write_weights(MODEL, tensors)
-        if model is not None:
-            pretrained.write_companions(model, tokenizer, out)
-    print(f"step {steps} is in {out}" + (": the journal is damaged after it" if dropped and step is None else ""))
+def run(flags: argparse.Namespace) -> int:
+    settings = with_defaults(saved_settings.read_unedited(flags.folder, with_task_settings(EsSettings)))
+    step = None if flags.step is None else integer(0)("--step", flags.step)
+    if flags.model:
+        if not kind_of(settings.task).fine_tunes:
+            raise InputError("--model is for runs that fine-tune a language model")
+        folder = Path(flags.model)
+        settings |= EsSettings(model=str(folder.resolve()) if folder.is_dir() else flags.model)
+
+    command_line.import_torch()
+    from es.cli.rebuild import rebuild
+
+    rebuild(flags.folder, settings, step, flags.out)
     return 0
-
-
-def _stand_in(header: dict[str, Any], tensors: dict[str, torch.Tensor]) -> nn.Module:
-    """A module with no forward pass, over the memory of the searched tensors and the observation statistics."""
-    parameters, norms = nn.ParameterList(), nn.ModuleList()
-    try:
-        for name, *ties in header["searched"]:
-            parameters.append(nn.Parameter(tensors[name]))
-            tensors.update(dict.fromkeys(ties, tensors[name]))
-        for prefix in header["norms"]:
-            norms.append(norm := ObservationNorm(len(tensors[prefix + "mean"])))
-            norm.load_state_dict({key: tensors[prefix + key] for key in norm.state_dict()}, assign=True)
-    except KeyError as error:
-        raise InputError(f"the start weights are of another model: they have no {error}") from None
-    return nn.ModuleList([parameters, norms])

@@ -1,4 +1,4 @@
-"""What the `train` commands of both trainers share before torch is imported: flags, defaults, launch and exit."""
+"""What the `train` commands of both trainers share before torch is imported: flags, checks, launch and exit."""
 
 from __future__ import annotations
 
@@ -12,30 +12,28 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn, TypeVar
 
 import es
 from es.cluster.mpi.environment import launcher_rank, launcher_size, leave_word
 from es.cluster.mpi.failure import fail
 from es.cluster.mpi.launch import launch
 from es.errors import InputError, SeedwiseError, check_choice, first_line, is_out_of_memory
-from es.settings import config as configs
-from es.settings.config import Config, Setting
-from es.store import curves, ownership, provenance
-from es.store.places import CONFIG
-from es.tasks.names import USER_MODULE, kind_of
+from es.settings import tables
+from es.settings.common import RunSettings
+from es.settings.paths import USER_MODULE
+from es.store import curves, ownership, saved_settings
 
 BAD_INPUT, INTERRUPTED = 2, 130
-GENERAL: Config = {"seed": 0, "validate_every": 50, "checkpoint_seconds": 60.0, "device": "auto"}
-_MARKS = {"method", "parallel"}  # a saved configuration has the one of its trainer
-_DEFAULT_STEPS = {"digits": 1000}
+TRAIN_HELP = "train a model and write a run folder"
+S = TypeVar("S", bound=RunSettings)
 
 
 @dataclass
-class Request:
+class Request(Generic[S]):
     """A `train` command, read and checked."""
 
-    config: Config
+    settings: S
     out: Path | None
     resume: bool
     overwrite: bool
@@ -43,7 +41,7 @@ class Request:
 
     @property
     def needs_launch(self) -> bool:
-        return launcher_size() is None and self.config.get("workers", 1) > 1
+        return launcher_size() is None and (self.settings.workers or 1) > 1
 
 
 class _Parser(argparse.ArgumentParser):
@@ -58,9 +56,8 @@ def make_parser(program: str, description: str | None) -> tuple[argparse.Argumen
     return parser, parser.add_subparsers(dest="command", required=True)
 
 
-def add_train(commands: Any, settings: Sequence[Setting]) -> None:
-    train = commands.add_parser("train", help="train a model and write a run folder", allow_abbrev=False)
-    configs.add_flags(train, settings)
+def add_train_flags(train: argparse.ArgumentParser, settings_class: type[RunSettings]) -> None:
+    tables.add_flags(train, settings_class)
     train.add_argument("--config", metavar="FILE", type=Path, help="a TOML file of settings; flags beat it")
     train.add_argument("--out", metavar="DIR", type=Path, help="the run folder; by default a new one under runs/")
     again = train.add_mutually_exclusive_group()
@@ -70,7 +67,8 @@ def add_train(commands: Any, settings: Sequence[Setting]) -> None:
 
 
 def parse(parser: argparse.ArgumentParser, commands: Any, arguments: list[str]) -> argparse.Namespace:
-    flags, unknown = parser.parse_known_args(arguments)
+    """The flags, and as their `arguments` the words that they were read from."""
+    flags, unknown = parser.parse_known_args(arguments, argparse.Namespace(arguments=arguments))
     if unknown:
         command = commands.choices[flags.command]
         if unknown[0].startswith("--"):
@@ -79,86 +77,34 @@ def parse(parser: argparse.ArgumentParser, commands: Any, arguments: list[str]) 
     return flags
 
 
-def saved_config(folder: Path, settings: Sequence[Setting], others: bool = False) -> Config:
-    """With `others` it may be the other trainer's, of which only the common settings are read."""
-    if not (folder / CONFIG).is_file():
-        raise InputError(f"{folder} is not a run folder: it has no {CONFIG}")
-    own = {setting.name for setting in settings}
-    if not own & (keys := configs.read_table(folder / CONFIG).keys()) & _MARKS and keys & _MARKS:
-        if not others:
-            raise InputError(f"{folder} was written by {'es' if 'method' in keys else 'backprop-baseline'}: use that")
-        saved = configs.from_file(folder / CONFIG, [configs.TASK, *configs.COMMON], strict=False)
-    else:
-        saved = configs.from_file(folder / CONFIG, settings)
-    if "task" in saved and kind_of(saved["task"]) == "npz":
-        saved.setdefault("npz_rules", 1)
-    return saved
-
-
-def unedited_config(folder: Path, settings: Sequence[Setting]) -> Config:
-    """For a command that takes the run's steps further, or takes them again."""
-    saved = saved_config(folder, settings)
-    if change := provenance.settings_change(folder, saved, settings):
-        raise InputError(f"{change}: put that back, or start a new run")
-    return saved
-
-
-def checked_kind(given: Config) -> str:
-    """The kind of task, once the settings that it would ignore have been refused."""
-    if "task" not in given:
-        raise InputError("no task was given: try `train digits`")
-    kind = kind_of(given["task"])
-    if "data" in given and kind not in ("mnist", "fashion-mnist"):
-        raise InputError("--data is the folder of IDX files for mnist or fashion-mnist, and this task reads none")
-    if "model" in given and kind == "py":
-        raise InputError("--model does not apply to a task from a Python file, which brings its own")
-    return kind
-
-
-def with_task_defaults(given: Config, kind: str) -> Config:
-    """For a task with data: the budget and the model, which are the same for both trainers."""
-    config = GENERAL | given
-    if "steps" not in config and "seconds" not in config:
-        config["steps"] = _DEFAULT_STEPS.get(kind, 2000)
-    if kind != "py":
-        config.setdefault("model", "transformer" if kind == "txt" else "mlp")
-    return config
-
-
-def tuning_key(config: Config) -> tuple[str, str]:
-    """The data and model whose tuned settings apply. MNIST and .npz files take those of Fashion-MNIST."""
-    kind, model = kind_of(config["task"]), config.get("model", "").partition(":")[0]
-    return kind if kind in ("digits", "txt") else "fashion-mnist", "transformer" if model == "moe" else model
-
-
-def train_request(
-    flags: argparse.Namespace, settings: Sequence[Setting], with_defaults: Callable[[Config], Config]
-) -> Request:
-    from_flags = configs.from_flags(flags, settings)
-    given = (configs.from_file(flags.config, settings) if flags.config else {}) | from_flags
+def train_request(flags: argparse.Namespace, settings_class: type[S], with_defaults: Callable[[S], S]) -> Request[S]:
+    from_flags = tables.from_flags(flags, settings_class)
+    given = from_flags
+    if flags.config:
+        given = tables.from_file(flags.config, settings_class) | from_flags
     if flags.resume:
         if flags.out is None:
             raise InputError("--resume needs the run folder: add --out DIR")
-        if (flags.out / CONFIG).is_file():
-            ownership.check_resumable(flags.out)
-        given = configs.resumed(unedited_config(flags.out, settings), given, settings)
-    config, launched = with_defaults(given), launcher_size()
-    if config.get("tensorboard") == "on":
+        given = saved_settings.resumed(flags.out, given)
+    settings = with_defaults(given)
+
+    if settings.tensorboard:
         curves.check_installed()
-    if launched is not None and from_flags.get("workers", launched) != launched:
-        raise InputError(f"--workers is {from_flags['workers']} but the launcher started {launched}: drop the flag")
+    launched = launcher_size()
+    if launched is not None and from_flags.workers not in (None, launched):
+        raise InputError(f"--workers is {from_flags.workers} but the launcher started {launched}: drop the flag")
     if flags.out is not None and not flags.resume and launcher_rank() == 0:
         ownership.check_new(flags.out, flags.overwrite)
         if flags.overwrite:
-            ownership.check_inputs(flags.out, config)
+            ownership.check_inputs(flags.out, settings)
     progress = flags.progress or ("bar" if sys.stderr.isatty() else "lines")
-    return Request(config, flags.out, flags.resume, flags.overwrite, progress)
+    return Request(settings, flags.out, flags.resume, flags.overwrite, progress)
 
 
-def launch_train(package: str, request: Request, arguments: list[str], survive: bool) -> int:
+def launch_train(package: str, request: Request[S], arguments: list[str], survive: bool) -> int:
     # -P: as for the installed command, files in the current folder must not shadow modules.
     command = ["-P", "-m", package, "train", "--progress", request.progress, *arguments[1:]]
-    return launch(request.config["workers"], command, survive)
+    return launch(request.settings.workers or 1, command, survive)
 
 
 def import_torch() -> None:

@@ -10,26 +10,24 @@ from typing import Any
 from es.batches import fingerprint
 from es.files import checksum
 from es.run import hardware
-from es.settings.config import Config
+from es.settings.common import RunSettings
 from es.store.provenance import Provenance, edited_files
-from es.tasks import names, user
 from es.tasks.held import held_checksums
+from es.tasks.kinds import kind_of
 from es.tasks.task import LoadedTask, Pretrained
 
 
-def survey(config: Config, task: LoadedTask, first_batch: Any) -> Provenance:
+def survey(settings: RunSettings, task: LoadedTask, first_batch: Any) -> Provenance:
     """Of a task that has not been trained on yet. The settings are left for the caller, who may still add to them."""
-    kind = names.kind_of(config["task"])
+    kind = kind_of(settings.task)
+    files = kind.input_files(settings.seen_as(kind.settings))
     found = Provenance(data=task.data_checksum)
-    files = user.source_files(config.get(name, "").removeprefix(names.GYM) for name in ("task", "model", "reward"))
-    if kind == "py":
+    if kind.is_user_code:
         found.samples = sorted({fingerprint(first_batch), *held_checksums(task.task, files)})
         found.machine = ", ".join(map(str, hardware.describe(task.device).values()))
-    if kind == "jsonl":
-        files.append(Path(config["task"]))
     found.files = {str(path): checksum(path) for path in files}
-    if "optimizer_weights" in config and Path(config["optimizer_weights"]).is_file():
-        found.optimizer_weights = checksum(Path(config["optimizer_weights"]))
+    if settings.optimizer_file is not None and Path(settings.optimizer_file).is_file():
+        found.optimizer_weights = checksum(Path(settings.optimizer_file))
     return found
 
 

@@ -7,9 +7,10 @@ import json
 import re
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 import torch
 from torch import nn
@@ -19,79 +20,93 @@ from es.cluster.join import join
 from es.cluster.resources import is_crowded, pick_device, share_of_threads
 from es.errors import InputError
 from es.run import inputs
-from es.run.command_line import INTERRUPTED, Request
+from es.run.command_line import INTERRUPTED, Request, S
 from es.run.keeper import Keeper
 from es.run.learner import Learner
 from es.run.loop import Run, Totals
 from es.run.progress import Progress, in_words
-from es.settings.config import Config
+from es.settings.common import RunSettings
 from es.store import checkpoint, journal, ownership, provenance, stored, tensor_files
 from es.store.folder import logged_steps, rows_after
 from es.store.places import CHECKPOINTS, JOURNAL, METRICS, MODEL, PROVENANCE
-from es.tasks.datasets import NPZ_RULES
+from es.tasks.kinds import kind_of
 from es.tasks.load import load_task
-from es.tasks.names import GYM, kind_of
 
 
-class Job:
+class Job(Generic[S]):
     """Everything that can be refused is checked before the first file is written."""
 
-    def __init__(self, request: Request) -> None:
-        self._request, self.group = request, join()
-        config: Config = request.config | {"workers": self.group.size}
-        self.config = config
-        self.group.timeout = config.get("timeout", self.group.timeout)
-        if kind_of(config["task"]) == "npz":
-            config.setdefault("npz_rules", NPZ_RULES)
-        self.task = load_task(config, self._take_resources())
-        _freeze(self.task.task.model, config.get("freeze", []))
+    def __init__(self, request: Request[S]) -> None:
+        self._request = request
+        self.group = join()
+        self.settings: S = request.settings | RunSettings(workers=self.group.size)
+        if self.settings.timeout is not None:
+            self.group.timeout = self.settings.timeout
+        kind = kind_of(self.settings.task)
+        self.record(kind.recorded)
+        device = self._take_resources()
+        self.task = load_task(self.settings, device)
+        _freeze(self.task.task.model, self.settings.freeze or ())
         for name, value in self.task.task.model.state_dict().items():
             if isinstance(value, torch.Tensor):
                 tensor_files.check_storable(name, value)
-        self._name = Path(config["task"].removeprefix(GYM)).name
+        self._name = kind.short_name(self.settings.task)
         default = re.split(r"[.:]", self._name)[0] + time.strftime("-%Y%m%d-%H%M%S")
         self._out = request.out or Path("runs", default)
         self._first_batch = self._batch(0)
-        self._provenance = inputs.survey(config, self.task, self._first_batch)
+        self._provenance = inputs.survey(self.settings, self.task, self._first_batch)
         if self.task.pretrained is not None:
             self._provenance.companions = inputs.companion_checksums(self.task.pretrained)
 
+    def record(self, defaults: RunSettings) -> None:
+        """Fill in settings that could not be chosen sooner. All workers must choose alike.
+
+        They are stored with the run. What the user gave, or a resumed run has stored, stays as it is.
+        """
+        self.settings = self.settings.over(defaults)
+
     def _batch(self, step: int) -> Any:
-        return self.task.batch(step, self.config.get("batch_size", 0))
+        return self.task.batch(step, self.settings.batch_size or 0)
 
     def _take_resources(self) -> torch.device:
-        """Set this worker's threads and device, and record the choices in the configuration."""
-        config, (local_rank, local_workers) = self.config, self.group.host_peers()
-        torch.set_num_threads(config.setdefault("threads", share_of_threads(local_workers)))
-        device = pick_device(config["device"], local_rank)
+        """Set this worker's threads and device, and record the choices."""
+        local_rank, local_workers = self.group.host_peers()
+        threads = self.settings.threads or share_of_threads(local_workers)
+        torch.set_num_threads(threads)
+        device = pick_device(self.settings.device, local_rank)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        self._crowded = any(self.group.gather(bytes([is_crowded(local_workers, config["threads"], config["device"])])))
+        crowded = is_crowded(local_workers, threads, self.settings.device)
+        self._crowded = any(self.group.gather(bytes([crowded])))
         half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        config.setdefault("precision", self.group.from_first(lambda: b"bfloat16" if half else b"float32").decode())
+        precision = self.group.from_first(lambda: b"bfloat16" if half else b"float32").decode()
+        self.record(RunSettings(threads=threads, precision=precision))
         return device
 
     def run(self, learner: Learner) -> int:
         """Returns the exit status."""
-        request, config, group, task = self._request, self.config, self.group, self.task
-        with closing(Keeper(self._out, group, config.get("tensorboard") == "on")) as keeper:
+        request = self._request
+        settings = self.settings
+        group = self.group
+        task = self.task
+        with closing(Keeper(self._out, group, bool(settings.tensorboard))) as keeper:
             totals = None
             if request.resume:
                 keeper.claim(ownership.check_resumable)
                 totals = self._restore(learner)
-            run = Run(config, task, learner, group, keeper, totals or Totals())
+            run = Run(settings, task, learner, group, keeper, totals or Totals())
             about = learner.prepare(self._batch(totals.steps) if totals else self._first_batch)
             del self._first_batch
-            if "target" in config:
-                task.reached(run.validate(), config["target"])  # refuses a task with no main metric
+            if settings.target is not None:
+                task.reached(run.validate(), settings.target)  # refuses a task with no main metric
             if request.out is None:
                 keeper.make_new()
                 self._out = keeper.path
             if not request.resume:
                 keeper.claim(self._check_free)
             if group.rank == 0 and request.progress != "none":
-                batch = f", batch {config['batch_size']}" if "batch_size" in config else ""
-                threads = f"{group.size} x {config['threads']} threads on {task.device.type}"
+                batch = f", batch {settings.batch_size}" if settings.batch_size else ""
+                threads = f"{group.size} x {settings.threads} threads on {task.device.type}"
                 print(f"{self._name}: {task.about}\n{about}{batch}; {threads}", file=sys.stderr)
             run.begin(totals is None, self._provenance)
             summary = run.train(Progress(request.progress, lambda: group.rank == 0, task.task.maximize), self._crowded)
@@ -124,7 +139,7 @@ class Job:
                 f"cannot resume {out}: the task's data have changed since the run began: restore them{way_out}"
             )
         if began.optimizer_weights not in (None, now.optimizer_weights):
-            raise InputError(f"cannot resume {out}: {self.config['optimizer_weights']} has changed: restore it")
+            raise InputError(f"cannot resume {out}: {self.settings.optimizer_file} has changed: restore it")
         base = self.task.pretrained
         if base is not None and Path(base.name).resolve() != out.resolve():  # Else the run has replaced its own base.
             header = next(journal.scan(out / JOURNAL), (None,))[0] or {}
@@ -166,14 +181,14 @@ class Job:
             raise InputError(f"cannot resume {out}: its checkpoint is from Trainer.save, so read it with Trainer.load")
         if state["run"]["data_checksum"] != self.task.data_checksum:
             raise InputError(f"cannot resume {out}: the task's data have changed since the run began: restore them")
-        if (seed := state.get("strategy", {}).get("seed", self.config["seed"])) != self.config["seed"]:
-            raise InputError(f"cannot resume with another seed: it was {seed} and is now {self.config['seed']}")
+        if (seed := state.get("strategy", {}).get("seed", self.settings.seed)) != self.settings.seed:
+            raise InputError(f"cannot resume with another seed: it was {seed} and is now {self.settings.seed}")
         learner.restore(state, out / CHECKPOINTS)
         totals = Totals(**state["run"]["totals"])
         del data, state
 
         def later() -> bytes:
-            self._name_gaps(totals.steps, journalled="method" in self.config)
+            self._name_gaps(totals.steps, journalled=learner.keeps_journal)
             entries, dropped = journal.following(out / JOURNAL, totals.steps)
             steps = list(zip(entries, rows_after(out, totals.steps), strict=False))
             if dropped:
@@ -189,7 +204,7 @@ class Job:
         return totals
 
 
-def _freeze(model: nn.Module, patterns: list[str]) -> None:
+def _freeze(model: nn.Module, patterns: Iterable[str]) -> None:
     named = list(model.named_parameters(remove_duplicate=False))
     for pattern in patterns:
         matches = [p for name, p in named if fnmatch.fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")]

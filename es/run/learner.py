@@ -12,6 +12,8 @@ from torch import nn
 class Learner(ABC):
     """All workers make the same calls, so any of them may be a collective."""
 
+    keeps_journal = False  # If it does, it also has the last three methods.
+
     @abstractmethod
     def prepare(self, batch: Any) -> str:
         """Refuse what the first step would. Returns a few words on the trainer, for the user."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import signal
 import struct
 import time
@@ -20,7 +21,7 @@ from es.run import hardware
 from es.run.keeper import Keeper
 from es.run.learner import Learner
 from es.run.progress import Progress, in_words
-from es.settings.config import Config
+from es.settings.common import RunSettings
 from es.settings.schedules import SCHEDULES
 from es.store import journal
 from es.store.folder import RunFolder
@@ -53,10 +54,20 @@ class Run:
     """All workers run the loop."""
 
     def __init__(
-        self, config: Config, task: LoadedTask, learner: Learner, group: Transport, keeper: Keeper, totals: Totals
+        self,
+        settings: RunSettings,
+        task: LoadedTask,
+        learner: Learner,
+        group: Transport,
+        keeper: Keeper,
+        totals: Totals,
     ) -> None:
-        self._config, self._task, self._learner = config, task, learner
-        self._group, self._keeper, self._totals = group, keeper, totals
+        self._settings = settings
+        self._task = task
+        self._learner = learner
+        self._group = group
+        self._keeper = keeper
+        self._totals = totals
         self._signalled = False
         self._validation: dict[str, float] = {}
         self._bytes_sent = 0  # by this worker, not yet in the totals
@@ -68,8 +79,8 @@ class Run:
             if fresh:
                 folder.clear()
             folder.remove_unfinished()
-            folder.write_config(self._config)
-            folder.write_provenance(dataclasses.replace(provenance, settings=self._config))
+            folder.write_config(self._settings)
+            folder.write_provenance(dataclasses.replace(provenance, settings=self._settings.table()))
             folder.cut(self._totals.steps)
             if fresh and (header := self._learner.journal_header()) is not None:
                 if self._task.pretrained is None:
@@ -112,24 +123,27 @@ class Run:
             return self._finish(reason, crowded)
 
     def _loop(self, progress: Progress) -> str:
-        config, totals, group = self._config, self._totals, self._group
+        settings = self._settings
+        totals = self._totals
+        group = self._group
+        schedule = SCHEDULES[settings.lr_schedule or "constant"]
         group.status = Status(totals.seconds)
         origin = 0.0
         group.own_status = lambda: Status(time.perf_counter() - origin, self._signalled)
         saved_at, first = totals.seconds, dataclasses.replace(totals)
         while not (reason := self._stop_reason()):
             origin = time.perf_counter() - totals.seconds  # the clock stands still between steps
-            batch = self._task.batch(totals.steps, config.get("batch_size", 0))
-            row = self._learner.step(batch, SCHEDULES[config["lr_schedule"]](self._spent()))
+            batch = self._task.batch(totals.steps, settings.batch_size or 0)
+            row = self._learner.step(batch, schedule(self._spent()))
             totals.seconds = max(time.perf_counter() - origin, group.status.seconds)
             totals.count(row)
             self._bytes_sent += row["bytes_sent"]
 
             row = {"step": totals.steps, "train_seconds": totals.seconds, **row}
-            if totals.steps % config["validate_every"] == 0 and self.validate():
+            if totals.steps % settings.validate_every == 0 and self.validate():
                 row["validation"] = self._validation
             self._keeper.log(row, self._learner.entry())
-            if group.status.seconds - saved_at >= config["checkpoint_seconds"]:
+            if group.status.seconds - saved_at >= settings.checkpoint_seconds:
                 saved_at = group.status.seconds
                 self.save()
             rate = (totals.evaluations - first.evaluations) / (totals.seconds - first.seconds)
@@ -140,14 +154,16 @@ class Run:
 
     def _spent(self) -> float:
         """The share of the budget, by the agreed clock, so that it is the same on all workers."""
-        used = {"steps": self._totals.steps, "seconds": self._group.status.seconds}
-        return min(1.0, max(amount / self._config[name] for name, amount in used.items() if name in self._config))
+        by_steps = self._totals.steps / (self._settings.steps or math.inf)
+        by_seconds = self._group.status.seconds / (self._settings.seconds or math.inf)
+        return min(1.0, max(by_steps, by_seconds))
 
     def _stop_reason(self) -> str | None:
-        if "target" in self._config and self._task.reached(self._validation, self._config["target"]):
+        settings = self._settings
+        if settings.target is not None and self._task.reached(self._validation, settings.target):
             return "target"
         if self._spent() >= 1:
-            return "steps" if self._totals.steps >= self._config.get("steps", float("inf")) else "seconds"
+            return "steps" if self._totals.steps >= (settings.steps or math.inf) else "seconds"
         return "signal" if self._group.status.stop else None
 
     def validate(self) -> dict[str, float]:

@@ -1,1 +1,1 @@
-"""A run's settings, as flags and as TOML. None of this needs torch."""
+"""A run's settings: typed dataclasses, from which flags, TOML keys and checks follow. None of this needs torch."""

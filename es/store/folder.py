@@ -20,7 +20,8 @@ from torch import nn
 
 from es.errors import InputError, check_same
 from es.files import partial_of, replacing, write_atomically
-from es.settings.config import FORMAT
+from es.settings.base import Settings
+from es.settings.tables import FORMAT
 from es.space.parameters import layout
 from es.store import checkpoint, journal, ownership, stored, tensor_files
 from es.store.places import CHECKPOINTS, CONFIG, CURVES, JOURNAL, METRICS, MODEL, PROVENANCE, START, SUMMARY
@@ -130,8 +131,8 @@ class RunFolder:
             log.close()
         os.close(self._lock)
 
-    def write_config(self, config: Mapping[str, Any]) -> None:
-        write_atomically(self.path / CONFIG, tomli_w.dumps({"format": FORMAT, **config}).encode())
+    def write_config(self, settings: Settings) -> None:
+        write_atomically(self.path / CONFIG, tomli_w.dumps({"format": FORMAT, **settings.table()}).encode())
 
     def write_provenance(self, provenance: Provenance) -> None:
         write_atomically(self.path / PROVENANCE, provenance.to_bytes())

@@ -11,9 +11,12 @@ import tomli_w
 
 from es.errors import InputError
 from es.files import first_bytes
-from es.settings.config import Config, read_table
+from es.settings.base import Table
+from es.settings.common import RunSettings
+from es.settings.tables import read_table
 from es.store import places, provenance, stored
 from es.store.places import CHECKPOINTS, CONFIG, CURVES, JOURNAL, METRICS, MODEL, PROVENANCE, START, SUMMARY
+from es.tasks.kinds import find_kind
 
 FILES = (SUMMARY, MODEL, METRICS, JOURNAL, START, PROVENANCE, CONFIG)
 _ALWAYS_SAVED = {"format", "task", "seed", "validate_every", "checkpoint_seconds", "device"}
@@ -54,14 +57,14 @@ def check_resumable(path: Path) -> None:
     _check_names(path)
 
 
-def check_inputs(path: Path, config: Config) -> None:
+def check_inputs(path: Path, settings: RunSettings) -> None:
     """Refuse a new run that reads a file which it would remove from `path`."""
     if not (path / CONFIG).is_file():
         return
     doomed = {path.resolve() / name for name in (*FILES, *companions(path))}
     doomed |= {file.resolve() for file in stored.checkpoints(path / CHECKPOINTS)}
-    for name in ("task", "model", "data", "optimizer_weights"):
-        source = Path(config.get(name, ""))
+    may_be_paths = [setting.name for setting in settings.declared() if setting.anchor]
+    for source in map(Path, settings.keywords(may_be_paths).values()):
         if source.is_absolute() and doomed & {file.resolve() for file in (source, *source.glob("*"))}:
             raise InputError(f"the new run reads {source}, which --overwrite would destroy: choose another --out")
 
@@ -113,8 +116,9 @@ def _starts_with(file: Path, pattern: re.Pattern[bytes]) -> bool:
     return file.is_file() and pattern.match(first_bytes(file, _START_BYTES)) is not None
 
 
-def _is_fine_tune(table: Config) -> bool:
-    return str(table.get("task")).lower().endswith(".jsonl")
+def _is_fine_tune(table: Table) -> bool:
+    kind = find_kind(str(table.get("task")))
+    return kind is not None and kind.fine_tunes
 
 
 def _check_names(path: Path) -> None:

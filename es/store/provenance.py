@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from es.errors import InputError, first_line
 from es.files import checksum, read_bytes
-from es.settings.config import FORMAT, Config, Setting
+from es.settings.base import Setting, Table
+from es.settings.common import RunSettings
+from es.settings.paths import anchor_path, is_reference
+from es.settings.tables import FORMAT
 from es.store import stored
 from es.store.places import CHECKPOINTS, CONFIG, PROVENANCE
-from es.tasks import names
+from es.tasks.kinds import implied, kind_of
 
 _MAX_BYTES = 2**26
 
@@ -23,7 +25,7 @@ _MAX_BYTES = 2**26
 class Provenance:
     """The checksums are CRC-32s. Whatever a folder has no record of is None or empty, and is not checked."""
 
-    settings: Config | None = None
+    settings: Table | None = None
     data: int | None = None  # of a built-in task's data
     samples: list[int] = field(default_factory=list)  # of a Python task's first batch, and of the data that it holds
     machine: str = ""  # where the samples were taken
@@ -49,29 +51,33 @@ def read(folder: Path) -> Provenance:
         raise InputError(f"{path} is damaged or is not a run's ({first_line(error)}): move it away") from None
 
 
-def settings_change(folder: Path, saved: Config, settings: Iterable[Setting]) -> str | None:
+def settings_change(folder: Path, saved: RunSettings) -> str | None:
     """In words, the first fixed setting that has been edited in the folder's configuration, which is `saved`."""
     began = read(folder).settings
     if began is None:
         return None
-    for setting in settings:
+    began = implied(type(saved), saved.task).table() | began
+    now = saved.table()
+    for setting in saved.declared():
         name = setting.name
-        if setting.fixed and _meaning(began, name) != _meaning(saved, name):
-            return f"{folder / CONFIG} has been edited: {name} was {began.get(name)!r} and is now {saved.get(name)!r}"
+        if setting.fixed and _meaning(began, setting) != _meaning(now, setting):
+            return f"{folder / CONFIG} has been edited: {name} was {began.get(name)!r} and is now {now.get(name)!r}"
     return None
 
 
-def _meaning(config: Config, name: str) -> Any:
+def _meaning(table: Table, setting: Setting) -> Any:
     """A setting's value, less the place of a file. Files may move, since their contents are checked."""
-    value = config.get(name)
+    value = table.get(setting.name)
     if not isinstance(value, str):
         return value
-    if names.is_reference(value):
-        return value.startswith(names.GYM), Path(value).name
-    if name == "task" and Path(value).is_absolute():
-        return names.kind_of(value)
-    is_base_model = name == "model" and names.kind_of(config["task"]) == "jsonl"
-    return "a file" if is_base_model or name == "optimizer_weights" else value
+    kind = kind_of(table["task"])
+    if is_reference(value):
+        return kind.form, Path(value).name
+    if setting.name == "task" and Path(value).is_absolute():
+        return kind.form
+    if setting.anchor is anchor_path or (setting.name == "model" and kind.fine_tunes):
+        return "a file"
+    return value
 
 
 def edited_files(began: Provenance, now: Provenance) -> list[str]:

@@ -11,9 +11,7 @@ import numpy as np
 from es.errors import InputError, first_line
 from es.tasks import idx, npz
 
-_OPENML = {"mnist": "mnist_784", "fashion-mnist": "Fashion-MNIST"}
 _MNIST_TRAIN_SIZE = 60_000
-NPZ_RULES = 2
 
 
 class Arrays(NamedTuple):
@@ -28,39 +26,37 @@ class Arrays(NamedTuple):
     unused: tuple[str, ...] = ()  # the names of the file's other arrays
 
 
-def read(kind: str, name: str, folder: str | None, npz_rules: int = NPZ_RULES) -> Arrays:
-    """A run keeps the `npz_rules` that it began with. Rules 1 take only exact names, and labels as they come."""
-    if kind == "npz":
-        (x, y, *test), unused = npz.read(Path(name), exact_names=npz_rules == 1)
-        x_test, y_test = test or (None, None)
-        return Arrays(name, x, y, x_test, y_test, check_labels=npz_rules > 1, unused=tuple(unused))
-    if kind == "digits":
-        return Arrays(name, *_digits())
-    if folder is None:
-        return _fetch(name)
+def read_npz(name: str, rules: int) -> Arrays:
+    """A run keeps the `rules` that it began with. Rules 1 take only exact names, and labels as they come."""
+    (x, y, *test), unused = npz.read(Path(name), exact_names=rules == 1)
+    x_test, y_test = test or (None, None)
+    return Arrays(name, x, y, x_test, y_test, check_labels=rules > 1, unused=tuple(unused))
+
+
+def read_idx(folder: str) -> Arrays:
     stems = {"train-images": 3, "train-labels": 1, "t10k-images": 3, "t10k-labels": 1}
     paths = [idx.find(Path(folder), stem) for stem in stems]
     x, y, x_test, y_test = map(idx.read, paths, stems.values())
     return Arrays(folder, x, y, x_test, y_test)
 
 
-def _digits() -> tuple[np.ndarray, np.ndarray]:
+def read_digits() -> Arrays:
     """Straight from scikit-learn's file if that is where it has always been: importing the package takes a second."""
     spec = importlib.util.find_spec("sklearn")
     if spec and spec.origin and (path := Path(spec.origin).with_name("datasets") / "data" / "digits.csv.gz").is_file():
         table = np.loadtxt(path, delimiter=",")
-        return table[:, :-1].reshape(-1, 8, 8), table[:, -1].astype(np.int64)
+        return Arrays("digits", table[:, :-1].reshape(-1, 8, 8), table[:, -1].astype(np.int64))
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    return digits.images, digits.target
+    return Arrays("digits", digits.images, digits.target)
 
 
-def _fetch(name: str) -> Arrays:
+def fetch(name: str, openml_name: str) -> Arrays:
     from sklearn.datasets import fetch_openml
 
     try:
-        x, y = fetch_openml(_OPENML[name], version=1, return_X_y=True, as_frame=False, parser="liac-arff", n_retries=1)
+        x, y = fetch_openml(openml_name, version=1, return_X_y=True, as_frame=False, parser="liac-arff", n_retries=1)
     except (OSError, ValueError) as error:
         raise InputError(
             f"cannot fetch {name} from OpenML ({first_line(error)}): give a folder of its IDX files with --data"

@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
-
 import torch
 
 from es.noise.generators import seeded
 from es.noise.philox import Key, Stream
-from es.tasks import datasets, gym, names, supervised, text, user
-from es.tasks.language import task as language
+from es.settings.common import RunSettings
+from es.tasks.kinds import kind_of
 from es.tasks.task import LoadedTask
 
 
-def load_task(config: Mapping[str, Any], device: torch.device) -> LoadedTask:
+def load_task(settings: RunSettings, device: torch.device) -> LoadedTask:
     """Read the data and build the model. Equal seeds give equal weights and batches, whatever trains them."""
-    name, model, seed = config["task"], config.get("model"), config["seed"]
-    kind, base = names.kind_of(name), None
-    with seeded(Key(seed, Stream.MODEL), device):
-        if kind == "py":
-            task, about, checksum = user.import_task(name), "the user's task", 0
-        elif kind == "gym":
-            task, about, checksum = gym.make_task(name.removeprefix(names.GYM), model or "mlp", seed, config)
-        elif kind == "jsonl":
-            task, about, checksum, base = language.make_task(Path(name), seed, config)
-        elif kind == "txt":
-            task, about, checksum = text.make_task(Path(name), model or "transformer", seed)
-        else:
-            arrays = datasets.read(kind, name, config.get("data"), config.get("npz_rules", datasets.NPZ_RULES))
-            task, about, checksum = supervised.make_task(arrays, model or "mlp", seed)
-    task.model.to(device)
-    return LoadedTask(task, about, checksum, seed, device, base, draws=kind == "py")
+    kind = kind_of(settings.task)
+    with seeded(Key(settings.seed, Stream.MODEL), device):
+        built = kind.load(settings.seen_as(kind.settings))
+    built.task.model.to(device)
+    return LoadedTask(
+        task=built.task,
+        about=built.about,
+        data_checksum=built.data_checksum,
+        seed=settings.seed,
+        device=device,
+        main_metrics=kind.main_metrics,
+        pretrained=built.pretrained,
+        draws=kind.is_user_code,
+    )

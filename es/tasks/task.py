@@ -17,7 +17,6 @@ from es.noise.generators import seeded
 from es.noise.philox import Key, Stream
 from es.objectives.evaluating import evaluating
 from es.tasks import reliability
-from es.tasks.names import MAIN_METRICS
 
 
 @dataclass(kw_only=True)
@@ -63,6 +62,15 @@ class Pretrained(NamedTuple):
     samples: Callable[[], list[dict[str, Any]]]  # a few outputs on held-out prompts
 
 
+class Built(NamedTuple):
+    """What a kind of task loads."""
+
+    task: Task
+    about: str  # one line for the user
+    data_checksum: int = 0
+    pretrained: Pretrained | None = None
+
+
 @dataclass
 class LoadedTask:
     """A task as a run uses it: seeded, and on a device."""
@@ -72,6 +80,7 @@ class LoadedTask:
     data_checksum: int
     seed: int
     device: torch.device
+    main_metrics: Mapping[str, bool]  # as its kind has them
     pretrained: Pretrained | None = None
     draws: bool = True  # whether making a batch may use the global generators, which take a while to seed
 
@@ -104,7 +113,7 @@ class LoadedTask:
 
     def reached(self, metrics: Mapping[str, float], target: float) -> bool:
         """Whether the main metric is at least as good as `target`."""
-        for name, higher in MAIN_METRICS.items():
+        for name, higher in self.main_metrics.items():
             if name in metrics:
                 return metrics[name] >= target if higher or self.task.maximize else metrics[name] <= target
-        raise InputError(f"--target needs a task whose evaluate reports one of: {', '.join(MAIN_METRICS)}")
+        raise InputError(f"--target needs a task whose evaluate reports one of: {', '.join(self.main_metrics)}")

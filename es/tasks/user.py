@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from es.errors import InputError, check_choice
-from es.tasks.names import USER_MODULE, is_reference
+from es.settings.paths import USER_MODULE, is_reference
 from es.tasks.task import Task
 
 

@@ -13,7 +13,8 @@ from torch import nn
 
 import es
 from es.activity import whitening
-from es.cli.settings import TUNED
+from es.cli.defaults import TUNED
+from es.settings.common import RunSettings
 from es.settings.schedules import SCHEDULES
 from es.tasks.load import load_task
 from es.tasks.task import LoadedTask
@@ -98,13 +99,13 @@ METHODS: dict[str, Callable[..., Step]] = {
     "OpenES, dense": partial(seedwise, "OpenES", noise="dense"),
     "EvoTorch PGPE": pgpe,
 }
-OPENES = {"mlp": TUNED["fashion-mnist", "mlp"], "text": TUNED["txt", "transformer"]}
+OPENES = {"mlp": TUNED["fashion-mnist", "mlp"].table(), "text": TUNED["txt", "transformer"].table()}
 
 
 @cache
 def _loaded(source: str, model: str, seed: int) -> tuple[LoadedTask, nn.Module]:
-    config = {"task": source} if source.endswith(".txt") else {"task": "fashion-mnist", "data": source}
-    loaded = load_task(config | {"model": model.replace("signs", "mlp"), "seed": seed}, harness.CPU)
+    data = RunSettings(task=source) if source.endswith(".txt") else RunSettings(task="fashion-mnist", data=source)
+    loaded = load_task(data | RunSettings(model=model.replace("signs", "mlp"), seed=seed), harness.CPU)
     if model == "signs":
         network = loaded.task.model.network
         network[2], network[4] = Sign(), Sign()

@@ -14,6 +14,7 @@ import torch
 from backprop_baseline import Trainer
 from backprop_baseline.options import PIPELINE_SCHEDULES
 from es.cluster.join import join
+from es.settings.common import RunSettings
 from es.tasks.load import load_task
 from es.tasks.models import for_text
 from es.tasks.text import next_byte_loss
@@ -78,8 +79,8 @@ def draw(results: dict[str, Any]) -> None:
 
 def overhead(model: str, data: str, rounds: int) -> dict[str, float]:
     """Median seconds. The plain loop has the same fused AdamW, and reads its loss as a logger would."""
-    config = {"task": "fashion-mnist", "data": data, "model": model, "seed": 0}
-    ours, theirs = (load_task(config, harness.CPU) for _ in range(2))
+    settings = RunSettings(task="fashion-mnist", data=data, model=model)
+    ours, theirs = (load_task(settings, harness.CPU) for _ in range(2))
     trainer, batch = Trainer(ours.task.model, ours.task.loss), ours.batch(0, 128)
     optimizer, steps = torch.optim.AdamW(theirs.task.model.parameters(), weight_decay=0, fused=True), iter(range(10**9))
 

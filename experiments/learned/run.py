@@ -6,7 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from sklearn import datasets as bundled
 
 from backprop_baseline import LearnedOptimizer
+from es.settings.common import RunSettings
 from es.tasks.load import load_task
 from experiments import harness
 from experiments.activity.tune import sources
@@ -23,8 +24,8 @@ RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)  # tried on seed 0 with a linear decay, w
 SEEDS = (1, 2, 3)
 
 
-def built_in(config: dict[str, str], size: int, steps: int) -> Callable[[int], Problem]:
-    loaded = cache(lambda: load_task(config | {"seed": 0}, harness.CPU))
+def built_in(settings: RunSettings, size: int, steps: int) -> Callable[[int], Problem]:
+    loaded = cache(lambda: load_task(settings, harness.CPU))
 
     def make(seed: int) -> Problem:
         task = loaded().task
@@ -70,15 +71,16 @@ def run(problem: Problem, lr: float | None, decay: bool) -> tuple[float, float]:
 def main() -> None:
     options, results = sources(__doc__).parse_args(), {}
     torch.set_num_threads(1)
-    fashion = {"task": "fashion-mnist", "data": options.data}
+    fashion = partial(RunSettings, task="fashion-mnist", data=options.data)
+    text = RunSettings(task=options.text, model="transformer:depth=2")
     problems = {
         "diabetes, MLP 3 x 128, 300 steps": table("diabetes", 128, 300),
         "wine, MLP 3 x 8, 15 steps": table("wine", 8, 15),
-        "Fashion-MNIST, linear, 500 steps": built_in(fashion | {"model": "linear"}, 64, 500),
-        "Fashion-MNIST, MLP 2 x 128, 250 steps": built_in(fashion | {"model": "mlp:width=128"}, 64, 250),
-        "Fashion-MNIST, MLP 2 x 128, 2,000 steps": built_in(fashion | {"model": "mlp:width=128"}, 64, 2000),
-        "Fashion-MNIST, CNN 16, 250 steps": built_in(fashion | {"model": "cnn:width=16"}, 32, 250),
-        "text, transformer 2 x 64, 250 steps": built_in({"task": options.text, "model": "transformer:depth=2"}, 4, 250),
+        "Fashion-MNIST, linear, 500 steps": built_in(fashion(model="linear"), 64, 500),
+        "Fashion-MNIST, MLP 2 x 128, 250 steps": built_in(fashion(model="mlp:width=128"), 64, 250),
+        "Fashion-MNIST, MLP 2 x 128, 2,000 steps": built_in(fashion(model="mlp:width=128"), 64, 2000),
+        "Fashion-MNIST, CNN 16, 250 steps": built_in(fashion(model="cnn:width=16"), 32, 250),
+        "text, transformer 2 x 64, 250 steps": built_in(text, 4, 250),
     }
     for name, make in problems.items():
         tried: dict[float, float] = {}

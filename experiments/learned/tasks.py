@@ -52,7 +52,7 @@ def on_arrays(model: nn.Module, x: torch.Tensor, y: torch.Tensor, size: int, ste
 
 @cache
 def _digits() -> tuple[torch.Tensor, torch.Tensor]:
-    arrays = datasets.read("digits", "digits", None)
+    arrays = datasets.read_digits()
     x = torch.tensor(arrays.x, dtype=torch.float32).flatten(1)
     return (x - x.mean(0)) / x.std(), torch.tensor(arrays.y)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from functools import cache
 from typing import Any
 
@@ -10,10 +11,13 @@ import torch
 
 import backprop_baseline
 import es
-from backprop_baseline import cli as baseline
-from backprop_baseline.options import NAMES, PIPELINE_SCHEDULES
-from es.cli import settings
-from es.cli.train import make_strategy
+from backprop_baseline import settings as baseline
+from backprop_baseline.options import PIPELINE_SCHEDULES
+from es.cli import defaults
+from es.cli.learner import make_strategy
+from es.methods import work_of
+from es.settings.common import RunSettings
+from es.settings.evolution import EsSettings
 from es.tasks.load import load_task
 from es.tasks.models import for_arrays
 from experiments import harness
@@ -48,7 +52,11 @@ def learns_as(name: str) -> str:
 
 @cache
 def _task(data: str, kind: str) -> Any:
-    return load_task({"task": "fashion-mnist", "data": data, "model": kind, "seed": 0}, harness.CPU).task
+    return load_task(RunSettings(task="fashion-mnist", data=data, model=kind), harness.CPU).task
+
+
+def _scaled(settings: RunSettings, work: str, scale: int) -> RunSettings:
+    return dataclasses.replace(settings, **{work: getattr(settings, work) * scale})
 
 
 class Entrant:
@@ -61,20 +69,23 @@ class Entrant:
         self.model.network = for_arrays(model, (1, 28, 28), 10).eval()
         self.parameters, self._first = sum(p.numel() for p in self.model.parameters()), 10_007 * seed
         given = {"task": "fashion-mnist", "model": model, "seed": seed} | CONTENDERS[name]
-        self.config = config = (settings if name in ES else baseline).with_defaults(given)
-        config["population" if name == "OpenES" else "batch_size"] *= scale
+        self.settings: Any
         self.trainer: Any
         if name in ES:
-            self.trainer = es.Trainer(make_strategy(config, self.model, False), self.task.loss, comm=comm)
+            self.settings = _scaled(defaults.with_defaults(EsSettings(**given)), work_of(given["method"]), scale)
+            strategy, chosen = make_strategy(self.settings, self.model, False)
+            self.settings = self.settings.over(chosen)
+            self.trainer = es.Trainer(strategy, self.task.loss, comm=comm)
         else:
-            options = {key: config[key] for key in NAMES if key in config and key != "steps"}
+            self.settings = _scaled(baseline.with_defaults(baseline.BaselineSettings(**given)), "batch_size", scale)
+            options = self.settings.trainer_keywords()
             self.trainer = backprop_baseline.Trainer(self.model, self.task.loss, comm=comm, **options)
 
     def batch(self) -> Any:
-        return self.task.batch(self._first + self.steps, self.config["batch_size"])
+        return self.task.batch(self._first + self.steps, self.settings.batch_size)
 
     def step(self, lr_factor: float = 1.0) -> Any:
-        getattr(self.trainer, "strategy", self.trainer).lr = self.config["lr"] * lr_factor
+        getattr(self.trainer, "strategy", self.trainer).lr = self.settings.lr * lr_factor
         report = self.trainer.step(self.batch())
         self.steps += 1
         return report

@@ -46,7 +46,7 @@ class Timed:
                 self.entrant.step(0.1)
                 self._expected = time.perf_counter() - start
             added = hardware.peak_memory(harness.CPU) - before
-            self.record |= {"parameters": self.entrant.parameters, "batch_size": self.entrant.config["batch_size"]}
+            self.record |= {"parameters": self.entrant.parameters, "batch_size": self.entrant.settings.batch_size}
         self._expected, self.record["added_memory_bytes"] = max(agreed(self._expected)), max(agreed(added))
         self._repeated: list[float] = []
         self._sent: list[int] = []

@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
+from es.cli.defaults import with_defaults
 from es.cli.journalling import JournallingTrainer
-from es.cli.settings import with_defaults
-from es.cli.train import make_strategy
+from es.cli.learner import make_strategy
 from es.cluster.join import join
 from es.cluster.mpi.environment import is_launched
 from es.protocols import Checks
+from es.settings.evolution import EsSettings
 from es.store.folder import RunFolder
 from es.tasks.load import load_task
 from experiments import harness
@@ -27,9 +28,11 @@ PAIRS = 800
 
 def measure() -> dict[str, Any]:
     """Steps with and without take turns in one job. The switches are private, since a user has no reason for them."""
-    config, group = with_defaults({"task": "digits"}), join()
-    task = load_task(config, harness.CPU)
-    trainer = JournallingTrainer(make_strategy(config, task.task.model, False), task.task.loss)
+    settings = with_defaults(EsSettings(task="digits"))
+    group = join()
+    task = load_task(settings, harness.CPU)
+    strategy, _ = make_strategy(settings, task.task.model, False)
+    trainer = JournallingTrainer(strategy, task.task.loss)
     checks, channel, seconds = trainer._checks, group._channel, {True: [], False: []}
     assert channel._survives
     with tempfile.TemporaryDirectory() as out:
@@ -38,7 +41,7 @@ def measure() -> dict[str, Any]:
             safe = channel._survives = step % 4 in (0, 3)  # Every 32nd step, with its checksum of the weights, is safe.
             trainer._checks = checks if safe else lambda *_: Checks()
             start = time.perf_counter()
-            trainer.step(task.batch(step, config["batch_size"]))
+            trainer.step(task.batch(step, settings.batch_size))
             if safe:
                 entry = trainer.entry()
                 if group.rank == 0:

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from es.cli.report.reading import Point, Record
-from es.methods import MODULE_METHODS
-from es.settings.config import BUDGET, INCIDENTAL, Config, work_of
-from es.tasks.names import MAIN_METRICS
+from es.cli.report.setup import Setup
+from es.settings.common import BUDGET
+from es.settings.evolution import EsSettings
+from es.tasks.kinds import main_metrics
 
-_SCHEMES = {"ddp": "DDP", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
 _OF_THE_SCHEME = {"parallel", "powersgd", "local_steps", "pipeline_schedule", "stages", "data_parallel"}
-_SAME_SERIES = {"seed", "target", "validate_every", "format", "npz_rules", *BUDGET, *INCIDENTAL}
+_INCIDENTAL = [setting.name for setting in EsSettings.declared() if setting.incidental]
+_SAME_SERIES = {"seed", "target", "validate_every", "format", "npz_rules", *BUDGET, *_INCIDENTAL}
 _TUNED = {"lr", "sigma", "weight_decay", "lr_schedule", "damping", "momentum"}  # no bearing on the time of a step
 T = TypeVar("T")
 
@@ -32,21 +33,8 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 def _essence(record: Record, without: Collection[str]) -> str:
     hardware = (record.summary or {}).get("hardware", {})
-    kept = {key: value for key, value in record.config.items() if key not in _SAME_SERIES and key not in without}
+    kept = {key: value for key, value in record.setup.stored.items() if key not in _SAME_SERIES and key not in without}
     return json.dumps([kept, hardware.get("cpu"), hardware.get("gpu")], sort_keys=True, default=str)
-
-
-def method_name(config: Config) -> str:
-    if "method" in config:
-        return MODULE_METHODS.get(str(config["method"]), str(config["method"]))
-    scheme = str(config.get("parallel", "ddp"))
-    if config["workers"] == 1:
-        return "backprop"
-    if scheme == "pipeline":
-        return f"pipeline {config.get('pipeline_schedule', '1f1b')}"
-    return (
-        "PowerSGD" if "powersgd" in config else "local SGD" if "local_steps" in config else _SCHEMES.get(scheme, scheme)
-    )
 
 
 @dataclass
@@ -57,12 +45,12 @@ class Series:
     label: str = ""
 
     @property
-    def config(self) -> Config:
-        return self.records[0].config
+    def setup(self) -> Setup:
+        return self.records[0].setup
 
     @property
     def method(self) -> str:
-        return method_name(self.config)
+        return self.setup.method_name
 
     @property
     def budgets(self) -> list[list[Record]]:
@@ -76,7 +64,7 @@ class Series:
 
 
 def _budget(record: Record) -> str:
-    return repr([record.config.get(name) for name in sorted(BUDGET)])
+    return repr([record.setup.stored.get(name) for name in sorted(BUDGET)])
 
 
 def _series(records: list[Record]) -> list[Series]:
@@ -86,14 +74,15 @@ def _series(records: list[Record]) -> list[Series]:
         settings = grouped(kin, lambda record: (_budget(record), _essence(record, ())))
         one_each = len(settings) == len(grouped(kin, _budget))
         found += [Series(runs) for runs in ([kin] if one_each else grouped(kin, lambda record: _essence(record, ())))]
-    for alike in grouped(found, lambda series: (series.method, series.config["workers"])):
-        keys = sorted({key for series in alike for key in series.config} - _SAME_SERIES)
-        differing = [key for key in keys if len({repr(series.config.get(key)) for series in alike}) > 1]
+    for alike in grouped(found, lambda series: (series.method, series.setup.workers)):
+        keys = sorted({key for series in alike for key in series.setup.stored} - _SAME_SERIES)
+        differing = [key for key in keys if len({repr(series.setup.stored.get(key)) for series in alike}) > 1]
         if set(differing) - _TUNED and len(grouped(alike, lambda s: _essence(s.records[0], _TUNED))) == len(alike):
             differing = [key for key in differing if key not in _TUNED]
         for series in alike:
-            words = [f"{series.method} \N{MULTIPLICATION SIGN}{series.config['workers']}"]
-            words += [f"{key.replace('_', ' ')} {series.config[key]}" for key in differing if key in series.config]
+            words = [f"{series.method} \N{MULTIPLICATION SIGN}{series.setup.workers}"]
+            stored = series.setup.stored
+            words += [f"{key.replace('_', ' ')} {stored[key]}" for key in differing if key in stored]
             words += ["crowded"] * any(r.crowded for r in series.records) + ["unfinished"] * (
                 not series.records[0].finished
             )
@@ -101,9 +90,7 @@ def _series(records: list[Record]) -> list[Series]:
     for twins in grouped(found, lambda series: series.label):
         for series in twins if len(twins) > 1 else ():
             series.label += f", on {hardware_of(series.records[0])}"
-    return sorted(
-        found, key=lambda s: ("method" not in s.config, s.method != "backprop", s.method, s.config["workers"])
-    )
+    return sorted(found, key=lambda s: (s.setup.method is None, s.method != "backprop", s.method, s.setup.workers))
 
 
 def hardware_of(record: Record) -> str:
@@ -125,13 +112,14 @@ class Section:
     """The runs of one task, data set and model."""
 
     def __init__(self, records: list[Record]) -> None:
-        config = records[0].config
-        self.title = ", ".join(str(part) for part in (Path(config["task"]).name, config.get("model")) if part)
+        setup = records[0].setup
+        self.title = ", ".join(str(part) for part in (Path(setup.task).name, setup.model) if part)
         self.series = _series(records)
         names = [name for record in records for name in record.points[-1].metrics]
-        self.metric = next((name for name in MAIN_METRICS if name in names), names[0])
+        main = main_metrics(setup.task)
+        self.metric = next((name for name in main if name in names), names[0])
         summaries = [record.summary for record in records if record.summary]
-        self.higher = MAIN_METRICS.get(self.metric, False) or any(summary.get("maximize") for summary in summaries)
+        self.higher = main.get(self.metric, False) or any(summary.get("maximize") for summary in summaries)
         self.validated = any(summary["validation"] for summary in summaries) or self.metric != "loss"
 
     def value(self, point: Point) -> float:
@@ -139,7 +127,7 @@ class Section:
 
     def seconds_to(self, target: float, series: Series) -> tuple[list[float], int]:
         """For the seeds that reached `target`, the soonest that any of their runs did. And the number of seeds."""
-        seeds, sign = grouped(series.records, lambda record: repr(record.config.get("seed"))), 1 if self.higher else -1
+        seeds, sign = grouped(series.records, lambda record: record.setup.seed), 1 if self.higher else -1
         times = [
             [point.seconds for run in runs for point in run.points if sign * self.value(point) >= sign * target]
             for runs in seeds
@@ -151,14 +139,14 @@ class Section:
         fair = [s for s in self.series if all(record.finished and not record.crowded for record in s.records)]
         found = []
         for series in fair:
-            work, workers = work_of(series.config), series.config["workers"]
-            loose = {"workers", work, *_TUNED, *_OF_THE_SCHEME}
-            alone = {
-                one.config.get(work): one
+            workers = series.setup.workers
+            loose = {"workers", series.setup.work_name, *_TUNED, *_OF_THE_SCHEME}
+            alone: dict[float | None, Series] = {
+                one.setup.work: one
                 for one in fair
-                if one.config["workers"] == 1 and _essence(one.records[0], loose) == _essence(series.records[0], loose)
+                if one.setup.workers == 1 and _essence(one.records[0], loose) == _essence(series.records[0], loose)
             }
-            amount = series.config.get(work)
+            amount = series.setup.work
             for weak, own in ((False, amount), (True, amount / workers if isinstance(amount, int) else math.nan)):
                 if workers > 1 and own in alone:
                     ideal = alone[own].step_seconds / (1 if weak else workers)
@@ -169,7 +157,7 @@ class Section:
 
 def _source(record: Record) -> str:
     """Where its data were read from."""
-    return str(record.config.get("data", record.config["task"]))
+    return record.setup.data or record.setup.task
 
 
 def sections(records: list[Record]) -> list[Section]:
@@ -180,7 +168,7 @@ def sections(records: list[Record]) -> list[Section]:
         data = record.data_checksum
         if data is None:
             data = known.get(_source(record))
-        return repr((record.config["task"], record.config.get("model"), _source(record) if data is None else data))
+        return repr((record.setup.task, record.setup.model, _source(record) if data is None else data))
 
     found = [Section(group) for group in grouped(records, subject)]
     for detail in (_source, lambda record: f"data with checksum {record.data_checksum}"):

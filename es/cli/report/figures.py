@@ -129,13 +129,13 @@ def scaling(section: Section, figure: Figure) -> bool:
     for axis, kind in zip(axes, kinds, strict=True):
         for line in grouped(kind, lambda one: one.series.method):
             for strand in (
-                [line] if len(grouped(line, lambda one: one.series.config["workers"])) == len(line) else zip(line)
+                [line] if len(grouped(line, lambda one: one.series.setup.workers)) == len(line) else zip(line)
             ):
-                style, workers = _style(section, strand[0].series), [one.series.config["workers"] for one in strand]
+                style, workers = _style(section, strand[0].series), [one.series.setup.workers for one in strand]
                 style["label"] = _printable(strand[0].series.method if strand is line else strand[0].series.label)
                 rows = [[1.0], *([one.low, one.efficiency, one.high] for one in strand)]
                 _band(axis, [1, *workers], rows, style | {"linestyle": "-", "marker": "o"} if strand is line else style)
-        counts = sorted({1, *(one.series.config["workers"] for one in kind)})
+        counts = sorted({1, *(one.series.setup.workers for one in kind)})
         axis.set(
             xscale="log",
             xlabel="workers",

@@ -95,7 +95,7 @@ def _section(section: Section, target: float | None) -> list[_Markup]:
     from es.cli.report.figures import draw
 
     records = [record for series in section.series for record in series.records]
-    targets = {record.config.get("target") for record in records} - {None}
+    targets = {record.setup.target for record in records} - {None}
     target = float(targets.pop() or 0) if target is None and len(targets) == 1 else target
     machines = ", ".join(sorted({hardware_of(record) for record in records if record.summary})) or "unknown hardware"
     parts = [_tag("h2", section.title), _tag("p", f"Runs: {len(records)}, on {machines}."), _table(section, target)]

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from es.cli.report.setup import Setup, read_setup
 from es.errors import InputError, first_line
 from es.files import read_text
-from es.settings.config import FORMAT, Config, read_table
+from es.settings.tables import FORMAT
 from es.store import provenance
 from es.store.places import CONFIG, METRICS, SUMMARY, TRIALS
 
@@ -33,7 +34,7 @@ class Point(NamedTuple):
 @dataclass
 class Record:
     folder: Path
-    config: Config
+    setup: Setup
     summary: dict[str, Any] | None  # None while the run is going, or if it was killed
     points: list[Point]  # of validation, or else of the training loss
     steps: int
@@ -51,7 +52,7 @@ class Record:
         """Whether workers shared a core or a GPU, so that their times say nothing about scaling."""
         summary = self.summary or {}
         cores = summary.get("hardware", {}).get("cores") or math.inf
-        return bool(summary.get("crowded", self.config["workers"] * self.config.get("threads", 1) > cores))
+        return bool(summary.get("crowded", self.setup.workers * self.setup.threads > cores))
 
 
 def find_runs(places: Iterable[Path]) -> list[Path]:
@@ -102,13 +103,8 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_run(folder: Path) -> Record:
-    config, summary = read_table(folder / CONFIG), read_summary(folder)
-    if not isinstance(config.get("task"), str) or not all(
-        type(config.get(key)) is int for key in ("format", "workers")
-    ):
-        raise InputError(f"{folder / CONFIG} is damaged: it needs a format, a task and a number of workers")
-    if config["format"] > FORMAT:
-        raise InputError(f"{folder} has format {config['format']}, from a later Seedwise: upgrade to read it")
+    setup = read_setup(folder)
+    summary = read_summary(folder)
     training: list[Point] = []
     validation: list[Point] = []
     numbers = [0]  # of the steps
@@ -138,4 +134,4 @@ def read_run(folder: Path) -> Record:
     step_bytes = summary["bytes_per_step"] if summary else sent / steps
     each = {name: total / steps for name, total in phases.items()}
     data = provenance.read(folder).data
-    return Record(folder, config, summary, validation or training, steps, seconds, step_bytes, each, data)
+    return Record(folder, setup, summary, validation or training, steps, seconds, step_bytes, each, data)

@@ -16,7 +16,7 @@ from es.cli.sweep.plan import Choice, Run
 from es.cluster.mpi.launch import Stopper
 from es.errors import InputError, TrainingError
 from es.store.places import CONFIG, METRICS, TRIALS
-from es.tasks.names import MAIN_METRICS
+from es.tasks.kinds import kind_of
 
 _WORKERS = "{workers}"
 
@@ -39,15 +39,16 @@ def _is_finished(folder: Path) -> bool:
     return summary is not None and summary["stop_reason"] != "signal"
 
 
-def _badness(folder: Path) -> float:
+def _badness(trial: Run, folder: Path) -> float:
     """Of a trial, by its main validation metric."""
     summary = read_summary(folder) or {}
     if summary.get("stop_reason") in (None, "nonfinite"):
         return math.inf
     metrics = summary["validation"]
-    if (name := next((name for name in MAIN_METRICS if name in metrics), None)) is None:
-        raise InputError(f"tune needs a task whose evaluate reports one of: {', '.join(MAIN_METRICS)}")
-    sign = -1 if MAIN_METRICS[name] or summary.get("maximize") else 1
+    main_metrics = kind_of(trial.settings.task).main_metrics
+    if (name := next((name for name in main_metrics if name in metrics), None)) is None:
+        raise InputError(f"tune needs a task whose evaluate reports one of: {', '.join(main_metrics)}")
+    sign = -1 if main_metrics[name] or summary.get("maximize") else 1
     return sign * metrics[name] if math.isfinite(metrics[name]) else math.inf
 
 
@@ -67,7 +68,7 @@ class Sweep:
             folders = [self._folder(choice.run, self._out) for choice in choices]
             if not any(map(_is_finished, folders)):
                 waiting.append(choices[0].run)
-        seconds = sum(run.config.get("seconds", 0) for run in left + waiting)
+        seconds = sum(run.settings.seconds or 0 for run in left + waiting)
         print(
             f"{len(self._plan):,} runs and {len(trials):,} trials, of which {len(waiting):,} and {len(left):,} are left"
             + (f". Their budgets in seconds come to {seconds / 60:,.1f} minutes" if seconds else ""),
@@ -90,7 +91,7 @@ class Sweep:
             for number, choices in enumerate(self._plan, 1):
                 place = f"{number}/{len(self._plan)}"
                 scores = [
-                    _badness(self._finish(trial, self._out / TRIALS, f"{place}, trial")) if trial else 0.0
+                    _badness(trial, self._finish(trial, self._out / TRIALS, f"{place}, trial")) if trial else 0.0
                     for _, trial in choices
                 ]
                 folders.append(self._finish(choices[scores.index(min(scores))].run, self._out, place))
@@ -102,7 +103,7 @@ class Sweep:
             )
 
     def _command(self, run: Run, folder: Path) -> list[str]:
-        prefix = [word.replace(_WORKERS, str(run.config["workers"])) for word in self._launcher]
+        prefix = [word.replace(_WORKERS, str(run.settings.workers)) for word in self._launcher]
         resume = ["--resume"] if (folder / METRICS).exists() or (folder / CONFIG).exists() else []
         return [*prefix, sys.executable, *run.arguments(), "--progress=none", f"--out={folder}", *resume]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import statistics
 import zlib
-from collections.abc import Mapping
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,12 @@ import numpy as np
 from es.errors import InputError
 from es.noise.philox import Key, Stream
 from es.objectives.language.completions import Completions, Row, exact_match
-from es.tasks import names, user
+from es.settings.paths import is_reference
+from es.tasks import user
+from es.tasks.kinds.prompts import PromptSettings
 from es.tasks.language import pretrained, rows
 from es.tasks.language.arithmetic import countdown_reward
-from es.tasks.task import Pretrained, Task
+from es.tasks.task import Built, Pretrained, Task
 
 _REWARDS = {"exact": exact_match, "countdown": countdown_reward}
 _MIN_PROMPTS, _MAX_VALIDATION, _MAX_TEST = 10, 100, 500
@@ -26,16 +27,21 @@ _EVALUATED_TOGETHER, _SAMPLES = 32, 5
 _SPLIT = Key(0, Stream.DATA, parameter=1)
 
 
-def make_task(path: Path, seed: int, options: Mapping[str, Any]) -> tuple[Task, str, int, Pretrained]:
-    """The task, a line about it, a checksum of its data, and its base model. `options` are a run's settings."""
-    name, likelihood = options.get("reward", "exact"), options.get("objective") == "likelihood"
-    reward = user.import_name(name) if names.is_reference(name) else _REWARDS[name]
+def load_base(settings: PromptSettings) -> tuple[Any, Any]:
+    """The model that the run starts from, and its tokenizer."""
+    return pretrained.load(str(settings.model), settings.dtype or "float32")
+
+
+def make_task(settings: PromptSettings) -> Built:
+    path = Path(settings.task)
+    likelihood = settings.objective == "likelihood"
+    name = settings.reward or "exact"
+    reward = user.import_name(name) if is_reference(name) else _REWARDS[name]
     by_line = rows.read(path, needs_answer=likelihood or name == "exact")
     splits = splits_of(list(by_line.values()), path)
-    model, tokenizer = pretrained.load(options["model"], options.get("dtype", "float32"))
-    given = {key: options[key] for key in ("objective", "max_new_tokens", "temperature") if key in options}
-    chat = {"on": True, "off": False}.get(options.get("chat", ""))
-    completions = Completions(tokenizer, reward=reward, chat=chat, **given)
+    model, tokenizer = load_base(settings)
+    given = settings.keywords(["objective", "max_new_tokens", "temperature", "chat"])
+    completions = Completions(tokenizer, reward=reward, **given)
     for number, row in by_line.items():
         try:
             for with_answer in {False, likelihood}:
@@ -47,7 +53,7 @@ def make_task(path: Path, seed: int, options: Mapping[str, Any]) -> tuple[Task, 
 
     @lru_cache(maxsize=2)
     def shuffled(epoch: int) -> np.ndarray:
-        return Key(seed, Stream.DATA, epoch, parameter=2).permutation(len(train))
+        return Key(settings.seed, Stream.DATA, epoch, parameter=2).permutation(len(train))
 
     def batch(step: int, size: int) -> list[Row]:
         size = min(size, len(train))
@@ -70,8 +76,9 @@ def make_task(path: Path, seed: int, options: Mapping[str, Any]) -> tuple[Task, 
 
     task = Task(model=model, loss=completions, batch=batch, evaluate=evaluate, maximize=True)
     about = "prompts: " + ", ".join(f"{len(part):,} {split}" for split, part in splits.items())
-    base = Pretrained(options["model"], partial(pretrained.write_companions, model, tokenizer), samples)
-    return task, about, zlib.crc32(json.dumps(list(by_line.values()), sort_keys=True).encode()), base
+    base = Pretrained(str(settings.model), partial(pretrained.write_companions, model, tokenizer), samples)
+    checksum = zlib.crc32(json.dumps(list(by_line.values()), sort_keys=True).encode())
+    return Built(task, about, checksum, base)
 
 
 def splits_of(all_rows: list[dict[str, Any]], path: Path) -> dict[str, list[Row]]:

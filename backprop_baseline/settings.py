@@ -1,0 +1,82 @@
+"""The settings of `backprop-baseline train`, and their defaults. This needs no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from backprop_baseline.options import NAMES, OPTIMIZERS, PIPELINE_SCHEDULES, SCHEMES
+from es.errors import InputError
+from es.settings.base import setting
+from es.settings.common import RunSettings
+from es.settings.paths import anchor_path
+from es.settings.readers import choice, integer, number, switch, text
+from es.tasks.kinds import kind_of, task_defaults, tuning_key, with_task_settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaselineSettings(RunSettings):
+    optimizer: str = setting("NAME", choice(OPTIMIZERS), ", ".join(OPTIMIZERS), default="adamw")
+    optimizer_weights: str | None = setting(
+        "FILE", text, "for learned: your own weights, as safetensors", anchor=anchor_path
+    )
+    momentum: float | None = setting("R", number(zero=True), "for sgd")
+    clip: float | None = setting("NORM", number(), "the longest gradient")
+    microbatches: int | None = setting("N", integer(1), "cut each worker's rows into N and accumulate", fixed=False)
+    recompute: bool | None = setting("ON", switch, "on: activation checkpointing", fixed=False)
+    offload: bool | None = setting("ON", switch, "on: keep the optimizer's state on the host", fixed=False)
+    parallel: str = setting("SCHEME", choice(SCHEMES), ", ".join(SCHEMES), default="ddp")
+    powersgd: int | None = setting("RANK", integer(1), "for ddp: compress gradients to this rank")
+    local_steps: int | None = setting("N", integer(1), "for ddp: local SGD, averaging the weights every N steps")
+    pipeline_schedule: str | None = setting(
+        "NAME", choice(PIPELINE_SCHEDULES), ", ".join(PIPELINE_SCHEDULES), fixed=False
+    )
+    stages: int | None = setting("N", integer(1), "for pipeline: stages on each worker", fixed=False)
+    data_parallel: int | None = setting("N", integer(1), "for pipeline: N sharded copies of it", fixed=False)
+
+    @property
+    def optimizer_file(self) -> str | None:
+        return self.optimizer_weights
+
+    def trainer_keywords(self) -> dict[str, Any]:
+        needs_budget = self.optimizer == "learned"
+        return self.keywords(name for name in NAMES if name != "steps" or needs_budget)
+
+
+_GENERAL = RunSettings(batch_size=128, lr_schedule="linear")
+_BY_OPTIMIZER = {
+    "adamw": RunSettings(lr=1e-3),
+    "sgd": RunSettings(lr=0.03),
+    "learned": RunSettings(lr_schedule="constant"),
+}
+# For AdamW, by (data, model). Chosen on validation data by experiments/accuracy/tune.py.
+TUNED = {
+    ("digits", "cnn"): RunSettings(lr=0.0075, batch_size=64),
+    ("digits", "linear"): RunSettings(lr=0.0075, batch_size=256),
+    ("digits", "mlp"): RunSettings(lr=0.00048, batch_size=128),
+    ("digits", "transformer"): RunSettings(lr=0.003, batch_size=16),
+    ("fashion-mnist", "cnn"): RunSettings(lr=0.0075, batch_size=32),
+    ("fashion-mnist", "linear"): RunSettings(lr=0.003, batch_size=32),
+    ("fashion-mnist", "mlp"): RunSettings(lr=0.003, batch_size=256),
+    ("fashion-mnist", "transformer"): RunSettings(lr=0.003, batch_size=16),
+    ("txt", "transformer"): RunSettings(lr=0.0075, batch_size=8),
+}
+
+
+def settings_class() -> type[BaselineSettings]:
+    """With the settings of the task kinds that the baseline can train."""
+    return with_task_settings(BaselineSettings, needs_gradient=True)
+
+
+def with_defaults(given: BaselineSettings) -> BaselineSettings:
+    """Each layer beats those before it: general, the task's kind, the optimizer, tuned, and what the user gave."""
+    if not kind_of(given.task).has_gradient:
+        raise InputError("the baseline needs a loss that has a gradient, and rewards have none: use es train")
+    layers = [_GENERAL, *task_defaults(given), _BY_OPTIMIZER[given.optimizer]]
+    key = tuning_key(given)
+    if given.optimizer == "adamw" and key in TUNED:
+        layers.append(TUNED[key])
+    settings = given.over(*layers)
+    if settings.optimizer == "learned" and settings.lr_schedule != "constant":
+        raise InputError("--lr-schedule does not apply to the learned optimizer, which has its own")
+    return settings

@@ -1,0 +1,59 @@
+"""The defaults of `es train` that need neither the data nor the strategy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from es.settings.common import RunSettings
+from es.settings.evolution import EsSettings
+from es.tasks.kinds import kind_of, task_defaults, tuning_key
+
+_WITH_BATCHES = EsSettings(batch_size=32)
+_BY_METHOD = {"activity": EsSettings(precision="float32", lr_schedule="hold-linear")}
+
+# For OpenES with Adam, by (data, model). Chosen on validation data by experiments/accuracy/tune.py.
+TUNED = {
+    ("digits", "cnn"): EsSettings(lr=0.019, sigma=0.0033, population=64, batch_size=32),
+    ("digits", "linear"): EsSettings(lr=0.05, sigma=0.0033, population=256, batch_size=128),
+    ("digits", "mlp"): EsSettings(lr=0.02, sigma=0.005, population=256, batch_size=32, weight_decay=0.3),
+    ("digits", "transformer"): EsSettings(lr=0.019, sigma=0.01, population=64, batch_size=16),
+    ("fashion-mnist", "cnn"): EsSettings(lr=0.0075, sigma=0.01, population=16, batch_size=8),
+    ("fashion-mnist", "linear"): EsSettings(lr=0.0075, sigma=0.027, population=512, batch_size=512),
+    ("fashion-mnist", "mlp"): EsSettings(lr=0.0075, sigma=0.027, population=256, batch_size=32, weight_decay=0.1),
+    ("fashion-mnist", "transformer"): EsSettings(lr=0.02, sigma=0.03, population=32, batch_size=8),
+    ("txt", "transformer"): EsSettings(lr=0.019, sigma=0.0033, population=64, batch_size=2),
+}
+
+# For ActivityES, by model, from the trials of experiments/activity/tune.py. A higher rate unsettles long CNN runs.
+TUNED_ACTIVITY = {
+    "linear": EsSettings(batch_size=128),
+    "mlp": EsSettings(batch_size=128),
+    "cnn": EsSettings(batch_size=64, probes=2, lr=2e-3, damping=2.0),
+    "transformer": EsSettings(batch_size=4, probes=2, lr=0.012, damping=2.0),
+}
+
+_TUNED_BY_METHOD: dict[str, Callable[[str, str], EsSettings | None]] = {
+    "openes": lambda data, model: TUNED.get((data, model)),
+    "activity": lambda data, model: TUNED_ACTIVITY.get(model),
+}
+
+
+def with_defaults(given: EsSettings) -> EsSettings:
+    """Each layer beats those before it: general, the task's kind, the method, tuned, and what the user gave."""
+    layers: list[RunSettings] = []
+    if kind_of(given.task).has_batches:
+        layers.append(_WITH_BATCHES)
+    layers += task_defaults(given)
+    method = given.over(*layers).method
+    if method in _BY_METHOD:
+        layers.append(_BY_METHOD[method])
+    if tuned := _tuned(method, given):
+        layers.append(tuned)
+    return given.over(*layers)
+
+
+def _tuned(method: str, given: EsSettings) -> EsSettings | None:
+    key = tuning_key(given)
+    if key is None or method not in _TUNED_BY_METHOD:
+        return None
+    return _TUNED_BY_METHOD[method](*key)

@@ -1,0 +1,121 @@
+"""From the settings of `es train` to a strategy and a trainer, and that trainer as the run loop uses it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from es.cli.journalling import JournallingTrainer
+from es.errors import InputError
+from es.methods import check_options, strategy_class
+from es.observations import ObservationNorm
+from es.protocols import Transport
+from es.run.learner import Learner
+from es.settings.base import flag_of
+from es.settings.evolution import STRATEGY_KEYWORDS, TRAINER_KEYWORDS, EsSettings
+from es.store import journal
+from es.strategies.base import Strategy
+from es.tasks.task import LoadedTask
+
+
+class EsLearner(Learner):
+    keeps_journal = True
+
+    def __init__(self, trainer: JournallingTrainer, task: LoadedTask, settings: EsSettings) -> None:
+        self._trainer = trainer
+        self._task = task
+        self._settings = settings
+
+    def prepare(self, batch: Any) -> str:
+        chunk_size = self._trainer.prepare(batch)
+        trials = f"{self._settings.population} members in chunks of {chunk_size}" if chunk_size else "probes"
+        return f"{self._settings.method} on {self._trainer.strategy.space.size:,} parameters: {trials}"
+
+    def step(self, batch: Any, lr_factor: float) -> dict[str, Any]:
+        strategy: Any = self._trainer.strategy
+        if self._settings.lr is not None:
+            strategy.lr = self._settings.lr * lr_factor
+        report = self._trainer.step(batch)
+        return {
+            "loss": report.loss,
+            **_rates(strategy),
+            "evaluations": report.evaluations,
+            "nonfinite": report.nonfinite,
+            "bytes_sent": report.bytes_sent,
+            "phase_seconds": report.seconds,
+        }
+
+    def state(self, folder: Path) -> dict[str, Any]:
+        return self._trainer.live_state()
+
+    def restore(self, state: dict[str, Any], folder: Path) -> None:
+        self._trainer.load_state_dict(state)
+
+    def model(self) -> nn.Module:
+        return self._task.task.model
+
+    def facts(self) -> dict[str, Any]:
+        return {"chunk_size": self._trainer.chunk_size}
+
+    def journal_header(self) -> dict[str, Any]:
+        model, strategy = self.model(), self._trainer.strategy
+        names: dict[tuple[Any, ...], list[str]] = {}
+        for name, tensor in model.state_dict().items():
+            if isinstance(tensor, torch.Tensor):
+                names.setdefault(_place(tensor), []).append(name)
+        searched = [
+            [name, *(tie for tie in names.get(_place(tensor), []) if tie != name)]
+            for name, tensor in strategy.space.named().items()
+        ]
+        counting = [name for name, part in model.named_modules() if isinstance(part, ObservationNorm) and part.training]
+        header = {
+            "searched": searched,
+            "norms": [name and f"{name}." for name in counting],
+            "maximize": strategy.maximize,
+            "revision": strategy.space.revision,
+            "views": list(strategy.space.ties.items()),
+            "padding_rows": list(strategy.space.padding_rows.items()),
+        }
+        base = self._task.pretrained
+        return header | ({} if base is None else {"base": {"name": base.name, "sha256": journal.weights_hash(model)}})
+
+    def entry(self) -> dict[str, Any]:
+        return self._trainer.entry()
+
+    def redo(self, entry: dict[str, Any], batch: Any) -> None:
+        self._trainer.redo(entry, batch)
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """The same for two names of one tensor."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def make_strategy(settings: EsSettings, model: nn.Module, maximize: bool) -> tuple[Strategy[Any], EsSettings]:
+    """The strategy, and as a layer of defaults the values that it has chosen."""
+    kind = strategy_class(settings.method)
+    keywords = settings.keywords(STRATEGY_KEYWORDS)
+    check_options(kind, keywords, flag_of, f"--method {settings.method}")
+    strategy: Strategy[Any] = kind(model, seed=settings.seed, maximize=maximize, **keywords)
+
+    own: dict[str, Any] = strategy.settings() | _rates(strategy)
+    chosen = EsSettings(**{name: own[name] for name in STRATEGY_KEYWORDS if name in own})
+    if settings.over(chosen).lr is not None:
+        return strategy, chosen | EsSettings(lr_schedule="linear")
+    if settings.lr_schedule not in (None, "constant"):
+        raise InputError(f"--lr-schedule does not apply to --method {settings.method}, which sets its own step size")
+    return strategy, chosen | EsSettings(lr_schedule="constant")
+
+
+def make_trainer(settings: EsSettings, strategy: Strategy[Any], loss: Any, group: Transport) -> JournallingTrainer:
+    trainer = JournallingTrainer(strategy, loss, comm=group, **settings.keywords(TRAINER_KEYWORDS))
+    if settings.audit and group.size == 1:
+        group.notify("one worker has no other to audit it")
+    return trainer
+
+
+def _rates(strategy: Strategy[Any]) -> dict[str, float]:
+    return {name: getattr(strategy, name) for name in ("lr", "sigma") if hasattr(strategy, name)}

@@ -1,0 +1,49 @@
+"""The settings that `es train` adds to the common ones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from es.methods import MODULE_METHODS
+from es.settings.base import setting
+from es.settings.common import RunSettings
+from es.settings.readers import choice, integer, number, switch
+
+
+@dataclass(frozen=True, kw_only=True)
+class StrategySettings(RunSettings):
+    """Each field after `method` is a keyword of the strategies that it applies to."""
+
+    method: str = setting("NAME", choice(MODULE_METHODS), ", ".join(MODULE_METHODS), default="openes")
+    population: int | None = setting("N", integer(2), "members a generation")
+    sigma: float | None = setting("S", number(), "the size of a perturbation")
+    noise: str | None = setting("KIND", choice(("lowrank", "dense")), "lowrank or dense")
+    rank: int | None = setting("N", integer(1), "the rank of low-rank noise")
+    shaping: str | None = setting("NAME", choice(("ranks", "zscore", "raw", "signs")), "ranks, zscore, raw or signs")
+    baseline: str | None = setting("NAME", choice(("pairs", "leave-one-out")), "pairs or leave-one-out")
+    decay_to: str | None = setting("WHERE", choice(("zero", "start")), "where weight decay pulls: zero or start")
+    optimizer: str | None = setting("NAME", choice(("adam", "sgd")), "adam or sgd")
+    probes: int | None = setting("N", integer(1), "for activity: probes for the dearest layer")
+    damping: float | None = setting(
+        "R", number(zero=True), "for activity: of the whitening of inputs; 0 turns that off"
+    )
+    top: int | None = setting("N", integer(1), "for ars: the directions that are used")
+    bits: int | None = setting("N", integer(1), "for cga: bits a weight")
+    confidence: float | None = setting("P", number(), "for cga: race each pair until one leads with this confidence")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EsSettings(StrategySettings):
+    """Each field here is a keyword of `Trainer`."""
+
+    chunk_size: int | None = setting("N", integer(1), "members evaluated at once", fixed=False)
+    centre: bool | None = setting("ON", switch, "on: centre and scale each example's losses over the population")
+    audit: float | None = setting(
+        "SHARE", number(zero=True), "of the chunks, to be checked by a second worker", fixed=False
+    )
+
+
+STRATEGY_KEYWORDS = [name for name in StrategySettings.names() if name not in ("method", *RunSettings.names())]
+STRATEGY_KEYWORDS += ["lr", "weight_decay"]
+TRAINER_KEYWORDS = [name for name in EsSettings.names() if name not in StrategySettings.names()]
+TRAINER_KEYWORDS += ["precision"]

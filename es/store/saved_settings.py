@@ -1,0 +1,69 @@
+"""The settings that a run folder holds. This needs no torch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TypeVar
+
+from es.errors import InputError
+from es.settings import tables
+from es.settings.common import BUDGET, RunSettings
+from es.store import ownership, provenance
+from es.store.places import CONFIG
+from es.tasks.kinds import implied, with_task_settings
+
+_WRITERS = {"method": "es", "parallel": "backprop-baseline"}  # by the key that only its runs have
+S = TypeVar("S", bound=RunSettings)
+
+
+def read(folder: Path, settings_class: type[S]) -> S:
+    if writer := _other_writer(folder, settings_class):
+        raise InputError(f"{folder} was written by {writer}: use that")
+    return _read(folder, settings_class, strict=True)
+
+
+def read_either(folder: Path, settings_class: type[RunSettings]) -> RunSettings:
+    """Of the other trainer's run, only the common settings and the task's are read."""
+    if _other_writer(folder, settings_class):
+        return _read(folder, with_task_settings(RunSettings, needs_gradient=True), strict=False)
+    return _read(folder, settings_class, strict=True)
+
+
+def read_unedited(folder: Path, settings_class: type[S]) -> S:
+    """For a command that takes the run's steps further, or takes them again."""
+    saved = read(folder, settings_class)
+    if change := provenance.settings_change(folder, saved):
+        raise InputError(f"{change}: put that back, or start a new run")
+    return saved
+
+
+def resumed(folder: Path, given: S) -> S:
+    """The saved settings with the changes that a resumed run allows. A new budget replaces the old one whole."""
+    if (folder / CONFIG).is_file():
+        ownership.check_resumable(folder)
+    saved = read_unedited(folder, type(given))
+    old = saved.table()
+    new = given.table()
+    for setting in given.declared():
+        name = setting.name
+        if setting.fixed and name in new and new[name] != old.get(name):
+            raise InputError(f"cannot resume with another {name}: it was {old.get(name)!r} and is now {new[name]!r}")
+    if BUDGET & given.given:
+        saved = saved.without(*BUDGET)
+    return saved | given
+
+
+def _other_writer(folder: Path, settings_class: type[RunSettings]) -> str | None:
+    """The program that wrote the run, unless that is the one with these settings."""
+    if not (folder / CONFIG).is_file():
+        raise InputError(f"{folder} is not a run folder: it has no {CONFIG}")
+    table = tables.read_table(folder / CONFIG)
+    marks = [key for key in _WRITERS if key in table]
+    if not marks or any(mark in settings_class.names() for mark in marks):
+        return None
+    return _WRITERS[marks[0]]
+
+
+def _read(folder: Path, settings_class: type[S], strict: bool) -> S:
+    saved = tables.from_file(folder / CONFIG, settings_class, strict)
+    return implied(settings_class, saved.task) | saved

@@ -1,0 +1,120 @@
+"""The table of task kinds. It needs no torch, so that a wrong name is refused at once."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from es.errors import InputError
+from es.settings import readers
+from es.settings.base import Setting, setting
+from es.settings.common import RunSettings
+from es.settings.evolution import EsSettings
+from es.tasks.kinds.arrays import Digits, Mnist, Npz
+from es.tasks.kinds.gym import Gym
+from es.tasks.kinds.kind import USUAL_METRICS, Kind
+from es.tasks.kinds.prompts import Prompts
+from es.tasks.kinds.python import Python
+from es.tasks.kinds.text import Text
+
+# A task is of the first kind that recognises it.
+KINDS: list[Kind[Any]] = [
+    Digits(),
+    Mnist("mnist", openml_name="mnist_784"),
+    Mnist("fashion-mnist", openml_name="Fashion-MNIST"),
+    Gym(),
+    Npz(),
+    Text(),
+    Prompts(),
+    Python(),
+]
+S = TypeVar("S", bound=RunSettings)
+
+
+def find_kind(task: str) -> Kind[Any] | None:
+    return next((kind for kind in KINDS if kind.recognises(task)), None)
+
+
+def kind_of(task: str) -> Kind[Any]:
+    if not task:
+        raise InputError("no task was given: try `train digits`")
+    if kind := find_kind(task):
+        return kind
+    if Path(task).suffix.lower().startswith(".py"):
+        raise InputError(f"task {task!r} does not say what to take from the file: write FILE.py:NAME")
+    names = [kind.form for kind in KINDS if kind.form.islower()]  # The other forms have a part to fill in.
+    if nearest := difflib.get_close_matches(task, names, n=1):
+        raise InputError(f"unknown task {task!r}: did you mean {nearest[0]!r}?")
+    raise InputError(f"unknown task {task!r}: give {_forms(KINDS)}")
+
+
+def main_metrics(task: str) -> Mapping[str, bool]:
+    """Also for a stored run of a kind that this version does not have."""
+    kind = find_kind(task)
+    return USUAL_METRICS if kind is None else kind.main_metrics
+
+
+def _forms(kinds: Sequence[Kind[Any]]) -> str:
+    *others, last = (kind.form for kind in kinds)
+    return f"{', '.join(others)} or {last}"
+
+
+def with_task_settings(trainer: type[S], needs_gradient: bool = False) -> type[S]:
+    """The class of all that a command takes: the `trainer`'s settings, and those of each kind that it can train."""
+    kinds = [kind for kind in KINDS if kind.has_gradient or not needs_gradient]
+    added = dict.fromkeys(kind.settings for kind in kinds if own_settings(kind))
+    task = setting("TASK", _read_task, _forms(kinds), default="", anchor=_anchor_task)
+    bases = (*reversed(added), trainer)  # The fields of the last come first.
+    return dataclasses.make_dataclass(trainer.__name__, [("task", str, task)], bases=bases, frozen=True, kw_only=True)
+
+
+def _read_task(name: str, value: Any) -> str:
+    task = readers.text(name, value)
+    kind_of(task)
+    return task
+
+
+def _anchor_task(task: str, folder: Path) -> str:
+    return kind_of(task).anchor(task, folder)
+
+
+def own_settings(kind: Kind[Any]) -> list[Setting]:
+    """Those that it adds to the trainers'."""
+    return [one for one in kind.settings.declared() if one.name not in EsSettings.names()]
+
+
+def _of_other_kinds(kind: Kind[Any] | None) -> dict[str, Kind[Any]]:
+    """The names of the settings that do not apply to `kind`, each with a kind that has it."""
+    owners = {one.name: other for other in KINDS for one in own_settings(other)}
+    own = [] if kind is None else kind.settings.names()
+    return {name: other for name, other in owners.items() if name not in own}
+
+
+def task_defaults(given: RunSettings) -> list[RunSettings]:
+    """The layers of defaults that the task's kind gives, once the settings that it would ignore have been refused."""
+    kind = kind_of(given.task)
+    owners = _of_other_kinds(kind)
+    for one in given.declared():
+        if one.has_flag and one.name in given.given and one.name in owners:
+            raise InputError(f"{one.flag} is for {owners[one.name].label} tasks")
+    own = given.seen_as(kind.settings)
+    kind.check(own)
+    return kind.defaults(own)
+
+
+def tuning_key(settings: RunSettings) -> tuple[str, str] | None:
+    """The data set and the model whose tuned settings apply, if any do."""
+    kind = kind_of(settings.task)
+    if kind.tuned_as is None:
+        return None
+    model = (settings.model or kind.model or "").partition(":")[0]
+    return kind.tuned_as, "transformer" if model == "moe" else model
+
+
+def implied(settings_class: type[S], task: str) -> S:
+    """What a stored run of this task means by the keys that it lacks: the behaviour from before they existed."""
+    foreign = _of_other_kinds(find_kind(task))
+    return settings_class(**{one.name: one.when_absent for one in settings_class.declared() if one.name not in foreign})

@@ -1,0 +1,85 @@
+"""Labelled arrays: `digits`, the two MNISTs, and `FILE.npz`."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from es.settings.base import setting
+from es.settings.common import RunSettings
+from es.settings.readers import integer
+from es.tasks.kinds.kind import FileKind, Kind, S
+
+if TYPE_CHECKING:
+    from es.tasks.datasets import Arrays
+    from es.tasks.task import Built
+
+NPZ_RULES = 2
+
+
+class _Supervised(Kind[S]):
+    main_metrics = MappingProxyType({"accuracy": True, "loss": False})
+    model: str = "mlp"
+    tuned_as = "fashion-mnist"
+
+    @abstractmethod
+    def read(self, settings: S) -> Arrays: ...
+
+    def load(self, settings: S) -> Built:
+        from es.tasks import supervised
+        from es.tasks.task import Built
+
+        return Built(*supervised.make_task(self.read(settings), settings.model or self.model, settings.seed))
+
+
+class Digits(_Supervised[RunSettings]):
+    form = "digits"
+    steps = 1000
+    tuned_as = "digits"
+
+    def recognises(self, task: str) -> bool:
+        return task == self.form
+
+    def read(self, settings: RunSettings) -> Arrays:
+        from es.tasks import datasets
+
+        return datasets.read_digits()
+
+
+class Mnist(_Supervised[RunSettings]):
+    reads_folder = True
+
+    def __init__(self, name: str, openml_name: str) -> None:
+        self.form = name
+        self._openml_name = openml_name
+
+    def recognises(self, task: str) -> bool:
+        return task == self.form
+
+    def read(self, settings: RunSettings) -> Arrays:
+        from es.tasks import datasets
+
+        if settings.data is None:
+            return datasets.fetch(self.form, self._openml_name)
+        return datasets.read_idx(settings.data)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NpzSettings(RunSettings):
+    npz_rules: int | None = setting(
+        "N", integer(1), "the rules by which the run reads its .npz file", has_flag=False, when_absent=1
+    )
+
+
+class Npz(_Supervised[NpzSettings], FileKind[NpzSettings]):
+    form = "FILE.npz"
+    settings = NpzSettings
+    recorded = NpzSettings(npz_rules=NPZ_RULES)
+    is_data_file = True
+
+    def read(self, settings: NpzSettings) -> Arrays:
+        from es.tasks import datasets
+
+        return datasets.read_npz(settings.task, settings.npz_rules or NPZ_RULES)

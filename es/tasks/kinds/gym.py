@@ -1,0 +1,144 @@
+"""`gym:ID` and `gym:FILE.py:NAME`: a policy for a Gymnasium environment."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, NamedTuple
+
+from es.errors import InputError
+from es.settings.base import setting
+from es.settings.common import RunSettings
+from es.settings.evolution import EsSettings
+from es.settings.paths import anchor_reference
+from es.settings.readers import choice, integer, number, switch
+from es.tasks.kinds.kind import Kind
+
+if TYPE_CHECKING:
+    from es.tasks.task import Built, LoadedTask
+
+_PREFIX = "gym:"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GymSettings(EsSettings):
+    episodes: int | None = setting("N", integer(1), "for gym: episodes for each member")
+    max_steps: int | None = setting("N", integer(1), "for gym: cut training episodes at N steps")
+    survival_bonus: float | None = setting(
+        "R", number(zero=True), "for gym: taken off each step's reward while training"
+    )
+    episode_seeds: str | None = setting(
+        "WHO", choice(("shared", "pairs")), "for gym: shared by all members, or by pairs"
+    )
+    observation_norm: bool | None = setting("ON", switch, "for gym: on or off")
+    eval_episodes: int | None = setting(
+        "N", integer(1, 10**6), "for gym: episodes in a validation or test", fixed=False
+    )
+
+    @property
+    def environment(self) -> str:
+        return self.task.removeprefix(_PREFIX)
+
+
+_ANY_ENVIRONMENT = GymSettings(method="ars", validate_every=10, device="cpu")
+_BY_METHOD = {
+    "ars": GymSettings(population=64, top=8, sigma=0.3, lr=0.3),
+    "openes": GymSettings(population=32, sigma=0.1, lr=0.05),
+    "pgpe": GymSettings(population=32, sigma=0.1),
+    **dict.fromkeys(("cma", "sepcma", "lmma", "snes"), GymSettings(population=32, sigma=0.3)),
+}
+
+
+class _Tuned(NamedTuple):
+    any_method: GymSettings
+    ars: GymSettings
+
+
+_LINEAR = GymSettings(model="linear", lr_schedule="constant")
+# The last four are those of ARS V2-t in Mania, Guy and Recht 2018, whose directions are half of our population.
+_BY_ENVIRONMENT = {
+    "Pendulum": _Tuned(
+        GymSettings(steps=160, episodes=4, max_steps=100),
+        GymSettings(lr=0.5, sigma=0.5, population=32, top=4),
+    ),
+    "InvertedDoublePendulum": _Tuned(
+        GymSettings(model="linear"),
+        GymSettings(lr=0.05, sigma=0.1),
+    ),
+    "Swimmer": _Tuned(
+        _LINEAR | GymSettings(steps=500),
+        GymSettings(lr=0.02, sigma=0.01, population=2, top=1),
+    ),
+    "HalfCheetah": _Tuned(
+        _LINEAR | GymSettings(steps=100),
+        GymSettings(lr=0.02, sigma=0.03, population=64, top=4, episode_seeds="pairs"),
+    ),
+    "Hopper": _Tuned(
+        _LINEAR | GymSettings(steps=500, survival_bonus=1.0),
+        GymSettings(lr=0.01, sigma=0.025, population=16, top=4),
+    ),
+    "Walker2d": _Tuned(
+        _LINEAR | GymSettings(steps=500, survival_bonus=1.0),
+        GymSettings(lr=0.03, sigma=0.025, population=80, top=30),
+    ),
+}
+
+
+class Gym(Kind[GymSettings]):
+    form = "gym:ID"
+    settings = GymSettings
+    main_metrics = MappingProxyType({"return": True})
+    model: str = "mlp"
+    steps = 200
+    eval_device = "cpu"
+    has_gradient = False
+    has_batches = False
+    plays_episodes = True
+
+    @property
+    def label(self) -> str:
+        return _PREFIX
+
+    def recognises(self, task: str) -> bool:
+        return task.startswith(_PREFIX)
+
+    def anchor(self, task: str, folder: Path) -> str:
+        return _PREFIX + anchor_reference(task.removeprefix(_PREFIX), folder)
+
+    def short_name(self, task: str) -> str:
+        return Path(task.removeprefix(_PREFIX)).name
+
+    def check(self, given: GymSettings) -> None:
+        super().check(given)
+        if given.batch_size is not None:
+            raise InputError("--batch-size does not apply to an environment: use --episodes")
+
+    def defaults(self, given: GymSettings) -> list[RunSettings]:
+        method = given.over(_ANY_ENVIRONMENT).method
+        layers = [*super().defaults(given), _ANY_ENVIRONMENT]
+        if method in _BY_METHOD:
+            layers.append(_BY_METHOD[method])
+        if tuned := _BY_ENVIRONMENT.get(given.environment.rpartition("-v")[0]):
+            layers.append(tuned.any_method)
+            if method == "ars":
+                layers.append(tuned.ars)
+        usual = GymSettings().over(*layers)
+        if given.population and usual.population and usual.top:  # ARS uses the same share of another population.
+            layers.append(GymSettings(top=max(1, usual.top * given.population // usual.population)))
+        return layers
+
+    def load(self, settings: GymSettings) -> Built:
+        from es.tasks.gym import make_task
+
+        return make_task(settings, settings.model or self.model)
+
+    def input_files(self, settings: GymSettings) -> list[Path]:
+        from es.tasks import user
+
+        return user.source_files([settings.environment, settings.model or ""])
+
+    def record_episode(self, task: LoadedTask, split: str, path: Path) -> None:
+        from es.tasks.gym import record_episode
+
+        record_episode(task, split, path)

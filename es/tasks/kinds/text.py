@@ -1,0 +1,27 @@
+"""`FILE.txt`: byte-level language modelling."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from es.settings.common import RunSettings
+from es.tasks.kinds.kind import FileKind
+
+if TYPE_CHECKING:
+    from es.tasks.task import Built
+
+
+class Text(FileKind[RunSettings]):
+    form = "FILE.txt"
+    main_metrics = MappingProxyType({"loss": False})
+    model: str = "transformer"
+    tuned_as = "txt"
+    is_data_file = True
+
+    def load(self, settings: RunSettings) -> Built:
+        from es.tasks import text
+        from es.tasks.task import Built
+
+        return Built(*text.make_task(Path(settings.task), settings.model or self.model, settings.seed))
