@@ -69,6 +69,13 @@ def test_stacks(name, noise, rows, varies):
     assert against_members(model, torch.randn(3, rows, 5), **noise) == ""
 
 
+@pytest.mark.parametrize("varies", [False, True])
+@pytest.mark.parametrize("equation", ["eti,eio->eto", "eti,eio->toe"])
+def test_a_large_stack_with_many_rows_an_expert(equation, varies):
+    model = Function(lambda m, x: torch.einsum(equation, x, m.w), w=(3, 2, 70))
+    assert against_members(after(model, varies), torch.randn(3, 16, 2), rank=2) == ""
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 def test_stacks_with_dense_noise_or_none(frozen):
     def forward(m, x):
@@ -94,14 +101,14 @@ def test_other_uses_of_a_stack_are_copied_and_named(use):
 
 
 @pytest.mark.parametrize("rows", [2, 32])
-def test_a_stack_is_never_copied_whole(rows):
-    model = Function(lambda m, x: torch.bmm(x, m.w), w=(8, 16, 16))
+def test_a_large_stack_is_never_copied_whole(rows):
+    model = Function(lambda m, x: torch.bmm(x, m.w), w=(8, 160, 160))
     population = es.OpenES(model, population=4).ask()
     survey = batched.Survey()
     with torch.no_grad():
-        batched.batched_losses(population, range(4), lambda: model(torch.ones(8, rows, 16)), torch.mean, survey)
+        batched.batched_losses(population, range(4), lambda: model(torch.ones(8, rows, 160)), torch.mean, survey)
     assert not survey.slow
-    assert survey.member_bytes == 4 * max(16 * 16, 8 * rows * 16)  # one expert's noise, or the output
+    assert survey.member_bytes == 4 * max(160 * 160, 8 * rows * 160)  # one expert's noise, or the output
 
 
 NORMALISED = {
@@ -147,7 +154,7 @@ MODELS = {
     "lstm": lambda: (nn.LSTM(3, 4, 2, bidirectional=True), torch.randn(3, 2, 3)),
     "gru cell": lambda: (nn.GRUCell(3, 4), torch.randn(2, 3)),
     "bmm": lambda: (Function(USES["bmm, transposed"], **SHAPES), torch.randn(3, 2, 5)),
-    "many rows": lambda: (Function(USES["bmm"], **SHAPES), torch.randn(3, 32, 5)),
+    "many rows": lambda: (Function(USES["bmm"], w=(3, 5, 130)), torch.randn(3, 32, 5)),
     "loop": lambda: (Function(USES["loop"], **SHAPES), torch.randn(3, 2, 5)),
     "einsum": lambda: (Function(USES["einsum, ellipsis"], **SHAPES), torch.randn(3, 2, 5)),
     "weight norm": lambda: (parametrizations.weight_norm(nn.Linear(5, 4)), torch.randn(3, 5)),

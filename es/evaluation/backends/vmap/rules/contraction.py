@@ -4,7 +4,7 @@ The mean takes one product for all members. The other operand then meets the noi
 For a matrix both are vectors. For a stack [experts, in, out], expert e changes by `a[e] * B`, and each member has a
 whole matrix B. So there the noise costs `rank` more products of full size, unless all experts read the same input or
 their outputs are summed, when it costs as much as `rank` more experts. Where experts have many rows each, it is
-cheaper to copy them, one at a time.
+cheaper to copy them: one at a time, unless the stack is small beside its input.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from es.evaluation.arithmetic import HALVES, is_autocasting
 from es.evaluation.backends.vmap.chunk import Chunk, Outer, outside_vmap, own_axes
 
 _ROWS_TO_COPY = 32  # From so many rows a matrix, times the rank, a second product costs more than a copy of it.
+_SMALL_STACK = 4  # Up to so many times its input's size, a stack is copied whole, which spares a pass over the output.
 
 
 class _Term(NamedTuple):
@@ -103,12 +104,17 @@ def _contract(chunk: Chunk, input: Tensor, weight: Tensor, inputs: str, weights:
     data, batched = chunk.physical(input)
     x = _Term(data, member + inputs if batched else inputs)
     mean = _Term(weight, weights)
+    copy_pays = copy_pays and _has_own_rows(x, mean, experts[0], output)
+    if copy_pays and weight.numel() <= _SMALL_STACK * input.numel():
+        members, _ = chunk.physical(weight, wanted=True)
+        product = _einsum(x, _Term(members, member + weights), member + output)
+        return chunk.hidden(product.values.contiguous())
     chunk.weights_read += weight.numel()
     chunk.multiplications += weight.numel() * rows
     with outside_vmap():
         for factor in noise:
             chunk.count_temporary(_unexpanded(factor, member + rank, weights, factor.dtype).values)
-        if copy_pays and _has_own_rows(x, mean, experts[0], output):
+        if copy_pays:
             out = _expert_by_expert(x, mean, noise, output, member)
         else:
             out = _low_rank(x, mean, noise, output, member, rank)
