@@ -22,6 +22,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 _ARRAYS = (torch.Tensor, np.ndarray)
+_DIGEST_WIDTH = 64  # words
 _PLAIN = (*_ARRAYS, str, bytes, range, numbers.Number, type(None))
 
 
@@ -276,3 +277,35 @@ def fingerprint(batch: Any) -> int:
         else:
             crc = zlib.crc32(repr(item).encode(), crc)
     return crc
+
+
+def quick_fingerprint(batch: Any) -> int:
+    """The same for workers to compare, and not to be stored. Of a tensor on a GPU, only 8 bytes come to the host."""
+    digests = []
+
+    def without_values(item: Any) -> Any:
+        if not isinstance(item, torch.Tensor) or item.layout != torch.strided:
+            return item
+        digests.append(_digest(item))
+        return tuple(item.shape)
+
+    rest = [without_values(item) for item in _contents(batch)]
+    if not digests:
+        return fingerprint(rest)
+    device = next((digest.device for digest in digests if not digest.is_cpu), "cpu")
+    return fingerprint((rest, torch.stack([digest.to(device) for digest in digests])))
+
+
+def _digest(tensor: torch.Tensor) -> torch.Tensor:
+    """int32 [2]: weighted sums of the rows and the columns of its words. They wrap around alike on any device."""
+    flat = tensor.detach().resolve_conj().contiguous().view(-1)
+    data = flat.as_strided((len(flat),), (1,)).view(torch.uint8)
+    if (spare := -len(data) % (4 * _DIGEST_WIDTH)) or data.storage_offset() % 4:
+        data = torch.cat([data, data.new_zeros(spare)])
+    words = data.view(torch.int32).view(-1, _DIGEST_WIDTH)
+    words = (words >> 15).bitwise_xor_(words)  # or two changes of sign would cancel in the top bit
+    digests = []
+    for sums in (words.sum(0, dtype=torch.int32), words.sum(1, dtype=torch.int32)):
+        odd = torch.arange(1, 2 * len(sums) + 1, 2, dtype=torch.int32, device=sums.device)
+        digests.append(sums.mul_(odd).sum(dtype=torch.int32))
+    return torch.stack(digests)

@@ -99,7 +99,7 @@ class Gathered(NamedTuple):
 
 
 class Checks(NamedTuple):
-    """CRC-32s of what must be the same on all workers."""
+    """Checksums of what must be the same on all workers."""
 
     batch: int = 0
     settings: int = 0

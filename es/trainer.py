@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from es.batches import copy_of, fingerprint
+from es.batches import copy_of, fingerprint, quick_fingerprint
 from es.cluster.join import join
 from es.cluster.replicas import align
 from es.engines import ENGINES
@@ -162,9 +162,9 @@ class Trainer:
         strategy = self.strategy
         is_due = strategy.generation % _WEIGHT_CHECK_EVERY == 0
         return Checks(
-            batch=fingerprint(batch),
+            batch=quick_fingerprint(batch),
             settings=fingerprint((strategy.generation, strategy.seed, strategy.controls(), work.plan)),
-            weights=fingerprint(strategy.space.tensors) if is_due else 0,
+            weights=quick_fingerprint(strategy.space.tensors) if is_due else 0,
         )
 
     def _repair(self, trials: Any, ranks: str) -> None:

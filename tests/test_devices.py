@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import es
+from es.batches import quick_fingerprint
 from es.cli import main
 from es.cluster.resources import pick_device, share_of_threads
 from es.evaluation.backends.vmap.batched import batched_losses
@@ -43,14 +44,14 @@ class Traffic(OneDevice):
 
     def __init__(self):
         super().__init__()
-        self.uploads = self.reads = self.kernels = 0
+        self.uploads = self.reads = self.elements_read = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.kernels += 1
         if func is torch.ops.aten._to_copy.default and "device" in kwargs:
             self.uploads += args[0].is_cpu and kwargs["device"].type == "meta"
             if args[0].is_meta and kwargs["device"].type == "cpu":
                 self.reads += 1
+                self.elements_read += args[0].numel()
                 return torch.linspace(0, 1, args[0].numel(), dtype=args[0].dtype).view(args[0].shape)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
@@ -239,3 +240,22 @@ def test_a_module_on_mps_is_refused():
 
     with pytest.raises(es.InputError, match="mps"):
         es.OpenES(nn.ParameterList([OnMps(torch.ones(2))]))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
+def test_workers_tell_batches_apart_where_they_lie(device, dtype):
+    x = (torch.randn(300, 7) * 50).clamp(min=0).to(dtype)
+    changed = x.clone()
+    changed[17, 3] = not x[17, 3]
+    others = [x.flip(0), x.roll(64, 0), x.flip(1), x[1:], x[:0], x[0, 0], x.view(7, 300), changed]
+    marks = [quick_fingerprint({"x": tensor.to(device), "name": "a"}) for tensor in (x, *others)]
+    assert len(set(marks)) == len(marks)
+    assert marks[0] == quick_fingerprint({"name": "a", "x": x.T.contiguous().T})
+    assert marks[0] != quick_fingerprint({"name": "b", "x": x})
+
+
+def test_a_batch_is_fingerprinted_with_one_small_read():
+    with Traffic() as traffic:
+        quick_fingerprint([torch.empty(1000, 1000, device="meta"), torch.empty(1000, device="meta")])
+    assert (traffic.reads, traffic.elements_read) == (1, 4)

@@ -7,7 +7,10 @@ from support import Function
 from torch import nn
 
 import es
+from es.noise import signs
 from es.noise.philox import Key, Stream
+from es.noise.table import SignTable, layout_of
+from es.space.parameters import Space
 from es.strategies.parts.shaping import to_integers
 
 MASK = 2**64 - 1
@@ -96,3 +99,14 @@ def test_the_sum_is_exact_across_blocks_under_autocast_and_lowered_matmul_precis
         assert torch.equal(population.combine(0, weights, 1.0), expected)
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(("seed", "generation"), [(0, 0), (2**64 - 1, 2**40), (12345, 7)])
+def test_short_sequences_drawn_together_are_those_drawn_alone(seed, generation):
+    model = torch.nn.ParameterList([torch.zeros(1 + size % 7, 3 * size) for size in range(1, 300, 2)])
+    layout = layout_of(Space(model), 1)
+    assert 0 < len(layout.short_sequences(5).others) < 100
+    table = SignTable(layout, seed, generation, 5)
+    for index, slot in enumerate(layout.slots):
+        alone = signs.draw(Key(seed, Stream.SIGNS, generation, index), range(5), slot.size)
+        assert np.array_equal(table.of([index], range(5))[:, 0, : slot.size], alone)

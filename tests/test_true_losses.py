@@ -311,7 +311,7 @@ def test_half_precision_members_are_right_on_average_and_an_embedding_has_them()
     [es.OpenES, lambda model: es.OpenES(model, noise="dense"), es.CMAES, es.ARS, es.CompactGA, es.ActivityES],
 )
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.filterwarnings("error:There is a performance drop")
 def test_the_padding_row_stays(make, kind):
     model, tokens = kind(5, 3, padding_idx=1), torch.tensor([[0, 1], [1, 4], [2, 3], [1, 1]])
     before = model.weight.detach().clone()

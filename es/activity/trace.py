@@ -16,7 +16,7 @@ from es.activity.layers import LAYERS, Layer
 from es.activity.probes import Part
 from es.batches import tensors_in
 from es.evaluation.backends.vmap.batched import OPENED, eagerly, name_of
-from es.evaluation.backends.vmap.chunk import Chunk
+from es.evaluation.backends.vmap.chunk import Chunk, without_vmap_warnings
 from es.evaluation.backends.vmap.rules import attention, losses, normalisation, views
 from es.members import from_members, per_member
 from es.space.parameters import Space
@@ -209,7 +209,7 @@ def replay(
             value = fresh()
         return torch.as_tensor(value).reshape(-1)
 
-    with eagerly():
+    with eagerly(), without_vmap_warnings():
         if batched:
             fresh, span = loss(), range(len(probed))
             return torch.vmap(lambda output: call(fresh, output, Chunk(None, span)), randomness="same")(probed)

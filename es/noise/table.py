@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from es.noise import signs
-from es.noise.philox import Key, Stream
+from es.noise.philox import Key, Stream, blocks_at
 from es.space.parameters import Space
 
 _HELD_BYTES = 2**28  # Past this, as with dense noise on a large model, each parameter's signs are drawn when needed.
+_SHORT_WORDS, _FEWEST_SHORT = 64, 48  # so many sequences of this length are sooner drawn together
 _ALIGNMENT = 16  # bytes: compiled GPU kernels would copy an input that is less aligned
 
 
@@ -30,6 +31,10 @@ class Slot(NamedTuple):
         return self.terms * (signs.packed_size(self.rows) + signs.packed_size(self.columns))
 
     @property
+    def words(self) -> int:
+        return -(-self.size // 8)
+
+    @property
     def stride(self) -> int:
         return -(-self.size // _ALIGNMENT) * _ALIGNMENT
 
@@ -38,6 +43,16 @@ class Slot(NamedTuple):
         terms = packed[..., : self.size].reshape(*packed.shape[:-1], self.terms, self.size // self.terms)
         edge = signs.packed_size(self.rows)
         return terms[..., :edge], terms[..., edge:]
+
+
+class _Short(NamedTuple):
+    """The parameters whose words are drawn all at once, a block of four at a time."""
+
+    parameters: np.ndarray  # of each block
+    blocks: np.ndarray  # its number within its parameter's sequence
+    sources: np.ndarray  # the places of the words among those drawn
+    targets: np.ndarray  # and in the table
+    others: list[int]
 
 
 class Layout:
@@ -54,6 +69,31 @@ class Layout:
                 slots[index] = Slot(self.width, rank, len(mean), mean.numel() // len(mean))
             self.width += slots[index].stride
         self.slots = [slots[index] for index in range(len(slots))]
+        self._short: dict[int, _Short] = {}
+
+    def short_sequences(self, directions: int) -> _Short:
+        if directions in self._short:
+            return self._short[directions]
+        short = [index for index, slot in enumerate(self.slots) if directions * slot.words <= _SHORT_WORDS]
+        if len(short) < _FEWEST_SHORT:
+            short = []
+        parameters: list[int] = []
+        blocks: list[int] = []
+        sources: list[int] = []
+        targets: list[int] = []
+        for index in short:
+            slot = self.slots[index]
+            count = directions * slot.words
+            sources += range(4 * len(blocks), 4 * len(blocks) + count)
+            for direction in range(directions):
+                first = (direction * self.width + slot.start) // 8
+                targets += range(first, first + slot.words)
+            parameters += [index] * -(-count // 4)
+            blocks += range(-(-count // 4))
+        others = sorted(set(range(len(self.slots))) - set(short))
+        addresses = np.array([parameters, blocks], np.uint64)
+        self._short[directions] = _Short(addresses[0], addresses[1], np.array(sources), np.array(targets), others)
+        return self._short[directions]
 
 
 _layouts: weakref.WeakKeyDictionary[Space, dict[int | None, Layout]] = weakref.WeakKeyDictionary()
@@ -79,9 +119,16 @@ class SignTable:
 
     def whole(self) -> np.ndarray:
         if self._host is None:
-            self._host = np.zeros((self._directions, self.layout.width), np.uint8)
-            for index, slot in enumerate(self.layout.slots):
-                self._host[:, slot.start : slot.start + slot.size] = self._draw(index, range(self._directions))
+            words = np.zeros((self._directions, self.layout.width // 8), "<u8")
+            short = self.layout.short_sequences(self._directions)
+            if len(short.blocks):
+                drawn = blocks_at(self._seed, Stream.SIGNS, self._generation, short.parameters, short.blocks)
+                words.reshape(-1)[short.targets] = drawn.reshape(-1)[short.sources]
+            for index in short.others:
+                slot = self.layout.slots[index]
+                drawn = Key(self._seed, Stream.SIGNS, self._generation, index).words(0, self._directions * slot.words)
+                words[:, slot.start // 8 :][:, : slot.words] = drawn.reshape(self._directions, -1)
+            self._host = words.view(np.uint8)
         return self._host
 
     def of(self, group: Sequence[int], directions: range, whole: Any = None) -> Any:

@@ -35,6 +35,8 @@ class Untraceable(BaseException):
 class Recorder(TorchDispatchMode):
     """`noise` are the tensors that differ between chunks. Writes to `state` are meant to last, and no others are."""
 
+    is_for_a_compiler = True
+
     def __init__(self, noise: Iterable[Tensor], state: Iterable[Tensor] = ()) -> None:
         super().__init__()
         self.kernels: list[Kernel] = []

@@ -13,6 +13,7 @@ from es.evaluation.backends.vmap import verification
 from es.evaluation.backends.vmap.audit import audit
 from es.evaluation.backends.vmap.batched import Survey, batched_losses
 from es.evaluation.backends.vmap.chunking import default_chunk_size, keep_temporaries_in_heap
+from es.evaluation.backends.vmap.flattening import recurrent_layers, without_flattening
 from es.evaluation.backends.vmap.padding import padding_encoders, zeroing_padding
 from es.evaluation.calls import Caller, Calls
 from es.noise.population import Population
@@ -27,6 +28,7 @@ class VmapBackend(Backend):
     def __init__(self, caller: Caller) -> None:
         super().__init__(caller)
         self._encoders = padding_encoders(caller.space.module)
+        self._recurrent = recurrent_layers(caller.space.module)
         self._checked: set[tuple[bool, ...]] = set()  # the training modes in which the plan has been checked
         self._has_halves = False  # whether the loss uses half precision of its own accord
         keep_temporaries_in_heap()
@@ -58,7 +60,7 @@ class VmapBackend(Backend):
     def _batched(
         self, population: Population, span: range, call: Callable[[], Any], reduce: Reduce, survey: Survey | None = None
     ) -> torch.Tensor:
-        with zeroing_padding(self._encoders):
+        with zeroing_padding(self._encoders), without_flattening(self._recurrent):
             return batched_losses(population, span, call, reduce, survey)
 
     def fault(self, population: Population, batch: Any, plan: Plan) -> str | None:

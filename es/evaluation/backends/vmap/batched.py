@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from es.batches import tensors_in
 from es.errors import first_line, is_out_of_memory
 from es.evaluation.arithmetic import HALVES, LOSSES, in_float32, is_autocasting
-from es.evaluation.backends.vmap.chunk import Chunk, Unbatchable
+from es.evaluation.backends.vmap.chunk import Chunk, Unbatchable, without_vmap_warnings
 from es.evaluation.backends.vmap.chunking import Products
 from es.evaluation.backends.vmap.rules import RULES
 from es.members import running
@@ -120,6 +120,6 @@ def batched_losses(
             survey.slow, survey.products = chunk.slow, Products(chunk.weights_read, chunk.multiplications)
         return reduce(value)
 
-    with eagerly(), running(span):
+    with eagerly(), without_vmap_warnings(), running(span):
         # "same": members share their dropout masks, so a pair differs by its perturbation alone.
         return torch.vmap(for_all_members, randomness="same")(torch.empty(len(span), 0))

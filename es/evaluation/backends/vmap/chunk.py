@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from es.noise.population import Factors, Population
 
@@ -41,8 +42,10 @@ def without_vmap_warnings() -> Iterator[None]:
 
 
 def is_tracing() -> bool:
-    """Whether `make_fx` is recording the operations. Its own way to tell would import the compiler."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    """Whether the operations are being recorded for a compiler, which prefers forms that it can fuse."""
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:  # make_fx
+        return True
+    return any(getattr(mode, "is_for_a_compiler", False) for mode in _get_current_dispatch_mode_stack())
 
 
 class Outer(NamedTuple):
