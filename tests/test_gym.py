@@ -245,7 +245,7 @@ def test_any_number_of_workers_and_a_resume_give_the_same_bits(tmp_path):
 def test_an_environment_that_raises_stops_the_job_with_its_traceback(tmp_path):
     result = python("-m", "es", "train", f"gym:{USER}:Breaks", "--workers", 2, "--out", tmp_path)
     assert result.returncode != 0
-    assert result.stderr.count("OSError: the simulator broke") == 1
+    assert result.stderr.count("RuntimeError: the simulator broke") == 1
     assert "user_env.py" in result.stderr
 
 

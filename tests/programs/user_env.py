@@ -51,7 +51,7 @@ class Breaks(Pointer):
     def step(self, action):
         Breaks.calls += 1
         if Breaks.calls == 500:
-            raise OSError("the simulator broke")
+            raise RuntimeError("the simulator broke")
         return super().step(action)
 
 
