@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 from support import classification, cross_entropy, mlp, same
 
 import es
-from backprop_baseline import LearnedOptimizer
+from backprop_baseline import LearnedOptimizer, Trainer
 from backprop_baseline.cli import main
 from backprop_baseline.learned import SHIPPED, Network
 
@@ -51,18 +52,38 @@ def test_its_state_dict_resumes_it_and_maximize_mirrors_it():
         first.step()
 
 
-def test_the_command_takes_own_weights_and_resumes_to_the_same_bits(tmp_path):
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+def steps_taken(folder):
+    return json.loads((folder / "summary.json").read_text())["steps"]
+
+
+def test_the_command_takes_own_weights_and_resumes_to_the_same_bits(tmp_path, monkeypatch):
     network = Network()
     torch.nn.init.constant_(network.rate.weight, 0.2)
     safetensors.torch.save_file(network.state_dict(), tmp_path / "mine.safetensors")
     flags = ["train", "digits", "--optimizer", "learned", "--steps", "6", "--checkpoint-seconds", "0", "--out"]
+    mine = ["--optimizer-weights", str(tmp_path / "mine.safetensors")]
     assert main([*flags, str(tmp_path / "shipped")]) == 0
-    assert main([*flags, str(tmp_path / "run"), "--optimizer-weights", str(tmp_path / "mine.safetensors")]) == 0
-    before = (tmp_path / "run" / "model.safetensors").read_bytes()
-    assert before != (tmp_path / "shipped" / "model.safetensors").read_bytes()
-    assert json.loads((tmp_path / "run" / "summary.json").read_text())["steps"] == 6
-    assert main(["train", "--resume", "--out", str(tmp_path / "run")]) == 0
-    assert (tmp_path / "run" / "model.safetensors").read_bytes() == before
+    assert main([*flags, str(tmp_path / "whole"), *mine]) == 0
+    assert weights(tmp_path / "whole") != weights(tmp_path / "shipped")
+
+    take_step = Trainer.step
+
+    def stop_after_three(trainer, batch):
+        report = take_step(trainer, batch)
+        if trainer.steps == 3:
+            signal.raise_signal(signal.SIGTERM)
+        return report
+
+    monkeypatch.setattr(Trainer, "step", stop_after_three)
+    assert main([*flags, str(tmp_path / "cut"), *mine]) == 130
+    assert 3 <= steps_taken(tmp_path / "cut") < 6
+    assert main(["train", "--resume", "--out", str(tmp_path / "cut")]) == 0
+    assert steps_taken(tmp_path / "cut") == 6
+    assert weights(tmp_path / "cut") == weights(tmp_path / "whole")
 
 
 @pytest.mark.parametrize(
