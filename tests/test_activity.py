@@ -130,7 +130,8 @@ def test_the_estimate_converges_to_the_gradient(name):
     build, shape = CASES[name]
     model, x = build(), torch.randint(7, (6, 3)) if shape is None else torch.randn(shape)
     rough, _ = misses(copy.deepcopy(model), each_example, x, 1)
-    fine, notices = misses(model, each_example, x, 2048)
+    probes = 2048 if name in ("layer norm", "group norm", "instance norm") else 512  # Those three converge slowly.
+    fine, notices = misses(model, each_example, x, probes)
     assert max(fine.values()) < min(0.3, max(rough.values()) / 4), (rough, fine)
     assert "weight noise" not in notices
     assert ("one probe at a time" in notices) == (name == "in-place sum")
