@@ -1,17 +1,28 @@
+import gc
 import os
 import sys
 from pathlib import Path
 
+os.environ["OMP_NUM_THREADS"] = "1"  # NumPy and torch read it as they are imported.
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from processes import Mpi
+from processes import Mpi, start_servers
 
 settings.register_profile(
     "quick", max_examples=40, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
-os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    start_servers()  # for all the test runners to share
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The imported libraries live to the end, so the collector need not walk them again and again.
 
 
 def pytest_runtest_setup(item):
@@ -25,12 +36,12 @@ def same_start():
     torch.manual_seed(0)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def openmpi():
     return Mpi(Path(sys.executable).with_name("mpirun"), {})
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def mpich():
     """`make test` installs MPICH in a folder of its own, since both wheels have a bin/mpirun."""
     home = Path(sys.prefix, "mpich")

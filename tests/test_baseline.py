@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from processes import PROGRAMS, printed, python
+from processes import PROGRAMS, TIMEOUT, printed, python
 from safetensors.torch import load_file
 from support import against_members, classification, cross_entropy, mlp, same
 
@@ -28,79 +28,98 @@ def agrees(result):
     return max(*result["gaps"], result["loss_gap"]) < 1e-5 and result["moved"] > 0.01
 
 
-@pytest.fixture
-def job(openmpi, tmp_path):
-    def run(workers, cases):
-        lines = printed(openmpi.python(workers, PROGRAMS / "baseline.py", tmp_path, json.dumps(cases)))
-        results = {name: result for line in lines for name, result in line.items()}
-        assert results.keys() == cases.keys()
-        return results
+DATA_PARALLEL = {
+    **{name: exact(MLP, parallel=name) for name in ("ddp", "zero1", "zero2", "zero3")},
+    "accumulated": exact(MLP, microbatches=2, clip=0.2),
+    "offloaded": exact("cnn", parallel="zero1", offload=True),
+    "recomputed": exact(SHALLOW, parallel="zero3", recompute=True, offload=True, microbatches=2, clip=0.2),
+    "sharded cnn": exact("cnn", parallel="zero2"),
+}
+PIPELINES = {
+    **{name: exact(DEEP, parallel="pipeline", pipeline_schedule=name) for name in PIPELINE_SCHEDULES},
+    "clipped": exact(MLP, parallel="pipeline", clip=0.2, recompute=True),
+}
+MODEL_PARALLEL = {
+    f"{scheme} {clip}": exact(model, parallel=scheme, clip=clip)
+    for scheme, model in {"tensor": SHALLOW, "hybrid": "cnn", "expert": MOE}.items()
+    for clip in (None, 0.2)
+}
+INEXACT = {
+    "learned": {"optimizer": "learned", "steps": 120, "lr": None},
+    "plain": {},
+    "PowerSGD": {"powersgd": 2},
+    "local": {"local_steps": 4},
+}
+REFUSALS = {
+    "use 16 or 18": (MLP, {"rows": 17}),
+    "use 16 or 20": (DEEP, {"rows": 18, "parallel": "pipeline"}),
+    "at most 2 stages": (SHALLOW, {"parallel": "pipeline", "pipeline_schedule": "interleaved"}),
+    "use 2 or 4": (DEEP, {"parallel": "pipeline", "pipeline_schedule": "interleaved", "microbatches": 3}),
+    "must divide the 2 workers: use 1, 2": (DEEP, {"parallel": "pipeline", "data_parallel": 3}),
+    "1 heads do not divide among 2 workers: use 1": ("transformer:heads=1", {"parallel": "tensor"}),
+    "3 experts do not divide among 2 workers: use 1, 3": ("moe:experts=3", {"parallel": "expert"}),
+    "for the built-in transformer": (MLP, {"parallel": "tensor"}),
+    "such as cnn": (MLP, {"parallel": "hybrid"}),
+}
+one_launch = pytest.mark.xdist_group("baseline on two workers")
 
-    return run
+
+def job(mpi, workers, folder, cases):
+    lines = printed(mpi.python(workers, PROGRAMS / "baseline.py", folder, json.dumps(cases), timeout=3 * TIMEOUT))
+    results = {name: result for line in lines for name, result in line.items()}
+    assert results.keys() == cases.keys()
+    return results
 
 
-def test_data_parallel_schemes_match_one_process_and_zero_saves_what_it_should(job):
-    cases = {name: exact(MLP, parallel=name) for name in ("ddp", "zero1", "zero2", "zero3")}
-    cases["accumulated"] = exact(MLP, microbatches=2, clip=0.2)
-    cases["offloaded"] = exact("cnn", parallel="zero1", offload=True)
-    cases["recomputed"] = exact(SHALLOW, parallel="zero3", recompute=True, offload=True, microbatches=2, clip=0.2)
-    cases["sharded cnn"] = exact("cnn", parallel="zero2")
-    results = job(2, cases)
-    assert [name for name, result in results.items() if not agrees(result)] == [], results
+@pytest.fixture(scope="module")
+def results(openmpi, tmp_path_factory):
+    """Of all the cases on two workers."""
+    cases = DATA_PARALLEL | PIPELINES | MODEL_PARALLEL
+    cases |= {name: ["converges", "mlp:width=96,depth=1", options] for name, options in INEXACT.items()}
+    cases |= {message: ["refusal", *case] for message, case in REFUSALS.items()}
+    return job(openmpi, 2, tmp_path_factory.mktemp("schemes"), cases)
+
+
+def disagreeing(results, cases):
+    return {name: results[name] for name in cases if "error" in results[name] or not agrees(results[name])}
+
+
+@one_launch
+def test_data_parallel_schemes_match_one_process_and_zero_saves_what_it_should(results):
+    assert disagreeing(results, DATA_PARALLEL) == {}
     peaks = [results[name]["held_bytes"]["peak"] for name in ("ddp", "zero1", "zero2", "zero3")]
     assert peaks == sorted(set(peaks), reverse=True)
-    sent = {name: result["sent"][0] / results["ddp"]["sent"][0] for name, result in results.items()}
+    sent = {name: results[name]["sent"][0] / results["ddp"]["sent"][0] for name in DATA_PARALLEL}
     assert (sent["zero2"], sent["zero3"]) == (pytest.approx(1, abs=0.1), pytest.approx(1.5, abs=0.15))
     for name in ("ddp", "zero2", "zero3"):  # the kernel's count, against the one that NCCL runs get
         assert results[name]["sent"][1] == pytest.approx(results[name]["sent"][0], rel=0.1)
 
 
-def test_pipeline_schedules_match_one_process(job):
-    cases = {name: exact(DEEP, parallel="pipeline", pipeline_schedule=name) for name in PIPELINE_SCHEDULES}
-    cases["clipped"] = exact(MLP, parallel="pipeline", clip=0.2, recompute=True)
-    results = job(2, cases)
-    assert [name for name, result in results.items() if not agrees(result)] == [], results
+@one_launch
+def test_pipeline_schedules_match_one_process(results):
+    assert disagreeing(results, PIPELINES) == {}
     assert [event[0] for event in results["gpipe"]["timeline"][0]] == ["forward"] * 4 + ["backward"] * 4
 
 
-def test_model_parallel_schemes_match_one_process(job):
-    cases = {"tensor": SHALLOW, "hybrid": "cnn", "expert": MOE}
-    results = job(2, {f"{s} {c}": exact(model, parallel=s, clip=c) for s, model in cases.items() for c in (None, 0.2)})
-    assert [name for name, result in results.items() if not agrees(result)] == [], results
+@one_launch
+def test_model_parallel_schemes_match_one_process(results):
+    assert disagreeing(results, MODEL_PARALLEL) == {}
 
 
-def test_a_pipeline_over_sharded_copies_matches_one_process(job):
-    options = {"parallel": "pipeline", "data_parallel": 2, "clip": 0.2}
-    results = job(4, {name: exact(DEEP, pipeline_schedule=name, **options) for name in ("1f1b", "breadth-first")})
-    assert [name for name, result in results.items() if not agrees(result)] == [], results
-
-
-def test_compression_converges_and_misfits_are_refused_on_every_rank(job):
-    refusals = {
-        "use 16 or 18": (MLP, {"rows": 17}),
-        "use 16 or 20": (DEEP, {"rows": 18, "parallel": "pipeline"}),
-        "at most 2 stages": (SHALLOW, {"parallel": "pipeline", "pipeline_schedule": "interleaved"}),
-        "use 2 or 4": (DEEP, {"parallel": "pipeline", "pipeline_schedule": "interleaved", "microbatches": 3}),
-        "must divide the 2 workers: use 1, 2": (DEEP, {"parallel": "pipeline", "data_parallel": 3}),
-        "1 heads do not divide among 2 workers: use 1": ("transformer:heads=1", {"parallel": "tensor"}),
-        "3 experts do not divide among 2 workers: use 1, 3": ("moe:experts=3", {"parallel": "expert"}),
-        "for the built-in transformer": (MLP, {"parallel": "tensor"}),
-        "such as cnn": (MLP, {"parallel": "hybrid"}),
-    }
-    options = {
-        "learned": {"optimizer": "learned", "steps": 120, "lr": None},
-        "plain": {},
-        "PowerSGD": {"powersgd": 2},
-        "local": {"local_steps": 4},
-    }
-    cases = {name: ["converges", "mlp:width=96,depth=1", chosen] for name, chosen in options.items()}
-    results = job(2, cases | {message: ["refusal", *case] for message, case in refusals.items()})
-    for message in refusals:
+@one_launch
+def test_compression_converges_and_misfits_are_refused_on_every_rank(results):
+    for message in REFUSALS:
         assert [message in line for line in results[message]] == [True, True], results[message]
     assert results["learned"]["losses"][1] < 0.4 * results["learned"]["losses"][0]
     for name in ("PowerSGD", "local"):
         assert results[name]["losses"][1] < 0.4 * results[name]["losses"][0]
         assert results[name]["sent"] < 0.3 * results["plain"]["sent"]
+
+
+def test_a_pipeline_over_sharded_copies_matches_one_process(openmpi, tmp_path):
+    options = {"parallel": "pipeline", "data_parallel": 2, "clip": 0.2}
+    cases = {name: exact(DEEP, pipeline_schedule=name, **options) for name in ("1f1b", "breadth-first")}
+    assert disagreeing(job(openmpi, 4, tmp_path, cases), cases) == {}
 
 
 @pytest.mark.parametrize("options", [{}, {"offload": True}, {"microbatches": 4}, {"recompute": True}])

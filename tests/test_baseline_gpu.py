@@ -37,7 +37,8 @@ def job(tmp_path_factory):
     checks = {"refusal": REFUSED, "against_one_process": EXACT, "resumes": RESUMED, "converges": CONVERGING}
     cases = {name: [check, *case] for check, named in checks.items() for name, case in named.items()}
     mpi = Mpi(Path(sys.executable).with_name("mpirun"), {})
-    return mpi.python(2, PROGRAMS / "baseline.py", tmp_path_factory.mktemp("gpu"), json.dumps(cases), "cuda:0")
+    folder = tmp_path_factory.mktemp("gpu")
+    return mpi.python(2, PROGRAMS / "baseline.py", folder, json.dumps(cases), "cuda:0", cold=True)
 
 
 def result(job, name):

@@ -291,7 +291,7 @@ def test_any_number_of_workers_gives_the_same_bits_from_returns_alone(openmpi):
 
 
 def test_cma_replicas_on_unlike_hardware_do_not_part(openmpi):
-    first, second = printed(openmpi.python(2, PROGRAMS / "strategies.py", "unlike"))
+    first, second = printed(openmpi.python(2, PROGRAMS / "strategies.py", "unlike", cold=True))
     assert first == second
     assert first["fun"] < 1e-8
 

@@ -11,14 +11,16 @@ ROOT = Path(__file__).parent.parent
 
 
 def test_the_wheel_trains_outside_the_checkout(tmp_path):
-    built = python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / "dist", cwd=ROOT)
+    built = python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / "dist", cwd=ROOT, cold=True)
     assert built.returncode == 0, built.stderr
     with zipfile.ZipFile(next((tmp_path / "dist").iterdir())) as wheel:
         assert {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name} == {
             "es",
             "backprop_baseline",
         }
-        assert {"es/py.typed", "es/sweep/quick.toml", "backprop_baseline/learned.safetensors"} <= set(wheel.namelist())
+        assert {"es/py.typed", "es/cli/sweep/quick.toml", "backprop_baseline/learned.safetensors"} <= set(
+            wheel.namelist()
+        )
         wheel.extractall(tmp_path / "site")
     # -S skips the link to the checkout that the editable install left.
     path = f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"

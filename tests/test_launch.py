@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
-from processes import PROGRAMS, TIMEOUT, run
+from processes import PROGRAMS, TIMEOUT, run, warmed
 
 from es.cli import main
 from es.cluster.mpi.environment import is_launched, launcher_size
@@ -107,7 +107,7 @@ def test_workers_start_on_this_host_in_a_slurm_shell(tmp_path, mpi):
     job |= {"STEP_NUM_TASKS": "1", "PROCID": "0"}
     env |= {f"SLURM_{name}": value for name, value in job.items()} | {"PMI_SIZE": "1", "PMI_RANK": "0"}
     flags = [f"{PROGRAMS / 'user_task.py'}:tied", "--population", "4", "--steps", "1", "--workers", "2", "--out", "run"]
-    result = run([sys.executable, "-m", "es", "train", *flags], env, tmp_path)
+    result = run([sys.executable, "-m", "es", "train", *flags], warmed(env), tmp_path)
     assert result.returncode == 0, result.stderr
     assert json.loads((tmp_path / "run" / "summary.json").read_text())["workers"] == 2
     assert not (tmp_path / "srun-was-called").exists()

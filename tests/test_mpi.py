@@ -44,7 +44,7 @@ def test_all_workers_stop_batching_together(openmpi):
 
 
 def test_replicas_stay_identical_on_unlike_cpus(openmpi):
-    result = openmpi.python(2, SCRIPT, "scalar cpu", "--steps", 40)
+    result = openmpi.python(2, SCRIPT, "scalar cpu", "--steps", 40, cold=True)
     assert len(outcomes(result)) == 1
     assert {line["rank"]: line["cpu"] for line in printed(result)}[1] == "DEFAULT"
 

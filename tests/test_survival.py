@@ -5,7 +5,7 @@ import os
 import sys
 
 import pytest
-from processes import PROGRAMS, printed, python, run
+from processes import PROGRAMS, printed, python, run, warmed
 
 from es.cli import main
 from es.cluster.mpi.launch import mpirun_command
@@ -14,8 +14,8 @@ TRAIN = ["train", f"{PROGRAMS / 'hazards.py'}:task", "--population", "16", "--ch
 TRAIN += ["--validate-every", "10"]
 
 
-def train(out, hazard, *flags, env=None):
-    return python("-m", "es", *TRAIN, *flags, "--out", out, env={"HAZARD": hazard, **(env or {})})
+def train(out, hazard, *flags, env=None, cold=False):
+    return python("-m", "es", *TRAIN, *flags, "--out", out, env={"HAZARD": hazard, **(env or {})}, cold=cold)
 
 
 def outcome(folder):
@@ -48,14 +48,14 @@ def test_a_worker_that_dies_before_mpi_has_started_does_not_hang_the_job(tmp_pat
         "    open(__file__ + '.done', 'w').close()\n"
         "    os.kill(os.getpid(), 9)\n"
     )
-    result = train(tmp_path / "run", "none 0 0", "--workers", 2, env={"PYTHONPATH": str(tmp_path)})
+    result = train(tmp_path / "run", "none 0 0", "--workers", 2, env={"PYTHONPATH": str(tmp_path)}, cold=True)
     assert (result.returncode, "they start again" in result.stderr) == (0, True), result.stderr
     assert outcome(tmp_path / "run") == undisturbed
 
 
 def test_a_script_survives_under_the_documented_flags(openmpi):
     command, env = mpirun_command(str(openmpi.mpirun), 3, survive=True)
-    lines = printed(run([*command, sys.executable, PROGRAMS / "train.py", "killed"], env))
+    lines = printed(run([*command, sys.executable, PROGRAMS / "train.py", "killed"], warmed(env)))
     assert [line["workers"] for line in lines] == [2, 2]
     assert {line["weights"] for line in lines} == {printed(python(PROGRAMS / "train.py"))[0]["weights"]}
 
@@ -81,9 +81,9 @@ def test_a_full_disk_is_named_and_its_torn_line_dropped(tmp_path, undisturbed, c
 
 
 def test_a_stalled_worker_is_named(mpi, tmp_path):
-    result = train(
-        tmp_path, "stall 1 5", "--workers", 2, "--timeout", 5, env=mpi.env | {"SEEDWISE_MPIRUN": str(mpi.mpirun)}
-    )
+    """Cold, so that the stopped process is the launcher's own child, which it can leave behind."""
+    env = mpi.env | {"SEEDWISE_MPIRUN": str(mpi.mpirun)}
+    result = train(tmp_path, "stall 1 5", "--workers", 2, "--timeout", 5, env=env, cold=True)
     assert (result.returncode, result.stderr.count("worker 1 has stalled")) == (1, 1), result.stderr
 
 
@@ -91,7 +91,9 @@ def test_a_slow_worker_gets_fewer_chunks_and_an_audit_of_honest_ones_changes_not
     result = train(tmp_path, "slow 0 0", "--workers", 2, "--audit", 0.1)
     assert result.returncode == 0, result.stderr
     rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    assert min(row["bytes_sent"] for row in rows[10:]) <= 21 + 2 * 2 * 4 + 9 * 16 + 24  # two chunks of eight, not four
+    header, observations, audit = 21, 80 * (2 * 4 + 1), 24
+    returns = 2 * 2 * 4  # two chunks of eight, not four
+    assert min(row["bytes_sent"] for row in rows[10:]) <= header + returns + observations + audit
     assert outcome(tmp_path) == undisturbed
 
 
