@@ -1,17 +1,21 @@
 # Every target sets up what it needs in .venv, MPI included.
 PYTHON ?= python3
 BIN := .venv/bin
+TORCH := torch==2.13.0
+UV := $(BIN)/uv pip install --quiet --python $(BIN)/python
+INSTALL := $(UV) $(TORCH)
 # Few of the installed modules are ever imported, so those are compiled on first use, and kept.
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint gpu experiments
+.PHONY: demo dev test lint gpu experiments
 
 demo: .venv/.mpi
 	$(BIN)/es train digits --workers 2 --seconds 30
 
+dev: .venv/.dev
+
 test: .venv/.dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -32,15 +36,17 @@ gpu:
 experiments: .venv/.dev
 	$(INSTALL) --requirement experiments/requirements.txt
 
-$(BIN)/python:
+# pip takes torch, so that its settings can choose the build. uv installs the rest, several times as fast.
+$(BIN)/uv:
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps $(TORCH) uv
 
-.venv/.mpi: pyproject.toml | $(BIN)/python
+.venv/.mpi: pyproject.toml | $(BIN)/uv
 	$(INSTALL) --editable '.[mpi]'
 	touch $@
 
 # MPICH gets a folder of its own, because its wheel and Open MPI's both have a bin/mpirun.
-.venv/.dev: pyproject.toml | $(BIN)/python
+.venv/.dev: pyproject.toml | $(BIN)/uv
 	$(INSTALL) --editable '.[dev]'
-	$(BIN)/python -m pip install --quiet --ignore-installed --prefix .venv/mpich mpich
+	$(UV) --prefix .venv/mpich mpich
 	touch $@ .venv/.mpi
