@@ -8,6 +8,7 @@ import functools
 import itertools
 import random
 import time
+import tomllib
 import types
 
 import numpy as np
@@ -19,6 +20,7 @@ from support import Function, classification, cross_entropy, mlp, probe, same
 from torch import nn
 
 import es
+from es.cli import main
 from es.evaluation.backends.graph import backend, compiler
 from es.tasks.models import for_arrays, for_text
 
@@ -384,3 +386,33 @@ def test_cuda_graphs_follow_the_batch_and_sigma(name):
         pair.strategy.sigma *= 2
     assert not pair.compiled._notified
     assert [type(chunk.trace._run).__name__ for chunk in pair.graphs._chosen.values()] == ["CudaGraph"]
+
+
+def compile_setting(folder):
+    return tomllib.loads((folder / "config.toml").read_text()).get("compile")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("digits --steps 2", "off"),
+        ("digits --steps 2 --compile on", "on"),
+        ("digits --steps 1000000 --target 0 --validate-every 1", "on"),
+        ("digits --seconds 1000 --target 0 --validate-every 1", "on"),
+        ("digits --seconds 1000 --steps 2", "off"),
+        ("digits --seconds 1000 --target 0 --validate-every 1 --method activity", "off"),
+    ],
+)
+def test_the_command_records_whether_it_compiles(flags, expected, tmp_path, traced_only, caplog):
+    assert main(["train", *flags.split(), "--model=linear", "--device=cpu", f"--out={tmp_path}"]) == 0
+    assert compile_setting(tmp_path) == expected
+    assert (NO_COMPILER in caplog.text) == (expected == "on")
+
+
+def test_a_folder_from_before_the_setting_stays_uncompiled(tmp_path, traced_only):
+    assert main(["train", "digits", "--model=linear", "--steps=1", f"--out={tmp_path}"]) == 0
+    config = tmp_path / "config.toml"
+    config.write_text(config.read_text().replace('compile = "off"\n', ""))
+    assert compile_setting(tmp_path) is None
+    assert main(["train", "--resume", "--seconds=1000", "--target=0", "--validate-every=1", f"--out={tmp_path}"]) == 0
+    assert compile_setting(tmp_path) == "off"

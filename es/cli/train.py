@@ -22,6 +22,7 @@ def run(flags: argparse.Namespace) -> int:
         return command_line.launch_train("es", request, flags.arguments, survive=True)
 
     command_line.import_torch()
+    from es.cli.compiling import pays_to_compile
     from es.cli.learner import EsLearner, make_strategy, make_trainer
     from es.run.job import Job
 
@@ -29,5 +30,6 @@ def run(flags: argparse.Namespace) -> int:
     task = job.task.task
     strategy, chosen = make_strategy(job.settings, task.model, task.maximize)
     job.record(chosen)
+    job.record(EsSettings(compile=pays_to_compile(job.settings, strategy, task.loss, job.first_batch)))
     trainer = make_trainer(job.settings, strategy, task.loss, job.group)
     return job.run(EsLearner(trainer, job.task, job.settings))

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from es.errors import InputError
 from es.noise import signs
 from es.noise.philox import Key, Stream
 from es.noise.population import FlatPopulation
@@ -75,6 +76,9 @@ class GaussianPopulation(FlatPopulation):
         """`sum of first[i] z_i` and `sum of second[i] z_i^2`, with one weight a member or pair."""
         first = torch.as_tensor(first).to(self._like)
         second = None if second is None else torch.as_tensor(second).to(self._like)
+        wanted = len(self) // 2 if self._mirrored else len(self)
+        if any(weights is not None and weights.shape != (wanted,) for weights in (first, second)):
+            raise InputError(f"moments needs {wanted} weights, one for each member or, if they are mirrored, each pair")
         linear = torch.zeros_like(self._like)
         square = torch.zeros_like(self._like)
         start = 0

@@ -53,8 +53,8 @@ class Job(Generic[S]):
         self._name = kind.short_name(self.settings.task)
         default = re.split(r"[.:]", self._name)[0] + time.strftime("-%Y%m%d-%H%M%S")
         self._out = request.out or Path("runs", default)
-        self._first_batch = self._batch(0)
-        self._provenance = inputs.survey(self.settings, self.task, self._first_batch)
+        self.first_batch = self._batch(0)
+        self._provenance = inputs.survey(self.settings, self.task, self.first_batch)
         if self.task.pretrained is not None:
             self._provenance.companions = inputs.companion_checksums(self.task.pretrained)
 
@@ -95,8 +95,8 @@ class Job(Generic[S]):
                 keeper.claim(ownership.check_resumable)
                 totals = self._restore(learner)
             run = Run(settings, task, learner, group, keeper, totals or Totals())
-            about = learner.prepare(self._batch(totals.steps) if totals else self._first_batch)
-            del self._first_batch
+            about = learner.prepare(self._batch(totals.steps) if totals else self.first_batch)
+            del self.first_batch
             if settings.target is not None:
                 task.reached(run.validate(), settings.target)  # refuses a task with no main metric
             if request.out is None:

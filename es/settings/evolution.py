@@ -37,6 +37,9 @@ class EsSettings(StrategySettings):
     """Each field here is a keyword of `Trainer`."""
 
     chunk_size: int | None = setting("N", integer(1), "members evaluated at once", fixed=False)
+    compile: bool | None = setting(
+        "ON", switch, "on: compile the members' pass; by default for long runs", fixed=False, when_absent=False
+    )
     centre: bool | None = setting("ON", switch, "on: centre and scale each example's losses over the population")
     audit: float | None = setting(
         "SHARE", number(zero=True), "of the chunks, to be checked by a second worker", fixed=False

@@ -49,6 +49,15 @@ class Strategy(ABC, Generic[P]):
         self._best: tuple[torch.Tensor, float] | None = None
         self._asked: weakref.WeakSet[Population] = weakref.WeakSet()
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        names = vars(cls).get("_STATE", ())
+        if isinstance(names, str) or any(name.startswith("_") for name in names):
+            raise InputError(f'{cls.__name__}._STATE must be a tuple of names with no underscore, as in ("velocity",)')
+        inherited = {name for kind in cls.__mro__[1:] for name in vars(kind).get("_STATE", ())}
+        if taken := set(names) & (inherited | {"best", "asked"}):
+            raise InputError(f"{cls.__name__}._STATE names {taken.pop()!r}, which its base class uses: rename it")
+
     def __getstate__(self) -> dict[str, Any]:
         """Populations belong to the strategy that was asked, and not to a copy of it."""
         return {name: value for name, value in vars(self).items() if name != "_asked"}

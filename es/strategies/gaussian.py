@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from es.batches import fingerprint
-from es.errors import InputError, check_integer, check_number
+from es.errors import InputError, NonFiniteError, check_integer, check_number
 from es.noise.gaussian import GaussianPopulation, Transform
 from es.space.domains import make_domain
 from es.space.parameters import working_dtype
@@ -139,10 +139,22 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         return GaussianPopulation(self.space, self._size, self.seed, self.generation, centre, transform, self._MIRRORED)
 
     def _update(self, population: GaussianPopulation, costs: np.ndarray) -> None:
-        if self._history.add(costs) == 0:
+        if costs.min() == costs.max():
+            self._history.add(costs)
             return
         before = self._centre
-        self._adapt(population, costs)
+        attributes = dict(vars(self))
+        try:
+            self._adapt(population, costs)
+            if self.space.revision > 0 and not math.isfinite(abs(lean(self._centre)).max() + self._sigma):
+                raise NonFiniteError(
+                    f"the update of generation {self.generation} is NaN or infinite, so nothing was changed: check "
+                    "that it allows for a failed member's cost, which is infinite"
+                )
+        except BaseException:
+            vars(self).update(attributes)
+            raise
+        self._history.add(costs)
         least, most = _limits(before.dtype)
         self._sigma = min(max(self._sigma, least), most)
         if self._box.widest is not None:
