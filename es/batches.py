@@ -10,7 +10,7 @@ import copy
 import numbers
 import zlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
 from functools import lru_cache
 from operator import is_, methodcaller
@@ -125,7 +125,7 @@ def map_leaves(function: Callable[[Any], Any], batch: Any, is_leaf: Callable[[An
     return container.rebuild(batch, [map_leaves(function, child, is_leaf) for child in container.children(batch)])
 
 
-def outline(batch: Any, describe: Callable[[Any], Hashable]) -> Hashable:
+def outline(batch: Any, describe: Callable[[Any], object]) -> object:
     """The batch's containers and keys around `describe` of everything else, as nested tuples."""
     container = _opened(batch)
     if container is None:

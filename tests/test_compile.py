@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
+from processes import PROGRAMS, printed
 from support import Function, classification, cross_entropy, mlp, probe, same
 from torch import nn
 
@@ -416,3 +417,9 @@ def test_a_folder_from_before_the_setting_stays_uncompiled(tmp_path, traced_only
     assert compile_setting(tmp_path) is None
     assert main(["train", "--resume", "--seconds=1000", "--target=0", "--validate-every=1", f"--out={tmp_path}"]) == 0
     assert compile_setting(tmp_path) == "off"
+
+
+def test_the_bits_are_the_same_on_two_workers(openmpi):
+    first, second = printed(openmpi.python(2, PROGRAMS / "compiled.py"))
+    assert first["together"] == first["alone"] == second["together"]
+    assert len(first["together"][1]) == 4  # two batch shapes, each with a full chunk and a shorter one

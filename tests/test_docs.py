@@ -119,12 +119,10 @@ def test_the_language_page_runs_on_a_tiny_model():
 
 
 def test_the_learned_page_runs_with_a_short_meta_training(monkeypatch):
-    from experiments import harness
     from experiments.learned import tasks
 
     draw = tasks.draw
     monkeypatch.setattr(tasks, "draw", lambda seed: draw(seed)._replace(steps=2))
-    monkeypatch.setattr(harness, "save", lambda *_: None)  # It would replace the repository's measured figures.
     reader = Reader()
     launch = reader.launch
     reader.launch = lambda line: launch(f"{line} --generations 1")

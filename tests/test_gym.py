@@ -56,7 +56,7 @@ def logged(name, **options):
 
 
 class Memory(nn.Module):
-    """nn.LSTM has no vmap rule."""
+    """A recurrent policy of the user's own."""
 
     def __init__(self, inputs, outputs):
         super().__init__()
@@ -97,7 +97,7 @@ def test_returns_match_a_plain_loop_on_each_member(name, model, caplog):
         policy.load_state_dict(before | member)
         expected.append(np.mean([plain_return(name, policy, seed, 25) for seed in seeds]))
     np.testing.assert_allclose(returns, expected, rtol=1e-4)
-    assert ("one member at a time" in caplog.text) == (model == "lstm")
+    assert "one member at a time" not in caplog.text
     assert "copied" not in caplog.text
 
 

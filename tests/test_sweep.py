@@ -1,6 +1,7 @@
 """`es sweep`: the plan that a file makes, and one tiny sweep for real."""
 
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import tomllib
 
 import numpy as np
 import pytest
-from processes import TIMEOUT
+from processes import TIMEOUT, warmed
 
 from es.cli import main
 from es.cli.sweep.plan import plan
@@ -90,7 +91,9 @@ def test_a_bad_plan_is_refused_before_any_run(tmp_path, capsys, text, flags, mes
     assert not (tmp_path / "out").exists()
 
 
-def test_a_tiny_sweep_is_stopped_goes_on_tunes_passes_a_failure_and_skips_what_is_done(tmp_path, capsys):
+def test_a_tiny_sweep_is_stopped_goes_on_tunes_passes_a_failure_and_skips_what_is_done(tmp_path, capsys, monkeypatch):
+    for name, value in warmed(os.environ).items():
+        monkeypatch.setenv(name, value)
     x = np.random.default_rng(0).normal(size=(400, 4))
     np.savez(tmp_path / "it's $x.npz", x=x, y=x[:, 0] > 0)
     text = """task = "it's $x.npz"\nmodel = "linear"\nthreads = 1\nsteps = 20

@@ -40,6 +40,7 @@ def main() -> None:
             print(f"{report.step}: mean final loss {report.loss:.3f}, {report.nonfinite} diverged, {seconds:.0f} s")
     if trainer.rank == 0:
         options.out.write_bytes(safetensors.torch.save(network.state_dict()))
+    if trainer.rank == 0 and options.out == SHIPPED:
         facts = {"generations": options.generations, "workers": trainer.workers, "seconds": seconds}
         harness.save(Path(__file__).with_name("training.json"), facts)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -38,7 +38,7 @@ class GraphBackend(VmapBackend):
         self._pool = cache(torch.cuda.graph_pool_handle)
         self._loops = Loops(caller, self._values, self._pool)
         self._signatures: list[str] = []
-        self._traced: list[tuple[Hashable, TracedChunk]] = []  # the last used first
+        self._traced: list[tuple[object, TracedChunk]] = []  # the last used first
         self._population: Population | None = None
         self._chosen: dict[int, TracedChunk] = {}  # by chunk size
         self._restless = 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -41,11 +41,8 @@ class _Identity:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Identity) and other.held is self.held
 
-    def __hash__(self) -> int:
-        return id(self.held)
 
-
-def _describe(leaf: Any) -> Hashable:
+def _describe(leaf: Any) -> object:
     if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
         return leaf.shape, leaf.stride(), leaf.dtype, leaf.device, leaf.requires_grad
     if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
@@ -53,7 +50,7 @@ def _describe(leaf: Any) -> Hashable:
     return (type(leaf), leaf) if isinstance(leaf, _PLAIN) else _Identity(leaf)
 
 
-def batch_key(batch: Any) -> Hashable:
+def batch_key(batch: Any) -> object:
     """All of a batch but the values in its tensors."""
     return outline(batch, _describe)
 

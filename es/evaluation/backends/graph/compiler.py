@@ -61,7 +61,7 @@ def _obstacle(device: torch.device) -> str | None:
 def _compile(segment: Segment, caller: Caller) -> Function:
     from torch import _inductor
 
-    examples = [
+    examples: list[Any] = [
         torch.empty_strided(shape, strides, dtype=dtype, device=device)
         for shape, strides, dtype, device in (value.form for value in segment.inputs)
     ]
