@@ -1,23 +1,29 @@
 # Every target sets up what it needs in .venv, MPI included.
 PYTHON ?= python3
-BIN := .venv/bin
-TORCH := torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH ?= torch==2.13.0
 UV := $(BIN)/uv pip install --quiet --python $(BIN)/python
 INSTALL := $(UV) $(TORCH)
 # Few of the installed modules are ever imported, so those are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dev test lint gpu experiments
+.PHONY: demo dev test torches lint gpu experiments
 
-demo: .venv/.mpi
+demo: $(VENV)/.mpi
 	$(BIN)/es train digits --workers 2 --seconds 30
 
-dev: .venv/.dev
+dev: $(VENV)/.dev
 
-test: .venv/.dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup
+# Three runners keep two cores busy, as many tests wait for processes.
+test: $(VENV)/.dev
+	$(BIN)/pytest --quiet --numprocesses 3 --dist loadgroup
 
-lint: .venv/.dev
+# The tests on each supported torch, each in an environment of its own.
+torches:
+	for version in 2.11.0 2.13.0 2.14.1; do $(MAKE) test VENV=.venv/torch-$$version TORCH=torch==$$version || exit; done
+
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -33,20 +39,20 @@ gpu:
 	$(PYTHON) -m experiments.throughput.compiled --device cuda --rounds 5 --profile --out $(GPU_FIGURES)
 
 # Only installs: docs/results.md has the command for each experiment.
-experiments: .venv/.dev
+experiments: $(VENV)/.dev
 	$(INSTALL) --requirement experiments/requirements.txt
 
 # pip takes torch, so that its settings can choose the build. uv installs the rest, several times as fast.
 $(BIN)/uv:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps $(TORCH) uv
 
-.venv/.mpi: pyproject.toml | $(BIN)/uv
+$(VENV)/.mpi: pyproject.toml | $(BIN)/uv
 	$(INSTALL) --editable '.[mpi]'
 	touch $@
 
 # MPICH gets a folder of its own, because its wheel and Open MPI's both have a bin/mpirun.
-.venv/.dev: pyproject.toml | $(BIN)/uv
+$(VENV)/.dev: pyproject.toml | $(BIN)/uv
 	$(INSTALL) --editable '.[dev]'
-	$(UV) --prefix .venv/mpich mpich
-	touch $@ .venv/.mpi
+	$(UV) --prefix $(VENV)/mpich mpich
+	touch $@ $(VENV)/.mpi

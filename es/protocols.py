@@ -41,13 +41,12 @@ class Objective(ABC):
         is_reward: higher is better, so the strategy must have `maximize=True`.
         has_example_losses: each value belongs to one example of one forward pass, as `ActivityES` needs.
         evaluations_per_member: what one member counts for in a report, such as the episodes that it plays.
-        runs_outside_torch: it cannot be traced, so `compile=True` does not try.
     """
 
     is_reward = False
     has_example_losses = True
     evaluations_per_member = 1
-    runs_outside_torch = False
+    runs_outside_torch = False  # It cannot be traced, so `compile=True` does not try.
     repeats_itself = False  # Only the steps that it hands to `es.members.repeat` are compiled.
 
     def held_bytes(self, model: Any, batch: Any) -> int:

@@ -36,6 +36,15 @@ def same_start():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def traced_only():
+    """Hides the C++ compiler, so that compile=True runs the traced graph and does not wait for Inductor."""
+    from torch._inductor import config
+
+    with config.patch({"cpp.cxx": ("no-such-compiler",)}):
+        yield
+
+
 @pytest.fixture(scope="session")
 def openmpi():
     return Mpi(Path(sys.executable).with_name("mpirun"), {})

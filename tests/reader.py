@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from processes import run
+from processes import run, warmed
 
 from backprop_baseline import cli as baseline
 from es import cli
@@ -43,7 +43,7 @@ def blocks(page):
 def shell(line, *folders):
     """Run a line in a real shell, with these folders and then our own programs first on the PATH."""
     path = os.pathsep.join([*map(str, folders), str(Path(sys.executable).parent), os.environ["PATH"]])
-    result = run(["bash", "-c", f"exec env {line}"], os.environ | LAUNCH_ENV | {"PATH": path})
+    result = run(["bash", "-c", f"exec env {line}"], warmed(os.environ | LAUNCH_ENV | {"PATH": path}))
     assert result.returncode == 0, f"{line}\n{result.stderr}"
     return result.stdout
 

@@ -14,7 +14,6 @@ import types
 import numpy as np
 import pytest
 import torch
-import torch._inductor.config
 import torch.nn.functional as F
 from processes import PROGRAMS, printed
 from support import Function, classification, cross_entropy, mlp, probe, same
@@ -27,12 +26,6 @@ from es.tasks.models import for_arrays, for_text
 
 NO_COMPILER = "no C++ compiler"
 SCALE = 1.0
-
-
-@pytest.fixture
-def traced_only():
-    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
-        yield
 
 
 class Pair:

@@ -4,7 +4,7 @@ import zlib
 
 import pytest
 import torch
-from test_compile import Pair, traced_only  # noqa: F401
+from test_compile import Pair
 
 import es
 
@@ -41,7 +41,7 @@ def check_completions(options, device):
 
 
 @pytest.mark.parametrize("options", OPTIONS)
-def test_replayed_steps_give_the_uncompiled_rewards(options, traced_only):  # noqa: F811
+def test_replayed_steps_give_the_uncompiled_rewards(options, traced_only):
     check_completions(options, "cpu")
 
 
@@ -51,7 +51,7 @@ def test_cuda_graphs_give_the_uncompiled_rewards(options):
     check_completions(options, "cuda")
 
 
-def test_a_branch_on_the_attention_mask_is_guarded(traced_only):  # noqa: F811
+def test_a_branch_on_the_attention_mask_is_guarded(traced_only):
     def loss(model, batch):
         return model(batch[0], attention_mask=batch[1], labels=batch[0]).loss
 

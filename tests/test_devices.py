@@ -73,8 +73,6 @@ def test_a_generation_has_two_uploads_and_one_read(name, noise, dtype):
     model, x = MODELS[name]()
     model, x = model.to("meta", dtype), x.to("meta", dtype if x.is_floating_point() else None)
     trainer = es.Trainer(es.OpenES(model, population=8, weight_decay=0.1, **noise), probe, chunk_size=4)
-    trainer.load_state_dict(trainer.state_dict() | {"plan": {"chunk_size": 4, "batched": True, "batch_elements": 999}})
-    trainer._engine._evaluator._fast.fault = lambda *_: None  # The safety net compares values, and these have none.
     traffic = traffic_of_a_generation(trainer, x)
     assert (traffic.uploads, traffic.reads) == (2, 1)
     assert trainer.chunk_size == 4

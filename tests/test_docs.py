@@ -41,7 +41,7 @@ def summary(folder):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page) and page.stem not in WITH_OWN_TESTS], ids=lambda page: page.stem
 )
-def test_the_code_blocks_run(page):
+def test_the_code_blocks_run(page, traced_only):
     Reader().follow(page)
 
 

@@ -33,6 +33,7 @@ ONE_AT_A_TIME = "one member at a time"
     ids=str,
 )
 @pytest.mark.parametrize("noise", ["lowrank", "dense"])
+@pytest.mark.filterwarnings("error")
 def test_norms_are_batched(norm, noise):
     assert against_members(nn.Sequential(nn.Linear(5, 5), norm), torch.randn(3, 4, 5), noise=noise) == ""
 

@@ -352,4 +352,4 @@ def test_a_wrong_name_is_refused_before_torch_is_imported(tmp_path):
         "statuses = [cli.main(['train', 'digts']) for cli in (es.cli, backprop_baseline.cli)]\n"
         "print(statuses, 'torch' in sys.modules)"
     )
-    assert python("wrong.py", cwd=tmp_path).stdout.strip() == "[2, 2] False"
+    assert python("wrong.py", cwd=tmp_path, cold=True).stdout.strip() == "[2, 2] False"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -61,18 +62,18 @@ class Settings:
 
     @classmethod
     def declared(cls) -> list[Setting]:
-        return [dataclasses.replace(field.metadata["setting"], name=field.name) for field in dataclasses.fields(cls)]
+        return list(_declared(cls))
 
     @classmethod
     def names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls)]
+        return [one.name for one in _declared(cls)]
 
     def keywords(self, names: Iterable[str]) -> dict[str, Any]:
         """Those of `names` that were given, to be passed to a function that has defaults for the others."""
         return {name: getattr(self, name) for name in names if name in self.given}
 
     def _values(self) -> dict[str, Any]:
-        return self.keywords(self.names())
+        return {one.name: getattr(self, one.name) for one in _declared(type(self)) if one.name in self.given}
 
     def __or__(self, changes: Settings) -> Self:
         return type(self)(**self._values() | changes._values())
@@ -94,6 +95,12 @@ class Settings:
     def table(self) -> Table:
         """What was given, as a file holds it."""
         return {name: _stored(value) for name, value in self._values().items()}
+
+
+@cache
+def _declared(kind: type) -> list[Setting]:
+    """A sweep asks for them many thousand times."""
+    return [dataclasses.replace(field.metadata["setting"], name=field.name) for field in dataclasses.fields(kind)]
 
 
 def _stored(value: Any) -> Any:

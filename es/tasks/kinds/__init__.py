@@ -83,7 +83,8 @@ def _anchor_task(task: str, folder: Path) -> str:
 
 def own_settings(kind: Kind[Any]) -> list[Setting]:
     """Those that it adds to the trainers'."""
-    return [one for one in kind.settings.declared() if one.name not in EsSettings.names()]
+    common = set(EsSettings.names())
+    return [one for one in kind.settings.declared() if one.name not in common]
 
 
 def _of_other_kinds(kind: Kind[Any] | None) -> dict[str, Kind[Any]]:

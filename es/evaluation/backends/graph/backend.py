@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,8 +35,7 @@ class GraphBackend(VmapBackend):
 
     def __init__(self, caller: Caller) -> None:
         super().__init__(caller)
-        self._pool = cache(torch.cuda.graph_pool_handle)
-        self._loops = Loops(caller, self._values, self._pool)
+        self._loops = Loops(caller, self._values)
         self._signatures: list[str] = []
         self._traced: list[tuple[object, TracedChunk]] = []  # the last used first
         self._population: Population | None = None
@@ -97,8 +96,9 @@ class GraphBackend(VmapBackend):
                     self._check_now_and_then(chunk, population)
                     self._traced.insert(0, self._traced.pop(place))
                     chunk.generations += 1
-                    with torch.no_grad():
-                        chunk.trace.capture(self._pool)  # only now, since a trace may serve a single generation
+                    if chunk.trace.may_capture:  # only now, since a trace may serve a single generation
+                        with self.caller.isolated(population):
+                            chunk.trace.capture()
                     return chunk
         buffers = population.buffers(span)
         with torch.inference_mode(False):

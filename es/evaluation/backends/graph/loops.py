@@ -51,10 +51,9 @@ class _Loop:
 class Loops:
     """Every shape of a step is compiled, so a result never depends on which shapes a worker has met before."""
 
-    def __init__(self, caller: Caller, batched: Batched, pool: Callable[[], Any]) -> None:
+    def __init__(self, caller: Caller, batched: Batched) -> None:
         self._caller = caller
         self._batched = batched
-        self._pool = pool
         self._loops: dict[Hashable, _Loop] = {}
         self._current: set[Hashable] = set()  # those that are known to hold in this generation
 
@@ -119,4 +118,4 @@ class Loops:
             loop.trace.start_watching(roots)
             if loop.trace.objection is None:
                 loop.trace.compile(before_each_run=lambda: loop.load(start))
-                loop.trace.capture(self._pool)
+                loop.trace.capture()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,13 +44,13 @@ class Program:
 
 
 class CudaGraph:
-    """A program as one launch. Its results are overwritten by the next launch of any graph of the same `pool`."""
+    """A program as one launch. Its results are overwritten by the next launch."""
 
-    def __init__(self, program: Program, device: torch.device, pool: Any) -> None:
+    def __init__(self, program: Program, device: torch.device) -> None:
         """To capture runs nothing, so the program's state stays as it is. It must have run before."""
         self._program = program  # Its inputs must stay alive.
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(device), torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
+        with torch.cuda.device(device), torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
             self._results = program()
 
     def __call__(self) -> list[Tensor]:
@@ -60,7 +61,8 @@ class CudaGraph:
 def waits_for_the_gpu(program: Program) -> bool:
     """Run it, and see. Such a program cannot be captured, and to try could leave the GPU's stream unusable."""
     before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # that this switch is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         program()
     except RuntimeError as error:

@@ -19,6 +19,7 @@ from es.evaluation.backends.graph.tape import Kernel, Memory, Source, Value, rep
 aten = torch.ops.aten
 _LEAST_REPEATS = 3  # Fewer blocks than this are compiled sooner as one graph.
 _HIDDEN_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__dlpack__, Tensor.data_ptr}
+_OF_SHAPES_ONLY = {aten.is_same_size.default, aten._fused_sdp_choice.default}
 _FROM_A_NUMBER = {aten.scalar_tensor.default, aten._to_copy.default}
 # Operations whose second argument may be a number, and their forms for a tensor in its place.
 _ARITHMETIC = {
@@ -81,6 +82,8 @@ class Recorder(TorchDispatchMode):
             self.refuse("it uses a sparse, nested or subclassed tensor")
         if _storage(tensor) in self._made:
             self.refuse("it takes a view of a tensor by way of an extension")
+        if tensor.is_meta and not tensor.numel():  # `torch.tensor([])` makes no kernel there
+            return self._constant(tensor)
         memory = self._outside.setdefault(_storage(tensor), Memory(Source.STATE))
         value = self._values[tensor] = Value(tensor, memory, is_input=True)
         self._inputs.append(value)
@@ -143,6 +146,8 @@ class Recorder(TorchDispatchMode):
             value = self._values[tensor] = Value(tensor, memory)
             return value
 
+        if func in _OF_SHAPES_ONLY:
+            return
         if isinstance(result, bool | int | float | complex):
             if source is Source.MEMBER:
                 self.refuse("it reads a number in Python that depends on the members, or on chance")

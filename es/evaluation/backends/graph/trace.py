@@ -36,7 +36,7 @@ class Trace:
         self._watch: Watch | None = None
         self._run: Callable[[], list[Tensor]] | None = None
         self._program: Program | None = None
-        self._may_capture = False
+        self.may_capture = False
         self.result: Tensor | None = None
 
         recorder = Recorder(noise, state)
@@ -119,21 +119,21 @@ class Trace:
                 results = program()
             if self._caller.space.device.type == "cuda":
                 before_each_run()
-                self._may_capture = self._is_on_one_gpu and not waits_for_the_gpu(program)
-                if not self._may_capture:
+                self.may_capture = self._is_on_one_gpu and not waits_for_the_gpu(program)
+                if not self.may_capture:
                     notify("the loss moves data between the host and the GPU, so it is not replayed as a CUDA graph")
         self._run = self._program = program
         return results
 
-    def capture(self, pool: Callable[[], Any]) -> None:
-        """From now on run it as a CUDA graph, if it can be one. The bits stay the same."""
-        if self._may_capture and self._program is not None:
-            self._may_capture = False
+    def capture(self) -> None:
+        """From now on run it as a CUDA graph, if it can be one. Call it where the loss would run, for cuDNN's sake."""
+        if self.may_capture and self._program is not None:
+            self.may_capture = False
             with self._as_recorded():
-                self._run = CudaGraph(self._program, self._caller.space.device, pool())
+                self._run = CudaGraph(self._program, self._caller.space.device)
 
     def run(self) -> list[Tensor]:
-        """The results last until the next run of any trace."""
+        """The results last until the next run."""
         assert self._run is not None
         with self._as_recorded():
             return self._run()

@@ -65,7 +65,7 @@ class VmapBackend(Backend):
 
     def fault(self, population: Population, batch: Any, plan: Plan) -> str | None:
         modes = tuple(part.training for part in parts_of(self.caller.space.module))
-        if modes in self._checked:
+        if modes in self._checked or self.caller.space.device.type == "meta":  # which has no values to compare
             return None
         try:
             fault = self._disagreement(population, batch, plan, autocast=False)  # float32 shows far smaller faults

@@ -12,6 +12,7 @@ from typing import Any
 
 from es.evaluation.backends.vmap.chunk import Chunk
 from es.evaluation.backends.vmap.rules import (
+    activations,
     attention,
     contraction,
     convolution,
@@ -44,9 +45,8 @@ def _extended(rules: dict[Any, Rule], *additions: dict[Any, Rule]) -> dict[Any, 
     return rules
 
 
-_OF_EVERY_REVISION = (
-    linear.RULES | convolution.RULES | attention.RULES | losses.RULES | normalisation.RULES | views.RULES
-)
+_OF_EVERY_REVISION = linear.RULES | convolution.RULES | attention.RULES | losses.RULES
+_OF_EVERY_REVISION |= normalisation.RULES | views.RULES | activations.RULES
 RULES = _extended(
     _OF_EVERY_REVISION, stacks.RULES, contraction.RULES, weight_norm.RULES, recurrent.RULES, packing.RULES
 )
