@@ -7,7 +7,7 @@ observations of ordinary size. Long corrections follow them, for what is too lar
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 
@@ -17,7 +17,6 @@ from torch import nn
 
 from es.errors import InputError, check_integer
 from es.members import per_member
-from es.space.walking import parts_of
 
 _SHORT_BYTES = 16
 _SHORT_UNIT = 2**48  # the integer that stands for 1
@@ -134,9 +133,7 @@ def _statistics(norm: ObservationNorm) -> tuple[np.ndarray, np.ndarray]:
 class Tally:
     """What one worker's members have observed in a generation."""
 
-    def __init__(self, module: nn.Module | None) -> None:
-        has_norms = any(isinstance(part, ObservationNorm) for part in parts_of(module))
-        parts = module.modules() if module is not None and has_norms else []  # in the order of the journal
+    def __init__(self, parts: Iterable[nn.Module]) -> None:
         self.norms = [part for part in parts if isinstance(part, ObservationNorm) and part.training]
         self._calls: list[dict[int, _Sums]] = []
 

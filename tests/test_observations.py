@@ -63,7 +63,7 @@ def test_eval_mode_and_failed_rows_are_not_counted():
 
 def count(norm, chunks, workers=1):
     """One generation, whose chunks are dealt to so many workers. Returns what the journal would hold."""
-    tallies = [Tally(norm) for _ in range(workers)]
+    tallies = [Tally([norm]) for _ in range(workers)]
     for number, chunk in enumerate(chunks):
         with tallies[number % workers].counting():
             for rows in chunk.split(10):
@@ -113,7 +113,7 @@ def test_ordinary_observations_need_only_the_short_sums():
     norm, short = es.ObservationNorm(4), es.ObservationNorm(4)
     journal = [count(norm, chunks) for chunks in x]
     for pooled in journal:
-        Tally(short).absorb(pooled[: 16 * 9])
+        Tally([short]).absorb(pooled[: 16 * 9])
     assert save(norm.state_dict()) == save(short.state_dict())
     assert [len(pooled) for pooled in journal[1:]] == [16 * 9] * 2
 
@@ -121,7 +121,7 @@ def test_ordinary_observations_need_only_the_short_sums():
 def test_a_journal_with_no_corrections_replays_as_it_was_written():
     clipped = [4, 4 * 2**24, 4 * 2**48]  # four observations of 5e9
     norm = es.ObservationNorm(1)
-    Tally(norm).absorb(b"".join((number << 48).to_bytes(16, "little") for number in clipped))
+    Tally([norm]).absorb(b"".join((number << 48).to_bytes(16, "little") for number in clipped))
     assert (norm.count, norm.mean, norm.variance) == (4, 2**24, 0)
 
 

@@ -21,7 +21,6 @@ from es.observations import ObservationNorm, Tally
 from es.options import Options
 from es.protocols import Objective
 from es.space.parameters import Space
-from es.space.walking import parts_of
 
 
 class Trials(Protocol):
@@ -42,7 +41,7 @@ class Calls:
     """A stretch of calls of the loss. `reset` undoes what one did to the module, and `rewind` to the generators."""
 
     def __init__(self, caller: Caller, reset: Callable[[], None], rewind: Callable[[], None]) -> None:
-        self.tally = Tally(caller.space.module)  # of the observations that are counted
+        self.tally = Tally(caller.space.parts())  # of the observations that are counted
         self.rewind = rewind
         self._caller = caller
         self._reset = reset
@@ -104,7 +103,7 @@ class Caller:
         module = self.space.module
         if module is None:
             return
-        changing = (part for part in parts_of(module) if part.training and part._buffers)
+        changing = (part for part in self.space.parts() if part.training and part._buffers)
         if self._keeper.has_generators or any(not isinstance(part, ObservationNorm) for part in changing):
             with self._context(trials, autocast=True):
                 self.objective(module, copy_of(batch))

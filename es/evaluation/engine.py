@@ -90,7 +90,7 @@ class PopulationEngine(Engine[Population]):
         if batch is not ...:
             self._caller.advance_buffers(population, batch)
         if observed:
-            Tally(population.space.module).absorb(observed)
+            Tally(population.space.parts()).absorb(observed)
 
     def tell(self, trials: Population, losses: np.ndarray) -> int:
         self._strategy.tell(trials, losses)

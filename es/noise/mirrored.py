@@ -50,12 +50,12 @@ class MirroredPopulation(Population):
     def buffers(self, span: range) -> list[torch.Tensor]:
         dense, low_rank, thresholds, table = self._upload()
         if self._pairs:
-            pairs = table[span.start // 2 : (span.stop + 1) // 2]
-            packed = pairs.unsqueeze(1).expand(-1, 2, -1).flatten(0, 1)[span.start % 2 :][: len(span)]
+            pairs = signs.unpack_to_bytes(table[span.start // 2 : (span.stop + 1) // 2])
+            unpacked = pairs.unsqueeze(1).expand(-1, 2, -1).flatten(0, 1)[span.start % 2 :][: len(span)]
         else:
-            packed = table[span.start : span.stop]
+            unpacked = signs.unpack_to_bytes(table[span.start : span.stop])
         of_members = [values[span.start : span.stop] for values in (dense, low_rank, thresholds)]
-        return [signs.unpack_to_bytes(packed), *of_members]
+        return [unpacked, *of_members]
 
     def on_buffers(self, buffers: Sequence[torch.Tensor]) -> Population:
         return BufferedSigns(self, self._table.layout, *buffers)

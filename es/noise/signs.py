@@ -27,7 +27,7 @@ def draw(key: Key, directions: range, size: int) -> np.ndarray:
 
 
 _SIGNS = 2.0 * np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little") - 1.0  # of each byte
-_SIGN_WORDS = _SIGNS.astype(np.int8).view(np.int64)[:, 0]
+_SIGN_WORDS = _SIGNS.astype(np.int8).view(np.int64).ravel()
 
 
 @lru_cache(maxsize=16)
@@ -72,6 +72,6 @@ def unpack_tensor(packed: torch.Tensor, count: int, dtype: torch.dtype) -> torch
 def unpack_to_bytes(packed: torch.Tensor) -> torch.Tensor:
     """From uint8 [..., n] to int8 signs [..., 8 n]. A byte's eight signs are looked up as one word."""
     if packed.is_cpu:
-        return torch.from_numpy(_SIGN_WORDS.take(packed.numpy(), mode="wrap")).view(torch.int8)
+        return torch.from_numpy(_SIGN_WORDS.take(packed.numpy(), mode="clip")).view(torch.int8)
     words = _device_table(torch.int8, packed.device).view(torch.int64)
     return torch.embedding(words, packed.int()).view(torch.int8).flatten(-2)

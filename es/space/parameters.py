@@ -15,7 +15,7 @@ from torch import nn
 
 from es.errors import InputError, check_same, first_line
 from es.space.ties import Tie, find_padding_rows, find_ties
-from es.space.walking import parts_of
+from es.space.walking import Parts
 
 Vector = np.ndarray | torch.Tensor
 Rows = slice | EllipsisType  # of a tensor
@@ -39,6 +39,7 @@ class Space:
 
     def __init__(self, subject: Any) -> None:
         self.module = subject if isinstance(subject, nn.Module) else None
+        self.parts = Parts(self.module)
         self.gives_numpy = self.module is None and not isinstance(subject, torch.Tensor)
         named = {"x": _as_vector(subject)} if self.module is None else _trainable(self.module)
         if any(tensor.device.type == "mps" for tensor in named.values()):
@@ -87,7 +88,7 @@ class Space:
     @property
     def loss_dtype(self) -> torch.dtype:
         """Losses are compared in float64, except that a module of lower precision makes do with float32."""
-        precise = self.module is None or any(tensor.dtype == torch.float64 for tensor in self.tensors)
+        precise = self.module is None or any(self.tensors[group[0]].dtype == torch.float64 for group in self.groups)
         return torch.float64 if precise else torch.float32
 
     def without_autocast(self) -> AbstractContextManager[Any]:
@@ -153,7 +154,7 @@ class Space:
     def check_attached(self) -> None:
         """Searching a parameter that the module has since dropped would train nothing, silently."""
         if self.module is not None:
-            present = {id(parameter) for part in parts_of(self.module) for parameter in part._parameters.values()}
+            present = {id(parameter) for part in self.parts() for parameter in part._parameters.values()}
             for name, tensor in zip(self.names, self.tensors, strict=True):
                 if id(tensor) not in present:
                     raise InputError(f"parameter {name} was replaced after the strategy was made: make a new strategy")

@@ -79,7 +79,7 @@ class GraphBackend(VmapBackend):
     def _obstacle(self, population: Population) -> str | None:
         if self.caller.objective.runs_outside_torch:
             return "most of its work is done outside torch"
-        if Tally(self.caller.space.module).norms:
+        if Tally(self.caller.space.parts()).norms:
             return "an ObservationNorm counts what it sees"
         if not population.has_buffers(self.caller.chunk_size):
             return "its members are too large to be the inputs of a graph, or are raced"
@@ -164,4 +164,7 @@ class GraphBackend(VmapBackend):
             return losses
         if (chunk := self._chosen.get(len(span))) is None:
             return super().losses(calls, population, span, batch, reduce)
-        return torch.vmap(reduce)(chunk.values(calls, population, span)).clone()
+        values = chunk.values(calls, population, span)
+        if reduce == self.caller.mean:  # the usual case, in which vmap would cost more than a small chunk does
+            return values.mean(1)
+        return torch.vmap(reduce)(values).clone()

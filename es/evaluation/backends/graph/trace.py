@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -16,9 +17,11 @@ from es.evaluation.backends.graph.observer import Observer
 from es.evaluation.backends.graph.program import CudaGraph, Program, waits_for_the_gpu
 from es.evaluation.backends.graph.recorder import Recorder
 from es.evaluation.backends.graph.segments import Segment, cut
-from es.evaluation.backends.graph.tape import form_of, needed_for
+from es.evaluation.backends.graph.tape import Source, needed_for
 from es.evaluation.backends.graph.watch import TooMuchToWatch, Watch
 from es.evaluation.calls import Caller
+
+_DTYPE = operator.attrgetter("dtype")
 
 
 class Trace:
@@ -61,8 +64,8 @@ class Trace:
         self._reread = Program([check], [check.graph()], read) if read else list
 
         used = (value for kernel in recorder.kernels for value in kernel.inputs())
-        constants = set(recorder.constants)
-        outside = dict.fromkeys(value for value in used if value.tensor is not None and value not in constants)
+        inputs = (value for value in used if value.tensor is not None)
+        outside = dict.fromkeys(value for value in inputs if value.memory.source is Source.STATE)
         self._inputs: list[Any] = [value.tensor for value in outside]
         self._places = self._where_inputs_lie()
         self._is_on_one_gpu = caller.space.device.type == "cuda" and all(
@@ -95,7 +98,7 @@ class Trace:
             return self._reread() == self._readings
 
     def _where_inputs_lie(self) -> list[Any]:
-        return [(tensor.data_ptr(), form_of(tensor)) for tensor in self._inputs]
+        return [list(map(read, self._inputs)) for read in (Tensor.data_ptr, Tensor.size, Tensor.stride, _DTYPE)]
 
     def _as_recorded(self) -> AbstractContextManager[Any]:
         """Autocast's casts are in the record, and must not be made again."""

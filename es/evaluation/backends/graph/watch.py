@@ -65,6 +65,8 @@ class Watch:
         if list(map(len, self._collections)) != self._lengths:
             return False
         now = self._read()
+        if all(map(operator.is_, now, self._values)):
+            return True
         changed = itertools.compress(zip(now, self._values, strict=True), map(operator.is_not, now, self._values))
         return all(_is_equal(new, old) for new, old in changed)
 

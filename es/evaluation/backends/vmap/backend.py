@@ -19,7 +19,6 @@ from es.evaluation.calls import Caller, Calls
 from es.noise.population import Population
 from es.noise.rounding import rounds_products
 from es.protocols import Backend, Plan, Reduce
-from es.space.walking import parts_of
 
 
 class VmapBackend(Backend):
@@ -64,7 +63,7 @@ class VmapBackend(Backend):
             return batched_losses(population, span, call, reduce, survey)
 
     def fault(self, population: Population, batch: Any, plan: Plan) -> str | None:
-        modes = tuple(part.training for part in parts_of(self.caller.space.module))
+        modes = tuple(part.training for part in self.caller.space.parts())
         if modes in self._checked or self.caller.space.device.type == "meta":  # which has no values to compare
             return None
         try:
