@@ -77,7 +77,7 @@ def stateful():
 MODELS = {
     "mlp": lambda: (mlp(), torch.randn(4, 6)),
     "cnn": lambda: (for_arrays("cnn:width=4", (1, 8, 8), 3), torch.randn(4, 1, 8, 8)),
-    "transformer": lambda: (for_text("transformer:width=8,depth=3")[0], torch.randint(256, (2, 9))),
+    "transformer": lambda: (for_text("transformer:width=8,depth=3")[0].double(), torch.randint(256, (2, 9))),
     "norm": lambda: (nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Dropout()), torch.randn(4, 6)),
     "tied": lambda: (tied(), torch.arange(7)),
     "stateful": lambda: (stateful(), torch.randn(4, 6)),
@@ -321,7 +321,8 @@ def test_too_many_shapes_stop_the_compiling_and_a_resume_keeps_the_count(traced_
 
 def test_repeated_blocks_are_compiled_once(traced_only, monkeypatch):
     monkeypatch.setattr(compiler, "_compiled", {})
-    Pair(for_text("transformer:width=8,depth=6")[0], probe, chunk_size=4).check(torch.randint(256, (2, 9)))
+    model = for_text("transformer:width=8,depth=6")[0].double()
+    Pair(model, probe, chunk_size=4).check(torch.randint(256, (2, 9)))
     assert len(compiler._compiled) == 3  # before the blocks, a block, and after them
 
 

@@ -28,7 +28,7 @@ class BufferedSigns(_Buffered):
     """Sign noise. It has the bits of `MirroredPopulation`'s.
 
     Args:
-        signs: int8 [members, 8 * layout.width], those of each member's direction.
+        signs: int8 [members or pairs, 8 * layout.width], those of each one's direction.
         dense, low_rank: float64 [members], each member's plus or minus sigma, and that over the root of the rank.
     """
 
@@ -49,7 +49,7 @@ class BufferedSigns(_Buffered):
         if (factors := self._own_factors(parameter, span)) is not None:
             return factors.added_to(mean)
         dtype = working_dtype(mean.dtype)
-        noise = self._signs[parameter][:, : mean.numel()].to(dtype) * self._dense.to(dtype)[:, None]
+        noise = self._of_members(self._signs[parameter][:, : mean.numel()], dtype) * self._dense.to(dtype)[:, None]
         return noise.view(-1, *mean.shape) + mean
 
     def _own_factors(self, parameter: int, span: range) -> Factors | None:
@@ -60,7 +60,13 @@ class BufferedSigns(_Buffered):
         terms = self._signs[parameter][:, : 8 * slot.size].unflatten(1, (slot.terms, -1))
         left = terms[..., : slot.rows]
         right = terms[..., 8 * packed_size(slot.rows) :][..., : slot.columns]
-        return Factors(left.to(dtype) * self._low_rank.to(dtype)[:, None, None], right.to(dtype))
+        sizes = self._low_rank.to(dtype)[:, None, None]
+        return Factors(self._of_members(left, dtype) * sizes, self._of_members(right, dtype))
+
+    def _of_members(self, signs: Tensor, dtype: torch.dtype) -> Tensor:
+        """A row for each member, in new memory."""
+        repeated = signs.unsqueeze(1).expand(-1, len(self) // len(signs), *signs.shape[1:])
+        return repeated.to(dtype, memory_format=torch.contiguous_format).flatten(0, 1)
 
 
 class BufferedRows(_Buffered):

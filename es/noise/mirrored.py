@@ -49,13 +49,14 @@ class MirroredPopulation(Population):
 
     def buffers(self, span: range) -> list[torch.Tensor]:
         dense, low_rank, thresholds, table = self._upload()
-        if self._pairs:
-            pairs = signs.unpack_to_bytes(table[span.start // 2 : (span.stop + 1) // 2])
-            unpacked = pairs.unsqueeze(1).expand(-1, 2, -1).flatten(0, 1)[span.start % 2 :][: len(span)]
+        if not self._pairs:
+            packed = table[span.start : span.stop]
         else:
-            unpacked = signs.unpack_to_bytes(table[span.start : span.stop])
+            packed = table[span.start // 2 : (span.stop + 1) // 2]
+            if span.start % 2 or len(span) % 2:  # The chunk splits a pair, so each member gets a row.
+                packed = packed.unsqueeze(1).expand(-1, 2, -1).flatten(0, 1)[span.start % 2 :][: len(span)]
         of_members = [values[span.start : span.stop] for values in (dense, low_rank, thresholds)]
-        return [unpacked, *of_members]
+        return [signs.unpack_to_bytes(packed), *of_members]
 
     def on_buffers(self, buffers: Sequence[torch.Tensor]) -> Population:
         return BufferedSigns(self, self._table.layout, *buffers)

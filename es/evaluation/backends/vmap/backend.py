@@ -49,7 +49,7 @@ class VmapBackend(Backend):
         self._checked.clear()
         held = caller.objective.held_bytes(caller.space.module, batch)
         return wanted or default_chunk_size(
-            len(population), survey.member_bytes, caller.space.device, survey.products, held
+            len(population), survey.member_bytes, caller.space.device, survey.products, held, caller.options.compile
         )
 
     def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> torch.Tensor:

@@ -16,6 +16,7 @@ _FEW_MEMBERS = 8  # Work before the first perturbed layer is done once a chunk, 
 
 
 _LARGE_WEIGHTS = 2**25  # elements read in a call: past this they come from main memory, for each chunk anew
+_COMPILED_BYTES = 2**27  # A compiled pass has few temporaries, so large weights may be given more rows.
 _ROWS_TO_PAY = {128: 2, 1024: 4}  # a product with so many rows is worth leaving only so many chunks
 
 
@@ -41,17 +42,25 @@ _ACCELERATOR = _Budget(usual_bytes=2**29, most_bytes=2**29, least_bytes=2**25, l
 
 
 def default_chunk_size(
-    population: int, member_bytes: int, device: torch.device, products: Products | None = None, held_bytes: int = 0
+    population: int,
+    member_bytes: int,
+    device: torch.device,
+    products: Products | None = None,
+    held_bytes: int = 0,
+    is_compiled: bool = False,
 ) -> int:
     """A power of two, or the whole population. `held_bytes` is what a member keeps besides, such as a cache."""
-    budget, member_bytes = _CPU if device.type == "cpu" else _ACCELERATOR, max(member_bytes, 1)
+    budget = _CPU if device.type == "cpu" else _ACCELERATOR
+    member_bytes = max(member_bytes, 1)
     worthwhile = min(budget.least_bytes // member_bytes, math.ceil(population / budget.least_chunks))
     fitting = max(budget.usual_bytes // member_bytes, min(_FEW_MEMBERS, budget.most_bytes // member_bytes))
-    fitting = min(fitting, budget.held_bytes // max(held_bytes, 1))
     if products is not None and products.weights > _LARGE_WEIGHTS:  # as when a language model decodes
         for rows, chunks in _ROWS_TO_PAY.items():
             wanted = math.ceil(rows * products.weights / max(products.multiplications, 1))
             worthwhile = max(worthwhile, min(wanted, population // chunks))
+        if is_compiled:
+            fitting = max(fitting, min(worthwhile, _COMPILED_BYTES // member_bytes))
+    fitting = min(fitting, budget.held_bytes // max(held_bytes, 1))
     size = max(1, min(fitting, max(worthwhile, math.ceil(population / _CHUNKS_TO_SHARE))))
     return size if size == population else 1 << (size.bit_length() - 1)
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from es.evaluation.backends.vmap.chunk import Chunk
+from es.evaluation.backends.vmap.chunk import Chunk, is_tracing
 from es.noise.population import Factors
 
 
@@ -23,7 +23,10 @@ def _project(chunk: Chunk, input: Tensor, weight: Tensor, factors: Factors, bias
     chunk.weights_read += weight.numel()
     chunk.multiplications += weight.numel() * x.shape[-2]
     left = factors.left.to(shared.dtype)
-    along = (factors.right.to(x.dtype) @ x.mT).mT  # [members, rows, rank]
+    if batched and left.shape[1] == 1 and is_tracing():  # A compiler fuses this sum into whatever has made x.
+        along = (x * factors.right).sum(2, keepdim=True).to(shared.dtype)
+    else:
+        along = (factors.right.to(x.dtype) @ x.mT).mT  # [members, rows, rank]
     if left.shape[1] > 1:
         out = torch.baddbmm(shared, along, left)
     elif batched:
