@@ -184,7 +184,7 @@ class Pipeline(Scheme):
 
     def differentiate(self, batch: Any, after_forward: Callable[[], None]) -> list[Part]:
         (self._batch, count), self._after_forward = self.own_rows(batch), after_forward
-        x = self._input(self._batch)
+        x = self._input(self._batch).contiguous()  # Torch 2.11 refuses a microbatch with gaps between its rows.
         self._count = count or len(x)
         if self._shape != x.shape:
             self._build()
