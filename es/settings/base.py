@@ -62,18 +62,19 @@ class Settings:
 
     @classmethod
     def declared(cls) -> list[Setting]:
-        return list(_declared(cls))
+        kind: type = cls  # mypy does not take a `type[Settings]` for hashable
+        return list(_declared(kind))
 
     @classmethod
     def names(cls) -> list[str]:
-        return [one.name for one in _declared(cls)]
+        return [one.name for one in cls.declared()]
 
     def keywords(self, names: Iterable[str]) -> dict[str, Any]:
         """Those of `names` that were given, to be passed to a function that has defaults for the others."""
         return {name: getattr(self, name) for name in names if name in self.given}
 
     def _values(self) -> dict[str, Any]:
-        return {one.name: getattr(self, one.name) for one in _declared(type(self)) if one.name in self.given}
+        return {one.name: getattr(self, one.name) for one in self.declared() if one.name in self.given}
 
     def __or__(self, changes: Settings) -> Self:
         return type(self)(**self._values() | changes._values())
