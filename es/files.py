@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from es.errors import InputError
 
@@ -67,6 +68,12 @@ def read_bytes(path: Path, limit: int) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def toml_bytes(table: dict[str, Any]) -> bytes:
+    import tomli_w  # Imported late, so that `make gpu` runs on a machine without it.
+
+    return tomli_w.dumps(table).encode()
 
 
 def read_text(path: Path, limit: int) -> str:

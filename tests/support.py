@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -68,3 +69,9 @@ def against_members(model, batch, loss=probe, *, chunk_size=3, **options):
     assert len(set(losses.tolist())) > 1, "the members did not differ, so the comparison shows nothing"
     assert same(before, dict(model.named_parameters()))
     return " ".join(trainer._notified)
+
+
+def need_run_folders():
+    """Skips a GPU test on a machine that lacks what writes and reads a run's settings."""
+    pytest.importorskip("tomli_w")
+    pytest.importorskip("bs4")

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from processes import PROGRAMS, Mpi
-from support import classification, mlp
+from support import classification, mlp, need_run_folders
 
 import backprop_baseline
 
@@ -34,9 +34,13 @@ REFUSED = {"pipeline": (MLP, {"parallel": "pipeline"}), "hybrid": ("cnn", {"para
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
+    need_run_folders()
+    mpirun = Path(sys.executable).with_name("mpirun")
+    if not mpirun.exists():
+        pytest.skip("there is no mpirun beside this Python")
     checks = {"refusal": REFUSED, "against_one_process": EXACT, "resumes": RESUMED, "converges": CONVERGING}
     cases = {name: [check, *case] for check, named in checks.items() for name, case in named.items()}
-    mpi = Mpi(Path(sys.executable).with_name("mpirun"), {})
+    mpi = Mpi(mpirun, {})
     folder = tmp_path_factory.mktemp("gpu")
     return mpi.python(2, PROGRAMS / "baseline.py", folder, json.dumps(cases), "cuda:0", cold=True)
 

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from support import classification, cross_entropy, mlp, probe, same
+from support import classification, cross_entropy, mlp, need_run_folders, probe, same
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -154,6 +154,7 @@ def test_the_gpus_generator_is_untouched_and_dropout_is_seeded():
 
 @pytest.mark.gpu
 def test_the_command_trains_on_a_gpu(tmp_path):
+    need_run_folders()
     assert main(["train", "digits", "--steps", "300", "--out", str(tmp_path)]) == 0
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["hardware"]["gpu"]
@@ -225,6 +226,7 @@ def test_probes_of_a_convolution_repeat_their_bits_and_match_the_cpus():
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", MODULE_METHODS)
 def test_every_strategy_resumes_on_a_gpu_to_the_same_bits(method, tmp_path):
+    need_run_folders()
     flags = ["train", "digits", "--model=linear", f"--method={method}", "--lr-schedule=constant", "--progress=none"]
     assert main([*flags, "--steps=6", f"--out={tmp_path / 'whole'}"]) == 0
     assert main([*flags, "--steps=3", f"--out={tmp_path / 'cut'}"]) == 0

@@ -14,12 +14,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import tomli_w
 import torch
 from torch import nn
 
 from es.errors import InputError, check_same
-from es.files import partial_of, replacing, write_atomically
+from es.files import partial_of, replacing, toml_bytes, write_atomically
 from es.settings.base import Settings
 from es.settings.tables import FORMAT
 from es.space.parameters import layout
@@ -132,7 +131,7 @@ class RunFolder:
         os.close(self._lock)
 
     def write_config(self, settings: Settings) -> None:
-        write_atomically(self.path / CONFIG, tomli_w.dumps({"format": FORMAT, **settings.table()}).encode())
+        write_atomically(self.path / CONFIG, toml_bytes({"format": FORMAT, **settings.table()}))
 
     def write_provenance(self, provenance: Provenance) -> None:
         write_atomically(self.path / PROVENANCE, provenance.to_bytes())

@@ -7,10 +7,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-import tomli_w
-
 from es.errors import InputError
-from es.files import first_bytes
+from es.files import first_bytes, toml_bytes
 from es.settings.base import Table
 from es.settings.common import RunSettings
 from es.settings.tables import read_table
@@ -100,7 +98,7 @@ def _is_run(path: Path) -> bool:
     table = read_table(path / CONFIG)
     if not table.keys() >= _ALWAYS_SAVED:
         return False
-    return _has_traces(path) or (path / CONFIG).read_bytes() == tomli_w.dumps(table).encode()
+    return _has_traces(path) or (path / CONFIG).read_bytes() == toml_bytes(table)
 
 
 def _has_traces(path: Path) -> bool:
