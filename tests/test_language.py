@@ -17,7 +17,7 @@ from support import same
 import es
 from es.cli import main
 from es.objectives.language.completions import exact_match
-from es.tasks.kinds.prompts import PromptSettings
+from es.settings.prompts import PromptSettings
 from es.tasks.language import arithmetic, rows
 from es.tasks.language.task import make_task
 

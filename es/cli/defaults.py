@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from es.cli.language_defaults import language_defaults
 from es.settings.common import RunSettings
 from es.settings.evolution import EsSettings
 from es.tasks.kinds import kind_of, task_defaults, tuning_key
@@ -44,6 +45,8 @@ def with_defaults(given: EsSettings) -> EsSettings:
     if kind_of(given.task).has_batches:
         layers.append(_WITH_BATCHES)
     layers += task_defaults(given)
+    if kind_of(given.task).fine_tunes:
+        layers += language_defaults(given)
     method = given.over(*layers).method
     if method in _BY_METHOD:
         layers.append(_BY_METHOD[method])

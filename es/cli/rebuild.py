@@ -18,13 +18,13 @@ from es.errors import InputError
 from es.methods import strategy_class
 from es.observations import ObservationNorm
 from es.settings.evolution import EsSettings
+from es.settings.prompts import PromptSettings
 from es.space.ties import Tie
 from es.store import journal, provenance, tensor_files
 from es.store.folder import RunFolder, rows_after
 from es.store.places import JOURNAL, MODEL, START, check_free
-from es.tasks.kinds.prompts import PromptSettings
 from es.tasks.language import pretrained
-from es.tasks.language.task import load_base
+from es.tasks.language.base import load_base
 
 
 def rebuild(folder: Path, settings: EsSettings, step: int | None, out: Path) -> None:
@@ -45,7 +45,9 @@ def rebuild(folder: Path, settings: EsSettings, step: int | None, out: Path) -> 
 
     model = tokenizer = None
     if "base" in header:
-        model, tokenizer = load_base(settings.seen_as(PromptSettings))
+        base = load_base(settings.seen_as(PromptSettings))
+        model = base.model
+        tokenizer = base.tokenizer
         if journal.weights_hash(model) != header["base"]["sha256"]:
             raise InputError(f"{settings.model} does not have the weights that the run began from: give --model")
         tensors = dict(model.state_dict())

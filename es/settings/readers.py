@@ -42,6 +42,21 @@ def choice(choices: Iterable[str]) -> Callable[[str, Any], str]:
     return partial(check_choice, choices=tuple(choices))
 
 
+def word_or(words: Iterable[str], read: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
+    """One of the `words`, or else what `read` takes."""
+    known = tuple(words)
+
+    def either(name: str, value: Any) -> Any:
+        if value in known:
+            return value
+        try:
+            return read(name, value)
+        except InputError as error:
+            raise InputError(f"{error}; it may also be {' or '.join(known)}") from None
+
+    return either
+
+
 def switch(name: str, value: Any) -> bool:
     """On or off, which TOML may also spell as true or false."""
     if isinstance(value, bool):

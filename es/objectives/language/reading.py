@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from es.objectives.language.anatomy import unwrapped
+
 Tokens = Sequence[int]
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # models and versions of transformers differ
 
@@ -32,11 +34,6 @@ def left_padded(sequences: Sequence[Tokens], pad: int, device: torch.device) -> 
     tokens = [[pad] * (longest - len(sequence)) + list(sequence) for sequence in sequences]
     mask = [[0] * (longest - len(sequence)) + [1] * len(sequence) for sequence in sequences]
     return torch.tensor(tokens, device=device), torch.tensor(mask, device=device)
-
-
-def unwrapped(model: Any) -> Any:
-    """The `transformers` model inside a wrapper, such as PEFT's or the compiler's."""
-    return next((part for part in model.modules() if hasattr(type(part), "config_class")), model)
 
 
 def keywords(model: Any) -> set[str]:

@@ -17,7 +17,8 @@ from es.errors import InputError, first_line, is_out_of_memory
 from es.noise.philox import Key, Stream
 from es.objectives.evaluating import evaluating
 from es.objectives.language import limits, static
-from es.objectives.language.reading import PLAIN, QUICKEST, Reader, Shortcuts, unwrapped
+from es.objectives.language.anatomy import unwrapped
+from es.objectives.language.reading import PLAIN, QUICKEST, Reader, Shortcuts
 
 T = TypeVar("T")
 _QUICKEST_FIRST = (

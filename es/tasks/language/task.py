@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import statistics
 import zlib
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +15,17 @@ from es.errors import InputError
 from es.noise.philox import Key, Stream
 from es.objectives.language.completions import Completions, Row, exact_match
 from es.settings.paths import is_reference
+from es.settings.prompts import PromptSettings
 from es.tasks import user
-from es.tasks.kinds.prompts import PromptSettings
-from es.tasks.language import pretrained, rows
+from es.tasks.language import rows
 from es.tasks.language.arithmetic import countdown_reward
-from es.tasks.task import Built, Pretrained, Task
+from es.tasks.language.base import load_base
+from es.tasks.task import Built, Task
 
 _REWARDS = {"exact": exact_match, "countdown": countdown_reward}
 _MIN_PROMPTS, _MAX_VALIDATION, _MAX_TEST = 10, 100, 500
 _EVALUATED_TOGETHER, _SAMPLES = 32, 5
 _SPLIT = Key(0, Stream.DATA, parameter=1)
-
-
-def load_base(settings: PromptSettings) -> tuple[Any, Any]:
-    """The model that the run starts from, and its tokenizer."""
-    return pretrained.load(str(settings.model), settings.dtype or "float32")
 
 
 def make_task(settings: PromptSettings) -> Built:
@@ -39,9 +35,10 @@ def make_task(settings: PromptSettings) -> Built:
     reward = user.import_name(name) if is_reference(name) else _REWARDS[name]
     by_line = rows.read(path, needs_answer=likelihood or name == "exact")
     splits = splits_of(list(by_line.values()), path)
-    model, tokenizer = load_base(settings)
+    base = load_base(settings)
+    model = base.model
     given = settings.keywords(["objective", "max_new_tokens", "temperature", "chat"])
-    completions = Completions(tokenizer, reward=reward, **given)
+    completions = Completions(base.tokenizer, reward=reward, **given)
     for number, row in by_line.items():
         try:
             for with_answer in {False, likelihood}:
@@ -76,9 +73,8 @@ def make_task(settings: PromptSettings) -> Built:
 
     task = Task(model=model, loss=completions, batch=batch, evaluate=evaluate, maximize=True)
     about = "prompts: " + ", ".join(f"{len(part):,} {split}" for split, part in splits.items())
-    base = Pretrained(str(settings.model), partial(pretrained.write_companions, model, tokenizer), samples)
     checksum = zlib.crc32(json.dumps(list(by_line.values()), sort_keys=True).encode())
-    return Built(task, about, checksum, base)
+    return Built(task, about, checksum, base.as_pretrained(samples))
 
 
 def splits_of(all_rows: list[dict[str, Any]], path: Path) -> dict[str, list[Row]]:
