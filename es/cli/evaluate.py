@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from es import stages
 from es.cli.defaults import with_defaults
 from es.errors import InputError
 from es.run import command_line
 from es.settings.evolution import EsSettings
 from es.settings.readers import integer
-from es.store import provenance, saved_settings, stored
-from es.store.places import CHECKPOINTS, MODEL, SUMMARY
+from es.store import ownership, provenance, saved_settings, stored
+from es.store.places import ADAPTER, ADAPTER_CONFIG, CHECKPOINTS, SUMMARY
 from es.tasks.kinds import kind_of, with_task_settings
 from es.tasks.kinds.gym import GymSettings
 
@@ -36,7 +37,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     settings = _settings(flags)
     command_line.import_torch()
-    _evaluate(flags.folder, settings, flags.split, flags.record)
+    with stages.shown("bar" if sys.stderr.isatty() else "lines", lambda: True):
+        _evaluate(flags.folder, settings, flags.split, flags.record)
     return 0
 
 
@@ -49,13 +51,21 @@ def _settings(flags: argparse.Namespace) -> EsSettings:
     settings = with_defaults(saved.seen_as(settings_class) | EsSettings(data=flags.data or None))
 
     kind = kind_of(settings.task)
-    if kind.fine_tunes and (flags.folder / "config.json").is_file():
-        settings |= EsSettings(model=str(flags.folder.resolve()))  # The base model may be out of reach by now.
+    if kind.fine_tunes:
+        settings = _from_own_files(flags.folder, settings)
     if (flags.episodes or flags.record) and not kind.plays_episodes:
         raise InputError("--episodes and --record are for gym: tasks")
     if flags.episodes:
         settings |= GymSettings(eval_episodes=integer(1, 10**6)("--episodes", flags.episodes))
     return settings | EsSettings(device=flags.device or kind.eval_device)
+
+
+def _from_own_files(folder: Path, settings: EsSettings) -> EsSettings:
+    """The model that a fine-tune began from may be out of reach by now. An adapter still needs its base."""
+    model_config = ADAPTER_CONFIG if ownership.weights_name(folder) == ADAPTER else "config.json"
+    if not (folder / model_config).is_file():
+        return settings
+    return settings.without("lora") | EsSettings(model=str(folder.resolve()))
 
 
 def _evaluate(folder: Path, settings: EsSettings, split: str, record: Path | None) -> None:
@@ -72,7 +82,7 @@ def _evaluate(folder: Path, settings: EsSettings, split: str, record: Path | Non
         torch.set_num_threads(settings.threads)
     task = load_task(settings, pick_device(settings.device, 0))
     notices = list(_notices(folder, settings, task))
-    load_weights(folder, task.task.model)
+    load_weights(folder, task.task.model, task.pretrained)
     if task.task.evaluate is None:
         raise InputError(f"{settings.task} has no evaluate function, so there is nothing to measure")
     for notice in notices:
@@ -96,5 +106,6 @@ def _notices(folder: Path, settings: EsSettings, task: LoadedTask) -> Iterator[s
     if stored.checkpoints(folder / CHECKPOINTS) and not (folder / SUMMARY).exists():
         yield (
             f"the run has reached step {max(logged_steps(folder), default=0)} and has not stopped in good order, so "
-            f"{MODEL} is from an earlier stop: for the latest weights, finish the run with --resume"
+            f"{ownership.weights_name(folder)} is from an earlier stop: "
+            "for the latest weights, finish the run with --resume"
         )

@@ -71,7 +71,7 @@ class EsLearner(Learner):
             for name, tensor in strategy.space.named().items()
         ]
         counting = [name for name, part in model.named_modules() if isinstance(part, ObservationNorm) and part.training]
-        header = {
+        header: dict[str, Any] = {
             "searched": searched,
             "norms": [name and f"{name}." for name in counting],
             "maximize": strategy.maximize,
@@ -79,8 +79,11 @@ class EsLearner(Learner):
             "views": list(strategy.space.ties.items()),
             "padding_rows": list(strategy.space.padding_rows.items()),
         }
-        base = self._task.pretrained
-        return header | ({} if base is None else {"base": {"name": base.name, "sha256": journal.weights_hash(model)}})
+        if (base := self._task.pretrained) is not None:
+            header["base"] = {"name": base.name, "sha256": journal.weights_hash(model)}
+            if base.labels is not None:
+                header["base"]["labels"] = base.labels
+        return header
 
     def entry(self) -> dict[str, Any]:
         return self._trainer.entry()

@@ -23,7 +23,6 @@ from es.space.ties import Tie
 from es.store import journal, provenance, tensor_files
 from es.store.folder import RunFolder, rows_after
 from es.store.places import JOURNAL, MODEL, START, check_free
-from es.tasks.language import pretrained
 from es.tasks.language.base import load_base
 
 
@@ -43,14 +42,12 @@ def rebuild(folder: Path, settings: EsSettings, step: int | None, out: Path) -> 
         raise InputError(f"{folder / JOURNAL} {'is damaged after' if dropped else 'ends at'} step {len(entries)}")
     torch.set_num_threads(settings.threads or 1)
 
-    model = tokenizer = None
+    base = None
     if "base" in header:
-        base = load_base(settings.seen_as(PromptSettings))
-        model = base.model
-        tokenizer = base.tokenizer
-        if journal.weights_hash(model) != header["base"]["sha256"]:
+        base = load_base(settings.seen_as(PromptSettings), header["base"].get("labels"))
+        if journal.weights_hash(base.model) != header["base"]["sha256"]:
             raise InputError(f"{settings.model} does not have the weights that the run began from: give --model")
-        tensors = dict(model.state_dict())
+        tensors = dict(base.model.state_dict())
     else:
         tensors = tensor_files.load(folder / START)
     stand_in = _stand_in(header, tensors)
@@ -73,9 +70,10 @@ def rebuild(folder: Path, settings: EsSettings, step: int | None, out: Path) -> 
         result.cut(0)
         for row in itertools.islice(rows_after(folder, 0), steps):
             result.append(row, None)
-        result.write_weights(MODEL, tensors)
-        if model is not None:
-            pretrained.write_companions(model, tokenizer, out)
+        if base is None:
+            result.write_weights(MODEL, tensors)
+        else:
+            result.write_model(base.model, base.as_pretrained(samples=list))
     print(f"step {steps} is in {out}" + (": the journal is damaged after it" if dropped and step is None else ""))
 
 

@@ -10,6 +10,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
@@ -27,6 +28,7 @@ from es.store import curves, ownership, saved_settings
 BAD_INPUT, INTERRUPTED = 2, 130
 TRAIN_HELP = "train a model and write a run folder"
 S = TypeVar("S", bound=RunSettings)
+until_exit = ExitStack()  # for contexts that last as long as the command
 
 
 @dataclass
@@ -137,7 +139,8 @@ def guarded(program: str, main: Callable[[list[str]], int], argv: Sequence[str] 
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text and paths must print in any locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = main(list(sys.argv[1:] if argv is None else argv))
+        with until_exit:
+            status = main(list(sys.argv[1:] if argv is None else argv))
     except SeedwiseError as error:
         message, status = f"{program}: error: {error}", BAD_INPUT if isinstance(error, InputError) else 1
     except KeyboardInterrupt:

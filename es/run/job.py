@@ -15,12 +15,13 @@ from typing import Any, Generic
 import torch
 from torch import nn
 
+from es import stages
 from es.batches import fingerprint
 from es.cluster.join import join
 from es.cluster.resources import is_crowded, pick_device, share_of_threads
 from es.errors import InputError
 from es.run import inputs
-from es.run.command_line import INTERRUPTED, Request, S
+from es.run.command_line import INTERRUPTED, Request, S, until_exit
 from es.run.keeper import Keeper
 from es.run.learner import Learner
 from es.run.loop import Run, Totals
@@ -28,7 +29,7 @@ from es.run.progress import Progress, in_words
 from es.settings.common import RunSettings
 from es.store import checkpoint, journal, ownership, provenance, stored, tensor_files
 from es.store.folder import logged_steps, rows_after
-from es.store.places import CHECKPOINTS, JOURNAL, METRICS, MODEL, PROVENANCE
+from es.store.places import CHECKPOINTS, JOURNAL, METRICS, PROVENANCE
 from es.tasks.kinds import kind_of
 from es.tasks.load import load_task
 
@@ -39,6 +40,7 @@ class Job(Generic[S]):
     def __init__(self, request: Request[S]) -> None:
         self._request = request
         self.group = join()
+        until_exit.enter_context(stages.shown(request.progress, lambda: self.group.rank == 0))
         self.settings: S = request.settings | RunSettings(workers=self.group.size)
         if self.settings.timeout is not None:
             self.group.timeout = self.settings.timeout
@@ -95,6 +97,8 @@ class Job(Generic[S]):
                 keeper.claim(ownership.check_resumable)
                 totals = self._restore(learner)
             run = Run(settings, task, learner, group, keeper, totals or Totals())
+            if task.pretrained is not None:
+                stages.announce("trying the loss on the first batch")
             about = learner.prepare(self._batch(totals.steps) if totals else self.first_batch)
             del self.first_batch
             if settings.target is not None:
@@ -165,7 +169,8 @@ class Job(Generic[S]):
         group, out = self.group, self._out
 
         def newest() -> bytes:
-            begun = bool(stored.checkpoints(out / CHECKPOINTS) or (out / MODEL).exists() or logged_steps(out))
+            has_result = (out / ownership.weights_name(out)).exists()
+            begun = bool(stored.checkpoints(out / CHECKPOINTS) or has_result or logged_steps(out))
             begun = begun or any(entry and entry["step"] for entry, _ in journal.scan(out / JOURNAL))
             if not begun or (out / PROVENANCE).exists():  # Without it, a run's companions are not all known.
                 ownership.check_companions(out, self._provenance.companions)

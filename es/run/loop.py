@@ -25,7 +25,7 @@ from es.settings.common import RunSettings
 from es.settings.schedules import SCHEDULES
 from es.store import journal
 from es.store.folder import RunFolder
-from es.store.places import CHECKPOINTS, MODEL, START
+from es.store.places import CHECKPOINTS, START
 from es.store.provenance import Provenance
 from es.tasks.task import LoadedTask
 
@@ -200,13 +200,7 @@ class Run:
         }
         summary |= {} if totals.before is None else {"before": totals.before}
         model = self._learner.model()
-
-        def write_model(folder: RunFolder) -> None:
-            folder.write_weights(MODEL, self._with(model).task.model.state_dict())
-            if self._task.pretrained is not None:
-                folder.write_companions(self._task.pretrained.write_companions)
-
-        self._surely(write_model)
+        self._surely(lambda folder: folder.write_model(self._with(model).task.model, self._task.pretrained))
         summary |= self._from_first(lambda task: {"validation": task.metrics("validation"), **task.showing()})
         self._surely(lambda folder: folder.write_summary(summary))
         return summary

@@ -24,6 +24,7 @@ def anchor_reference(text: str, folder: Path) -> str:
 
 def anchor_model(model: str, folder: Path) -> str:
     """A name on the Hugging Face hub can look like a path, so a folder must show that it is a model's."""
-    if is_reference(model) or model.startswith((".", "~")) or (folder / model[:255] / "config.json").is_file():
+    has_config = any((folder / model[:255] / name).is_file() for name in ("config.json", "adapter_config.json"))
+    if is_reference(model) or model.startswith((".", "~")) or has_config:
         return anchor_path(model, folder)
     return model

@@ -19,3 +19,4 @@ class PretrainedSettings(RunSettings):
         word_or(("mlp", "all"), integer(1)),
         "for prompts: train only the last N blocks; mlp is the last block's MLP, and all is the whole model",
     )
+    lora: int | None = setting("RANK", integer(1), "for prompts: train a LoRA adapter of this rank, and save only that")

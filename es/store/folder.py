@@ -23,8 +23,9 @@ from es.settings.base import Settings
 from es.settings.tables import FORMAT
 from es.space.parameters import layout
 from es.store import checkpoint, journal, ownership, stored, tensor_files
-from es.store.places import CHECKPOINTS, CONFIG, CURVES, JOURNAL, METRICS, MODEL, PROVENANCE, START, SUMMARY
+from es.store.places import ADAPTER, CHECKPOINTS, CONFIG, CURVES, JOURNAL, METRICS, MODEL, PROVENANCE, START, SUMMARY
 from es.store.provenance import Provenance
+from es.tasks.task import Pretrained
 
 _ROW = re.compile(rb'\{"step": (\d+),.*\}\s*\n')
 _STAGE = ".companions.partial"
@@ -107,7 +108,8 @@ class RunFolder:
         """
         path = self.path
         companions = [path / name for name in ownership.companions(path)]
-        for file in [path / SUMMARY, *companions, path / MODEL, *ownership.event_files(path)]:
+        weights = path / ownership.weights_name(path)
+        for file in [path / SUMMARY, *companions, weights, *ownership.event_files(path)]:
             file.unlink(missing_ok=True)
         if (path / METRICS).exists():
             _shorten(path / METRICS, 0)
@@ -119,7 +121,8 @@ class RunFolder:
 
     def remove_unfinished(self) -> None:
         """Remove what writes that were killed have left."""
-        for file in [*stored.temporary_files(self.path), *(partial_of(self.path / name) for name in ownership.FILES)]:
+        partial_files = [partial_of(self.path / name) for name in (*ownership.FILES, ADAPTER)]
+        for file in [*stored.temporary_files(self.path), *partial_files]:
             file.unlink(missing_ok=True)
         shutil.rmtree(self.path / _STAGE, ignore_errors=True)
         stored.remove_unfinished(self.path / CHECKPOINTS)
@@ -166,7 +169,16 @@ class RunFolder:
         with replacing(self.path / name) as partial:
             tensor_files.save(partial, _tensors(tensors), {"format": "pt"})
 
-    def write_companions(self, write: Callable[[Path], None]) -> None:
+    def write_model(self, model: nn.Module, base: Pretrained | None) -> None:
+        """The result of a run, with what a pretrained model needs to be loaded. Of one with an adapter, only that."""
+        if base is not None and base.adapter is not None:
+            self.write_weights(ADAPTER, base.adapter.weights(model))
+        else:
+            self.write_weights(MODEL, model.state_dict())
+        if base is not None:
+            self._write_companions(base.write_companions)
+
+    def _write_companions(self, write: Callable[[Path], None]) -> None:
         """Each file that `write` puts in a folder arrives whole, and no link is written through."""
         stage = self.path / _STAGE
         stage.mkdir(exist_ok=True)
@@ -188,10 +200,16 @@ def _tensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
 
 
-def load_weights(folder: Path, model: nn.Module) -> None:
-    path = folder / MODEL
+def load_weights(folder: Path, model: nn.Module, base: Pretrained | None = None) -> None:
+    adapter = None if base is None else base.adapter
+    path = folder / (MODEL if adapter is None else ADAPTER)
     if not path.exists():
-        raise InputError(f"{folder} has no {MODEL}, as its run has not stopped in good order: add --resume to es train")
+        raise InputError(
+            f"{folder} has no {path.name}, as its run has not stopped in good order: add --resume to es train"
+        )
     tensors = tensor_files.load(path)
+    if adapter is not None:
+        adapter.load(model, tensors, str(path))
+        return
     check_same(f"{path} is of another model", layout(tensors), layout(_tensors(model.state_dict())))
     model.load_state_dict(tensors, strict=False)

@@ -13,7 +13,19 @@ from es.settings.base import Table
 from es.settings.common import RunSettings
 from es.settings.tables import read_table
 from es.store import places, provenance, stored
-from es.store.places import CHECKPOINTS, CONFIG, CURVES, JOURNAL, METRICS, MODEL, PROVENANCE, START, SUMMARY
+from es.store.places import (
+    ADAPTER,
+    ADAPTER_CONFIG,
+    CHECKPOINTS,
+    CONFIG,
+    CURVES,
+    JOURNAL,
+    METRICS,
+    MODEL,
+    PROVENANCE,
+    START,
+    SUMMARY,
+)
 from es.tasks.kinds import find_kind
 
 FILES = (SUMMARY, MODEL, METRICS, JOURNAL, START, PROVENANCE, CONFIG)
@@ -22,13 +34,8 @@ _FIRST_ROW = re.compile(rb'\{"step": \d+, "train_seconds": .*"phase_seconds"')
 _FIRST_ENTRY = re.compile(rb'[0-9a-f]{8} \{"step":')
 _START_BYTES = 4096
 # What transformers writes beside the weights, for the folders that have no list of their own.
-_USUAL_COMPANIONS = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-)
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_USUAL_COMPANIONS = ("config.json", "generation_config.json", *_TOKENIZER_FILES)
 
 
 def check_new(path: Path, overwrite: bool) -> None:
@@ -40,7 +47,7 @@ def check_new(path: Path, overwrite: bool) -> None:
     if not has_config:
         return
     _check_names(path)
-    for name in (*FILES, CHECKPOINTS, CURVES):
+    for name in (*FILES, weights_name(path), CHECKPOINTS, CURVES):
         if (path / name).is_symlink():
             raise InputError(f"{path / name} is a link, which no run makes: remove it, or choose another --out")
 
@@ -59,7 +66,7 @@ def check_inputs(path: Path, settings: RunSettings) -> None:
     """Refuse a new run that reads a file which it would remove from `path`."""
     if not (path / CONFIG).is_file():
         return
-    doomed = {path.resolve() / name for name in (*FILES, *companions(path))}
+    doomed = {path.resolve() / name for name in (*FILES, weights_name(path), *companions(path))}
     doomed |= {file.resolve() for file in stored.checkpoints(path / CHECKPOINTS)}
     may_be_paths = [setting.name for setting in settings.declared() if setting.anchor]
     for source in map(Path, settings.keywords(may_be_paths).values()):
@@ -69,19 +76,37 @@ def check_inputs(path: Path, settings: RunSettings) -> None:
 
 def check_companions(path: Path, names: Iterable[str]) -> None:
     """Refuse a fine-tune whose tokenizer or configuration would replace a file of the user's."""
-    earlier = companions(path)
+    earlier = [*companions(path), weights_name(path)]
+    names = list(names)
+    if ADAPTER_CONFIG in names:
+        names.append(ADAPTER)
     for name in names:
         if os.path.lexists(path / name) and name not in earlier:
             raise _in_the_way(path / name)
 
 
+def weights_name(path: Path) -> str:
+    """The file in which the run in `path` saves its result."""
+    if (path / PROVENANCE).is_file():
+        is_adapter = ADAPTER_CONFIG in provenance.read(path).companions
+    else:
+        has_adapter_alone = (path / ADAPTER).exists() and not (path / MODEL).exists()
+        is_adapter = has_adapter_alone and bool(stored.checkpoints(path / CHECKPOINTS))
+        is_adapter = is_adapter and _is_fine_tune(read_table(path / CONFIG))
+    return ADAPTER if is_adapter else MODEL
+
+
 def companions(path: Path) -> list[str]:
     """The names of the files that the fine-tune in `path` has written beside its weights, which come first."""
-    if not (path / MODEL).exists():
+    if not (path / MODEL).exists() and not (path / ADAPTER).exists():
+        return []
+    if not (path / weights_name(path)).exists():
         return []
     if (path / PROVENANCE).exists():
         listed = provenance.read(path).companions
         return [name for name in listed if not Path(name).is_absolute() and ".." not in Path(name).parts]
+    if weights_name(path) == ADAPTER:
+        return [ADAPTER_CONFIG, *_TOKENIZER_FILES]
     return list(_USUAL_COMPANIONS) if _is_fine_tune(read_table(path / CONFIG)) else []
 
 
@@ -130,7 +155,7 @@ def _check_names(path: Path) -> None:
     table = read_table(path / CONFIG)
     own = {CONFIG}
     if _has_traces(path):
-        own |= {METRICS, MODEL, SUMMARY, PROVENANCE}
+        own |= {METRICS, weights_name(path), SUMMARY, PROVENANCE}
         if "method" in table:
             own.add(JOURNAL)
         if "method" in table and not _is_fine_tune(table):

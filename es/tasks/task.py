@@ -54,12 +54,21 @@ class Classification(Task):
     deviation: torch.Tensor  # of the inputs
 
 
+class Adapter(NamedTuple):
+    """How the adapter of a model is saved without its base."""
+
+    weights: Callable[[nn.Module], dict[str, torch.Tensor]]
+    load: Callable[[nn.Module, Mapping[str, torch.Tensor], str], None]  # the text names their file, for errors
+
+
 class Pretrained(NamedTuple):
     """A model that was loaded by name, and did not start from the seed."""
 
     name: str
     write_companions: Callable[[Path], None]  # the files that make a folder with its weights loadable
     samples: Callable[[], list[dict[str, Any]]]  # a few outputs on held-out prompts
+    labels: list[str] | None = None  # of an encoder's outputs, in order
+    adapter: Adapter | None = None
 
 
 class Built(NamedTuple):

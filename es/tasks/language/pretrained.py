@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +12,20 @@ import torch
 from es.errors import InputError, first_line, is_out_of_memory
 
 
-def load(name: str, dtype: str) -> tuple[Any, Any]:
-    """The model and its tokenizer. Weights come from safetensors only, and no code of the model's own is run."""
+def import_transformers() -> Any:
     try:
         import transformers
     except ImportError:
         raise InputError("language models need transformers: install the extra seedwise[llm]") from None
     transformers.logging.disable_progress_bar()
+    return transformers
+
+
+@contextmanager
+def loading(name: str, dtype: str) -> Iterator[None]:
+    """Within it, any error becomes one line that names the model."""
     try:
-        return _load(transformers, name, dtype)
+        yield
     except Exception as error:  # the hub, the file formats and the tokenizers each have errors of their own
         cause = first_line(error)
         if is_out_of_memory(error):
@@ -26,33 +33,57 @@ def load(name: str, dtype: str) -> tuple[Any, Any]:
         raise InputError(f"cannot load model {name}: {cause}") from None
 
 
-def _load(transformers: Any, name: str, dtype: str) -> tuple[Any, Any]:
+def load(name: str, dtype: str) -> tuple[Any, Any]:
+    """A whole model that writes text, and its tokenizer."""
+    import_transformers()
+    with loading(name, dtype):
+        return load_writer(name, read_config(name), dtype), load_tokenizer(name)
+
+
+def read_config(name: str) -> Any:
     folder = Path(name)
-    if (folder.is_dir() or not folder.is_absolute()) and transformers.utils.find_adapter_config_file(name):
-        raise InputError(
-            "it is a PEFT adapter, and only whole models can be fine-tuned; merge it into its base with "
-            "merge_and_unload(), save that, and give the new folder"
-        )
     if folder.is_absolute() and not (folder / "config.json").is_file():
         raise InputError("it is not a folder with a config.json")
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    return import_transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_writer(name: str, config: Any, dtype: str) -> Any:
+    """A causal model or an encoder-decoder."""
+    transformers = import_transformers()
+    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    model, missing = load_weights(kind, name, dtype)
+    check_whole(model, missing)
+    return model
+
+
+def load_weights(kind: Any, name: str, dtype: str, **options: Any) -> tuple[Any, list[str]]:
+    """The model, and the tensors that its files do not have. Only safetensors are read, and none of its code is run."""
+    model, report = kind.from_pretrained(
         name,
         dtype=getattr(torch, dtype),
         use_safetensors=True,
         trust_remote_code=False,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
+        **options,
     )
     misshapen = [key for key, *_ in report["mismatched_keys"]]
-    if missing := sorted([*report["missing_keys"], *misshapen]):
+    return model.eval().requires_grad_(True), sorted([*report["missing_keys"], *misshapen])
+
+
+def check_whole(model: Any, missing: list[str]) -> None:
+    if missing:
         raise InputError(
             f"its files lack {len(missing)} of the tensors of a {type(model).__name__}, such as {missing[0]}, or have "
-            "them in other shapes, so they would be random; give a whole causal language model with its own config.json"
+            "them in other shapes, so they would be random; give a whole language model with its own config.json"
         )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def load_tokenizer(name: str) -> Any:
+    tokenizer = import_transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if not tokenizer.encode("a", add_special_tokens=False):
         raise InputError("it has no tokenizer files")
-    return model.eval().requires_grad_(True), tokenizer
+    return tokenizer
 
 
 def write_companions(model: Any, tokenizer: Any, folder: Path) -> None:

@@ -1,0 +1,208 @@
+"""--last, --lora, adapter folders, encoders and encoder-decoders, on tiny random models."""
+
+import json
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from test_language import WORDS, make_model, make_tokenizer
+
+from es.cli import main
+from es.errors import InputError
+from es.settings.prompts import PromptSettings
+from es.tasks.language.base import load_base
+
+TRAIN = "train rows.jsonl --objective likelihood --population 4 --batch-size 2 --max-new-tokens 1 --lr 0.01"
+TOKENS = torch.tensor([[4, 5, 6, 7]])
+ADAPTER = "adapter_model.safetensors"
+
+
+def es(words):
+    return main(words.split())
+
+
+def train(words):
+    return es(f"{TRAIN} {words}")
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+
+
+def bert(kind=transformers.BertForMaskedLM, **more):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return kind(transformers.BertConfig(vocab_size=len(WORDS), **sizes, **more))
+
+
+def t5():
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=len(WORDS), decoder_start_token_id=0, **sizes)
+    return transformers.T5ForConditionalGeneration(config)
+
+
+@pytest.fixture(autouse=True)
+def _files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    save(make_model(), "base")
+    rows = [{"prompt": f"{first} {second}", "answer": first} for first in "abcd" for second in "abc"]
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def loaded(name="base", labels=None, **settings):
+    return load_base(PromptSettings(model=str(Path(name).resolve()), **settings), labels)
+
+
+def classifier(name, labels, **settings):
+    return loaded(name, labels, objective="choice", **settings)
+
+
+def trained(base):
+    return {name for name, parameter in base.model.named_parameters() if parameter.requires_grad}
+
+
+def same_file(first, second, name=ADAPTER):
+    return Path(first, name).read_bytes() == Path(second, name).read_bytes()
+
+
+def test_last_picks_blocks_or_an_mlp():
+    everything = trained(loaded(last="all"))
+    assert trained(loaded(last=1)) == {name for name in everything if ".layers.1." in name}
+    assert trained(loaded(last="mlp")) == {f"model.layers.1.mlp.{part}_proj.weight" for part in ("gate", "up", "down")}
+    with pytest.raises(InputError, match="--last 3 is more than the 2 blocks"):
+        loaded(last=3)
+
+
+def test_lora_adapts_the_linear_layers_that_last_picks_and_follows_the_seed():
+    save(make_model("gpt2"), "gpt2")
+    assert len(trained(loaded("gpt2", lora=2))) == 2 * 4 * 2
+    names = trained(loaded("gpt2", lora=2, last="mlp"))
+    assert len(names) == 4
+    assert all(".h.1.mlp." in name and "lora_" in name for name in names)
+    first, again, other = (
+        loaded(lora=2, seed=seed).model.base_model.model.model.layers[0].mlp.up_proj.lora_A.default.weight
+        for seed in (1, 1, 2)
+    )
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+
+
+def test_a_lora_run_saves_only_an_adapter_that_peft_and_every_command_can_use(capsys):
+    assert train("--model base --lora 2 --steps 3 --out run") == 0
+    assert "trying the loss" in capsys.readouterr().err
+    assert not Path("run/model.safetensors").exists()
+    assert all("lora_" in name for name in safetensors.torch.load_file(f"run/{ADAPTER}"))
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained("run")(TOKENS).logits
+    assert torch.equal(theirs, loaded("run").model(TOKENS).logits)
+    assert not torch.allclose(theirs, loaded().model(TOKENS).logits)
+
+    assert es("eval run") == 0
+    assert json.loads(capsys.readouterr().out) == json.loads(Path("run/summary.json").read_text())["test"]
+    assert es("replay run --out replayed") == 0
+    assert same_file("run", "replayed")
+    assert same_file("run", "replayed", "adapter_config.json")
+    assert es("replay run --step 2 --out earlier") == 0
+    assert train("--model base --lora 2 --steps 2 --out parts") == 0
+    assert same_file("earlier", "parts")
+    assert es("train --resume --steps 3 --out parts") == 0
+    assert same_file("run", "parts")
+
+    assert train("--model run --steps 1 --out next") == 0
+    assert not same_file("run", "next")
+    assert es("replay next --step 0 --out start") == 0
+    assert same_file("run", "start")
+    assert train("--model run --steps 1 --out run --overwrite") == 2
+    assert "--overwrite would destroy" in capsys.readouterr().err
+
+
+def test_overwriting_removes_a_runs_own_adapter_and_never_the_users(capsys):
+    assert train("--model base --lora 2 --steps 1 --out run") == 0
+    assert train("--model base --steps 1 --out run --overwrite") == 0
+    assert not list(Path("run").glob("adapter*"))
+    Path("run", ADAPTER).write_text("mine")
+    assert train("--model base --lora 2 --steps 1 --out run --overwrite") == 2
+    assert f"{ADAPTER} is not known to be a run's" in capsys.readouterr().err
+    assert Path("run", ADAPTER).read_text() == "mine"
+
+
+def test_an_adapter_from_peft_is_loaded_whole_or_refused():
+    model = transformers.AutoModelForCausalLM.from_pretrained("base")
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_dropout=0.5, init_lora_weights=False)).eval()
+    model.save_pretrained("adapter")
+    base = loaded("adapter")
+    assert torch.equal(base.model(TOKENS).logits, model(TOKENS).logits)
+    assert trained(base) == {name for name, _ in model.named_parameters() if "lora_" in name}
+    assert trained(loaded("adapter", last=1)) == {name for name in trained(base) if ".layers.1." in name}
+    with pytest.raises(InputError, match="no weights in the part that --last mlp picks"):
+        loaded("adapter", last="mlp")
+    with pytest.raises(InputError, match="an adapter already"):
+        loaded("adapter", lora=2)
+
+    weights = safetensors.torch.load_file(f"adapter/{ADAPTER}")
+    weights = {name: tensor.clone() for name, tensor in weights.items()}
+    name, _ = weights.popitem()
+    for damaged in (weights, weights | {name: torch.zeros(3, 3)}):
+        safetensors.torch.save_file(damaged, f"adapter/{ADAPTER}")
+        with pytest.raises(InputError, match="does not fit"):
+            loaded("adapter")
+    shutil.rmtree("base")
+    with pytest.raises(InputError, match="base, the base of"):
+        loaded("adapter")
+    Path("adapter", ADAPTER).unlink()
+    with pytest.raises(InputError, match=f"with no {ADAPTER}"):
+        loaded("adapter")
+
+
+def test_an_encoder_decoder_has_lora_in_both_stacks_and_its_last_blocks_in_the_decoder():
+    save(t5(), "t5")
+    assert isinstance(loaded("t5").model, transformers.T5ForConditionalGeneration)
+    assert {name.split(".")[2] for name in trained(loaded("t5", lora=2))} == {"encoder", "decoder"}
+    assert trained(loaded("t5", last="mlp")) == {
+        f"decoder.block.1.layer.2.DenseReluDense.{part}.weight" for part in ("wi", "wo")
+    }
+
+
+def test_an_encoder_gets_a_seeded_head_that_is_always_trained():
+    save(bert(), "bert")
+    with pytest.raises(InputError, match="add --objective choice"):
+        loaded("bert", ["x", "y"])
+    with pytest.raises(InputError, match="the same choices"):
+        classifier("bert", None)
+    first, again, other = (classifier("bert", ["x", "y", "z"], seed=seed, last="mlp") for seed in (1, 1, 2))
+    assert first.model.config.id2label == {0: "x", 1: "y", 2: "z"}
+    assert torch.equal(first.model(TOKENS).logits, again.model(TOKENS).logits)
+    assert not torch.equal(first.model(TOKENS).logits, other.model(TOKENS).logits)
+    mlp = [f"bert.encoder.layer.1.{part}.dense" for part in ("intermediate", "output")]
+    assert {name.rpartition(".")[0] for name in trained(first)} == {*mlp, "bert.pooler.dense", "classifier"}
+
+
+@pytest.mark.parametrize(
+    ("own", "order", "is_kept"),
+    [(["NO", "Yes"], ["no", "yes"], True), (["LABEL_0", "LABEL_1"], ["yes", "no"], True), ("ab", ["yes", "no"], False)],
+)
+def test_an_encoder_keeps_a_head_that_has_its_labels(own, order, is_kept):
+    save(model := bert(transformers.BertForSequenceClassification, id2label=dict(enumerate(own))), "bert")
+    base = classifier("bert", ["yes", "no"])
+    assert list(base.model.config.id2label.values()) == base.labels == order
+    assert torch.equal(base.model.classifier.weight, model.classifier.weight) == is_kept
+
+
+def test_an_encoders_adapter_holds_its_head_and_labels():
+    save(bert(), "bert")
+    base = classifier("bert", ["x", "y", "z"], lora=2, seed=1)
+    Path("adapter").mkdir()
+    base.as_pretrained(list).write_companions(Path("adapter"))
+    safetensors.torch.save_file(base.adapter.weights(base.model), f"adapter/{ADAPTER}")
+    again = classifier("adapter", ["z", "x", "y"], seed=2)
+    assert again.labels == ["x", "y", "z"]
+    assert trained(again) == trained(base)
+    theirs = peft.AutoPeftModelForSequenceClassification.from_pretrained("adapter", num_labels=3)
+    for model in (again.model, theirs):
+        assert torch.equal(model(TOKENS).logits, base.model(TOKENS).logits)
+    with pytest.raises(InputError, match="its head is for the labels"):
+        classifier("adapter", ["a", "b", "c"])
