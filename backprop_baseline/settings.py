@@ -10,6 +10,7 @@ from es.errors import InputError
 from es.settings.base import setting
 from es.settings.common import RunSettings
 from es.settings.paths import anchor_path
+from es.settings.prompts import PromptSettings
 from es.settings.readers import choice, integer, number, switch, text
 from es.tasks.kinds import kind_of, task_defaults, tuning_key, with_task_settings
 
@@ -73,6 +74,8 @@ def with_defaults(given: BaselineSettings) -> BaselineSettings:
     if not kind_of(given.task).has_gradient:
         raise InputError("the baseline needs a loss that has a gradient, and rewards have none: use es train")
     layers = [_GENERAL, *task_defaults(given), _BY_OPTIMIZER[given.optimizer]]
+    if kind_of(given.task).fine_tunes:
+        _check_fine_tuning(given)
     key = tuning_key(given)
     if given.optimizer == "adamw" and key in TUNED:
         layers.append(TUNED[key])
@@ -80,3 +83,11 @@ def with_defaults(given: BaselineSettings) -> BaselineSettings:
     if settings.optimizer == "learned" and settings.lr_schedule != "constant":
         raise InputError("--lr-schedule does not apply to the learned optimizer, which has its own")
     return settings
+
+
+def _check_fine_tuning(given: BaselineSettings) -> None:
+    if given.seen_as(PromptSettings).objective in (None, "reward"):
+        raise InputError(
+            "the baseline needs a loss that has a gradient, and rewards have none: "
+            "add --objective likelihood or --objective choice, or use es train"
+        )

@@ -19,7 +19,6 @@ class Prompts(FileKind[PromptSettings]):
     form = "FILE.jsonl"
     settings = PromptSettings
     main_metrics = MappingProxyType({"accuracy": True, "reward": True})
-    has_gradient = False
     fine_tunes = True
 
     def check(self, given: PromptSettings) -> None:
