@@ -34,6 +34,15 @@ Reduce = Callable[[Any], "Tensor"]  # from what a loss returned to what is kept 
 _log = logging.getLogger("seedwise")
 
 
+class Occasion(NamedTuple):
+    """The step for which a batch is got ready."""
+
+    seed: int
+    step: int
+    is_probed: bool = False  # Layers' outputs are perturbed, so each example must have rows of its own in them.
+    autocast: bool = False  # The loss will run under autocast to bfloat16.
+
+
 class Objective(ABC):
     """A loss that says more about itself than a plain function can.
 
@@ -55,6 +64,10 @@ class Objective(ABC):
 
     def prepare(self, batch: Any) -> Any:
         """Work that is the same for all members, done once a generation. Its result is the batch that they get."""
+        return batch
+
+    def precompute(self, model: Any, batch: Any, occasion: Occasion) -> Any:
+        """More such work, on a prepared batch, that needs the model. Its weights are the mean, and must stay so."""
         return batch
 
     def count_examples(self, batch: Any) -> int | None:

@@ -21,7 +21,7 @@ from es.evaluation.calls import Caller
 from es.noise.population import Population
 from es.objectives.function import as_objective
 from es.options import Options, check_together
-from es.protocols import Audit, Checks, Engine, Gathered, Loss, Work
+from es.protocols import Audit, Checks, Engine, Gathered, Loss, Occasion, Work
 from es.space.parameters import layout
 from es.store import checkpoint
 from es.strategies.base import Strategy
@@ -88,7 +88,8 @@ class Trainer:
         self._engine: Engine[Any] = engine(strategy, caller)
         if timeout is not None:
             self._transport.timeout = check_number("timeout", timeout)
-        has_halves = precision != "float32" or any(tensor.element_size() < 4 for tensor in strategy.space.tensors)
+        self._autocast = precision != "float32"
+        has_halves = self._autocast or any(tensor.element_size() < 4 for tensor in strategy.space.tensors)
         self._audit = Audit(float(audit), _HALF_ROUNDING if has_halves else _ROUNDING)
 
         settings = strategy.settings() | vars(options) | {"seed": strategy.seed, "chunk_size": None}
@@ -140,9 +141,14 @@ class Trainer:
         return torch.from_numpy(self._losses(population, batch))
 
     def _losses(self, trials: Any, batch: Any) -> np.ndarray:
-        prepared = self._objective.prepare(batch)
+        prepared = self._prepared(batch)
         gathered = self._transport.retry(partial(self._gather, trials, batch, prepared))
         return self._engine.settle(trials, prepared, gathered)
+
+    def _prepared(self, batch: Any) -> Any:
+        strategy = self.strategy
+        occasion = Occasion(strategy.seed, strategy.generation, self._engine.needs_example_losses, self._autocast)
+        return self._objective.precompute(strategy.space.module, self._objective.prepare(batch), occasion)
 
     def _gather(self, trials: Any, batch: Any, prepared: Any) -> Gathered:
         """Evaluate this worker's share, and gather everyone's. It can start again if a worker is lost."""
@@ -177,7 +183,7 @@ class Trainer:
 
     def prepare(self, batch: Any = None) -> int | None:
         """Try the loss on `batch` and settle how members are evaluated, as the first step would. Returns chunk_size."""
-        self._engine.work(self._engine.ask(), self._objective.prepare(batch))
+        self._engine.work(self._engine.ask(), self._prepared(batch))
         return self.chunk_size
 
     def save(self, folder: str | os.PathLike[str]) -> None:

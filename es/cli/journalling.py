@@ -19,4 +19,4 @@ class JournallingTrainer(Trainer):
         if not self._engine.keeps_numbers:
             self.step(batch)
         else:
-            self._engine.redo(entry, batch if batch is ... else self._objective.prepare(batch))
+            self._engine.redo(entry, batch if batch is ... else self._prepared(batch))
