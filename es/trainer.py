@@ -24,6 +24,7 @@ from es.options import Options, check_together
 from es.protocols import Audit, Checks, Engine, Gathered, Loss, Occasion, Work
 from es.space.parameters import layout
 from es.store import checkpoint
+from es.store import frozen as frozen_weights
 from es.strategies.base import Strategy
 
 _WEIGHT_CHECK_EVERY = 32  # generations
@@ -186,10 +187,13 @@ class Trainer:
         self._engine.work(self._engine.ask(), self._prepared(batch))
         return self.chunk_size
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Add a checkpoint to `folder`, atomically. Rank 0 writes it; on other ranks the call does nothing."""
+    def save(self, folder: str | os.PathLike[str], *, frozen: bool = True) -> None:
+        """Add a checkpoint to `folder`, atomically. Rank 0 writes it; on other ranks the call does nothing.
+
+        With `frozen=False` it holds only a digest of the frozen parameters, and `load` needs a module that has them.
+        """
         if self.rank == 0:
-            checkpoint.write(Path(folder), self.live_state())
+            checkpoint.write(Path(folder), self.live_state() if frozen else self._state_without_frozen())
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Go on from the newest intact checkpoint, with any number of workers. Only rank 0 needs to see `folder`."""
@@ -207,10 +211,21 @@ class Trainer:
             **self._engine.state_dict(),
         }
 
+    def _state_without_frozen(self) -> dict[str, Any]:
+        state = self.live_state()
+        frozen, rest = frozen_weights.split(self._unsearched())
+        if frozen:
+            state["module"] = {name: state["module"][name] for name in rest}
+            state["frozen"] = frozen_weights.digest(frozen)
+        return state
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if not isinstance(state, dict) or not {"strategy", "module", "plan"} <= state.keys():
             raise InputError("this is not the state of an es.Trainer")
         unsearched = self._unsearched()
+        if "frozen" in state:
+            frozen, unsearched = frozen_weights.split(unsearched)
+            frozen_weights.check(frozen, state["frozen"])
         check_same("the saved state is of another model", layout(state["module"]), layout(unsearched))
         self.strategy.load_state_dict(state["strategy"])
         for name, tensor in unsearched.items():

@@ -9,16 +9,20 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from support import same
 from test_language import WORDS, make_model, make_tokenizer
 
+from es import OpenES, Trainer
 from es.cli import main
 from es.errors import InputError
 from es.settings.prompts import PromptSettings
+from es.store import checkpoint
 from es.tasks.language.base import load_base
 
 TRAIN = "train rows.jsonl --objective likelihood --population 4 --batch-size 2 --max-new-tokens 1 --lr 0.01"
 TOKENS = torch.tensor([[4, 5, 6, 7]])
 ADAPTER = "adapter_model.safetensors"
+MODEL = "model.safetensors"
 
 
 def es(words):
@@ -70,6 +74,10 @@ def same_file(first, second, name=ADAPTER):
     return Path(first, name).read_bytes() == Path(second, name).read_bytes()
 
 
+def newest_checkpoint(folder):
+    return checkpoint.decode(checkpoint.read(Path(folder), print))
+
+
 def test_last_picks_blocks_or_an_mlp():
     everything = trained(loaded(last="all"))
     assert trained(loaded(last=1)) == {name for name in everything if ".layers.1." in name}
@@ -92,11 +100,50 @@ def test_lora_adapts_the_linear_layers_that_last_picks_and_follows_the_seed():
     assert not torch.equal(first, other)
 
 
+def test_a_run_on_the_last_block_checkpoints_only_that_and_saves_the_whole_model(capsys):
+    assert train("--model base --last 1 --steps 3 --out run") == 0
+    assert newest_checkpoint("run/checkpoints")["module"] == {}
+    before, after = (loaded(name).model.state_dict() for name in ("base", "run"))
+    assert {name for name in before if not torch.equal(before[name], after[name])} == trained(loaded(last=1))
+    capsys.readouterr()
+    assert es("eval run") == 0
+    assert json.loads(capsys.readouterr().out) == json.loads(Path("run/summary.json").read_text())["test"]
+    assert es("replay run --out replayed") == 0
+    assert same_file("run", "replayed", MODEL)
+    assert train("--model base --last 1 --steps 2 --out parts") == 0
+    assert es("train --resume --steps 3 --out parts") == 0
+    assert same_file("run", "parts", MODEL)
+
+    save(make_model(), "base")
+    Path("parts/journal.log").unlink()  # It has a hash of the base too.
+    assert es("train --resume --steps 4 --out parts") == 2
+    assert "trained on other frozen weights" in capsys.readouterr().err
+
+
+def test_the_library_saves_frozen_weights_unless_told_not_to():
+    def trainer(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2).requires_grad_(False), torch.nn.BatchNorm1d(2))
+        return Trainer(OpenES(model, population=4), lambda model, x: model(x).pow(3).mean())
+
+    first = trainer(1)
+    first.step(torch.randn(5, 2))
+    first.save("whole")
+    first.save("lean", frozen=False)
+    assert all(name.startswith("1.") for name in newest_checkpoint("lean")["module"])
+    for second, folder in ((trainer(2), "whole"), (trainer(1), "lean")):
+        second.load(folder)
+        assert same(second.strategy.space.module, first.strategy.space.module)
+    with pytest.raises(InputError, match="other frozen weights"):
+        trainer(2).load("lean")
+
+
 def test_a_lora_run_saves_only_an_adapter_that_peft_and_every_command_can_use(capsys):
     assert train("--model base --lora 2 --steps 3 --out run") == 0
     assert "trying the loss" in capsys.readouterr().err
     assert not Path("run/model.safetensors").exists()
     assert all("lora_" in name for name in safetensors.torch.load_file(f"run/{ADAPTER}"))
+    assert newest_checkpoint("run/checkpoints")["module"] == {}
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained("run")(TOKENS).logits
     assert torch.equal(theirs, loaded("run").model(TOKENS).logits)
     assert not torch.allclose(theirs, loaded().model(TOKENS).logits)

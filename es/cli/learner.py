@@ -49,7 +49,7 @@ class EsLearner(Learner):
         }
 
     def state(self, folder: Path) -> dict[str, Any]:
-        return self._trainer.live_state()
+        return self._trainer.checkpoint_state(with_frozen=self._task.pretrained is None)
 
     def restore(self, state: dict[str, Any], folder: Path) -> None:
         self._trainer.load_state_dict(state)
