@@ -46,6 +46,12 @@ def skeleton(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, empty)
 
 
+def twin(model: nn.Module) -> nn.Module:
+    """A copy whose parameters are other objects over the same memory."""
+    aliases = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
+    return copy.deepcopy(model, aliases)
+
+
 def filled(bones: nn.Module, tensors: Mapping[str, Tensor], device: torch.device) -> nn.Module:
     """A copy of a skeleton, with these parameters and buffers."""
     full = {

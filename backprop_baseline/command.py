@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from backprop_baseline.settings import BaselineSettings
+from backprop_baseline.fine_tuning import FineTuner
+from backprop_baseline.settings import BaselineSettings, fine_tuning_defaults
 from backprop_baseline.trainer import Trainer
 from es.errors import TrainingError
 from es.run.command_line import Request
@@ -57,7 +58,13 @@ class _Learner(Learner):
 def train(request: Request[BaselineSettings]) -> int:
     job = Job(request)
     task = job.task.task
-    trainer = Trainer(task.model, task.loss, comm=job.group, maximize=task.maximize, **job.settings.trainer_keywords())
+    trainer: Trainer
+    if (pretrained := job.task.pretrained) is None:
+        keywords = job.settings.trainer_keywords()
+        trainer = Trainer(task.model, task.loss, comm=job.group, maximize=task.maximize, **keywords)
+    else:
+        job.record(fine_tuning_defaults(job.settings, has_adapter=pretrained.adapter is not None))
+        trainer = FineTuner(task, pretrained.name, job.settings, job.group)
     status = job.run(_Learner(trainer, job.settings))
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

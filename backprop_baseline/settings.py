@@ -50,6 +50,17 @@ _BY_OPTIMIZER = {
     "sgd": RunSettings(lr=0.03),
     "learned": RunSettings(lr_schedule="constant"),
 }
+_FOR_OTHER_MODELS = {
+    "pipeline": "a chain of layers that pass on one tensor",
+    "tensor": "the built-in transformer",
+    "hybrid": "the built-in cnn",
+    "expert": "the built-in moe",
+}
+# For a pretrained model, by optimizer and by what is trained.
+_FINE_TUNING_RATES = {
+    "adamw": {"whole": 5e-5, "last": 3e-4, "adapter": 1e-3},
+    "sgd": {"whole": 1e-3, "last": 3e-3, "adapter": 1e-2},
+}
 # For AdamW, by (data, model). Chosen on validation data by experiments/accuracy/tune.py.
 TUNED = {
     ("digits", "cnn"): RunSettings(lr=0.0075, batch_size=64),
@@ -73,9 +84,11 @@ def with_defaults(given: BaselineSettings) -> BaselineSettings:
     """Each layer beats those before it: general, the task's kind, the optimizer, tuned, and what the user gave."""
     if not kind_of(given.task).has_gradient:
         raise InputError("the baseline needs a loss that has a gradient, and rewards have none: use es train")
-    layers = [_GENERAL, *task_defaults(given), _BY_OPTIMIZER[given.optimizer]]
+    by_optimizer = _BY_OPTIMIZER[given.optimizer]
     if kind_of(given.task).fine_tunes:
         _check_fine_tuning(given)
+        by_optimizer = by_optimizer.without("lr")  # It comes from `fine_tuning_defaults`.
+    layers = [_GENERAL, *task_defaults(given), by_optimizer]
     key = tuning_key(given)
     if given.optimizer == "adamw" and key in TUNED:
         layers.append(TUNED[key])
@@ -85,7 +98,23 @@ def with_defaults(given: BaselineSettings) -> BaselineSettings:
     return settings
 
 
+def fine_tuning_defaults(settings: BaselineSettings, has_adapter: bool) -> RunSettings:
+    """Those that wait until the model is loaded, since --model may name an adapter."""
+    if has_adapter:
+        trained = "adapter"
+    elif settings.seen_as(PromptSettings).last in (None, "all"):
+        trained = "whole"
+    else:
+        trained = "last"
+    return RunSettings(lr=_FINE_TUNING_RATES.get(settings.optimizer, {}).get(trained))
+
+
 def _check_fine_tuning(given: BaselineSettings) -> None:
+    if given.parallel in _FOR_OTHER_MODELS:
+        raise InputError(
+            f"--parallel {given.parallel} splits only {_FOR_OTHER_MODELS[given.parallel]}, and no pretrained model: "
+            "use ddp, zero1, zero2 or zero3"
+        )
     if given.seen_as(PromptSettings).objective in (None, "reward"):
         raise InputError(
             "the baseline needs a loss that has a gradient, and rewards have none: "

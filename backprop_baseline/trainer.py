@@ -28,6 +28,7 @@ from es.cluster.audit import differing_ranks
 from es.cluster.join import join
 from es.cluster.replicas import align
 from es.errors import InputError, TrainingError, check_choice, check_number
+from es.protocols import Occasion
 from es.store import checkpoint
 
 _SCHEMES = {
@@ -58,6 +59,8 @@ class Trainer:
     All workers make the same calls with the same global batches. A scheme may shard the model in place, so use
     `whole_model()` for anything but training. `options` are the fields of `Options`.
     """
+
+    _seed = 0  # what an objective is told
 
     def __init__(
         self, model: nn.Module, loss: Loss, *, comm: Any = None, maximize: bool = False, **options: Any
@@ -124,6 +127,7 @@ class Trainer:
         scheme = self._scheme
         start = time.perf_counter()
         lr = None if self.lr is None else check_number("lr", self.lr, zero=True)
+        scheme.occasion = Occasion(self._seed, self.steps, autocast=self._options.precision != "float32")
         measured = self._taken <= _SETTLED
         if measured and self.workers > 1:
             self._check_batch(batch)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -17,9 +17,10 @@ from backprop_baseline import means, precision
 from backprop_baseline.options import Options
 from backprop_baseline.sharded import is_sharded
 from backprop_baseline.snapshot import Generators, Snapshot
+from es import protocols
 from es.batches import copy_of, row_count, rows_of
 from es.errors import InputError, first_line
-from es.protocols import Transport
+from es.protocols import Occasion, Transport
 
 Loss = Callable[[Any, Any], Any]
 _OF_ABSENT_WEIGHTS = re.compile(r"DTensor|\bmeta\b")  # in torch's errors
@@ -59,6 +60,7 @@ class Scheme:
         self.unreached: set[Tensor] = set()  # the parameters to which this worker's loss gave no gradient
         self.data_rank, self.data_size = group.rank, group.size  # which part of a batch is this worker's
         self.microbatches = options.microbatches or 1
+        self.occasion = Occasion(seed=0, step=0)  # The trainer sets it for each step.
         self.check()
 
     def check(self) -> None:
@@ -103,13 +105,24 @@ class Scheme:
                 f"put it in eval mode, use a group norm, or {way_out}"
             )
 
-    def own_rows(self, batch: Any) -> tuple[Any, int | None]:
-        """This worker's part of the global batch, and its length if the batch is cut at all."""
+    def lists_examples(self, batch: Any) -> bool:
+        """Whether it is a list of dicts, for an objective that gives each of them one value."""
+        if not isinstance(self.loss, protocols.Objective) or not self.loss.has_example_losses:
+            return False
+        return isinstance(batch, list) and all(isinstance(row, Mapping) for row in batch)
+
+    def _cut(self, batch: Any, place: int, size: int, count: int) -> Any:
+        """One of the runs of `size` rows, in a batch of `count`."""
+        rows = slice(place * size, (place + 1) * size)
+        return batch[rows] if self.lists_examples(batch) else rows_of(batch, rows, count)
+
+    def own_rows(self, batch: Any, data_rank: int | None = None) -> tuple[Any, int | None]:
+        """This worker's part of the global batch, or another's, and its length if the batch is cut at all."""
         self._check_norms()
         parts = self.parts
         if parts == 1:
             return batch, None
-        count = row_count(batch)
+        count = len(batch) if self.lists_examples(batch) else row_count(batch)
         if count is None:
             raise InputError("to be shared out or cut into microbatches, a batch needs tensors with a row an example")
         if count % parts:
@@ -119,7 +132,28 @@ class Scheme:
                 f"use {' or '.join(map(str, nearest))}"
             )
         size = count // self.data_size
-        return rows_of(batch, slice(self.data_rank * size, (self.data_rank + 1) * size), count), size
+        return self._cut(batch, self.data_rank if data_rank is None else data_rank, size, count), size
+
+    def microbatch(self, batch: Any, index: int, data_rank: int | None = None) -> Any:
+        """Of the global `batch`."""
+        rows, count = self.own_rows(batch, data_rank)
+        if count is None or self.microbatches == 1:
+            return rows
+        return self._cut(rows, index, count // self.microbatches, count)
+
+    def prepared(self, rows: Any) -> Any:
+        """As the loss takes them. An objective may run the model's frozen part now, unless that is sharded."""
+        if not isinstance(self.loss, protocols.Objective):
+            return rows
+        rows = self.loss.prepare(rows)
+        if not self.whole_gradients:
+            return rows
+        with torch.no_grad():
+            return self.loss.precompute(self.model, rows, self.occasion)
+
+    def forward_pass(self, batch: Any, index: int) -> Callable[[], Tensor]:
+        """What gives the loss of this worker's microbatch `index`, when the engine calls it."""
+        return partial(self.mean_loss, self.model, self.prepared(self.microbatch(batch, index)))
 
     def mean_loss(self, model: Any, batch: Any) -> Tensor:
         try:
@@ -164,12 +198,12 @@ class Scheme:
     def probe(self, batch: Any) -> None:
         """Before the first step, set `objection`, and leave no trace. A collective."""
         _, size = self.own_rows(batch)
-        if size is None or self._batch_statistics():
+        if size is None or self._batch_statistics() or self.lists_examples(batch):
             return
 
         def loss_of(rows: slice) -> Tensor:
             part = copy_of(rows_of(batch, rows, size * self.data_size))
-            return self.objective(partial(self.mean_loss, self.model, part))
+            return self.objective(partial(self.mean_loss, self.model, self.prepared(part)))
 
         snapshot = Snapshot(self.modules)
         for module in self.modules:
@@ -197,17 +231,13 @@ class Scheme:
 
     def differentiate(self, batch: Any, after_forward: Callable[[], None]) -> list[means.Part]:
         """Leave in the parameters the mean gradient of all workers' parts. Returns this worker's parts."""
-        batch, count = self.own_rows(batch)
         parts = []
         for index in range(self.microbatches):
-            rows = batch
-            if count is not None and self.microbatches > 1:
-                size = count // self.microbatches
-                rows = rows_of(batch, slice(index * size, (index + 1) * size), count)
+            forward_pass = self.forward_pass(batch, index)
             last = index == self.microbatches - 1
             with nullcontext() if last else self.accumulating():
                 with self.autocast():
-                    loss = self.engine(partial(self.mean_loss, self.model, rows))
+                    loss = self.engine(forward_pass)
                 if not loss.requires_grad:
                     raise InputError("the loss has no gradient with respect to the model: use es for this one")
                 after_forward()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from backprop_baseline import anatomy
+from backprop_baseline.lockstep import Lockstep
 from backprop_baseline.process_group import mesh_of_all
 from backprop_baseline.schemes.base import Scheme
 from es.errors import InputError
@@ -66,6 +67,19 @@ class FSDP(Scheme):
     def spread(self) -> None:
         shard(self.objective, mesh_of_all(self.device), self.options.parallel == "zero3")
         self._shards = list(self.model.parameters())
+        self._lockstep = Lockstep(anatomy.blocks(self.model), self.group)
+
+    def forward_pass(self, batch: Any, index: int) -> Callable[[], Tensor]:
+        """How often an objective calls the model may depend on its rows, and each call gathers weights from all."""
+        own = super().forward_pass(batch, index)
+        if not self.lists_examples(batch):
+            return own
+
+        def of_all_workers() -> Tensor:
+            shares = [self.microbatch(batch, index, rank) for rank in range(self.data_size)]
+            return torch.stack([self.mean_loss(self.model, self.prepared(rows)) for rows in shares]).mean()
+
+        return lambda: self._lockstep.run(own, otherwise=of_all_workers)
 
     def probe(self, batch: Any) -> None:
         try:
