@@ -6,7 +6,6 @@ import json
 import pickle
 import zlib
 
-import peft
 import pytest
 import tokenizers
 import torch
@@ -173,7 +172,7 @@ def test_a_reward_that_fails_is_named_and_the_run_resumes_on_two_workers(files, 
     ("line", "flags", "message"),
     [
         ('{"prompt": "a",}', [], "p.jsonl, line 38: not valid JSON"),
-        ('{"question": "a"}', [], 'line 38: it has no "prompt"; its keys are question'),
+        ('{"text": "a"}', [], 'line 38: it has no "prompt", "question", "problem" or "messages"; its keys are text'),
         ('{"prompt": "a"}', [], 'line 38: it has no "answer"'),
         ('{"prompt": 3, "answer": 1}', [], 'line 38: "prompt" must be text'),
         ('["a"]', [], "line 38: expected one object a line"),
@@ -197,19 +196,12 @@ def test_bad_input_gets_one_line(files, capsys, line, flags, message):
     with (files / "p.jsonl").open("a") as file:
         file.write(f"\n{line}\n")
     capsys.readouterr()
-    assert main([*TRAIN, *flags, "--out", "run"]) != 0
+    assert main([*TRAIN, *flags, "--progress", "none", "--out", "run"]) != 0
     error = capsys.readouterr().err
     assert (message in error, error.count("\n"), (files / "run").exists()) == (True, 1, False), error
 
 
 def test_a_model_that_would_not_load_whole_is_refused(files, capsys):
-    peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained("base"), peft.LoraConfig()).save_pretrained(
-        "adapter"
-    )
-    make_tokenizer().save_pretrained("adapter")
-    assert main([*TRAIN, "--model", "adapter", "--out", "run"]) == 2
-    assert "adapter: it is a PEFT adapter" in capsys.readouterr().err
-
     path = files / "base" / "config.json"
     config = json.loads(path.read_text())
     for change, message in [

@@ -30,6 +30,7 @@ class Setting:
     repeated: bool = False  # its flag may be given many times
     has_flag: bool = True
     anchor: Callable[[str, Path], str] | None = None  # makes a path absolute, given the folder that it is relative to
+    anchor_each: Callable[[str, Path], str] | None = None  # likewise, where the value is one text or several
     when_absent: Any = None  # its value for the run folders that were written before it existed
 
     @property

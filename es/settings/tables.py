@@ -72,4 +72,9 @@ def checked_values(table: Table, settings: Iterable[Setting], folder: Path) -> d
 
 def _read(setting: Setting, spelling: str, value: Any, folder: Path) -> Any:
     checked = setting.read(spelling, value)
-    return checked if setting.anchor is None else setting.anchor(checked, folder)
+    anchor = setting.anchor or setting.anchor_each
+    if anchor is None:
+        return checked
+    if isinstance(checked, tuple):
+        return tuple(anchor(item, folder) for item in checked)
+    return anchor(checked, folder)

@@ -14,7 +14,7 @@ from typing import Any
 
 import es
 from es.tasks.language import pretrained, rows
-from es.tasks.language.task import splits_of
+from es.tasks.language.splits import splits_of
 from experiments import harness
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

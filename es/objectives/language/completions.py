@@ -2,37 +2,27 @@
 
 from __future__ import annotations
 
-import math
-import numbers
-import traceback
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from es.errors import InputError, TrainingError, check_choice, check_integer, check_number, first_line
+from es.errors import InputError, check_choice, check_integer, check_number
 from es.members import from_members, is_compiling, per_member
 from es.objectives.language import limits, static
-from es.objectives.language.decoding import NO_TOKEN, decode
+from es.objectives.language.decoding import decode
 from es.objectives.language.prompting import Prompter
 from es.objectives.language.reading import PLAIN, QUICKEST, Reader, Shortcuts, left_padded
+from es.objectives.language.rewards import Reward, Rewards, Row, exact_match
 from es.objectives.language.static_decoding import static_decode
 from es.objectives.language.static_likelihood import static_likelihood
+from es.objectives.language.texts import Ending, Written, checked_stops
 from es.objectives.language.trial import cache_bytes_per_token, can_be_static, safe_shortcuts
 from es.protocols import Objective
 
-Row = Mapping[str, Any]
-Reward = Callable[[str, Row], Any]
 OBJECTIVES = ("reward", "likelihood")
-
-
-def exact_match(text: str, row: Row) -> bool:
-    """White space at the ends does not count."""
-    return text.strip() == str(row["answer"]).strip()
 
 
 def _check_batch(rows: Any) -> None:
@@ -53,10 +43,14 @@ class Completions(Objective):
 
     Args:
         reward: `reward(text, row)` gives a number for the generated text. By default 1 if it is the answer, else 0.
+            It may be in TRL's form, `reward(completions, **kwargs)`. A list of rewards is added up.
+        reward_weights: one for each reward. By default all are 1.
         objective: "likelihood" generates nothing, and scores the mean log-probability of the answer's tokens.
         max_new_tokens: where generation stops if the text or the turn has not ended.
+        stop: a text, or a list of them, at which generation stops too. It is left out of the result.
         temperature: 0 is greedy. Otherwise tokens are sampled, from the seed.
         chat: whether to wrap prompts in the tokenizer's chat template. By default, if it has one.
+        chat_options: keywords for the chat template.
     """
 
     is_reward = True
@@ -66,25 +60,27 @@ class Completions(Objective):
         self,
         tokenizer: Any,
         *,
-        reward: Reward = exact_match,
+        reward: Reward | Sequence[Reward] | Mapping[str, Reward] = exact_match,
+        reward_weights: Sequence[float] | None = None,
         objective: str = "reward",
         max_new_tokens: int = 32,
+        stop: str | Sequence[str] = (),
         temperature: float = 0.0,
         chat: bool | None = None,
+        chat_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if not callable(reward):
-            raise InputError(f"reward must be a function of (text, row), not {type(reward).__name__}")
         if not hasattr(tokenizer, "eos_token_id"):
             raise InputError(f"expected a transformers tokenizer, not {type(tokenizer).__name__}")
         self.objective = check_choice("objective", objective, OBJECTIVES)
         self.has_example_losses = objective == "likelihood"
         self._tokenizer = tokenizer
-        self._reward = reward
+        self._rewards = Rewards(reward, reward_weights, tokenizer)
+        self._stops = checked_stops(stop)
         self._limit = check_integer("max_new_tokens", max_new_tokens, 1)
         self._temperature = check_number("temperature", temperature, zero=True)
         if chat and not tokenizer.chat_template:
             raise InputError("this model's tokenizer has no chat template: turn chat off")
-        self._prompter = Prompter(tokenizer, bool(tokenizer.chat_template) if chat is None else chat)
+        self._prompter = Prompter(tokenizer, bool(tokenizer.chat_template) if chat is None else chat, chat_options)
         self._tried: dict[str, Shortcuts] = {}  # by kind of model
         self._static: dict[str, bool] = {}  # likewise
 
@@ -108,30 +104,16 @@ class Completions(Objective):
         if self.objective == "likelihood":
             return self.likelihood(model, rows)
         members = self._texts(model, rows)
-        rewards = [[self.reward(text, row) for text, row in zip(texts, rows, strict=True)] for texts in members]
+        rewards = [self._rewards.score(texts, rows).totals for texts in members]
         return from_members(torch.tensor(rewards, dtype=torch.float64))
 
     @torch.no_grad()
     def generate(self, model: Any, rows: Sequence[Row]) -> list[str | None]:
         """The text after each prompt, or None where the logits were NaN."""
-        return self._texts(model, rows)[0]
+        return [None if text is None else str(text) for text in self._texts(model, rows)[0]]
 
     def reward(self, text: str | None, row: Row) -> float:
-        if text is None:
-            return math.nan
-        try:
-            value = self._reward(text, row)
-        except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            raise TrainingError(
-                f"the reward raised {type(error).__name__} ({first_line(error)}) at {Path(frame.filename).name}, line "
-                f"{frame.lineno}, for the text {text!r:.80} and the prompt {row['prompt']!r:.80}"
-            ) from error
-        if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
-            value = value.item()
-        if not isinstance(value, numbers.Real | np.bool_):
-            raise TrainingError(f"the reward must return a number, not {value!r:.60}, as it did for {text!r:.80}")
-        return float(value)
+        return self._rewards.score([text], [row]).totals[0]
 
     def likelihood(self, model: Any, rows: Sequence[Row]) -> Tensor:
         prompts, answers = zip(*(self.encode(model, row, with_answer=True) for row in rows), strict=True)
@@ -213,21 +195,13 @@ class Completions(Objective):
     def _prompts(self, model: Any, rows: Sequence[Row]) -> list[list[int]]:
         return [self.encode(model, row, with_answer=False)[0] for row in rows]
 
-    def _texts(self, model: Any, rows: Sequence[Row]) -> list[list[str | None]]:
+    def _texts(self, model: Any, rows: Sequence[Row]) -> list[list[Written | None]]:
         """By member, and then by row."""
         prompts = self._prompts(model, rows)
-        ends = self._ends(model)
+        ending = Ending(self._tokenizer, self._ends(model), self._stops)
         reader = self._reader(model, prompts, self._limit)
         if self._is_static(model, max(map(len, prompts)) + self._limit):
-            tokens = static_decode(model, reader, prompts, ends, self._limit, self._temperature)
+            tokens = static_decode(model, reader, prompts, ending, self._limit, self._temperature)
         else:
-            tokens = decode(reader, ends, self._limit, self._temperature, model.device)
-        unseen = {*ends, self._tokenizer.pad_token_id}
-
-        def text(sequence: list[int]) -> str | None:
-            if NO_TOKEN in sequence:
-                return None
-            kept = [token for token in sequence if token not in unseen]
-            return self._tokenizer.decode(kept, skip_special_tokens=False)
-
-        return [[text(sequence) for sequence in member] for member in per_member(tokens).tolist()]
+            tokens = decode(reader, ending, self._limit, self._temperature, model.device)
+        return [[ending.text(sequence) for sequence in member] for member in per_member(tokens).tolist()]

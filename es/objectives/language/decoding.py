@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from es.members import per_member
+from es.members import from_members, per_member
 from es.objectives.language.reading import Reader
-
-NO_TOKEN = -1  # in a row whose logits are NaN
+from es.objectives.language.texts import NO_TOKEN, Ending
 
 
 def choose(logits: Tensor, temperature: float, among: tuple[Tensor, int] | None = None) -> Tensor:
@@ -33,18 +32,29 @@ def is_stop(tokens: Tensor, stops: Tensor) -> Tensor:
     return (tokens == stops).any(1, keepdim=True)
 
 
-def decode(reader: Reader, ends: Sequence[int], limit: int, temperature: float, device: torch.device) -> Tensor:
-    """At most `limit` new tokens for each prompt. After one of `ends` a row holds only that token."""
-    stops = torch.tensor([NO_TOKEN, *ends], device=device)
+def decode(reader: Reader, ending: Ending, limit: int, temperature: float, device: torch.device) -> Tensor:
+    """At most `limit` new tokens for each prompt. A row that has ended repeats its last token."""
+    stops = torch.tensor([NO_TOKEN, *ending.ends], device=device)
     chosen: list[Tensor] = []
     finished = None
     for _ in range(limit):
         new = choose(reader.next_logits(), temperature)
-        if finished is not None:
+        if finished is None:
+            finished = is_stop(new, stops)
+        else:
             new = torch.where(finished, chosen[-1], new)
+            finished = finished | is_stop(new, stops)
         chosen.append(new)
-        finished = is_stop(new, stops)
+        if ending.stops:
+            so_far = per_member(torch.cat(chosen, 1))
+            finished = from_members(or_stopped(per_member(finished), so_far, ending.has_just_stopped))
         if per_member(finished).all():
             break
         reader.append(new.clamp(min=0))
     return torch.cat(chosen, 1)
+
+
+def or_stopped(finished: Tensor, tokens: Tensor, has_stopped: Callable[[list[int]], bool]) -> Tensor:
+    """`finished`, one value a member and row, with those whose `tokens`, [members, rows, count], have a stop text."""
+    rows = zip(finished.flatten().tolist(), tokens.flatten(0, 1).tolist(), strict=True)
+    return finished.new_tensor([done or has_stopped(row) for done, row in rows]).view(finished.shape)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from array import array
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from es.errors import InputError, first_line
@@ -9,6 +12,9 @@ from es.errors import InputError, first_line
 Messages = list[dict[str, Any]]
 _ROLES = ("system", "user", "assistant", "tool")
 _MARK = "SeedwiseAnswerMark"  # stands for an answer, to see what a template writes after it
+_OUR_KEYWORDS = ("messages", "conversation", "tokenize", "add_generation_prompt", "continue_final_message")
+_CACHE_BYTES = 2**28
+_ENTRY_BYTES = 300  # about what Python takes for a key and an array, apart from their contents
 
 
 class _Closing(NamedTuple):
@@ -22,10 +28,13 @@ class _Closing(NamedTuple):
 class Prompter:
     """A prompt is text, or with `chat` a list of messages too. A last message by the assistant is continued."""
 
-    def __init__(self, tokenizer: Any, chat: bool) -> None:
+    def __init__(self, tokenizer: Any, chat: bool, options: Mapping[str, Any] | None = None) -> None:
         self._tokenizer = tokenizer
         self._chat = chat
+        self._options = _checked_options(options or {}, tokenizer, chat)
         self._closing: _Closing | None = None  # found with the first conversation
+        self._cache: dict[Hashable, array[int]] = {}
+        self._room = _CACHE_BYTES
 
     @property
     def end_of_turn(self) -> int | None:
@@ -34,23 +43,51 @@ class Prompter:
 
     def encode(self, prompt: Any, answer: str | None, end_of_text: list[int]) -> tuple[list[int], list[int]]:
         """The tokens of the prompt, and of the answer, if any, with its end of turn or else `end_of_text`."""
-        if self._chat and isinstance(prompt, str | list):
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            if not all(isinstance(message, dict) for message in messages):
-                raise InputError(f'each message must be a dict with a "role" and a "content", not {messages!r:.60}')
-            prompt = self._opening(messages)
-            _check_roles(messages, prompt)
-            self._closing = self._closing or self._find_closing(messages)
-            if answer is not None:
-                answer = self._as_said(messages, prompt, answer, self._closing)
-            if self._closing.spoken:
-                end_of_text = []
-        if not isinstance(prompt, str):
-            raise InputError(f'"prompt" must be text, or messages if there is a chat template, not {prompt!r:.60}')
-        tokens = self._tokenizer.encode(prompt, add_special_tokens=not self._chat, verbose=False)
+        key = prompt if isinstance(prompt, str) else (repr(prompt),)
+        tokens = self._cached(key, lambda: self._prompt_tokens(prompt))
         if answer is None:
             return tokens, []
-        return tokens, self._tokens_after(prompt, answer) + end_of_text
+        answer_tokens = self._cached((key, answer), lambda: self._answer_tokens(prompt, answer))
+        if self._closing is not None and self._closing.spoken:
+            return tokens, answer_tokens
+        return tokens, answer_tokens + end_of_text
+
+    def _cached(self, key: Hashable, encode: Callable[[], list[int]]) -> list[int]:
+        """A full cache keeps what it has. Rows come round once an epoch, so newer ones would be of no more use."""
+        if key in self._cache:
+            return self._cache[key].tolist()
+        tokens = encode()
+        if self._room > 0:
+            self._cache[key] = array("i", tokens)
+            self._room -= _ENTRY_BYTES + 4 * len(tokens) + len(str(key))
+        return tokens
+
+    def _messages(self, prompt: Any) -> Messages | None:
+        """None for a text that is read as it is."""
+        if not isinstance(prompt, str) and not (self._chat and isinstance(prompt, list)):
+            raise InputError(f'"prompt" must be text, or messages if there is a chat template, not {prompt!r:.60}')
+        if not self._chat:
+            return None
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if not all(isinstance(message, dict) for message in messages):
+            raise InputError(f'each message must be a dict with a "role" and a "content", not {messages!r:.60}')
+        return messages
+
+    def _prompt_tokens(self, prompt: Any) -> list[int]:
+        messages = self._messages(prompt)
+        if messages is None:
+            return self._tokenizer.encode(prompt, add_special_tokens=True, verbose=False)
+        opening = self._opening(messages)
+        _check_roles(messages, opening)
+        self._closing = self._closing or self._find_closing(messages)
+        return self._bare_tokens(opening)
+
+    def _answer_tokens(self, prompt: Any, answer: str) -> list[int]:
+        messages = self._messages(prompt)
+        if messages is None or self._closing is None:
+            return self._tokens_after(prompt, answer)
+        opening = self._opening(messages)
+        return self._tokens_after(opening, self._as_said(messages, opening, answer, self._closing))
 
     def _opening(self, messages: Messages) -> str:
         """All that comes before the model's first word."""
@@ -78,7 +115,7 @@ class Prompter:
 
     def _render(self, messages: Messages, **options: bool) -> str:
         try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, **options, **self._options)
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(
                 f"the chat template rejects these messages ({first_line(error)}): change them, or turn chat off and "
@@ -103,6 +140,22 @@ class Prompter:
 
     def _bare_tokens(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def _checked_options(options: Any, tokenizer: Any, chat: bool) -> dict[str, Any]:
+    """A template ignores a keyword that it does not know, so that is refused here."""
+    if not isinstance(options, Mapping):
+        raise InputError(f"chat_options must be a dict of keywords for the chat template, not {options!r:.60}")
+    for key in options:
+        if not chat:
+            raise InputError(f"the chat option {key} is for the chat template, and none is in use")
+        if key in _OUR_KEYWORDS:
+            raise InputError(f"the chat option {key} cannot be set: it follows from each row's messages")
+        templates = tokenizer.chat_template
+        source = "".join(templates.values()) if isinstance(templates, dict) else templates
+        if key not in re.findall(r"\w+", source):
+            raise InputError(f"this model's chat template never reads {key!r}: drop that chat option")
+    return dict(options)
 
 
 def _check_roles(messages: Messages, rendered: str) -> None:

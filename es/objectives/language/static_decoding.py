@@ -10,8 +10,9 @@ from torch import Tensor
 
 from es.members import from_members, per_member, repeat
 from es.objectives.language import static
-from es.objectives.language.decoding import NO_TOKEN, choose, is_stop
+from es.objectives.language.decoding import choose, is_stop, or_stopped
 from es.objectives.language.reading import Reader, Tokens
+from es.objectives.language.texts import NO_TOKEN, Ending
 
 _RUN = 8  # tokens between two looks
 _SHRINKAGES = (4, 16)  # the rows are cut by these factors only, since each size is compiled anew
@@ -42,15 +43,19 @@ class _State(NamedTuple):
 
 
 def static_decode(
-    model: Any, reader: Reader, prompts: Sequence[Tokens], ends: Sequence[int], limit: int, temperature: float
+    model: Any, reader: Reader, prompts: Sequence[Tokens], ending: Ending, limit: int, temperature: float
 ) -> Tensor:
-    """`limit` new tokens for each of the prompts that `reader` holds. After one of `ends` a row holds only those."""
+    """`limit` new tokens for each of the prompts that `reader` holds. What follows a row's end means nothing."""
     longest = max(map(len, prompts))
-    state = _after_prompts(model, reader, prompts, ends, static.padded_length(model, longest + limit), temperature)
+    length = static.padded_length(model, longest + limit)
+    state = _after_prompts(model, reader, prompts, ending.ends, length, temperature)
     all_tokens = per_member(state.tokens).clone()
     sizes = _smaller_sizes(model, len(prompts))
     for left in range(limit - 1, 0, -_RUN):
         finished = per_member(is_stop(state.newest(), state.stops))[..., 0]
+        if ending.stops:
+            so_far = per_member(state.tokens)[..., longest : longest + limit - left]
+            finished = or_stopped(finished, so_far, ending.has_stopped)
         busiest = int((~finished).sum(1).max())
         if not busiest:
             break

@@ -25,6 +25,10 @@ class Prompts(FileKind[PromptSettings]):
         super().check(given)
         if given.model is None:
             raise InputError("prompts need a language model: add --model NAME_OR_FOLDER")
+        if given.reward_weight is not None and len(given.reward_weight) != len(given.rewards):
+            raise InputError(
+                f"give one --reward-weight for each --reward, not {len(given.reward_weight)} for {len(given.rewards)}"
+            )
 
     def defaults(self, given: PromptSettings) -> list[RunSettings]:
         return [RunSettings(batch_size=8, steps=200, validate_every=20, checkpoint_seconds=600.0)]
@@ -37,4 +41,5 @@ class Prompts(FileKind[PromptSettings]):
     def input_files(self, settings: PromptSettings) -> list[Path]:
         from es.tasks import user
 
-        return [*user.source_files([settings.reward or ""]), Path(settings.task)]
+        data = [Path(file) for file in (settings.task, settings.test) if file]
+        return [*user.source_files(settings.rewards), *data]

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
-import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from es import stages
 from es.errors import InputError
 from es.files import read_text
+from es.tasks.language import columns
 
 MAX_BYTES = 2**30
 
@@ -29,37 +32,53 @@ def _decimal(written: str) -> float:
     return number
 
 
+_DECODER = json.JSONDecoder(parse_float=_decimal)
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    rows: dict[int, dict[str, Any]]  # by line number
+
+    def check(self, function: Callable[[dict[str, Any]], object], stage: str = "checking") -> None:
+        """Call it on every row. If it refuses one, the error names the line."""
+        for number, row in stages.counted(f"{stage} {self.path.name}", self.rows.items()):
+            try:
+                function(row)
+            except ValueError as error:
+                raise InputError(f"{self.path}, line {number}: {error}") from None
+
+    def completed(self, needs_answer: bool, template: str | None = None) -> File:
+        """With each row's "prompt" and "answer" under those names."""
+        found: list[dict[str, Any]] = []
+        self.check(lambda row: found.append(columns.completed(row, needs_answer, template)))
+        return File(self.path, dict(zip(self.rows, found, strict=True)))
+
+
 def read(path: Path, needs_answer: bool) -> dict[int, dict[str, Any]]:
-    """The rows by line number. Blank lines are skipped."""
+    """The completed rows by line number."""
+    return parse(path).completed(needs_answer).rows
+
+
+def parse(path: Path) -> File:
+    """The rows as they are written. Blank lines are skipped."""
     rows = {}
-    for number, line in enumerate(read_text(path, MAX_BYTES).split("\n"), 1):  # splitlines() also cuts at U+2028
+    lines = read_text(path, MAX_BYTES).split("\n")  # splitlines() also cuts at U+2028
+    for number, line in enumerate(stages.counted(f"reading {path.name}", lines), 1):
         if line := line.strip().removeprefix("\ufeff"):  # files that were joined keep their marks
             try:
-                rows[number] = _checked(json.loads(line, parse_float=_decimal), needs_answer)
+                rows[number] = _checked(_DECODER.decode(line))
             except json.JSONDecodeError as error:
-                hint = ": write one object a line, and nothing else" if line[0] != "{" or line == "{" else ""
+                hint = ": write one object a line, and nothing else" if line[:1] != "{" or line == "{" else ""
                 raise InputError(f"{path}, line {number}: not valid JSON ({error.msg}){hint}") from None
             except (ValueError, RecursionError) as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
-    return rows
+    return File(path, rows)
 
 
-def _checked(row: Any, needs_answer: bool) -> dict[str, Any]:
+def _checked(row: Any) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise InputError(f'expected one object a line, such as {{"prompt": ..., "answer": ...}}, not {row!r:.40}')
-    for key in ("prompt", "answer")[: 1 + needs_answer]:
-        if key not in row:
-            raise InputError(f'it has no "{key}"; its keys are {", ".join(row) or "none"}')
-    prompt = row["prompt"]
-    is_chat = isinstance(prompt, list) and all(
-        isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
-        for message in prompt
-    )
-    if not prompt or not (isinstance(prompt, str) or is_chat):
-        raise InputError(f'"prompt" must be text, or a list of "role" and "content" objects, not {prompt!r:.40}')
-    if needs_answer and (isinstance(row["answer"], bool) or not isinstance(row["answer"], str | int | float)):
-        raise InputError(f'"answer" must be text or a number, not {row["answer"]!r:.40}')
-    if needs_answer and isinstance(row["answer"], float) and not math.isfinite(row["answer"]):
-        raise InputError(f'"answer" is {row["answer"]}, which is no finite number: put it in quotes, or drop the row')
-    json.dumps(row, ensure_ascii=False).encode()  # half a surrogate pair would crash the tokenizer
+    _ENCODER.encode(row).encode()  # half a surrogate pair would crash the tokenizer
     return row

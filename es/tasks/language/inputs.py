@@ -1,0 +1,77 @@
+"""All that a fine-tune reads before it loads the model: its rows, and its rewards."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from es import stages
+from es.errors import InputError
+from es.objectives.language.rewards import Reward, exact_match, named
+from es.settings.paths import is_reference
+from es.settings.prompts import PromptSettings, chat_keywords, with_newlines
+from es.tasks import user
+from es.tasks.language import rows
+from es.tasks.language.arithmetic import countdown_reward
+from es.tasks.language.final_number import final_number, same_number
+from es.tasks.language.labels import shared_labels
+from es.tasks.language.splits import Rows, splits_of
+
+_REWARDS: dict[str, Reward] = {"exact": exact_match, "number": same_number, "countdown": countdown_reward}
+
+
+@dataclass(frozen=True)
+class Data:
+    files: list[rows.File]  # the task's, and then that of --test
+    splits: dict[str, Rows]
+    labels: list[str] | None  # for --objective choice, if all rows have the same choices
+    checksum: int
+
+    @property
+    def about(self) -> str:
+        about = "prompts: " + ", ".join(f"{len(part):,} {split}" for split, part in self.splits.items())
+        dropped = sum(len(file.rows) for file in self.files) - sum(map(len, self.splits.values()))
+        return about + (f", and {dropped:,} left out because the test has them" if dropped else "")
+
+
+def read_data(settings: PromptSettings) -> Data:
+    rewards = settings.rewards
+    needs_answer = settings.objective in ("likelihood", "choice") or "exact" in rewards or "number" in rewards
+    template = settings.prompt_template and with_newlines(settings.prompt_template)
+    files = []
+    checksum = 0
+    for path in map(Path, filter(None, [settings.task, settings.test])):
+        written = rows.parse(path)
+        checksum = zlib.crc32(json.dumps(list(written.rows.values()), sort_keys=True).encode(), checksum)
+        files.append(written.completed(needs_answer, template))
+    train, *others = (list(file.rows.values()) for file in files)
+    if others == [[]]:
+        raise InputError(f"{settings.test} has no rows")
+    splits = splits_of(train, files[0].path, others[0] if others else None, settings.held_out)
+    if "number" in rewards:
+        for file in files:
+            file.check(_check_has_number)
+    elif settings.reward is None and settings.objective != "choice" and "\n#### " in str(train[0]["answer"]):
+        stages.announce("the reward asks for the whole answer: add --reward number to compare only what follows ####")
+    labels = shared_labels(files) if settings.objective == "choice" else None
+    return Data(files, splits, labels, checksum)
+
+
+def _check_has_number(row: dict[str, Any]) -> None:
+    if final_number(str(row["answer"])) is None:
+        raise InputError(f"--reward number finds no number in the answer {row['answer']!r:.60}")
+
+
+def completions_keywords(settings: PromptSettings) -> dict[str, Any]:
+    """For `Completions`. This runs the user's files of rewards."""
+    functions = [user.import_name(name) if is_reference(name) else _REWARDS[name] for name in settings.rewards]
+    names = [name.rpartition(":")[2] for name in settings.rewards]
+    return settings.keywords(["objective", "max_new_tokens", "temperature", "chat"]) | {
+        "reward": named(names, functions),
+        "reward_weights": settings.reward_weight,
+        "stop": [with_newlines(stop) for stop in settings.stop or ()],
+        "chat_options": chat_keywords(settings.chat_option or ()),
+    }
