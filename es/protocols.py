@@ -156,6 +156,10 @@ class Engine(ABC, Generic[T]):
     def tell(self, trials: T, losses: np.ndarray) -> int:
         """Update the strategy. Returns the evaluations that went into it."""
 
+    def has_tied(self, losses: np.ndarray) -> bool:
+        """Whether the trials that gave these losses were all alike, so that they showed no direction."""
+        return bool((losses == losses[0]).all())
+
     @abstractmethod
     def repair(self, trials: T, state: dict[str, Any]) -> None:
         """Give the strategy another replica's state of this generation, and keep `trials` current."""

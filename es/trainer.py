@@ -28,6 +28,7 @@ from es.store import frozen as frozen_weights
 from es.strategies.base import Strategy
 
 _WEIGHT_CHECK_EVERY = 32  # generations
+_TIES_TO_WARN = 3  # generations in a row
 _ROUNDING, _HALF_ROUNDING = 1e-4, 2e-2  # of a loss, between honest workers
 
 
@@ -85,6 +86,7 @@ class Trainer:
 
         self._transport = join(comm)
         self._notified: set[str] = set()
+        self._ties = 0  # generations in a row
         caller = Caller(strategy.space, self._objective, options, self._notify_once, lambda: self.rank == 0)
         self._engine: Engine[Any] = engine(strategy, caller)
         if timeout is not None:
@@ -119,6 +121,7 @@ class Trainer:
         losses = self._losses(trials, batch)
         evaluated = time.perf_counter()
         evaluations = self._engine.tell(trials, losses)
+        self._watch_for_ties(losses)
         self.strategy.space.wait_for_device()
 
         waited = self._transport.seconds_waited - waited_before
@@ -135,6 +138,14 @@ class Trainer:
                 "update": time.perf_counter() - evaluated,
             },
         )
+
+    def _watch_for_ties(self, losses: np.ndarray) -> None:
+        self._ties = self._ties + 1 if self._engine.has_tied(losses) else 0
+        if self._ties == _TIES_TO_WARN and self.strategy.space.module is not None:
+            self._notify_once(
+                f"all members have tied for {_TIES_TO_WARN} steps, so nothing is being learnt. Unless the task is "
+                "solved, raise sigma or the batch size, or give the reward partial credit"
+            )
 
     def evaluate(self, population: Population, batch: Any = None) -> torch.Tensor:
         """Every member's loss: [len(population)], on the host, the same on every worker."""

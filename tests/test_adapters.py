@@ -19,7 +19,8 @@ from es.settings.prompts import PromptSettings
 from es.store import checkpoint
 from es.tasks.language.base import load_base
 
-TRAIN = "train rows.jsonl --objective likelihood --population 4 --batch-size 2 --max-new-tokens 1 --lr 0.01"
+TRAIN = "train rows.jsonl --objective likelihood --batch-size 2 --max-new-tokens 1"
+OPENES = "--method openes --population 4 --sigma 0.001 --lr 0.01"
 TOKENS = torch.tensor([[4, 5, 6, 7]])
 ADAPTER = "adapter_model.safetensors"
 MODEL = "model.safetensors"
@@ -30,7 +31,7 @@ def es(words):
 
 
 def train(words):
-    return es(f"{TRAIN} {words}")
+    return es(f"{TRAIN} {OPENES} {words}")
 
 
 def save(model, folder):

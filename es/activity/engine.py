@@ -61,6 +61,9 @@ class ActivityEngine(Engine[Probes]):
         self._strategy.descend(self._prober.estimates(self._numbers))
         return self._prober.evaluations
 
+    def has_tied(self, losses: np.ndarray) -> bool:
+        return not self._numbers.any()
+
     def repair(self, trials: Probes, state: dict[str, Any]) -> None:
         self._strategy.load_state_dict(state)
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from es.cli.language_defaults import language_defaults
+from es.errors import InputError
 from es.settings.common import RunSettings
-from es.settings.evolution import EsSettings
+from es.settings.evolution import AUTO, EsSettings
+from es.settings.prompts import PromptSettings
 from es.tasks.kinds import kind_of, task_defaults, tuning_key
 
 _WITH_BATCHES = EsSettings(batch_size=32)
@@ -46,13 +48,20 @@ def with_defaults(given: EsSettings) -> EsSettings:
         layers.append(_WITH_BATCHES)
     layers += task_defaults(given)
     if kind_of(given.task).fine_tunes:
-        layers += language_defaults(given)
+        layers += language_defaults(_with_part(given, layers))
     method = given.over(*layers).method
+    if AUTO in (given.sigma, given.lr) and not (kind_of(given.task).fine_tunes and method in ("openes", "activity")):
+        raise InputError("auto is for language models, under --method openes or activity: give a number")
     if method in _BY_METHOD:
         layers.append(_BY_METHOD[method])
     if tuned := _tuned(method, given):
         layers.append(tuned)
     return given.over(*layers)
+
+
+def _with_part(given: EsSettings, layers: list[RunSettings]) -> EsSettings:
+    """With the part of the model that is trained by default."""
+    return given | PromptSettings(last=given.over(*layers).seen_as(PromptSettings).last)
 
 
 def _tuned(method: str, given: EsSettings) -> EsSettings | None:

@@ -3,17 +3,37 @@
 from __future__ import annotations
 
 from es.settings.common import RunSettings
-from es.settings.evolution import EsSettings
+from es.settings.evolution import AUTO, EsSettings
+from es.settings.prompts import PromptSettings
 
 _SIGMA = 1e-3
 _OPENES = EsSettings(population=32, sigma=_SIGMA, shaping="zscore", optimizer="sgd", lr_schedule="constant")
+_AUTO = EsSettings(sigma=AUTO, lr=AUTO)
+_MOST_PROBED_BLOCKS = 2  # The time that probes take grows with the square of the depth.
 
 
 def language_defaults(given: EsSettings) -> list[RunSettings]:
-    if given.method != "openes":
-        return []
+    """`given` has the defaults of its kind of task."""
+    prompts = given.seen_as(PromptSettings)
+    method = given.method if "method" in given.given else _method(prompts)
+    layers: list[RunSettings] = [EsSettings(method=method)]
+    if method == "openes":
+        layers += [_OPENES, _plain_rate(given)]
+    is_measured = prompts.shares_passes or prompts.trains_a_part or given.sigma == AUTO
+    if is_measured and method in ("openes", "activity"):
+        layers.append(_AUTO)
+    return layers
+
+
+def _method(prompts: PromptSettings) -> str:
+    has_example_losses = prompts.objective == "likelihood" or prompts.shares_passes
+    is_shallow = prompts.last == "mlp" or (isinstance(prompts.last, int) and prompts.last <= _MOST_PROBED_BLOCKS)
+    return "activity" if has_example_losses and is_shallow and prompts.dtype != "bfloat16" else "openes"
+
+
+def _plain_rate(given: EsSettings) -> EsSettings:
     if given.optimizer == "adam":
-        return [_OPENES, EsSettings(lr=1e-4)]
+        return EsSettings(lr=1e-4)
     # With SGD a z-score's step is lr / sigma, so the rate must follow a sigma that the user gives.
-    sigma = given.sigma or _SIGMA
-    return [_OPENES, EsSettings(lr=sigma**2 / 2)]
+    sigma = _SIGMA if given.sigma in (None, AUTO) else given.sigma
+    return EsSettings(lr=sigma**2 / 2)

@@ -24,10 +24,12 @@ def run(flags: argparse.Namespace) -> int:
     command_line.import_torch()
     from es.cli.compiling import pays_to_compile
     from es.cli.learner import EsLearner, make_strategy, make_trainer
+    from es.cli.measuring import measured
     from es.run.job import Job
 
     job = Job(request)
     task = job.task.task
+    job.settings |= measured(job.settings, task, job.first_batch, job.group)
     strategy, chosen = make_strategy(job.settings, task.model, task.maximize)
     job.record(chosen)
     job.record(EsSettings(compile=pays_to_compile(job.settings, strategy, task.loss, job.first_batch)))

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from es.methods import MODULE_METHODS
 from es.settings.base import setting
 from es.settings.common import RunSettings
-from es.settings.readers import choice, integer, number, switch
+from es.settings.readers import choice, integer, number, switch, word_or
+
+AUTO = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +19,9 @@ class StrategySettings(RunSettings):
 
     method: str = setting("NAME", choice(MODULE_METHODS), ", ".join(MODULE_METHODS), default="openes")
     population: int | None = setting("N", integer(2), "members a generation")
-    sigma: float | None = setting("S", number(), "the size of a perturbation")
+    # Each of these two is a number, or AUTO until it has been measured.
+    lr: Any = setting("R", word_or([AUTO], number(zero=True)), "the learning rate, before the schedule, or auto")
+    sigma: Any = setting("S", word_or([AUTO], number()), "the size of a perturbation, or auto")
     noise: str | None = setting("KIND", choice(("lowrank", "dense")), "lowrank or dense")
     rank: int | None = setting("N", integer(1), "the rank of low-rank noise")
     shaping: str | None = setting("NAME", choice(("ranks", "zscore", "raw", "signs")), "ranks, zscore, raw or signs")

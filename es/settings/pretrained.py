@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from es.settings.base import setting
 from es.settings.common import RunSettings
@@ -20,3 +21,9 @@ class PretrainedSettings(RunSettings):
         "for prompts: train only the last N blocks; mlp is the last block's MLP, and all is the whole model",
     )
     lora: int | None = setting("RANK", integer(1), "for prompts: train a LoRA adapter of this rank, and save only that")
+
+    @property
+    def trains_a_part(self) -> bool:
+        """An adapter on the hub does not count, since only loading it shows what it is."""
+        is_adapter = Path(str(self.model)[:255], "adapter_config.json").is_file()
+        return self.lora is not None or self.last is not None or is_adapter

@@ -107,6 +107,9 @@ class PromptSettings(PretrainedSettings):
         "W", _weights, "for prompts: one for each --reward, in their order", repeated=True
     )
     objective: str | None = setting("NAME", choice(OBJECTIVES), f"for prompts: {', '.join(OBJECTIVES)}")
+    samples: int | None = setting(
+        "N", integer(2, 2**16), "for prompts: learn from N sampled texts for each prompt, which all members share"
+    )
     max_new_tokens: int | None = setting("N", integer(1), "for prompts: where generation stops")
     stop: tuple[str, ...] | None = setting(
         "TEXT", _stops, r"for prompts: generation also stops at this text, such as '\n'", repeated=True
@@ -116,6 +119,17 @@ class PromptSettings(PretrainedSettings):
     chat_option: tuple[str, ...] | None = setting(
         "KEY=VALUE", _chat_options, "for prompts: a keyword for the chat template", repeated=True
     )
+    reuse: bool | None = setting(
+        "ON", switch, "for prompts: off computes again what members or prompts have in common", when_absent=False
+    )
+    cache_mb: float | None = setting(
+        "MB", number(zero=True), "for prompts: each worker's room for what the frozen blocks make of the rows"
+    )
+
+    @property
+    def shares_passes(self) -> bool:
+        """Whether all members score the same few tokens. The defaults are then those for learning quickly."""
+        return self.objective == "choice" or self.samples is not None
 
     @property
     def rewards(self) -> tuple[str, ...]:

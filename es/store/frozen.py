@@ -14,7 +14,9 @@ from es.errors import InputError
 
 def split(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
     """The frozen parameters among a module's tensors, and the rest."""
-    frozen = {name: t for name, t in tensors.items() if isinstance(t, nn.Parameter) and not t.requires_grad}
+    frozen: dict[str, torch.Tensor] = {
+        name: t for name, t in tensors.items() if isinstance(t, nn.Parameter) and not t.requires_grad
+    }
     return frozen, {name: tensor for name, tensor in tensors.items() if name not in frozen}
 
 

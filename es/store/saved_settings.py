@@ -8,6 +8,7 @@ from typing import TypeVar
 from es.errors import InputError
 from es.settings import tables
 from es.settings.common import BUDGET, RunSettings
+from es.settings.evolution import AUTO
 from es.store import ownership, provenance
 from es.store.places import CONFIG
 from es.tasks.kinds import implied, with_task_settings
@@ -42,6 +43,7 @@ def resumed(folder: Path, given: S) -> S:
     if (folder / CONFIG).is_file():
         ownership.check_resumable(folder)
     saved = read_unedited(folder, type(given))
+    given = given.without(*(name for name in ("sigma", "lr") if getattr(given, name, None) == AUTO))
     old = saved.table()
     new = given.table()
     for setting in given.declared():

@@ -12,10 +12,23 @@ def unwrapped(model: Any) -> Any:
     return next((part for part in model.modules() if hasattr(type(part), "config_class")), model)
 
 
+def is_encoder_decoder(model: Any) -> bool:
+    return bool(getattr(model.config, "is_encoder_decoder", False))
+
+
+def is_classifier(model: Any) -> bool:
+    return any(kind.__name__.endswith("ForSequenceClassification") for kind in type(unwrapped(model)).__mro__)
+
+
+def labels_of(config: Any) -> list[str]:
+    """Those of a classifier's outputs, in order."""
+    return [str(config.id2label[output]) for output in range(config.num_labels)]
+
+
 def blocks(model: Any) -> list[nn.Module]:
     """The repeated layers, in order. Of an encoder-decoder, the decoder's. Empty if there is no list of them."""
     stack = unwrapped(model)
-    if getattr(stack.config, "is_encoder_decoder", False):
+    if is_encoder_decoder(stack):
         stack = stack.get_decoder()
     text_config = stack.config.get_text_config()
     lists = [part for part in stack.modules() if isinstance(part, nn.ModuleList) and len(part)]

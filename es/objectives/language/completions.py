@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from es.errors import InputError, check_choice, check_integer, check_number
-from es.members import from_members, is_compiling, per_member
-from es.objectives.language import limits, static
+from es.members import from_members, per_member
+from es.noise.philox import Key, Stream
+from es.objectives.evaluating import evaluating
+from es.objectives.language import anatomy, static
+from es.objectives.language.causal import Causal
+from es.objectives.language.choosing import Choosing, choosing
 from es.objectives.language.decoding import decode
-from es.objectives.language.prompting import Prompter
-from es.objectives.language.reading import PLAIN, QUICKEST, Reader, Shortcuts, left_padded
+from es.objectives.language.encoding import Encoding, checked_choices
+from es.objectives.language.passes import Item, Passes
+from es.objectives.language.products import OneDnnProducts
+from es.objectives.language.reading import Reader
 from es.objectives.language.rewards import Reward, Rewards, Row, exact_match
+from es.objectives.language.sampling import ExpectedReward, Sample, Sampler
+from es.objectives.language.savings import Savings, has_dropout
+from es.objectives.language.scoring import Likelihood, Scoring, answered
+from es.objectives.language.seq2seq import Seq2Seq
 from es.objectives.language.static_decoding import static_decode
 from es.objectives.language.static_likelihood import static_likelihood
 from es.objectives.language.texts import Ending, Written, checked_stops
-from es.objectives.language.trial import cache_bytes_per_token, can_be_static, safe_shortcuts
-from es.protocols import Objective
+from es.objectives.language.trial import cache_bytes_per_token
+from es.objectives.language.trust import Trust
+from es.protocols import Objective, Occasion
 
-OBJECTIVES = ("reward", "likelihood")
+OBJECTIVES = ("reward", "likelihood", "choice")
+_SAMPLING = 3  # its place in the stream of the data's random numbers
 
 
 def _check_batch(rows: Any) -> None:
@@ -30,13 +42,12 @@ def _check_batch(rows: Any) -> None:
         raise InputError('a batch must be a list of one or more dicts, such as [{"prompt": ..., "answer": ...}]')
 
 
-def _kind(model: Any) -> str:
-    """A model's copies are of the same kind."""
-    return repr((type(model), vars(model.config), getattr(model, "active_peft_config", None)))
+def _autocast(model: Any, occasion: Occasion) -> AbstractContextManager[Any]:
+    return torch.autocast(model.device.type, torch.bfloat16, enabled=occasion.autocast)
 
 
 class Completions(Objective):
-    """`es.Trainer(strategy, es.Completions(tokenizer))` fine-tunes a `transformers` causal model.
+    """`es.Trainer(strategy, es.Completions(tokenizer))` fine-tunes a `transformers` model.
 
     The strategy needs `maximize=True`. A batch is a list of rows: dicts with a "prompt", and usually an "answer".
     A prompt is text, or a list of chat messages. If the last one is the assistant's, it is continued.
@@ -46,11 +57,17 @@ class Completions(Objective):
             It may be in TRL's form, `reward(completions, **kwargs)`. A list of rewards is added up.
         reward_weights: one for each reward. By default all are 1.
         objective: "likelihood" generates nothing, and scores the mean log-probability of the answer's tokens.
+            "choice" scores the log-probability of the answer among the choices.
+        choices: those of every row. By default each row has its own "choices". A classifier has its own labels.
+        samples: the unperturbed model writes this many texts for each prompt, and members are scored by how much
+            likelier they make the better ones. By default every member writes its own text.
         max_new_tokens: where generation stops if the text or the turn has not ended.
         stop: a text, or a list of them, at which generation stops too. It is left out of the result.
-        temperature: 0 is greedy. Otherwise tokens are sampled, from the seed.
+        temperature: 0 is greedy. Otherwise tokens are sampled, from the seed. With `samples` it is only theirs, and
+            they are drawn at 1 unless it is above 0.
         chat: whether to wrap prompts in the tokenizer's chat template. By default, if it has one.
         chat_options: keywords for the chat template.
+        reuse: whether to compute only once what members or prompts have in common. It changes the last bits.
     """
 
     is_reward = True
@@ -63,145 +80,199 @@ class Completions(Objective):
         reward: Reward | Sequence[Reward] | Mapping[str, Reward] = exact_match,
         reward_weights: Sequence[float] | None = None,
         objective: str = "reward",
+        choices: Sequence[str] | None = None,
+        samples: int | None = None,
         max_new_tokens: int = 32,
         stop: str | Sequence[str] = (),
         temperature: float = 0.0,
         chat: bool | None = None,
         chat_options: Mapping[str, Any] | None = None,
+        reuse: bool = True,
     ) -> None:
         if not hasattr(tokenizer, "eos_token_id"):
             raise InputError(f"expected a transformers tokenizer, not {type(tokenizer).__name__}")
         self.objective = check_choice("objective", objective, OBJECTIVES)
-        self.has_example_losses = objective == "likelihood"
+        if choices is not None and objective != "choice":
+            raise InputError('choices are for objective="choice"')
+        if samples is not None and objective != "reward":
+            raise InputError(f"samples are for a reward on written text, and the objective is {objective}")
+        self._labels = None if choices is None else checked_choices(choices)
+        self._samples = 0 if samples is None else check_integer("samples", samples, 2, 2**16)
+        self._temperature = check_number("temperature", temperature, zero=True)
+        if self._samples:
+            self._temperature = self._temperature or 1.0
+        self.has_example_losses = objective != "reward" or bool(self._samples)
         self._tokenizer = tokenizer
         self._rewards = Rewards(reward, reward_weights, tokenizer)
         self._stops = checked_stops(stop)
         self._limit = check_integer("max_new_tokens", max_new_tokens, 1)
-        self._temperature = check_number("temperature", temperature, zero=True)
-        if chat and not tokenizer.chat_template:
-            raise InputError("this model's tokenizer has no chat template: turn chat off")
-        self._prompter = Prompter(tokenizer, bool(tokenizer.chat_template) if chat is None else chat, chat_options)
-        self._tried: dict[str, Shortcuts] = {}  # by kind of model
-        self._static: dict[str, bool] = {}  # likewise
+        self._encoding = Encoding(tokenizer, chat, chat_options)
+        self._trust = Trust(tokenizer)
+        self._reuses = bool(reuse)
+        self._savings: Savings | None = None
+        self._kept: Sequence[Sequence[Row]] = ()
+        self._kept_bytes = 0.0
+
+    def keep(self, *row_lists: Sequence[Row], megabytes: float = 1024) -> None:
+        """Keep what the model's frozen start makes of these rows, from their first use on. Earlier rows get room first.
+
+        It is quickest if each list is in the order of use. All workers must make the same call.
+        """
+        self._kept_bytes = check_number("megabytes", megabytes, zero=True) * 2**20
+        for rows in row_lists:
+            _check_batch(rows)
+        self._kept = [list(rows) for rows in row_lists]
+        self._savings = None
 
     def count_examples(self, batch: Any) -> int | None:
+        if isinstance(batch, Scoring):
+            return batch.examples
         return len(batch) if isinstance(batch, list | tuple) else None
 
     def held_bytes(self, model: Any, batch: Any) -> int:
         """The most that one member's keys and values take, with the padding that a compiler needs."""
+        if self.has_example_losses:
+            return 0
         _check_batch(batch)
-        if self.objective == "likelihood":
+        length = max(item.length for item in self._prompts(model, batch)) + self._limit
+        passes = self._trust.plain(model)
+        if not isinstance(passes, Causal) or not passes.shortcuts_up_to(model, length).cache:
             return 0
-        prompts = self._prompts(model, batch)
-        length = max(map(len, prompts)) + self._limit
-        if not self._shortcuts_up_to(model, length).cache:
-            return 0
-        return len(prompts) * static.padded_length(model, length) * cache_bytes_per_token(model, self._tokenizer)
+        return len(batch) * static.padded_length(model, length) * cache_bytes_per_token(model, self._tokenizer)
 
-    def __call__(self, model: Any, rows: Sequence[Row]) -> Tensor:
+    @torch.no_grad()
+    def precompute(self, model: Any, batch: Any, occasion: Occasion) -> Any:
+        _check_batch(batch)
+        if not self._samples and (self.objective == "reward" or not self._reuses):
+            return batch
+        savings = self._savings_of(model)
+        passes = self._trust.plain(model) if savings is None else savings.passes
+        with _autocast(model, occasion):
+            scoring: Scoring
+            if self._samples:
+                scoring = self._sampled(model, batch, passes, occasion)
+            else:
+                scoring = self._scoring(model, batch, passes)
+            if savings is not None and scoring.features is None:
+                scoring.features = savings.trunk.features(model, scoring.items)
+            if occasion.is_probed:
+                scoring.keep_rows_apart(model)
+            if isinstance(scoring, ExpectedReward):
+                with evaluating(model, Key(occasion.seed, Stream.HELD_OUT), model.device):
+                    scoring.start_from(model)
+        return scoring
+
+    def __call__(self, model: Any, rows: Sequence[Row] | Scoring) -> Tensor:
         """One value a row."""
+        if isinstance(rows, Scoring):
+            return self._values(model, rows)
         _check_batch(rows)
-        if self.objective == "likelihood":
-            return self.likelihood(model, rows)
+        if self.objective != "reward":
+            return self._values(model, self._scoring(model, rows, self._trust.plain(model)))
         members = self._texts(model, rows)
         rewards = [self._rewards.score(texts, rows).totals for texts in members]
         return from_members(torch.tensor(rewards, dtype=torch.float64))
 
     @torch.no_grad()
     def generate(self, model: Any, rows: Sequence[Row]) -> list[str | None]:
-        """The text after each prompt, or None where the logits were NaN."""
+        """The text after each prompt, or None where the logits were NaN. For "choice", the choice that is made."""
+        if self.objective == "choice":
+            return [self._choice(model, row) for row in rows]
         return [None if text is None else str(text) for text in self._texts(model, rows)[0]]
 
     def reward(self, text: str | None, row: Row) -> float:
         return self._rewards.score([text], [row]).totals[0]
 
     def likelihood(self, model: Any, rows: Sequence[Row]) -> Tensor:
-        prompts, answers = zip(*(self.encode(model, row, with_answer=True) for row in rows), strict=True)
-        joined = [(prompt + answer)[:-1] for prompt, answer in zip(prompts, answers, strict=True)]
-        if self._is_static(model, max(map(len, joined))):
-            return static_likelihood(model, joined, answers)
-        targets, counted = left_padded(answers, -100, model.device)
-        logits = self._reader(model, joined, 0).last_logits(targets.shape[1])
-        each = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
-        return -each.view(targets.shape).sum(1) / counted.sum(1)
+        pairs = [self._encoding.answered(model, row) for row in rows]
+        return self._values(model, Likelihood(self._trust.plain(model), pairs, model.device))
 
     def encode(self, model: Any, row: Row, with_answer: bool) -> tuple[list[int], list[int]]:
         """The tokens of the prompt, and of the answer with its end. It refuses what the model cannot hold."""
-        if with_answer and "answer" not in row:
-            raise InputError('the likelihood needs an "answer" in every row')
-        written = str(row["answer"]) if with_answer else None
-        tokens, answer = self._prompter.encode(row.get("prompt"), written, self._ends(model)[:1])
-        if not tokens or (with_answer and not answer):
-            raise InputError(f"the {'answer' if tokens else 'prompt'} has no tokens")
-        more = len(answer) or self._limit
-        context = limits.context_length(model)
-        if len(tokens) + more > context:
-            raise InputError(
-                f"the prompt has {len(tokens):,} tokens and up to {more} follow, but the model reads at most "
-                f"{context:,}: shorten it" + ("" if with_answer else ", or lower max_new_tokens")
-            )
-        highest = max(tokens + answer)
-        if highest >= limits.vocabulary_size(model):
-            raise InputError(
-                f"the model has no embedding for the token {self._tokenizer.decode([highest])!r}, number {highest:,}: "
-                "use the model's own tokenizer, or resize its embeddings"
-            )
-        return tokens, answer
+        if with_answer:
+            return self._encoding.answered(model, row)
+        return self._encoding.prompt(model, row, self._limit), []
 
-    def _shortcuts(self, model: Any) -> Shortcuts:
-        """Each kind of model is tried once."""
-        kind = _kind(model)
-        if kind not in self._tried:
-            shortcuts = safe_shortcuts(model, self._tokenizer)
-            if shortcuts is None:
-                return PLAIN
-            self._tried[kind] = shortcuts
-        return self._tried[kind]
+    def _values(self, model: Any, scoring: Scoring) -> Tensor:
+        if isinstance(scoring, Likelihood) and scoring.features is None:
+            joined = [item.prompt + item.fed for item in scoring.items]
+            if self._trust.is_static(model, max(map(len, joined))):
+                return static_likelihood(model, joined, scoring.answers)
+        return scoring.values(model)
 
-    def _shortcuts_up_to(self, model: Any, length: int) -> Shortcuts:
-        shortcuts = self._shortcuts(model)
-        if length > limits.steady_length(model):
-            return PLAIN
-        return shortcuts
+    def _scoring(self, model: Any, rows: Sequence[Row], passes: Passes) -> Likelihood | Choosing:
+        if self.objective == "choice":
+            return choosing(passes, [self._encoding.question(model, row, self._labels) for row in rows], model.device)
+        _check_writes(model)
+        return Likelihood(passes, [self._encoding.answered(model, row) for row in rows], model.device)
 
-    def _is_static(self, model: Any, length: int) -> bool:
-        """Whether rows of this length go to the compiler."""
-        if not is_compiling() or length > limits.unmasked_length(model) or self._shortcuts(model) != QUICKEST:
-            return False
-        if any(part.training and getattr(part, "gradient_checkpointing", False) for part in model.modules()):
-            return False  # It keeps no cache then.
-        kind = _kind(model)
-        if kind not in self._static:
-            self._static[kind] = can_be_static(model, self._tokenizer)
-        return self._static[kind]
+    def _ready(self, model: Any, rows: Sequence[Row]) -> Any:
+        """A `Scoring` for a measurement, which uses what is kept."""
+        ready = self.precompute(model, rows, Occasion(seed=0, step=0))
+        return ready if isinstance(ready, Scoring) else self._scoring(model, rows, self._trust.plain(model))
 
-    def _reader(self, model: Any, sequences: Sequence[list[int]], more: int) -> Reader:
-        """For sequences that may grow by `more` tokens."""
-        shortcuts = self._shortcuts_up_to(model, max(map(len, sequences)) + more)
-        return Reader(model, sequences, self._pad(model), shortcuts)
+    def _choice(self, model: Any, row: Row) -> str | None:
+        """None if there is a tie."""
+        choices = self._encoding.choices(model, row, self._labels)
+        _, wins = self._ready(model, [{**row, "answer": choice} for choice in choices]).judged(model)
+        return choices[int(wins.int().argmax())] if wins.any() else None
 
-    def _pad(self, model: Any) -> int:
-        """It is masked, so any token that the model has will do."""
-        pad = self._tokenizer.pad_token_id or 0
-        return pad if pad < limits.vocabulary_size(model) else 0
+    def _items(self, model: Any, row: Row) -> list[Item]:
+        """What is read to score it. It refuses a bad row."""
+        if self.objective == "choice":
+            return self._encoding.question(model, row, self._labels).items()
+        return [answered(*self._encoding.answered(model, row))]
 
-    def _ends(self, model: Any) -> list[int]:
-        configured = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-        if not isinstance(configured, list | tuple):
-            configured = [configured]
-        ends = [self._tokenizer.eos_token_id, *configured, self._prompter.end_of_turn]
-        return [end for end in ends if end is not None]
+    def _savings_of(self, model: Any) -> Savings | None:
+        """With dropout, a frozen part gives something else each time."""
+        if not self._reuses or has_dropout(model):
+            return None
+        if self._savings is None or not self._savings.fit(model):
+            self._savings = Savings(model, self._tokenizer, self._trust.sharing(model))
+            if self._savings.passes.cut is not None and self.objective != "reward":
+                lists = ((item for row in rows for item in self._items(model, row)) for rows in self._kept)
+                self._savings.trunk.allot(model, lists, self._kept_bytes)
+        return self._savings
 
-    def _prompts(self, model: Any, rows: Sequence[Row]) -> list[list[int]]:
-        return [self.encode(model, row, with_answer=False)[0] for row in rows]
+    def _prompts(self, model: Any, rows: Sequence[Row]) -> list[Item]:
+        _check_writes(model)
+        return [Item(tuple(self._encoding.prompt(model, row, self._limit))) for row in rows]
+
+    def _ending(self, model: Any) -> Ending:
+        return Ending(self._tokenizer, self._encoding.ends(model), self._stops, self._encoding.wrapping(model))
 
     def _texts(self, model: Any, rows: Sequence[Row]) -> list[list[Written | None]]:
         """By member, and then by row."""
         prompts = self._prompts(model, rows)
-        ending = Ending(self._tokenizer, self._ends(model), self._stops)
-        reader = self._reader(model, prompts, self._limit)
-        if self._is_static(model, max(map(len, prompts)) + self._limit):
-            tokens = static_decode(model, reader, prompts, ending, self._limit, self._temperature)
+        ending = self._ending(model)
+        temperature = 0.0 if self._samples else self._temperature
+        passes = self._trust.sharing(model) if self._reuses else self._trust.plain(model)
+        assert isinstance(passes, Causal | Seq2Seq)
+        reader = passes.reader(model, prompts, self._limit)
+        longest = max(item.length for item in prompts) + self._limit
+        if isinstance(reader, Reader) and self._trust.is_static(model, longest):
+            tokens = static_decode(model, reader, [item.prompt for item in prompts], ending, self._limit, temperature)
         else:
-            tokens = decode(reader, ending, self._limit, self._temperature, model.device)
+            tokens = decode(reader, ending, self._limit, temperature, model.device)
         return [[ending.text(sequence) for sequence in member] for member in per_member(tokens).tolist()]
+
+    def _sampled(self, model: Any, rows: Sequence[Row], passes: Passes, occasion: Occasion) -> ExpectedReward:
+        prompts = self._prompts(model, rows)
+        ending = self._ending(model)
+        assert isinstance(passes, Causal | Seq2Seq)
+        key = Key(occasion.seed, Stream.DATA, occasion.step, _SAMPLING)
+        with evaluating(model, key, model.device), OneDnnProducts():
+            sampler = Sampler(passes, model, prompts, self._samples, self._limit)
+            tokens = decode(sampler, ending, self._limit, self._temperature, model.device)
+        texts = [ending.text(sequence) for sequence in tokens.tolist()]
+        rewards = self._rewards.score(texts, [row for row in rows for _ in range(self._samples)]).totals
+        samples = [
+            Sample(prompts[place // self._samples], (0,) if text is None else tuple(text.tokens), reward)
+            for place, (text, reward) in enumerate(zip(texts, rewards, strict=True))
+        ]
+        return ExpectedReward(passes, sampler, samples, self._samples, self._temperature)
+
+
+def _check_writes(model: Any) -> None:
+    if anatomy.is_classifier(model):
+        raise InputError('a classifier cannot write: use objective="choice"')

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from es.members import from_members, per_member
-from es.objectives.language.reading import Reader
+from es.objectives.language.reading import Writer
 from es.objectives.language.texts import NO_TOKEN, Ending
 
 
@@ -32,7 +32,7 @@ def is_stop(tokens: Tensor, stops: Tensor) -> Tensor:
     return (tokens == stops).any(1, keepdim=True)
 
 
-def decode(reader: Reader, ending: Ending, limit: int, temperature: float, device: torch.device) -> Tensor:
+def decode(reader: Writer, ending: Ending, limit: int, temperature: float, device: torch.device) -> Tensor:
     """At most `limit` new tokens for each prompt. A row that has ended repeats its last token."""
     stops = torch.tensor([NO_TOKEN, *ending.ends], device=device)
     chosen: list[Tensor] = []

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from es.objectives.language.anatomy import unwrapped
 
 Tokens = Sequence[int]
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # models and versions of transformers differ
+_TOKENS_TO_SAVE = 64
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,13 @@ def left_padded(sequences: Sequence[Tokens], pad: int, device: torch.device) -> 
     return torch.tensor(tokens, device=device), torch.tensor(mask, device=device)
 
 
+def shared_start(prompts: Sequence[Tokens]) -> int:
+    """How many first tokens all prompts have in common, or 0 if a pass of their own would not pay."""
+    places = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    common = len(list(itertools.takewhile(lambda tokens: len(set(tokens)) == 1, places)))
+    return common if common * (len(prompts) - 1) >= _TOKENS_TO_SAVE else 0
+
+
 def keywords(model: Any) -> set[str]:
     """Those that `forward` takes. A wrapper passes its `**kwargs` on."""
     parameters = inspect.signature(model.forward).parameters
@@ -50,6 +59,14 @@ def cache_name(model: Any) -> str:
     return next((name for name in _CACHE_NAMES if name in accepted), _CACHE_NAMES[-1])
 
 
+class Writer(Protocol):
+    """Rows that grow a token at a time."""
+
+    def next_logits(self) -> Tensor: ...
+
+    def append(self, tokens: Tensor) -> None: ...
+
+
 class _Batch:
     """Rows that go through the model together."""
 
@@ -58,7 +75,8 @@ class _Batch:
         self._shortcuts = shortcuts
         self._keywords = keywords(model)
         self._cache_name = cache_name(model)
-        self._cache = None
+        self._cache: Any = None
+        self._shares_start = False
         self._unread, self._mask = left_padded(sequences, pad, model.device)
 
     def logits(self, keep: int, remember: bool) -> Tensor:
@@ -71,10 +89,27 @@ class _Batch:
             positions = (self._mask.cumsum(1) - 1).clamp(min=0)
             optional["position_ids"] = positions[:, -self._unread.shape[1] :]
         given = {name: value for name, value in optional.items() if name in self._keywords}
-        output = self._model(input_ids=self._unread, attention_mask=self._mask, use_cache=remember, **given)
+        use_cache = remember or self._cache is not None
+        output = self._model(input_ids=self._unread, attention_mask=self._mask, use_cache=use_cache, **given)
         if remember:
             self._cache = getattr(output, self._cache_name, None)
         return output.logits[:, -keep:]
+
+    def share_start(self, start: Tokens) -> None:
+        """Read these tokens once, and put them before every row. The padding then stands between the two."""
+        alone = _Batch(self._model, [start], 0, QUICKEST)
+        alone.logits(1, remember=True)
+        alone.repeat(len(self._mask))
+        self._cache = alone._cache
+        self._shares_start = True
+        self._mask = torch.cat([alone._mask, self._mask], 1)
+
+    def repeat(self, times: int) -> None:
+        """Each row becomes this many."""
+        self._unread = self._unread.repeat_interleave(times, 0)
+        self._mask = self._mask.repeat_interleave(times, 0)
+        if self._cache is not None:
+            self._cache.batch_repeat_interleave(times)
 
     def append(self, tokens: Tensor) -> None:
         if self._cache is None:
@@ -86,15 +121,27 @@ class _Batch:
         layers = getattr(self._cache, "layers", [])
         self._cache = None
         parts = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
-        return [part for part in parts if isinstance(part, Tensor)]
+        tensors = [part for part in parts if isinstance(part, Tensor)]
+        del layers, parts
+        if self._shares_start:
+            padding_first = self._mask.argsort(dim=1, stable=True)[:, None, :, None]
+            for index, tensor in enumerate(tensors):
+                tensors[index] = tensor.gather(2, padding_first.expand(tensor.shape))
+        return tensors
 
 
 class Reader:
     """A model's logits on sequences of unequal lengths. Under a `Trainer`, each member has its own cache and tokens."""
 
-    def __init__(self, model: Any, sequences: Sequence[Tokens], pad: int, shortcuts: Shortcuts) -> None:
-        groups = [sequences] if shortcuts.padding else [[sequence] for sequence in sequences]
+    def __init__(
+        self, model: Any, sequences: Sequence[Tokens], pad: int, shortcuts: Shortcuts, shared: int = 0
+    ) -> None:
+        """The first `shared` tokens are the same in all sequences, and are read once. That needs QUICKEST."""
+        rests = [sequence[shared:] for sequence in sequences]
+        groups = [rests] if shortcuts.padding else [[rest] for rest in rests]
         self._batches = [_Batch(model, group, pad, shortcuts) for group in groups]
+        if shared:
+            self._batches[0].share_start(sequences[0][:shared])
 
     def last_logits(self, count: int) -> Tensor:
         """[rows, count, vocabulary], in a pass that keeps no cache. A row with fewer tokens is filled on the left."""
@@ -113,6 +160,11 @@ class Reader:
         for batch, part in zip(self._batches, tokens.chunk(len(self._batches)), strict=True):
             batch.append(part)
 
+    def repeat(self, times: int) -> None:
+        """Each row becomes this many, which go on from the same cache."""
+        for batch in self._batches:
+            batch.repeat(times)
+
     def take_cache(self) -> list[Tensor]:
-        """The keys and then the values of each layer that has them. The reader is of no use afterwards."""
+        """The keys and then the values of each layer that has them, padded on the left. Ask for nothing afterwards."""
         return [tensor for batch in self._batches for tensor in batch.take_cache()]

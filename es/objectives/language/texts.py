@@ -35,11 +35,11 @@ def checked_stops(stop: Any) -> tuple[str, ...]:
 class Ending:
     """Where a row's text ends. Whatever a decoder has put after that place makes no difference."""
 
-    def __init__(self, tokenizer: Any, ends: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Any, ends: Sequence[int], stops: Sequence[str], unseen: Sequence[int] = ()) -> None:
         self.ends = ends
         self.stops = stops
         self._tokenizer = tokenizer
-        self._unseen = {NO_TOKEN, *ends, tokenizer.pad_token_id}
+        self._unseen = {NO_TOKEN, *ends, *unseen, tokenizer.pad_token_id}
         # A token has a byte at least. One more is for a space that a tokenizer drops at the start of a text.
         self._reach = 1 + max((len(stop.encode()) for stop in stops), default=0)
 

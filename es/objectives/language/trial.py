@@ -37,20 +37,20 @@ _COARSE = 0.1  # the same, where products are rounded to less than float32
 def safe_shortcuts(model: Any, tokenizer: Any) -> Shortcuts | None:
     """The quickest that match a plain pass, or None if the logits are not finite. A model may be refused."""
     _refuse_rescaling(model)
-    return _apart(_trial, model, tokenizer)
+    return apart(_trial, model, tokenizer)
 
 
 def can_be_static(model: Any, tokenizer: Any) -> bool:
     """Whether the passes of `static` match a plain one, and never read a tensor in Python. It needs QUICKEST."""
-    return _apart(_static_trial, model, tokenizer)
+    return apart(_static_trial, model, tokenizer)
 
 
 def cache_bytes_per_token(model: Any, tokenizer: Any) -> int:
     """Of keys and values. It needs a model that is trusted with a cache."""
-    return _apart(_measure_cache, model, tokenizer)
+    return apart(_measure_cache, model, tokenizer)
 
 
-def _apart(trial: Callable[[Any, list[list[int]]], T], model: Any, tokenizer: Any) -> T:
+def apart(trial: Callable[[Any, list[list[int]]], T], model: Any, tokenizer: Any) -> T:
     """`trial(model, rows)`, in a thread of its own.
 
     The caller may be a loss inside vmap, autocast and a trainer's interception. All of those belong to its thread, so
@@ -77,7 +77,7 @@ def _rows(model: Any, tokenizer: Any) -> list[list[int]]:
 
 
 def _trial(model: Any, rows: list[list[int]]) -> Shortcuts | None:
-    tolerance = _tolerance(model)
+    allowed = tolerance(model)
     pad = rows[0][1]  # the real one's embedding may be zero, which would hide that it is read
     other_endings = [row[: 1 - _STEPS] + row[: _STEPS - 1] for row in rows]
     try:
@@ -90,14 +90,14 @@ def _trial(model: Any, rows: list[list[int]]) -> Shortcuts | None:
         raise _refusal(model, f"on tokens alone it raised {cause}; use a causal language model") from error
     if not plain.isfinite().all():
         return None
-    if _error(altered[:, 0], plain[:, 0]) > tolerance:
+    if mismatch(altered[:, 0], plain[:, 0]) > allowed:
         raise _refusal(model, "its logits depend on the tokens that come later; use a causal language model")
-    if _generate_error(model, rows[-1], pad, plain[-1, -1]) > tolerance:
+    if _generate_error(model, rows[-1], pad, plain[-1, -1]) > allowed:
         raise _refusal(model, "its generate method and its forward pass give different logits; use another model")
     if limits.virtual_tokens(model):  # padding would part them from the row, by too little for a short trial to see
         return PLAIN
     for shortcuts in _QUICKEST_FIRST:
-        if _shortcut_error(model, rows, pad, shortcuts, plain) <= tolerance:
+        if _shortcut_error(model, rows, pad, shortcuts, plain) <= allowed:
             return shortcuts
     return PLAIN
 
@@ -120,7 +120,7 @@ def _generate_error(model: Any, row: list[int], pad: int, plain: Tensor) -> floa
         if is_out_of_memory(error):
             raise
         return 0.0
-    return _error(output.logits[0][0], plain)
+    return mismatch(output.logits[0][0], plain)
 
 
 def _shortcut_error(model: Any, rows: list[list[int]], pad: int, shortcuts: Shortcuts, plain: Tensor) -> float:
@@ -132,7 +132,7 @@ def _shortcut_error(model: Any, rows: list[list[int]], pad: int, shortcuts: Shor
         for place in range(1 - _STEPS, 0):
             reader.append(torch.tensor([[row[place]] for row in rows], device=model.device))
             steps.append(reader.next_logits())
-        return _error(torch.cat([whole, torch.stack(steps, 1)]), torch.cat([plain, plain]))
+        return mismatch(torch.cat([whole, torch.stack(steps, 1)]), torch.cat([plain, plain]))
     except Exception as error:  # a model may reject a cache or padding in any way
         if is_out_of_memory(error):
             raise
@@ -152,7 +152,7 @@ def _static_trial(model: Any, rows: list[list[int]]) -> bool:
     plain = Reader(model, rows, 0, PLAIN).last_logits(_STEPS)
     try:
         found = _static_logits(model, rows)
-        return _error(found, torch.cat([plain, plain])) <= _tolerance(model)
+        return mismatch(found, torch.cat([plain, plain])) <= tolerance(model)
     except Exception as error:  # a model may reject this cache or mask in any way
         if is_out_of_memory(error):
             raise
@@ -182,13 +182,13 @@ def _measure_cache(model: Any, rows: list[list[int]]) -> int:
     return sum(tensor.nbytes for tensor in reader.take_cache()) // len(rows[0])
 
 
-def _error(found: Tensor, expected: Tensor) -> float:
+def mismatch(found: Tensor, expected: Tensor) -> float:
     """At the worst position. A shift of all its logits changes no probability, and does not count."""
     difference = found.float() - expected.float()
     return (difference.std(-1).max() / expected.float().std(-1).mean()).item()
 
 
-def _tolerance(model: Any) -> float:
+def tolerance(model: Any) -> float:
     halved = any(parameter.element_size() < 4 for parameter in model.parameters())
     tf32 = model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return _COARSE if halved or tf32 else _FINE

@@ -25,13 +25,21 @@ class Prompts(FileKind[PromptSettings]):
         super().check(given)
         if given.model is None:
             raise InputError("prompts need a language model: add --model NAME_OR_FOLDER")
+        if given.samples is not None and given.temperature == 0:
+            raise InputError("at --temperature 0 all samples would be the same text: raise it")
         if given.reward_weight is not None and len(given.reward_weight) != len(given.rewards):
             raise InputError(
                 f"give one --reward-weight for each --reward, not {len(given.reward_weight)} for {len(given.rewards)}"
             )
 
     def defaults(self, given: PromptSettings) -> list[RunSettings]:
-        return [RunSettings(batch_size=8, steps=200, validate_every=20, checkpoint_seconds=600.0)]
+        general = PromptSettings(batch_size=8, steps=200, validate_every=20, checkpoint_seconds=600.0, reuse=True)
+        if not given.shares_passes:
+            return [general]
+        last = given.last if given.trains_a_part or given.freeze else "mlp"
+        if last != "mlp":
+            return [general]
+        return [general, PromptSettings(last=last, batch_size=64, steps=400, validate_every=50)]
 
     def load(self, settings: PromptSettings) -> Built:
         from es.tasks.language.task import make_task

@@ -11,7 +11,7 @@ from es import stages
 from es.errors import InputError
 from es.noise.generators import seeded
 from es.noise.philox import Key, Stream
-from es.objectives.language.anatomy import unwrapped
+from es.objectives.language.anatomy import labels_of, unwrapped
 from es.settings.prompts import PromptSettings
 from es.tasks.language import adapters, encoders, last, pretrained
 from es.tasks.task import Adapter, Pretrained
@@ -71,8 +71,8 @@ def load_base(settings: PromptSettings, labels: list[str] | None = None) -> Base
     if picked is not None and settings.lora is None:
         last.freeze_all_but(model, [*picked, *map(unwrapped(model).get_submodule, head)])
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise InputError(f"the adapter {name} has no weights in the part that --last {settings.last} picks: drop it")
-    return Base(name, model, tokenizer, encoders.own_labels(model.config) if is_encoder else None, adapter)
+        raise InputError(f"the adapter {name} has no weights in the part that --last {settings.last} picks: use all")
+    return Base(name, model, tokenizer, labels_of(model.config) if is_encoder else None, adapter)
 
 
 def _load_whole(name: str, settings: PromptSettings, labels: list[str] | None, saved: adapters.Saved | None) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from es.objectives.language.anatomy import labels_of
 from es.tasks.language import pretrained
 
 _INITIAL_DEVIATION = 0.02  # as BERT's
@@ -23,10 +24,6 @@ def is_encoder(config: Any) -> bool:
         kind in transformers.MODEL_FOR_MASKED_LM_MAPPING
         and kind in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     )
-
-
-def own_labels(config: Any) -> list[str]:
-    return [str(config.id2label[output]) for output in range(config.num_labels)]
 
 
 def generic_labels(count: int) -> list[str]:
@@ -48,7 +45,7 @@ def in_order_of(own: list[str], labels: list[str]) -> list[str] | None:
 def load_classifier(name: str, config: Any, dtype: str, labels: list[str]) -> tuple[Any, list[nn.Module]]:
     """The model, and those of its layers that have no weights for these labels."""
     transformers = pretrained.import_transformers()
-    kept = in_order_of(own_labels(config), labels)
+    kept = in_order_of(labels_of(config), labels)
     config.id2label = dict(enumerate(kept or labels))
     config.label2id = {label: output for output, label in config.id2label.items()}
     config.problem_type = "single_label_classification"
@@ -60,7 +57,7 @@ def load_classifier(name: str, config: Any, dtype: str, labels: list[str]) -> tu
     pretrained.check_whole(model, [key for key in missing if not key.startswith(in_head)])
 
     linear = {key: layer for key, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-    new = [layer for key, layer in linear.items() if f"{key}.weight" in missing]
+    new: list[nn.Module] = [layer for key, layer in linear.items() if f"{key}.weight" in missing]
     output = [layer for layer in linear.values() if layer.out_features == len(labels)][-1]
     if kept is None and output not in new:
         new.append(output)

@@ -69,7 +69,7 @@ def completions_keywords(settings: PromptSettings) -> dict[str, Any]:
     """For `Completions`. This runs the user's files of rewards."""
     functions = [user.import_name(name) if is_reference(name) else _REWARDS[name] for name in settings.rewards]
     names = [name.rpartition(":")[2] for name in settings.rewards]
-    return settings.keywords(["objective", "max_new_tokens", "temperature", "chat"]) | {
+    return settings.keywords(["objective", "samples", "max_new_tokens", "temperature", "chat", "reuse"]) | {
         "reward": named(names, functions),
         "reward_weights": settings.reward_weight,
         "stop": [with_newlines(stop) for stop in settings.stop or ()],

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from es.errors import InputError
+from es.objectives.language.encoding import checked_choices, place_of_answer
 from es.tasks.language.rows import File
 
 MAX_LABELS = 200
@@ -47,18 +48,10 @@ def _answers(file: File) -> list[str]:
 
 
 def _check_choices(row: dict[str, Any]) -> None:
-    answer = str(row["answer"])
-    choices = row.get("choices")
-    if not answer.strip():
+    if not str(row["answer"]).strip():
         raise InputError("the answer is blank, so it cannot be chosen")
-    if choices is None:
-        return
-    if not isinstance(choices, list) or not all(isinstance(choice, str) and choice.strip() for choice in choices):
-        raise InputError(f'"choices" must be a list of texts, none of them blank, not {choices!r:.60}')
-    if len(choices) < 2 or len(set(choices)) < len(choices):
-        raise InputError(f'"choices" must have two or more texts, all different, not {choices!r:.60}')
-    if answer not in choices:
-        raise InputError(f'the answer {answer!r:.40} is not one of the "choices" {choices!r:.60}: give its very text')
+    if row.get("choices") is not None:
+        place_of_answer(row, checked_choices(row["choices"]))
 
 
 def _check_known(row: dict[str, Any], answers: list[str], train: File) -> None:
