@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # NumPy and torch read it as they are imported.
+os.environ["HF_HUB_OFFLINE"] = "1"  # On some processors, bitsandbytes asks the hub for a kernel as it is imported.
 
 import pytest
 import torch

@@ -254,3 +254,54 @@ def test_an_encoders_adapter_holds_its_head_and_labels():
         assert torch.equal(model(TOKENS).logits, base.model(TOKENS).logits)
     with pytest.raises(InputError, match="its head is for the labels"):
         classifier("adapter", ["a", "b", "c"])
+
+
+@pytest.mark.parametrize(("kind", "share", "error"), [("int8", 0.33, 0.01), ("4bit", 0.15, 0.15)])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_quantized_base_is_small_close_and_batched(kind, share, error, family):
+    save(make_model(family), "base")
+    plain, small = (loaded(lora=2, quantize=quantize) for quantize in (None, kind))
+    assert trained(small) == trained(plain)
+    layers = [
+        [part.base_layer for part in base.model.modules() if hasattr(part, "base_layer")] for base in (plain, small)
+    ]
+    for exact, rounded in zip(*layers, strict=True):
+        assert 0 < (rounded.weight - exact.weight).norm() < error * exact.weight.norm()
+        assert sum(part.nbytes for part in rounded.parametrizations.parameters()) < share * exact.weight.nbytes
+        exact.weight.data = rounded.weight
+
+    def losses(base):
+        strategy = OpenES(base.model, population=4, sigma=0.1)
+        trainer = Trainer(strategy, lambda model, tokens: model(tokens).logits.sin().sum(), chunk_size=4)
+        found = trainer.evaluate(strategy.ask(), TOKENS)
+        assert not trainer._notified
+        return found
+
+    torch.testing.assert_close(losses(small), losses(plain))
+
+
+def test_a_run_on_a_quantized_base_resumes_and_peft_loads_its_adapter(capsys):
+    assert train("--model base --quantize int8") == 2
+    assert "add --lora" in capsys.readouterr().err
+    assert train("--model base --quantize int8 --lora 2 --steps 2 --out run") == 0
+    assert train("--model base --quantize int8 --lora 2 --steps 1 --out parts") == 0
+    assert es("train --resume --steps 2 --out parts") == 0
+    assert same_file("run", "parts")
+    assert newest_checkpoint("run/checkpoints")["module"] == {}
+    capsys.readouterr()
+    assert es("eval run") == 0
+    assert json.loads(capsys.readouterr().out) == json.loads(Path("run/summary.json").read_text())["test"]
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained("run")(TOKENS).logits
+    torch.testing.assert_close(theirs, loaded("run", quantize="int8").model(TOKENS).logits, rtol=0, atol=0.1)
+
+
+@pytest.mark.parametrize("flags", ["", "--lora 2"])
+@pytest.mark.parametrize("make", [bert, t5])
+def test_encoders_and_encoder_decoders_are_trained_saved_and_evaluated(make, flags, capsys):
+    save(make(), "other")
+    assert es(f"train rows.jsonl --model other --objective choice --chat off --steps 2 {flags} --out run") == 0
+    summary = json.loads(Path("run/summary.json").read_text())
+    assert summary["test"] != summary["before"]["test"]
+    capsys.readouterr()
+    assert es("eval run") == 0
+    assert json.loads(capsys.readouterr().out) == summary["test"]

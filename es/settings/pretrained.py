@@ -21,9 +21,12 @@ class PretrainedSettings(RunSettings):
         "for prompts: train only the last N blocks; mlp is the last block's MLP, and all is the whole model",
     )
     lora: int | None = setting("RANK", integer(1), "for prompts: train a LoRA adapter of this rank, and save only that")
+    quantize: str | None = setting(
+        "TYPE", choice(("int8", "4bit")), "for prompts: hold an adapter's frozen base in int8 or 4bit"
+    )
 
     @property
     def trains_a_part(self) -> bool:
         """An adapter on the hub does not count, since only loading it shows what it is."""
         is_adapter = Path(str(self.model)[:255], "adapter_config.json").is_file()
-        return self.lora is not None or self.last is not None or is_adapter
+        return bool(self.lora or self.last or self.quantize or is_adapter)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import difflib
 from collections.abc import Mapping, Sequence
@@ -68,7 +69,10 @@ def with_task_settings(trainer: type[S], needs_gradient: bool = False) -> type[S
     added = dict.fromkeys(kind.settings for kind in kinds if own_settings(kind))
     task = setting("TASK", _read_task, _forms(kinds), default="", anchor=_anchor_task)
     bases = (*reversed(added), trainer)  # The fields of the last come first.
-    return dataclasses.make_dataclass(trainer.__name__, [("task", str, task)], bases=bases, frozen=True, kw_only=True)
+    # A kind's class has the common fields too, and would undo what the trainer's has changed in them.
+    fields = {field.name: (field.name, field.type, copy.copy(field)) for field in dataclasses.fields(trainer)}
+    fields["task"] = ("task", str, task)
+    return dataclasses.make_dataclass(trainer.__name__, fields.values(), bases=bases, frozen=True, kw_only=True)
 
 
 def _read_task(name: str, value: Any) -> str:

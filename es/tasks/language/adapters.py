@@ -92,13 +92,8 @@ def with_new_lora(model: Any, rank: int, among: list[nn.Module] | None, head: li
     `head` names the parts of a classifier that are trained whole, and saved with the adapter.
     """
     peft = _import_peft()
-    transposed = pretrained.import_transformers().pytorch_utils.Conv1D
     chosen = set(map(id, layers_of_blocks(model) if among is None else among))
-    targets = {
-        name: layer
-        for name, layer in model.named_modules()
-        if id(layer) in chosen and isinstance(layer, nn.Linear | transposed)
-    }
+    targets = {name: layer for name, layer in model.named_modules() if id(layer) in chosen and is_linear(layer)}
     if not targets:
         raise InputError(f"--lora finds no linear layer to adapt in this {type(model).__name__}: drop the flag")
     task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
@@ -109,12 +104,17 @@ def with_new_lora(model: Any, rank: int, among: list[nn.Module] | None, head: li
         lora_dropout=0.0,
         target_modules=list(targets),
         modules_to_save=head or None,
-        fan_in_fan_out=all(isinstance(layer, transposed) for layer in targets.values()),
+        fan_in_fan_out=not any(isinstance(layer, nn.Linear) for layer in targets.values()),
     )
     try:
         return peft.get_peft_model(model, config).eval()
     except ValueError as error:
         raise InputError(f"--lora cannot adapt this {type(model).__name__}: {first_line(error)}") from None
+
+
+def is_linear(layer: nn.Module) -> bool:
+    """GPT-2 has linear layers of its own kind, whose matrices are transposed."""
+    return isinstance(layer, nn.Linear | pretrained.import_transformers().pytorch_utils.Conv1D)
 
 
 def layers_of_blocks(model: nn.Module) -> list[nn.Module]:

@@ -13,7 +13,7 @@ from es.noise.generators import seeded
 from es.noise.philox import Key, Stream
 from es.objectives.language.anatomy import labels_of, unwrapped
 from es.settings.prompts import PromptSettings
-from es.tasks.language import adapters, encoders, last, pretrained
+from es.tasks.language import adapters, encoders, last, pretrained, quantizing
 from es.tasks.task import Adapter, Pretrained
 
 _HEAD, _LORA = 1, 2  # their places in the stream of a model's random numbers
@@ -42,6 +42,8 @@ def load_base(settings: PromptSettings, labels: list[str] | None = None) -> Base
     pretrained.import_transformers()
     with pretrained.loading(name, dtype):
         saved = adapters.find(name)
+    if settings.quantize is not None and saved is None and settings.lora is None:
+        raise InputError("--quantize is for a frozen base model: add --lora RANK, or give an adapter as --model")
     if saved is None:
         with pretrained.loading(name, dtype):
             model = _load_whole(name, settings, labels, saved)
@@ -68,6 +70,8 @@ def load_base(settings: PromptSettings, labels: list[str] | None = None) -> Base
         with seeded(Key(settings.seed, Stream.MODEL, parameter=_LORA)):
             model = adapters.with_new_lora(model, settings.lora, picked, head)
         adapter = Adapter(adapters.weights, adapters.load_weights)
+    if settings.quantize is not None:
+        quantizing.quantize(model, settings.quantize)
     if picked is not None and settings.lora is None:
         last.freeze_all_but(model, [*picked, *map(unwrapped(model).get_submodule, head)])
     if not any(parameter.requires_grad for parameter in model.parameters()):
