@@ -69,7 +69,8 @@ class Reader:
 
     def follow(self, page):
         for language, text in blocks(page):
-            {"python": self.python, "sh": self.sh, "toml": self.toml}[language](text)
+            if language != "text":  # Such a command needs the reader's own files.
+                {"python": self.python, "sh": self.sh, "toml": self.toml}[language](text)
 
     def python(self, text):
         """A block whose first line names a file is added to that file. Any other is run."""

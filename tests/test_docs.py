@@ -116,6 +116,7 @@ def test_the_language_page_runs_on_a_tiny_model():
     reader.follow(DOCS / "language.md")
     assert summary("runs/sums")["evaluations"] == 2 * 16
     assert [type(text) for text in reader.variables["texts"]] == [str]
+    assert set(reader.variables["chosen"]) <= {"4", "5"}
 
 
 def test_the_learned_page_runs_with_a_short_meta_training(monkeypatch):

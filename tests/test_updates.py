@@ -232,3 +232,30 @@ def test_an_optimizer_that_raises_changes_nothing(failing):
         flaky.tell(population, losses)
         steady.tell(steady.ask(), losses)
     assert checkpoint.encode(flaky.state_dict()) == checkpoint.encode(steady.state_dict())
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_bfloat16_without_masters_is_right_on_average_and_resumes(optimizer):
+    def begun(dtype, **options):
+        model = torch.nn.Linear(600, 600, bias=False).to(dtype)  # Its rows are stepped in two blocks.
+        torch.nn.init.constant_(model.weight, 1.5)
+        return es.OpenES(model, population=4, sigma=1, lr=2e-4, weight_decay=1, optimizer=optimizer, **options)
+
+    def moved(strategy, steps):
+        for _ in range(steps):
+            strategy.tell(strategy.ask(), [0, 1, 3, 2])
+        return strategy.space.tensors[0].detach().float() - 1.5
+
+    exact = moved(begun(torch.float32), 4)
+    assert exact.abs().max() < 2**-8, "to the nearest, every step would be lost"
+    rounded = moved(begun(torch.bfloat16, masters=False), 4)
+    for direction in (torch.ones_like(exact), exact - exact.mean()):  # the decay, and the steps
+        assert (rounded * direction).sum().item() == pytest.approx((exact * direction).sum().item(), rel=0.15)
+
+    first, second = (begun(torch.bfloat16, masters=False) for _ in range(2))
+    moved(first, 2)
+    assert not first.state_dict()["state"]["optimizer"]["masters"]
+    second.load_state_dict(first.state_dict())
+    assert torch.equal(moved(second, 2), rounded)
+    with pytest.raises(es.InputError, match="float16"):
+        begun(torch.float16, masters=False)

@@ -37,6 +37,7 @@ class Stream(IntEnum):
     RESTARTS = 7  # the seeds, sizes and sigmas of minimize's later runs
     PROBES = 8
     ROUNDING = 9  # of members to half precision
+    UPDATES = 10  # their rounding to bfloat16, where there is no master copy
 
 
 class Key(NamedTuple):

@@ -27,6 +27,9 @@ class StrategySettings(RunSettings):
     shaping: str | None = setting("NAME", choice(("ranks", "zscore", "raw", "signs")), "ranks, zscore, raw or signs")
     baseline: str | None = setting("NAME", choice(("pairs", "leave-one-out")), "pairs or leave-one-out")
     decay_to: str | None = setting("WHERE", choice(("zero", "start")), "where weight decay pulls: zero or start")
+    masters: bool | None = setting(
+        "ON", switch, "off: keep no float32 copy of bfloat16 weights, and round their steps at random"
+    )
     optimizer: str | None = setting("NAME", choice(("adam", "sgd")), "adam or sgd")
     probes: int | None = setting("N", integer(1), "for activity: probes for the dearest layer")
     damping: float | None = setting(

@@ -9,6 +9,7 @@ import numpy as np
 
 from es.errors import InputError, NonFiniteError, check_choice, check_integer
 from es.noise.mirrored import EXACT_LIMIT, MirroredPopulation
+from es.noise.philox import Key, Stream
 from es.strategies.base import check_pairs
 from es.strategies.parts.optimizers import OptimizerFactory
 from es.strategies.parts.shaping import SHAPINGS, to_integers, without_outliers
@@ -35,7 +36,11 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
         optimizer: "adam", "sgd", or a function from a list of tensors to a `torch.optim` optimizer.
         weight_decay: decoupled, as in AdamW.
         decay_to: "zero", or "start": the weights at the first step, of which a copy is then kept.
+        masters: whether bfloat16 weights get a float32 copy, in which small steps add up. Without one, each step is
+            rounded at random, from the seed, and is right on average.
     """
+
+    _has_masters = True  # for a pickle that is older than the argument
 
     def __init__(
         self,
@@ -52,6 +57,7 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
         optimizer: str | OptimizerFactory = "adam",
         weight_decay: float = 0.0,
         decay_to: str = "zero",
+        masters: bool = True,
         maximize: bool = False,
         seed: int = 0,
     ) -> None:
@@ -67,7 +73,10 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
         self._shaping = check_choice("shaping", shaping, SHAPINGS)
         if shaping == "signs" and baseline != "pairs":
             raise InputError('shaping="signs" compares the members of a pair, so it needs baseline="pairs"')
-        self._begin_stepping(sigma, optimizer, lr, 3e-3, weight_decay)
+        if not isinstance(masters, bool | np.bool_):
+            raise InputError(f"masters must be True or False, not {masters!r}")
+        self._has_masters = bool(masters)
+        self._begin_stepping(sigma, optimizer, lr, 3e-3, weight_decay, self._has_masters)
         self._optimizer.decays_to_start = check_choice("decay_to", decay_to, ("zero", "start")) == "start"
         if decay_to == "start" and not weight_decay:
             raise InputError('decay_to="start" does nothing without a weight_decay: give one')
@@ -94,10 +103,11 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
                 f"the losses of generation {self.generation} differ by up to {np.abs(gaps).max():.3g}, which would "
                 'overflow the update, so the weights were left as they were: scale the loss, or use shaping="ranks"'
             )
-        self._optimizer.step(population.combiner(weights, scale), skipped=self.space.ties)
+        key = Key(self.seed, Stream.UPDATES, self.generation)
+        self._optimizer.step(population.combiner(weights, scale), skipped=self.space.ties, key=key)
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {
+        settings = super().settings() | {
             "population": self._size,
             "noise": self._noise,
             "rank": self._rank,
@@ -105,3 +115,6 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
             "baseline": self._baseline,
             "decay_to": "start" if self._optimizer.decays_to_start else "zero",
         }
+        if not self._has_masters:  # State that was saved with masters has no such key.
+            settings["masters"] = False
+        return settings

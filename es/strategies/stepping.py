@@ -13,10 +13,16 @@ class SteppingStrategy(Strategy[P]):
     _STATE: ClassVar[tuple[str, ...]] = ("sigma", "optimizer")
 
     def _begin_stepping(
-        self, sigma: float, optimizer: str | OptimizerFactory, lr: float | None, default_lr: float, weight_decay: float
+        self,
+        sigma: float,
+        optimizer: str | OptimizerFactory,
+        lr: float | None,
+        default_lr: float,
+        weight_decay: float,
+        masters: bool = True,
     ) -> None:
         self.sigma = sigma
-        self._optimizer = make_optimizer(optimizer, self.space, lr, default_lr, weight_decay)
+        self._optimizer = make_optimizer(optimizer, self.space, lr, default_lr, weight_decay, masters)
         self._weight_decay = float(weight_decay)
 
     @property

@@ -74,7 +74,7 @@ def memory(name: str, kind: str, chunk_size: int) -> int:
     for parameter in model.parameters():  # so that no page of the mapped file counts, or has yet to
         parameter.data = parameter.data.clone()
     Path("/proc/self/clear_refs").write_text("5")
-    if kind == "inference":
+    if kind.startswith("inference"):
         with torch.no_grad():
             loss(model, tokens(chunk_size * SEQUENCES))
     elif kind == "AdamW":
@@ -84,30 +84,31 @@ def memory(name: str, kind: str, chunk_size: int) -> int:
             optimizer.step()
             optimizer.zero_grad()
     else:
-        es.Trainer(strategy(model, chunk_size), loss, chunk_size=chunk_size).step(tokens(SEQUENCES))
+        searching = strategy(model, chunk_size, masters="no masters" not in kind)
+        es.Trainer(searching, loss, chunk_size=chunk_size).step(tokens(SEQUENCES))
     return peak_memory(harness.CPU)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--memory", nargs=3, help="measure one model, kind and chunk size, in this process")
-    parser.add_argument("--throughput", action="store_true", help="measure only that, and keep the other results")
+    parser.add_argument("--only", choices=("throughput", "decoding", "memory"), help="keep the other results")
     options, path = parser.parse_args(), Path(__file__).with_name("speed.json")
     torch.set_num_threads(1)
     if one := options.memory:
         print(json.dumps(memory(one[0], one[1], int(one[2]))))
         return
-    results: dict[str, Any] = {"throughput": [throughput(name) for name in MODELS]}
-    if options.throughput:
-        harness.save(path, harness.load(path) | results)
-        return
-    results["decoding"], chunk_size = decoding(MODELS[0]), str(MEMORY_CHUNK)
-    results["memory"] = {
-        kind: harness.last_json_line(1, "-m", __spec__.name, "--memory", MODELS[0], kind, chunk_size)
-        for kind in ("inference", "SGD", "SGD, bf16", "AdamW")
+    measures = {
+        "throughput": lambda: [throughput(name) for name in MODELS],
+        "decoding": lambda: decoding(MODELS[0]),
+        "memory": lambda: {
+            kind: harness.last_json_line(1, "-m", __spec__.name, "--memory", MODELS[0], kind, str(MEMORY_CHUNK))
+            for kind in ("inference", "SGD", "AdamW", "inference, bf16", "SGD, bf16", "SGD, bf16, no masters")
+        },
     }
+    results = {name: measure() for name, measure in measures.items() if options.only in (None, name)}
     print(json.dumps(results, indent=1))
-    harness.save(path, results)
+    harness.save(path, harness.load(path) | results if options.only else results)
 
 
 if __name__ == "__main__":

@@ -17,16 +17,21 @@ import numpy as np
 import torch
 
 from es.errors import InputError, check_choice, check_number
+from es.noise.philox import Key
+from es.noise.rounding import round_update
 from es.space.parameters import Rows, Space, working_dtype
 
 OptimizerFactory = Callable[[list[torch.Tensor]], torch.optim.Optimizer]
 Gradient = Callable[[Sequence[int], Rows], torch.Tensor]  # of some rows of a group: [parameters, ...], in new memory
 _GRADIENT_BLOCK = {"cpu": 2**22, "accelerator": 2**26}  # elements held at once, so that an update adds little memory
+_ROUNDED_BLOCK = {"cpu": 2**18, "accelerator": 2**24}  # the same where rounding needs several copies of them
 _CPU_BLOCK = 2**16  # elements stepped at once, so that Adam's many passes stay in cache
 
 
 class Optimizer(ABC):
     """Updates tensors in place, with decoupled weight decay. Half-precision tensors get a float32 master.
+
+    Without `masters`, each step of such a tensor is taken in float32, some rows at a time, and rounded at random.
 
     It works on the space's groups of like tensors, so that a deep model takes few operations. What it keeps for a group
     is one tensor [parameters, *shape].
@@ -36,16 +41,13 @@ class Optimizer(ABC):
     lr: float
     decays_to_start = False
 
-    def __init__(self, space: Space, weight_decay: float) -> None:
+    def __init__(self, space: Space, weight_decay: float, masters: bool = True) -> None:
         self._tensors = space.tensors
         self._groups = space.groups
         self._weight_decay = weight_decay
         self._start: list[torch.Tensor] | None = None  # taken at the first step, when the workers are aligned
-        self._masters = {
-            number: self._stacked(group).float()
-            for number, group in enumerate(self._groups)
-            if self._tensors[group[0]].dtype != working_dtype(self._tensors[group[0]].dtype)
-        }
+        halves = {number: group for number, group in enumerate(self._groups) if _is_half(self._tensors[group[0]])}
+        self._masters = {number: self._stacked(group).float() for number, group in halves.items() if masters}
 
     def _stacked(self, group: Sequence[int]) -> torch.Tensor:
         """For reading only."""
@@ -65,16 +67,18 @@ class Optimizer(ABC):
         """Past this its square overflows, which would stop Adam for good."""
         return 2.0**500 if all(tensor.dtype == torch.float64 for tensor in self._tensors) else 2.0**62
 
-    def step(self, gradient: Gradient, skipped: Container[int] = ()) -> None:
-        """The tensors numbered in `skipped` are views of others, and move with those."""
+    def step(self, gradient: Gradient, skipped: Container[int] = (), key: Key | None = None) -> None:
+        """The tensors numbered in `skipped` are views of others, and move with those. Rounding needs the `key`."""
         for number, master in self._masters.items():
             current = self._stacked(self._groups[number])
             # Where the user has written to the weights since the last step, theirs is the value.
             torch.where(master.to(current.dtype) == current, master, current, out=master)
         weights = {index: weight for index, weight in enumerate(self._weights()) if index not in skipped}
         with self._undone_on_error(weights):
-            self._decay(weights)
-            self._descend(weights, gradient)
+            if self.decays_to_start:
+                self._start = self._start or [tensor.detach().clone() for tensor in self._tensors]
+            self._decay({index: weight for index, weight in weights.items() if not _is_half(weight)})
+            self._descend(weights, gradient, key)
         for number in self._masters:
             if stepped := [index for index in self._groups[number] if index in weights]:
                 targets = [self._tensors[index].detach() for index in stepped]
@@ -84,12 +88,14 @@ class Optimizer(ABC):
         """The built-in steps raise nothing of their own, so they pay for no copy."""
         return nullcontext()
 
-    def _decay(self, weights: dict[int, torch.Tensor]) -> None:
+    def _decay(self, weights: dict[int, torch.Tensor], rows: Rows = ...) -> None:
+        """`weights` are these rows of their tensors."""
+        if not weights:
+            return
         kept = 1 - self.lr * self._weight_decay
         values = list(weights.values())
-        if self.decays_to_start:
-            self._start = self._start or [tensor.detach().clone() for tensor in self._tensors]
-            starts = [self._start[index] for index in weights]
+        if self.decays_to_start and self._start:
+            starts = [self._start[index][rows] for index in weights]
             torch._foreach_sub_(values, starts)
             torch._foreach_mul_(values, kept)
             torch._foreach_add_(values, starts)
@@ -101,7 +107,7 @@ class Optimizer(ABC):
         return [masters[index] if index in masters else tensor.detach() for index, tensor in enumerate(self._tensors)]
 
     @abstractmethod
-    def _descend(self, weights: dict[int, torch.Tensor], gradient: Gradient) -> None: ...
+    def _descend(self, weights: dict[int, torch.Tensor], gradient: Gradient, key: Key | None) -> None: ...
 
     def state_dict(self) -> dict[str, Any]:
         return {"lr": self.lr, "masters": list(self._by_parameter(self._masters).values()), "start": self._start}
@@ -116,14 +122,28 @@ class Optimizer(ABC):
 class SGD(Optimizer):
     name = "sgd"
 
-    def _descend(self, weights: dict[int, torch.Tensor], gradient: Gradient) -> None:
+    def _descend(self, weights: dict[int, torch.Tensor], gradient: Gradient, key: Key | None) -> None:
         for number, group in enumerate(self._groups):
-            for rows in _row_blocks(self._tensors[group[0]]):
-                steps = self._steps(number, rows, gradient(group, rows))
-                pairs = [(weights[index], step) for index, step in zip(group, steps, strict=True) if index in weights]
-                if pairs:
-                    targets = [weight if rows is ... else weight[rows] for weight, _ in pairs]
-                    torch._foreach_sub_(targets, [step for _, step in pairs])
+            like = self._tensors[group[0]]
+            is_rounded = _is_half(like) and number not in self._masters
+            for rows in _row_blocks(like, _ROUNDED_BLOCK if is_rounded else _GRADIENT_BLOCK):
+                stacked = self._steps(number, rows, gradient(group, rows))
+                steps = {index: step for index, step in zip(group, stacked, strict=True) if index in weights}
+                if is_rounded:
+                    assert key is not None
+                    self._subtract_and_round(steps, rows, key)
+                elif steps:
+                    targets = [weights[index] if rows is ... else weights[index][rows] for index in steps]
+                    torch._foreach_sub_(targets, list(steps.values()))
+
+    def _subtract_and_round(self, steps: dict[int, torch.Tensor], rows: Rows, key: Key) -> None:
+        """The decay is rounded with the step: alone, it too would be lost."""
+        first_row = rows.start if isinstance(rows, slice) else 0
+        for index, step in steps.items():
+            weight = self._tensors[index].detach()[rows]
+            exact = weight.float()
+            self._decay({index: exact}, rows)
+            weight.copy_(round_update(exact.sub_(step), key._replace(parameter=index), first_row))
 
     def _steps(self, group: int, rows: Rows, gradient: torch.Tensor) -> torch.Tensor:
         """What to subtract from these weights. It may overwrite the gradient."""
@@ -136,8 +156,8 @@ class Adam(SGD):
     name = "adam"
     BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
-    def __init__(self, space: Space, weight_decay: float) -> None:
-        super().__init__(space, weight_decay)
+    def __init__(self, space: Space, weight_decay: float, masters: bool = True) -> None:
+        super().__init__(space, weight_decay, masters)
         self._first = self._zeros()
         self._second = self._zeros()
         self._powers = [1.0, 1.0]  # beta ** steps
@@ -148,9 +168,9 @@ class Adam(SGD):
             enumerate(like.new_zeros((count, *like.shape), dtype=working_dtype(like.dtype)) for count, like in likes)
         )
 
-    def _descend(self, weights: dict[int, torch.Tensor], gradient: Gradient) -> None:
+    def _descend(self, weights: dict[int, torch.Tensor], gradient: Gradient, key: Key | None) -> None:
         self._powers = [self._powers[0] * self.BETA1, self._powers[1] * self.BETA2]
-        super()._descend(weights, gradient)
+        super()._descend(weights, gradient, key)
 
     def _steps(self, group: int, rows: Rows, gradient: torch.Tensor) -> torch.Tensor:
         root = math.sqrt(1 - self._powers[1])
@@ -217,7 +237,7 @@ class TorchOptimizer(Optimizer):
             self._start = saved_start
             raise
 
-    def _descend(self, weights: dict[int, torch.Tensor], gradient: Gradient) -> None:
+    def _descend(self, weights: dict[int, torch.Tensor], gradient: Gradient, key: Key | None) -> None:
         for index, weight in weights.items():
             leaf = self._leaves[index]
             leaf.data = weight  # follows a module whose storage was swapped
@@ -234,21 +254,41 @@ class TorchOptimizer(Optimizer):
 
 
 def make_optimizer(
-    choice: str | OptimizerFactory, space: Space, lr: float | None, default_lr: float, decay: float
+    choice: str | OptimizerFactory,
+    space: Space,
+    lr: float | None,
+    default_lr: float,
+    decay: float,
+    masters: bool = True,
 ) -> Optimizer:
     """Build what `optimizer=` names. With no `lr`, a factory's optimizer keeps its own."""
     decay = check_number("weight_decay", decay, zero=True)
     optimizer: Optimizer
     if isinstance(choice, torch.optim.Optimizer):
         raise InputError("optimizer takes a factory, not an instance: lambda params: torch.optim.Adam(params)")
+    if not masters:
+        _check_roundable(choice, space)
     if callable(choice):
         optimizer = TorchOptimizer(space, decay, choice)
     else:
-        optimizer = (Adam if check_choice("optimizer", choice, ("adam", "sgd")) == "adam" else SGD)(space, decay)
+        kind = Adam if check_choice("optimizer", choice, ("adam", "sgd")) == "adam" else SGD
+        optimizer = kind(space, decay, masters)
         optimizer.lr = default_lr
     if lr is not None:
         optimizer.lr = check_number("lr", lr, zero=True)
     return optimizer
+
+
+def _is_half(tensor: torch.Tensor) -> bool:
+    return tensor.dtype != working_dtype(tensor.dtype)
+
+
+def _check_roundable(choice: str | OptimizerFactory, space: Space) -> None:
+    for name, tensor in space.named().items():
+        if tensor.dtype == torch.float16:
+            raise InputError(f"masters=False is for bfloat16, and {name} is float16: convert it, or keep the masters")
+        if tensor.dtype == torch.bfloat16 and callable(choice):
+            raise InputError('an optimizer of your own steps the float32 masters: keep them, or use "sgd" or "adam"')
 
 
 def _exact_sqrt(values: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
@@ -259,9 +299,9 @@ def _exact_sqrt(values: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     return out.copy_(values.double().sqrt_())
 
 
-def _row_blocks(tensor: torch.Tensor) -> list[Rows]:
+def _row_blocks(tensor: torch.Tensor, limits: dict[str, int]) -> list[Rows]:
     """They start at multiples of 8, and so at whole bytes of signs."""
-    most = _GRADIENT_BLOCK["cpu" if tensor.device.type == "cpu" else "accelerator"]
+    most = limits["cpu" if tensor.device.type == "cpu" else "accelerator"]
     if tensor.numel() <= most:
         return [...]
     rows = max(8, most * len(tensor) // tensor.numel() // 8 * 8)
