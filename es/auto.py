@@ -69,9 +69,14 @@ def root_mean_square(tensors: Iterable[Tensor]) -> float:
 
 
 def _weight_scale(model: nn.Module) -> float:
-    """Of the searched matrices. Gains near 1 and biases near 0 say little about how far a weight may move."""
+    """How far a weight may move, judged by the matrices: gains near 1 and biases near 0 say little about that.
+
+    An adapter's factors begin near zero, so the scale is at least that of all matrices, the frozen ones included.
+    """
     searched = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return root_mean_square([parameter for parameter in searched if parameter.ndim > 1] or searched) or 1.0
+    own = [parameter for parameter in searched if parameter.ndim > 1] or searched
+    matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1 and parameter.is_floating_point()]
+    return max(root_mean_square(own), root_mean_square(matrices or own)) or 1.0
 
 
 def _rounded(value: float) -> float:
