@@ -64,9 +64,12 @@ def last_json_line(workers: int, *arguments: str, timeout: float = 1800, survive
     return json.loads(output.stdout.splitlines()[-1])
 
 
-def train(task: str, *flags: object, package: str = "es", timeout: float = 3600) -> tuple[Any, list[Any]]:
+def train(
+    task: str, *flags: object, package: str = "es", timeout: float = 3600, out: str | None = None
+) -> tuple[Any, list[Any]]:
     """Run a `train` command in new processes: its summary with `wall_seconds` added, and its rows of metrics."""
-    with tempfile.TemporaryDirectory() as out:
+    with tempfile.TemporaryDirectory() as scratch:
+        out = out or scratch
         command = [sys.executable, "-m", package, "train", task, *map(str, flags), "--progress=none", f"--out={out}"]
         start = time.perf_counter()
         subprocess.run(command, check=True, timeout=timeout, stdout=subprocess.DEVNULL)
