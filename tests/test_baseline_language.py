@@ -27,6 +27,8 @@ CASES = {
     "whole": f"{LIKELIHOOD} {SGD} --microbatches 2",
     "last": f"{LIKELIHOOD} {SGD} --last 1",
     "lora": f"{LIKELIHOOD} {SGD} --lora 2",
+    "choice": f"{TRAIN} --objective choice {SGD}",
+    "int8": f"{LIKELIHOOD} {SGD} --lora 2 --quantize int8",
 }
 SCHEMES = ("ddp", "zero3")
 

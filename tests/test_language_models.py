@@ -84,6 +84,18 @@ def test_lora_keeps_the_padded_batch_and_the_cache_and_is_tried_once():
     assert texts[0] == texts[1]
 
 
+def test_a_copy_is_not_tried_again_though_its_sets_are_in_another_order():
+    model, completions = make("lora"), es.Completions(make_tokenizer(chat=False), objective="likelihood")
+    model.active_peft_config.target_modules = {0, 8}  # These two collide, so the first to come stays first.
+    completions(model, ROWS)
+    twin, passes = copy.deepcopy(model), []
+    twin.active_peft_config.target_modules = {8} | {0}
+    assert list(twin.active_peft_config.target_modules) != list(model.active_peft_config.target_modules)
+    with twin.get_input_embeddings().register_forward_pre_hook(lambda *_: passes.append(1)):
+        completions(twin, ROWS)
+    assert len(passes) == 1
+
+
 @pytest.mark.parametrize(
     ("kind", "changes", "message"),
     [

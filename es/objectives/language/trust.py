@@ -17,8 +17,10 @@ from es.objectives.language.trial import can_be_static, safe_shortcuts
 
 
 def _kind(model: Any) -> str:
-    """A model's copies are of the same kind."""
-    return repr((type(model), vars(model.config), getattr(model, "active_peft_config", None)))
+    """A model's copies are of the same kind. A trial of a sharded copy, on some workers only, would never end."""
+    adapter = vars(model.active_peft_config) if hasattr(model, "active_peft_config") else {}
+    in_order = {key: sorted(value) if isinstance(value, set) else value for key, value in adapter.items()}
+    return repr((type(model), vars(model.config), in_order))
 
 
 class Trust:
