@@ -1,0 +1,129 @@
+"""Rows and rewards as people have them."""
+
+import json
+from fractions import Fraction
+
+import pytest
+import torch
+from test_language_text import TURNS, make_model, make_tokenizer
+
+import es
+from es.errors import InputError, TrainingError
+from es.settings.prompts import PromptSettings
+from es.tasks.language import judging
+from es.tasks.language.columns import completed
+from es.tasks.language.final_number import final_number
+from es.tasks.language.inputs import completions_keywords, read_data
+
+ASKED = {"role": "user", "content": "a"}
+REPLY = {"role": "assistant", "content": "b"}
+WRITES_24 = ["<assistant>", "2", "4", "<eot>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "prompt"),
+    [
+        ({"question": "a", "answer": "b"}, None, "a"),
+        ({"prompt": None, "problem": "a", "solution": "b"}, None, "a"),
+        ({"prompt": [ASKED], "completion": [REPLY]}, None, [ASKED]),
+        ({"messages": [ASKED, REPLY]}, None, [ASKED]),
+        ({"prompt": "a", "messages": [ASKED, REPLY, ASKED, REPLY]}, None, [ASKED, REPLY, ASKED]),
+        ({"the text": "{x}", "tags": [1, 2], "answer": "b"}, "{the text} {{{tags}}}", "{x} {1, 2}"),
+    ],
+)
+def test_the_prompt_and_the_answer_are_found_and_the_columns_stay(row, template, prompt):
+    assert completed(row, needs_answer=True, template=template) == row | {"prompt": prompt, "answer": "b"}
+
+
+@pytest.mark.parametrize("field", ["txt", "text.upper", "0", ""])
+def test_a_template_names_the_column_that_is_missing(field):
+    with pytest.raises(InputError, match="which this row lacks; its keys are text"):
+        completed({"text": "a"}, needs_answer=False, template=f"{{{field}}}")
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("3 + 4 = <<3+4=7>>7 eggs\n#### 7, for 2 days", 7),
+        (r"So \boxed{\frac{1}{2}}, in 3 steps", Fraction(1, 2)),
+        ("She pays $1,200.00.", 1200),
+        ("1,2,3", 3),
+        ("It fell by 5 to -3.5", -3.5),
+        ("pages 10-12", 12),
+        ("1/0", None),
+        ("none", None),
+    ],
+)
+def test_the_final_number(text, number):
+    assert final_number(text) == number
+
+
+def written(path, numbers):
+    path.write_text("".join(json.dumps({"question": str(n), "answer": f"#### {n}"}) + "\n" for n in numbers))
+    return str(path)
+
+
+def test_no_held_out_prompt_is_trained_on(tmp_path):
+    def prompts(**flags):
+        splits = read_data(PromptSettings(task=train, reward=("number",), **flags)).splits
+        return [{row["prompt"] for row in splits[split]} for split in ("train", "validation", "test")]
+
+    train, test = written(tmp_path / "train.jsonl", [*range(20)] * 2), written(tmp_path / "test.jsonl", range(15, 25))
+    for flags, sizes in [({}, [14, 2, 4]), ({"held_out": 3}, [14, 3, 3]), ({"held_out": 3, "test": test}, [12, 3, 10])]:
+        found = prompts(**flags)
+        assert list(map(len, found)) == sizes
+        assert len(set.union(*found)) == sum(sizes)
+    with pytest.raises(InputError, match="leaves none to train on"):
+        prompts(held_out=10)
+
+
+@pytest.mark.parametrize(("stops", "text"), [((), "24\n:a"), ((r"\n:",), "24"), (("a", "4"), "2")])
+def test_writing_ends_before_the_first_stop(stops, text):
+    model = make_model(["<assistant>", "2", "4", "\n", ":", "a", "<eot>"])
+    keywords = completions_keywords(PromptSettings(task="rows.jsonl", stop=stops))
+    assert es.Completions(make_tokenizer(TURNS), **keywords).generate(model, [{"prompt": "a"}]) == [text]
+
+
+def test_a_keyword_reaches_the_chat_template_and_one_that_it_never_reads_is_refused():
+    def generated(option):
+        keywords = completions_keywords(PromptSettings(task="rows.jsonl", chat_option=(option,)))
+        template = TURNS.replace("<assistant>", "<assistant>{% if think %}<think>{% endif %}")
+        model = make_model([*WRITES_24, "<think>", "b", "</s>"])
+        return es.Completions(make_tokenizer(template), **keywords).generate(model, [{"prompt": "a"}])
+
+    assert generated("think=false") + generated("think=true") == ["24", "b"]
+    with pytest.raises(InputError, match="thinks"):
+        generated("thinks=true")
+
+
+def test_rewards_of_both_forms_add_up_and_are_reported_apart():
+    def length(text, row):
+        return len(text)
+
+    def right(prompts, completions, answer, **kwargs):
+        assert (prompts, completions) == (["a", [ASKED]], ["24", [{"role": "assistant", "content": "24"}]])
+        return [None if given is None else float(given == "24") for given in answer]
+
+    async def tokens(completion_ids):
+        return torch.tensor([len(ids) for ids in completion_ids])
+
+    rows = [{"prompt": "a", "answer": "24"}, {"prompt": [ASKED]}]
+    loss = es.Completions(make_tokenizer(TURNS), reward=[length, right, tokens], reward_weights=[1, 10, 100])
+    model = make_model(WRITES_24)
+    assert loss(model, rows).tolist() == [312, 302]
+    expected = {"reward": 307, "reward/length": 2, "reward/right": 1, "reward/tokens": 3}
+    assert judging.metrics(loss, model, rows, "test") == expected
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        (lambda completions, **_: 1.0, "must return a list with one value for each of its 1 completions"),
+        (lambda completions, **_: completions, "must return numbers or None, not '24'"),
+        (lambda completions, solution, **_: [1.0], "missing a required argument: 'solution'"),
+        (lambda completions, **_: [completions[0][0]["content"]], "lists of messages only if the prompts are"),
+    ],
+)
+def test_a_reward_in_trls_form_that_fails_says_why(reward, message):
+    with pytest.raises(TrainingError, match=message):
+        es.Completions(make_tokenizer(TURNS), reward=reward)(make_model(WRITES_24), [{"prompt": "a"}])
