@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -28,7 +27,7 @@ LABELS = ("abbreviation", "description", "entity", "location", "number", "person
 TEMPLATE = f"Each question asks for one of these types: {', '.join(LABELS)}.\\nQuestion: {{prompt}}"
 SEEDS = (1, 2, 3)  # The settings were chosen with seed 0, on validation rows.
 SAMPLES, PROMPTS, NEW_TOKENS = 8, 32, 2
-GRPO_PROMPTS, GRPO_RATES = 8, (2e-5, 1e-4)
+GRPO_PROMPTS, GRPO_RATES = 8, (1e-4, 2e-5)
 
 
 def right(completions: list[str], answer: list[str], **_: Any) -> list[float]:
@@ -64,7 +63,8 @@ def seedwise(options: argparse.Namespace, seed: int, out: str) -> dict[str, Any]
     command = [sys.executable, "-m", "es", "train", options.train, *(f"--{k}={v}" for k, v in flags.items())]
     subprocess.run(command, check=True, timeout=3600, stdout=subprocess.DEVNULL)
     summary = json.loads(Path(out, "summary.json").read_text())
-    return {"steps": summary["steps"], "test reward": [summary["before"]["test"], summary["test"]]}
+    rewards = [summary["before"]["test"], summary["test"]]
+    return {"seconds": options.seconds, "steps": summary["steps"], "test reward": rewards}
 
 
 def grpo(train: list[Any], lr: float, seconds: float, out: str) -> dict[str, Any]:
@@ -105,28 +105,30 @@ def grpo(train: list[Any], lr: float, seconds: float, out: str) -> dict[str, Any
     trainer.train()
     trainer.save_model(out)
     rewards = [row["reward"] for row in trainer.state.log_history if "reward" in row]
-    return {"steps": trainer.state.global_step, "last rewards": statistics.fmean(rewards[-5:]), "trl": trl.__version__}
+    return {"seconds": seconds, "steps": trainer.state.global_step, "rewards": rewards, "trl": trl.__version__}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", help="TREC's training questions, as rows with a prompt and an answer")
     parser.add_argument("test")
-    parser.add_argument("--seconds", type=float, default=240, help="of training, for each run")
-    options = parser.parse_args()
+    parser.add_argument("--seconds", type=float, default=240, help="of training, for each run of Seedwise")
+    parser.add_argument("--peer-seconds", type=float, default=1200, help="for GRPO, whose steps are slow on a CPU")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="keep the other results")
+    options, path = parser.parse_args(), Path(__file__).with_name("reward.json")
     splits = read_data(PromptSettings(task=options.train, test=options.test, prompt_template=TEMPLATE)).splits
-    runs = {f"Seedwise, seed {seed}": lambda out, seed=seed: seedwise(options, seed, out) for seed in SEEDS}
+    runs = {f"seed-{seed}": lambda out, seed=seed: seedwise(options, seed, out) for seed in SEEDS}
     for lr in GRPO_RATES:
-        runs[f"GRPO, rate {lr:g}"] = lambda out, lr=lr: grpo(splits["train"], lr, options.seconds, out)
+        runs[f"GRPO-{lr:g}"] = lambda out, lr=lr: grpo(splits["train"], lr, options.peer_seconds, out)
 
-    results = {"seconds": options.seconds, "before": scores(MODEL, splits["test"])}
-    print(results, flush=True)
-    for name, run in runs.items():
+    results = harness.load(path) if options.only and path.exists() else {"before": scores(MODEL, splits["test"])}
+    for name in options.only or runs:
         with tempfile.TemporaryDirectory() as out:
             start = time.perf_counter()
-            results[name] = run(out) | {"wall_seconds": time.perf_counter() - start} | scores(out, splits["test"])
+            results[name] = runs[name](out) | {"wall_seconds": time.perf_counter() - start}
+            results[name] |= scores(out, splits["test"])
         print(name, json.dumps(results[name]), flush=True)
-        harness.save(Path(__file__).with_name("reward.json"), results)
+        harness.save(path, results)
 
 
 if __name__ == "__main__":
