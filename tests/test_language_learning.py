@@ -16,6 +16,7 @@ import es
 from es import auto
 from es.cli import main
 from es.errors import InputError
+from es.objectives.language import sampling
 from es.protocols import Occasion
 from es.tasks.language import last
 
@@ -140,7 +141,7 @@ def test_kept_rows_are_read_once_within_the_budget_and_again_if_the_frozen_weigh
 
 
 @pytest.mark.parametrize("part", ["mlp", 1, "all"])
-def test_shared_samples_estimate_the_gradient_of_the_expected_reward(part):
+def test_shared_samples_estimate_the_gradient_of_the_log_of_the_chance_of_success(part):
     model = partly_frozen(part)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
@@ -158,9 +159,18 @@ def test_shared_samples_estimate_the_gradient_of_the_expected_reward(part):
     estimate = sampled(model, sampled.precompute(model, [{"prompt": "a b"}], NOW)).mean()
     assert estimate.item() == pytest.approx(exact.item(), abs=0.02)
     found, expected = (
-        torch.cat([part.flatten() for part in torch.autograd.grad(value, trained)]) for value in (estimate, exact)
+        torch.cat([part.flatten() for part in torch.autograd.grad(value, trained)]) for value in (estimate, exact.log())
     )
     assert (found - expected).norm() < 0.25 * expected.norm()
+
+
+def test_a_rare_success_weighs_more_whatever_the_rewards_origin_and_unit():
+    def advantages(*rewards):
+        return sampling._advantages([sampling.Sample(None, (), reward) for reward in rewards], 4)
+
+    assert advantages(1, 0, 0, 0, 1, 1, 0, 0) == [3, -1, -1, -1, 1, 1, -1, -1]
+    assert advantages(-5, -7, -7, -7) == [6, -2, -2, -2]
+    assert advantages(2, 2, 2, 2, np.nan, 1, 0, 0) == [0] * 8
 
 
 @pytest.mark.parametrize("strategy", [es.OpenES, es.ActivityES])

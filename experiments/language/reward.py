@@ -26,8 +26,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LABELS = ("abbreviation", "description", "entity", "location", "number", "person")
 TEMPLATE = f"Each question asks for one of these types: {', '.join(LABELS)}.\\nQuestion: {{prompt}}"
 SEEDS = (1, 2, 3)  # The settings were chosen with seed 0, on validation rows.
-SAMPLES, PROMPTS, NEW_TOKENS = 8, 32, 2
-GRPO_PROMPTS, GRPO_RATES = 8, (1e-4, 2e-5)
+SAMPLES, PROMPTS, NEW_TOKENS = 16, 16, 2
+GRPO_PROMPTS, GRPO_RATES = 4, (1e-4, 2e-5)
 
 
 def right(completions: list[str], answer: list[str], **_: Any) -> list[float]:

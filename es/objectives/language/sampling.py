@@ -1,9 +1,8 @@
 """Learning from rewards with texts that all members share.
 
 The mean weights write several texts for each prompt. A member is then worth the mean reward, plus each text's advantage
-over its siblings times the change that the member makes to its log-probability. To first order that is the member's
-expected reward (Williams 1992), and the siblings' mean is the baseline of Kool et al. 2019. Unlike the reward itself it
-is smooth, and it takes one pass.
+over its siblings times the change that the member makes to its log-probability. For each prompt, that rises with the
+member's expected reward (Williams 1992). Unlike the reward itself it is smooth, and it takes one pass.
 """
 
 from __future__ import annotations
@@ -83,15 +82,21 @@ class _Example(NamedTuple):
 
 
 def _advantages(samples: Sequence[Sample], count: int) -> list[float]:
-    """Each reward less the mean of its siblings'. A prompt with a reward that is not finite teaches nothing."""
+    """Each reward less the mean of its prompt's, divided by where that mean lies between their worst (0) and best (1).
+
+    For rewards of 0 and 1 this is MaxRL (Tajwar et al. 2026): a rare success weighs more. Without the division, the
+    model soon writes only the answers that were likely at the start. A reward that is not finite voids its prompt.
+    """
     rewards = np.array([sample.reward for sample in samples]).reshape(-1, count)
     teaches = np.isfinite(rewards).all(1) & (rewards != rewards[:, :1]).any(1)
-    rewards = np.where(teaches[:, None], rewards, 0.0)
-    return ((rewards - rewards.mean(1, keepdims=True)) * count / (count - 1)).flatten().tolist()
+    gains = rewards[teaches] - rewards[teaches].min(1, keepdims=True)
+    advantages = np.zeros(rewards.shape)
+    advantages[teaches] = (gains / gains.mean(1, keepdims=True) - 1) * gains.max(1, keepdims=True)
+    return advantages.flatten().tolist()
 
 
 class ExpectedReward(Scoring):
-    """The mean of its values is the estimate. Equal texts are read once, and those with no advantage never.
+    """The mean of its values is a member's worth. Equal texts are read once, and those with no advantage never.
 
     At a pointwise cut each token is an example, so that a probe's credit goes to that token alone.
     """
