@@ -17,6 +17,7 @@ from es.cli import main
 from es.errors import InputError
 from es.settings.prompts import PromptSettings
 from es.store import checkpoint
+from es.tasks.language import lora_sum
 from es.tasks.language.base import load_base
 
 TRAIN = "train rows.jsonl --objective likelihood --batch-size 2 --max-new-tokens 1"
@@ -305,3 +306,25 @@ def test_encoders_and_encoder_decoders_are_trained_saved_and_evaluated(make, fla
     capsys.readouterr()
     assert es("eval run") == 0
     assert json.loads(capsys.readouterr().out) == summary["test"]
+
+
+def test_a_chunk_adds_its_lora_in_one_trip_with_pefts_own_result(monkeypatch):
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained("base"), config).save_pretrained("adapter")
+    model = loaded("adapter").model
+    population = OpenES(model, population=4, sigma=0.1).ask()
+
+    def loss(model, tokens):
+        return model(input_ids=tokens).logits[:, -1, 3]
+
+    plain = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
+    expected = []
+    for member in population:
+        plain.load_state_dict(member, strict=False)
+        expected.append(loss(plain, TOKENS).item())
+    sums, from_members = [], lora_sum.from_members
+    monkeypatch.setattr(lora_sum, "from_members", lambda out: sums.append(len(out)) or from_members(out))
+    trainer = Trainer(OpenES(model, population=4, sigma=0.1), loss, chunk_size=4)
+    assert trainer.evaluate(trainer.strategy.ask(), TOKENS).tolist() == pytest.approx(expected, abs=1e-5)
+    assert 4 in sums
+    assert not trainer._notified

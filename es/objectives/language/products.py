@@ -1,4 +1,4 @@
-"""Quicker linear layers, for passes on a CPU that no member perturbs."""
+"""Quicker linear layers, for weights on a CPU that no member perturbs."""
 
 from __future__ import annotations
 

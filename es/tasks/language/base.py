@@ -13,7 +13,7 @@ from es.noise.generators import seeded
 from es.noise.philox import Key, Stream
 from es.objectives.language.anatomy import labels_of, unwrapped
 from es.settings.prompts import PromptSettings
-from es.tasks.language import adapters, encoders, last, pretrained, quantizing
+from es.tasks.language import adapters, encoders, last, lora_sum, pretrained, quantizing
 from es.tasks.task import Adapter, Pretrained
 
 _HEAD, _LORA = 1, 2  # their places in the stream of a model's random numbers
@@ -70,6 +70,8 @@ def load_base(settings: PromptSettings, labels: list[str] | None = None) -> Base
         with seeded(Key(settings.seed, Stream.MODEL, parameter=_LORA)):
             model = adapters.with_new_lora(model, settings.lora, picked, head)
         adapter = Adapter(adapters.weights, adapters.load_weights)
+    if adapter is not None:
+        lora_sum.install(model)
     if settings.quantize is not None:
         quantizing.quantize(model, settings.quantize)
     if picked is not None and settings.lora is None:
