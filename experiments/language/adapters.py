@@ -34,7 +34,7 @@ def main() -> None:
     models = {name: load_base(PromptSettings(model=MODELS[0], **flags)).model for name, flags in CASES.items()}
     trainers = {name: es.Trainer(strategy(model, MEMBERS), loss) for name, model in models.items()}
     steps = {name: partial(trainer.step, tokens(SEQUENCES)) for name, trainer in trainers.items()}
-    seconds = harness.side_by_side(steps, 3)
+    seconds = harness.side_by_side(steps, 5)
     results = {name: {"seconds": seconds[name], "bytes": held_bytes(trainer)} for name, trainer in trainers.items()}
     print(json.dumps(results, indent=1))
     harness.save(Path(__file__).with_name("adapters.json"), results)

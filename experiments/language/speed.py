@@ -18,6 +18,7 @@ from experiments import harness
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 MEMBERS, SEQUENCES, TOKENS, NEW_TOKENS = 32, 4, 32, 32
 MEMORY_CHUNK = 4  # members
+MEMORY_ROUNDS = 3  # The heap's layout differs from one process to the next.
 PROMPTS = ["The history of the bicycle begins in the early", "To bake a loaf of bread, you first need to"]
 
 
@@ -98,11 +99,15 @@ def main() -> None:
     if one := options.memory:
         print(json.dumps(memory(one[0], one[1], int(one[2]))))
         return
+
+    def peak(kind: str) -> int:
+        return harness.last_json_line(1, "-m", __spec__.name, "--memory", MODELS[0], kind, str(MEMORY_CHUNK))
+
     measures = {
         "throughput": lambda: [throughput(name) for name in MODELS],
         "decoding": lambda: decoding(MODELS[0]),
         "memory": lambda: {
-            kind: harness.last_json_line(1, "-m", __spec__.name, "--memory", MODELS[0], kind, str(MEMORY_CHUNK))
+            kind: [peak(kind) for _ in range(MEMORY_ROUNDS)]
             for kind in ("inference", "SGD", "AdamW", "inference, bf16", "SGD, bf16", "SGD, bf16, no masters")
         },
     }

@@ -119,6 +119,10 @@ class Chunk:
         }
         self._cached = 0
         self._outdated: dict[int, torch.Tensor] = {}  # running statistics that a member would have moved, by id
+        if population is not None and population.space.device.type == "cpu" and not is_tracing():
+            # Drawn between a pass's large temporaries, these small tensors would leave the heap full of holes.
+            for tensor in tensors:
+                self._noise(tensor)
 
     @property
     def revision(self) -> int:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from es.noise.population import Factors, Population, spans
 from es.space.parameters import working_dtype
 
-_BLOCK_ELEMENTS = 2**20
+_BLOCK_ELEMENTS = 2**18  # on a CPU. Larger temporaries scatter over the heap, and raise the peak by a third.
 
 
 @contextmanager
@@ -22,6 +23,7 @@ def holding(population: Population, member: int, stretch: float = 1.0) -> Iterat
     `stretch` multiplies the member's distance from the mean.
     """
     span = range(member, member + 1)
+    block = _BLOCK_ELEMENTS * (1 if population.space.device.type == "cpu" else 16)  # A GPU waits once for each.
     with ExitStack() as undo:
         for index, parameter in enumerate(population.space.tensors):
             if index in population.space.ties:
@@ -34,34 +36,46 @@ def holding(population: Population, member: int, stretch: float = 1.0) -> Iterat
                 weight.copy_(values if stretch == 1 else weight.lerp(values, stretch))
                 continue
             round_member = partial(population.rounded, span=span, dtype=weight.dtype)
-            for rows in spans(range(len(weight)), max(1, _BLOCK_ELEMENTS // weight[0].numel())):
-                block = Factors(factors.left[..., rows.start : rows.stop] * stretch, factors.right)
-                _add_reversibly(weight[rows.start : rows.stop], block, round_member, undo)
+            matrix = _Matrix(weight, Factors(factors.left * stretch, factors.right), round_member)
+            for rows in spans(range(len(weight)), max(1, block // weight[0].numel())):
+                matrix.add_noise(slice(rows.start, rows.stop), undo)
         torch.clear_autocast_cache()
         undo.callback(torch.clear_autocast_cache)
         yield
 
 
-def _add_reversibly(weight: Tensor, noise: Factors, round_member: Callable[[Tensor], Tensor], undo: ExitStack) -> None:
-    """To subtract the noise again restores most weights. Only those that it does not are kept."""
+class _Matrix:
+    """To subtract the noise again restores most weights. Only those that it does not are kept, with a bit for each."""
 
-    def without_noise(values: Tensor) -> Tensor:
-        opposite = Factors(-noise.left, noise.right)
-        return opposite.added_to(values.to(working_dtype(values.dtype)))[0].to(values.dtype)
+    def __init__(self, weight: Tensor, noise: Factors, round_member: Callable[[Tensor], Tensor]) -> None:
+        self._weight, self._noise, self._round = weight, noise, round_member
 
-    perturbed = round_member(noise.added_to(weight))[0]
-    back = without_noise(perturbed)
-    places = ((back != weight) | (back.signbit() != weight.signbit())).flatten().nonzero()[:, 0]
-    lost = weight.flatten()[places]
-    places = places.int()
+    def add_noise(self, rows: slice, undo: ExitStack) -> None:
+        weight = self._weight[rows]
+        perturbed = self._with_noise(weight, rows)
+        back = self._without_noise(perturbed, rows)
+        is_lost = (back != weight) | (back.signbit() != weight.signbit())
+        # As bytes: a tensor kept for each block would pin the holes that its temporaries leave in the heap.
+        marks = np.packbits(is_lost.cpu().numpy()).tobytes()
+        lost = weight[is_lost].view(torch.uint8).cpu().numpy().tobytes()
+        undo.callback(self._restore, rows, marks, lost)
+        weight.copy_(perturbed)
 
-    def restore() -> None:
-        values = without_noise(weight)
-        values.view(-1)[places] = lost
+    def _restore(self, rows: slice, marks: bytes, lost: bytes) -> None:
+        weight = self._weight[rows]
+        values = self._without_noise(weight, rows)
+        if lost:
+            is_lost = torch.from_numpy(np.unpackbits(np.frombuffer(marks, np.uint8), count=weight.numel()).view(bool))
+            kept = torch.frombuffer(bytearray(lost), dtype=weight.dtype)
+            values[is_lost.view(weight.shape).to(weight.device)] = kept.to(weight.device)
         weight.copy_(values)
 
-    if places.nbytes + lost.nbytes < weight.nbytes:
-        undo.callback(restore)
-    else:
-        undo.callback(weight.copy_, weight.clone())
-    weight.copy_(perturbed)
+    def _with_noise(self, values: Tensor, rows: slice) -> Tensor:
+        return self._round(Factors(self._noise.left[..., rows], self._noise.right).added_to(values))[0]
+
+    def _without_noise(self, values: Tensor, rows: slice) -> Tensor:
+        opposite = Factors(-self._noise.left[..., rows], self._noise.right)
+        guess = opposite.added_to(values.to(working_dtype(values.dtype)))[0].to(values.dtype)
+        if working_dtype(values.dtype) == values.dtype:
+            return guess
+        return guess.sub_(self._with_noise(guess, rows) - values)  # Random rounding often leaves it one off.
