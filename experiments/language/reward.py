@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("train", help="TREC's training questions, as rows with a prompt and an answer")
     parser.add_argument("test")
     parser.add_argument("--seconds", type=float, default=240, help="of training, for each run of Seedwise")
-    parser.add_argument("--peer-seconds", type=float, default=600, help="for GRPO, whose steps are slow on a CPU")
+    parser.add_argument("--peer-seconds", type=float, default=360, help="for GRPO, whose steps are slow on a CPU")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="keep the other results")
     options, path = parser.parse_args(), Path(__file__).with_name("reward.json")
     splits = read_data(PromptSettings(task=options.train, test=options.test, prompt_template=TEMPLATE)).splits
