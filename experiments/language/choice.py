@@ -26,7 +26,7 @@ JOB = (f"--model={MODEL}", "--objective=choice")
 WHOLE_MODEL = ("--last=all", "--validate-every=100000")
 SHORT_STEPS = 3
 MEZO = {"population": 2, "noise": "dense", "shaping": "raw", "optimizer": "sgd", "sigma": 1e-3}
-MEZO_BATCH, MEZO_RATES, MEZO_TRIAL_STEPS = 16, (1e-6, 4e-6, 1.6e-5), 25
+MEZO_BATCH, MEZO_RATES, MEZO_TRIAL_STEPS = 16, (1e-6, 4e-6, 1.6e-5, 6.4e-5), 25
 
 
 def mezo_rate(file: str) -> dict[str, Any]:

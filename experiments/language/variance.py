@@ -79,10 +79,10 @@ def openes(rate: float, **options: Any) -> Contender:
 
 
 CONTENDERS = {
-    "MeZO": openes(1e-3, population=2, noise="dense", shaping="raw", optimizer="sgd"),
+    "MeZO": openes(2e-3, population=2, noise="dense", shaping="raw", optimizer="sgd"),
     "FZOO": openes(2e-4, population=8, noise="dense", baseline="leave-one-out", shaping="zscore", optimizer="sgd"),
     "OpenES, rank 1": openes(8e-4, population=32, shaping="zscore", optimizer="sgd"),
-    "OpenES, rank 1, Muon": Contender(with_muon, 0.15),
+    "OpenES, rank 1, Muon": Contender(with_muon, 1.6),
     "OpenES, fixed subspace": Contender(in_a_subspace, 0.4),
     "ActivityES": Contender(lambda top, **own: es.ActivityES(top, sigma=0.07, **own), 4e-3),
 }
