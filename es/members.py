@@ -15,6 +15,7 @@ from contextvars import ContextVar
 import torch
 from torch import nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 Step = Callable[..., list[torch.Tensor]]  # (model, state, *options)
 Handler = Callable[..., list[torch.Tensor]]  # (step, model, state, times, *options)
@@ -36,6 +37,13 @@ def running(span: range) -> Iterator[None]:
 def member_numbers() -> range:
     """The places in their population of the members whose loss is being computed."""
     return _spans[-1]
+
+
+def is_tracing() -> bool:
+    """Whether the operations are being recorded for a compiler, which prefers forms that it can fuse."""
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:  # make_fx
+        return True
+    return any(getattr(mode, "is_for_a_compiler", False) for mode in _get_current_dispatch_mode_stack())
 
 
 def per_member(tensor: torch.Tensor) -> torch.Tensor:

@@ -328,3 +328,10 @@ def test_a_chunk_adds_its_lora_in_one_trip_with_pefts_own_result(monkeypatch):
     assert trainer.evaluate(trainer.strategy.ask(), TOKENS).tolist() == pytest.approx(expected, abs=1e-5)
     assert 4 in sums
     assert not trainer._notified
+
+
+def test_labels_that_differ_only_in_white_space_are_refused(capsys):
+    with Path("rows.jsonl").open("a") as file:
+        file.write('{"prompt": "e f", "answer": "a "}\n')
+    assert es("train rows.jsonl --model base --objective choice --out run") != 0
+    assert "'a' and 'a ', which differ only in white space" in capsys.readouterr().err

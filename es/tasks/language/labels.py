@@ -44,6 +44,13 @@ def _answers(file: File) -> list[str]:
             f"{file.path} has {len(answers):,} different answers, and over {MAX_LABELS} are hardly labels to choose "
             'from: add "choices" to each row, or use --objective likelihood'
         )
+    spellings: dict[str, str] = {}
+    for answer in answers:
+        if (twin := spellings.setdefault(answer.strip(), answer)) != answer:
+            raise InputError(
+                f"{file.path} has the answers {twin!r:.40} and {answer!r:.40}, which differ only in white space: "
+                "write them alike"
+            )
     return answers
 
 

@@ -12,8 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from es.evaluation.backends.vmap.chunk import is_tracing
-from es.members import from_members, member_numbers, per_member
+from es.members import from_members, is_tracing, member_numbers, per_member
 from es.objectives.language.products import OneDnnProducts
 from es.objectives.language.splicing import is_trained
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from es.members import is_tracing
 from es.noise.population import Factors, Population
 
 outside_vmap = temporarily_pop_interpreter_stack  # for work on physical tensors
@@ -39,13 +39,6 @@ def without_vmap_warnings() -> Iterator[None]:
         yield
     finally:
         switch(True)
-
-
-def is_tracing() -> bool:
-    """Whether the operations are being recorded for a compiler, which prefers forms that it can fuse."""
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:  # make_fx
-        return True
-    return any(getattr(mode, "is_for_a_compiler", False) for mode in _get_current_dispatch_mode_stack())
 
 
 class Outer(NamedTuple):

@@ -14,7 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from es.evaluation.backends.vmap.chunk import Chunk, is_tracing
+from es.evaluation.backends.vmap.chunk import Chunk
+from es.members import is_tracing
 
 
 def with_members(chunk: Chunk, tensor: Tensor) -> Tensor:
