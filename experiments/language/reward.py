@@ -27,7 +27,7 @@ LABELS = ("abbreviation", "description", "entity", "location", "number", "person
 TEMPLATE = f"Each question asks for one of these types: {', '.join(LABELS)}.\\nQuestion: {{prompt}}"
 SEEDS = (1, 2, 3)  # The settings were chosen with seed 0, on validation rows.
 SAMPLES, PROMPTS, NEW_TOKENS = 16, 16, 2
-GRPO_PROMPTS, GRPO_RATES = 4, (1e-4,)
+GRPO_PROMPTS, GRPO_RATE = 4, 1e-4
 
 
 def right(completions: list[str], answer: list[str], **_: Any) -> list[float]:
@@ -112,14 +112,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", help="TREC's training questions, as rows with a prompt and an answer")
     parser.add_argument("test")
-    parser.add_argument("--seconds", type=float, default=240, help="of training, for each run of Seedwise")
-    parser.add_argument("--peer-seconds", type=float, default=240, help="the same for GRPO")
+    parser.add_argument("--seconds", type=float, default=240, help="of training, for each run")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="keep the other results")
     options, path = parser.parse_args(), Path(__file__).with_name("reward.json")
     splits = read_data(PromptSettings(task=options.train, test=options.test, prompt_template=TEMPLATE)).splits
     runs = {f"seed-{seed}": lambda out, seed=seed: seedwise(options, seed, out) for seed in SEEDS}
-    for lr in GRPO_RATES:
-        runs[f"GRPO-{lr:g}"] = lambda out, lr=lr: grpo(splits["train"], lr, options.peer_seconds, out)
+    runs[f"GRPO-{GRPO_RATE:g}"] = lambda out: grpo(splits["train"], GRPO_RATE, options.seconds, out)
 
     results = harness.load(path) if options.only and path.exists() else {"before": scores(MODEL, splits["test"])}
     for name in options.only or runs:
