@@ -9,7 +9,7 @@ from es.errors import InputError, check_choice, check_integer, check_number
 
 SCHEMES = ("ddp", "zero1", "zero2", "zero3", "pipeline", "tensor", "hybrid", "expert")
 PIPELINE_SCHEDULES = ("gpipe", "1f1b", "interleaved", "breadth-first", "zero-bubble")
-OPTIMIZERS = ("adamw", "sgd", "learned")
+OPTIMIZERS = ("adamw", "sgd", "muon", "learned")
 SCHEME_OPTIONS = {
     "powersgd": "ddp",
     "local_steps": "ddp",
@@ -59,10 +59,19 @@ class Options:
             raise InputError(f"momentum is for sgd, not {self.optimizer}")
         if self.powersgd and self.local_steps:
             raise InputError("local SGD sends no gradients for PowerSGD to compress: choose one")
+        if self.optimizer == "muon":
+            self._check_muon()
         if self.optimizer == "learned":
             self._check_learned()
         elif self.steps is not None or self.optimizer_weights is not None:
             raise InputError(f"steps and optimizer_weights are for the learned optimizer, not {self.optimizer}")
+
+    def _check_muon(self) -> None:
+        if self.parallel not in ("ddp", "zero1", "pipeline") or (self.data_parallel or 1) > 1:
+            how = "data_parallel" if self.parallel == "pipeline" else self.parallel
+            raise InputError(f"muon steps whole matrices, and {how} splits them: use ddp, zero1 or a plain pipeline")
+        if self.offload:
+            raise InputError("offload does not apply to muon, whose products of matrices belong on the device")
 
     def _check_learned(self) -> None:
         if self.parallel != "ddp":

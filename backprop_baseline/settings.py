@@ -48,6 +48,7 @@ _GENERAL = RunSettings(batch_size=128, lr_schedule="linear")
 _BY_OPTIMIZER = {
     "adamw": RunSettings(lr=1e-3),
     "sgd": RunSettings(lr=0.03),
+    "muon": RunSettings(lr=5e-3),
     "learned": RunSettings(lr_schedule="constant"),
 }
 _FOR_OTHER_MODELS = {
@@ -58,7 +59,7 @@ _FOR_OTHER_MODELS = {
 }
 # For a pretrained model, by optimizer and by what is trained.
 _FINE_TUNING_RATES = {
-    "adamw": {"whole": 5e-5, "last": 3e-4, "adapter": 1e-3},
+    **{name: {"whole": 5e-5, "last": 3e-4, "adapter": 1e-3} for name in ("adamw", "muon")},
     "sgd": {"whole": 1e-3, "last": 3e-3, "adapter": 1e-2},
 }
 # For AdamW, by (data, model). Chosen on validation data by experiments/accuracy/tune.py.

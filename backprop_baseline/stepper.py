@@ -12,8 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from backprop_baseline.learned import LearnedOptimizer
+from backprop_baseline.muon import Muon, state_keys, zero_state
 from backprop_baseline.options import Options
 from backprop_baseline.sharded import local
+from es.muon import Role
 
 
 def _square_norm(tensors: list[Tensor]) -> float:
@@ -42,19 +44,24 @@ class _OnHost(torch.optim.Optimizer):
 
 
 class Stepper:
-    """With `partitioned`, each worker keeps the state of some whole tensors only: ZeRO stage 1."""
+    """With `partitioned`, each worker keeps the state of some whole tensors only: ZeRO stage 1. `roles` are for Muon."""
 
-    def __init__(self, parameters: dict[str, Tensor], options: Options, maximize: bool, partitioned: bool) -> None:
+    def __init__(
+        self, parameters: dict[str, Tensor], options: Options, maximize: bool, partitioned: bool, roles: dict[str, Role]
+    ) -> None:
         self.parameters = {name: p for name, p in parameters.items() if p.requires_grad}
         self.leaves = {name: local(p) for name, p in self.parameters.items()}
         shared: dict[str, Any] = {"weight_decay": options.weight_decay, "maximize": maximize, "fused": True}
         make: Any = partial(torch.optim.AdamW, **shared)
-        self._keys = ["step", "exp_avg", "exp_avg_sq"]
+        self._keys = dict.fromkeys(self.leaves, state_keys(Role.OTHER))
         if options.optimizer == "sgd":
             momentum = 0.9 if options.momentum is None else options.momentum
             make = partial(torch.optim.SGD, momentum=momentum, maximize=maximize)
-            self._keys = ["momentum_buffer"] if momentum else []
-        self._decay = options.weight_decay if options.optimizer == "sgd" else 0.0  # SGD's own is not decoupled
+            self._keys = dict.fromkeys(self.leaves, ["momentum_buffer"] if momentum else [])
+        elif options.optimizer == "muon":
+            make = partial(Muon, roles={leaf: roles[name] for name, leaf in self.leaves.items()}, maximize=maximize)
+            self._keys = {name: state_keys(roles[name]) for name in self.leaves}
+        self._decay = 0.0 if options.optimizer == "adamw" else options.weight_decay  # SGD's own is not decoupled
         make = partial(_OnHost, make=make) if options.offload else make
         groups = [{"params": list(self.leaves.values())}]
         self._optimizer: Any
@@ -63,7 +70,7 @@ class Stepper:
             self._optimizer = LearnedOptimizer(
                 groups, options.steps, weights=options.optimizer_weights, maximize=maximize
             )
-            self._keys = []  # It makes its own state.
+            self._keys = {}  # It makes its own state.
         elif partitioned:
             from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -136,9 +143,8 @@ class Stepper:
         for name, leaf in self.leaves.items():
             if leaf in own:
                 optimizer, tensor = self._stepped(leaf)
-                for key in self._keys:
+                for key in self._keys.get(name, ()):
                     if optimizer.state[tensor].get(key) is None:
-                        zeros = tensor.new_zeros((), dtype=torch.float32) if key == "step" else torch.zeros_like(tensor)
-                        optimizer.state[tensor][key] = zeros
+                        optimizer.state[tensor][key] = zero_state(key, tensor)
                 states[name] = optimizer.state[tensor]
         return states

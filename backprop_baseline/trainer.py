@@ -28,6 +28,7 @@ from es.cluster.audit import differing_ranks
 from es.cluster.join import join
 from es.cluster.replicas import align
 from es.errors import InputError, TrainingError, check_choice, check_number
+from es.muon import roles_of
 from es.protocols import Occasion
 from es.store import checkpoint
 
@@ -88,13 +89,15 @@ class Trainer:
             )
         align(self._group, self._scheme.tensors(), options)
         self._skeleton = None if self._scheme.whole_model else anatomy.skeleton(model)
+        named = dict(model.named_parameters())
+        roles = dict(zip(named, roles_of(model, list(named.values())), strict=True))
         model.zero_grad()
         if self.workers > 1:
             process_group.start(self._group, self._device, shared_gpu)
             self._scheme.spread()
         if chosen.recompute:
             recompute_blocks(model, self._device)
-        self._stepper = Stepper(self._scheme.tensors(), chosen, maximize, self._scheme.partitions_state)
+        self._stepper = Stepper(self._scheme.tensors(), chosen, maximize, self._scheme.partitions_state, roles)
         self._gradient = Gradient(self._scheme, self._stepper)
         over_tcp = self._device.type == "cpu" or shared_gpu
         self._meter = traffic.Meter() if self.workers > 1 and over_tcp else None

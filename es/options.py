@@ -44,5 +44,3 @@ def check_together(strategy: Any, engine: type[Engine[Any]], objective: Objectiv
         raise InputError("centre needs all members scored on all examples, which probes and races are not")
     if engine.needs_example_losses and not objective.has_example_losses:
         raise InputError(f"{name} cannot tell which step of an episode or text paid: use ARS or OpenES")
-    if engine.needs_float32 and options.precision != "float32":
-        raise InputError(f"{options.precision} would round {name}'s probes away: use float32, or OpenES")

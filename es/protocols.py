@@ -101,6 +101,9 @@ class Work(NamedTuple):
     as_sums: Callable[[np.ndarray], np.ndarray] = np.asarray  # a tally as real numbers: NaN if it is impossible
 
 
+Exchange = Callable[[Work], np.ndarray]  # has the workers share some work, and gives all its numbers. A collective.
+
+
 class Gathered(NamedTuple):
     """What all workers have found. It is the same on each, but for the words of a refusal."""
 
@@ -138,7 +141,6 @@ class Engine(ABC, Generic[T]):
 
     scores_every_example: ClassVar[bool] = True  # whether every member meets the whole batch
     needs_example_losses: ClassVar[bool] = False
-    needs_float32: ClassVar[bool] = False
     keeps_numbers: ClassVar[bool] = True  # whether `entry` holds all that an update reads
     team: Team | None = None  # the workers that share the updates of what it asks for
 
@@ -148,6 +150,9 @@ class Engine(ABC, Generic[T]):
     @abstractmethod
     def work(self, trials: T, batch: Any) -> Work:
         """Every worker calls it, and must come to the same plan."""
+
+    def follow_up(self, gathered: Gathered, exchange: Exchange | None) -> None:
+        """Do any further work that needs those numbers. Every worker calls it. A lone one has no `exchange`."""
 
     @abstractmethod
     def settle(self, trials: T, batch: Any, gathered: Gathered) -> np.ndarray:

@@ -121,7 +121,7 @@ class Trainer:
 
     def _share_updates(self) -> None:
         if (size := self.strategy.bytes_to_share()) is None:
-            self._notify_once("every worker repeats the update, as only the exact sums of OpenES can be shared")
+            self._notify_once("every worker repeats the update, as only those of OpenES with no Muon can be shared")
         else:
             self._engine.team = team_for(self._transport, self.strategy.space, size)
 
@@ -199,8 +199,12 @@ class Trainer:
                 self._notify_once(f"{idle} of {self.workers} workers sit idle, as {work.if_too_few}")
             gathered = self._transport.run(work, self._checks(work, batch), self._audit)
             if gathered.drifted is None:
+                self._engine.follow_up(gathered, self._exchange if self._transport.has_peers else None)
                 return gathered
             self._repair(trials, gathered.drifted)  # These were not the losses of one population.
+
+    def _exchange(self, work: Work) -> np.ndarray:
+        return self._transport.run(work, Checks(), self._audit).numbers
 
     def _checks(self, work: Work, batch: Any) -> Checks:
         if not self._transport.has_peers:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from es.activity.prober import Prober
-from es.activity.probes import Probes
+from es.activity.probes import Estimate, Probes
 from es.activity.strategy import ActivityES
 from es.errors import NonFiniteError
 from es.evaluation.calls import Caller
-from es.protocols import Engine, Gathered, Share, Work
+from es.protocols import Engine, Exchange, Gathered, Share, Work
 
 
 class ActivityEngine(Engine[Probes]):
@@ -19,7 +19,6 @@ class ActivityEngine(Engine[Probes]):
 
     scores_every_example = False
     needs_example_losses = True
-    needs_float32 = True
     keeps_numbers = False  # They are many, and an update reads the data too.
 
     def __init__(self, strategy: ActivityES, caller: Caller) -> None:
@@ -27,7 +26,8 @@ class ActivityEngine(Engine[Probes]):
         self._caller = caller
         self._prober = Prober(caller)
         self._clean_losses = np.empty(0)
-        self._numbers = np.empty(0)
+        self._estimates: list[Estimate] = []
+        self._has_tied = False
 
     def ask(self) -> Probes:
         return self._strategy.probes()
@@ -37,14 +37,19 @@ class ActivityEngine(Engine[Probes]):
             self._caller.notify("the loss runs uncompiled, as the probes of ActivityES have no compiled path")
         self._clean_losses = self._prober.begin(trials, batch).mean(1).cpu().numpy()
         sizes = [job.size for job in self._prober.jobs]
+        few = f"the probes make only {len(sizes)} chunks: raise probes, or lower the chunk size"
         return Work(
             run=lambda jobs: Share(self._prober.run(jobs)),
             edges=np.cumsum([0, *sizes]),
             costs=np.array([job.cost for job in self._prober.jobs]),
             plan=sizes,
             typical_losses=self._clean_losses,
-            if_too_few=f"the probes make only {len(sizes)} chunks: raise probes, or lower the chunk size",
+            if_too_few=None if trials.is_local else few,
         )
+
+    def follow_up(self, gathered: Gathered, exchange: Exchange | None) -> None:
+        self._estimates = self._prober.estimates(gathered.numbers, exchange)
+        self._has_tied = not gathered.numbers.any() and not any(each.gradient.any() for each in self._estimates)
 
     def settle(self, trials: Probes, batch: Any, gathered: Gathered) -> np.ndarray:
         if not np.isfinite(self._clean_losses).any():
@@ -55,15 +60,15 @@ class ActivityEngine(Engine[Probes]):
         self._caller.advance_buffers(trials, batch)
         tally = self._prober.tally
         tally.absorb(tally.to_bytes())  # every worker has seen the same
-        self._numbers = gathered.numbers
         return self._clean_losses
 
     def tell(self, trials: Probes, losses: np.ndarray) -> int:
-        self._strategy.descend(self._prober.estimates(self._numbers))
+        estimates, self._estimates = self._estimates, []
+        self._strategy.descend(estimates)
         return self._prober.evaluations
 
     def has_tied(self, losses: np.ndarray) -> bool:
-        return not self._numbers.any()
+        return self._has_tied
 
     def repair(self, trials: Probes, state: dict[str, Any]) -> None:
         self._strategy.load_state_dict(state)

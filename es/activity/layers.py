@@ -10,13 +10,36 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 _SAMPLED_IMAGES = 8
+
+
+class Windows(NamedTuple):
+    """Which inputs of a convolution each output reads. Every field has a value for each spatial axis."""
+
+    kernel: Sequence[int]
+    strides: list[int]
+    gaps: list[int]  # the dilation
+    sides: list[tuple[int, int]]  # the padding, before and after
+
+    def padded(self, x: Tensor) -> Tensor:
+        return F.pad(x, [side for pair in reversed(self.sides) for side in pair])
+
+    def unpadded(self, x: Tensor) -> Tensor:
+        for axis, (before, after) in enumerate(self.sides, 2):
+            x = x.narrow(axis, before, x.shape[axis] - before - after)
+        return x
+
+    def patches(self, padded: Tensor) -> Tensor:
+        """A view: [examples, *places, channels, *kernel]."""
+        for axis, (size, stride, gap) in enumerate(zip(self.kernel, self.strides, self.gaps, strict=True), 2):
+            padded = padded.unfold(axis, gap * (size - 1) + 1, stride)[..., ::gap]
+        return padded.movedim(1, 1 + len(self.kernel))
 
 
 @dataclass
@@ -30,6 +53,7 @@ class Layer:
     rows: Callable[[Tensor], Tensor] | None = None  # X -> rows [n, fan_in] of it
     dense: bool = False  # the output is `X matrix^T + bias`
     transposed: bool = False
+    windows: Windows | None = None  # of a convolution that is a dense layer on patches
 
     @property
     def matrix(self) -> Tensor:
@@ -92,26 +116,26 @@ def convolution(
         values = list(value) if isinstance(value, Sequence) else [value]
         return values * (len(kernel) // len(values))
 
-    reaches = [gap * (size - 1) for gap, size in zip(each(dilation), kernel, strict=True)]
-
-    def padded(x: Tensor) -> Tensor:
-        if padding == "valid":
-            return x
-        sides = [(r // 2, r - r // 2) for r in reaches] if padding == "same" else [(p, p) for p in each(padding)]
-        return F.pad(x, [side for pair in reversed(sides) for side in pair])
+    if padding == "same":
+        reaches = [gap * (size - 1) for gap, size in zip(each(dilation), kernel, strict=True)]
+        sides = [(reach // 2, reach - reach // 2) for reach in reaches]
+    else:
+        sides = [(side, side) for side in each(0 if padding == "valid" else padding)]
+    windows = Windows(kernel, each(stride), each(dilation), sides)
+    fan_in = math.prod(weight.shape[1:])
 
     def gradient(x: Tensor, g: Tensor) -> Tensor:
-        x, pads = (padded(x), 0) if isinstance(padding, str) else (x, padding)
+        x, pads = (windows.padded(x), 0) if isinstance(padding, str) else (x, padding)
         geometry = each(stride), each(pads), each(dilation), transposed, each(output_padding or 0), groups
-        return torch.ops.aten.convolution_backward(g, x, weight.detach(), None, *geometry, (False, True, False))[1]
+        like = weight.detach().to(g.dtype)
+        return torch.ops.aten.convolution_backward(g, x, like, None, *geometry, (False, True, False))[1]
 
     def rows(x: Tensor) -> Tensor:
-        x = padded(x[:_SAMPLED_IMAGES])
-        for axis, (reach, step, gap) in enumerate(zip(reaches, each(stride), each(dilation), strict=True)):
-            x = x.unfold(2 + axis, reach + 1, step)[..., ::gap]
-        return x.movedim(1, 1 + len(kernel)).reshape(-1, math.prod(weight.shape[1:]))
+        return windows.patches(windows.padded(x[:_SAMPLED_IMAGES])).reshape(-1, fan_in)
 
-    return Layer(input, weight, bias, 1, gradient, math.prod(weight.shape[1:]), None if transposed else rows)
+    if transposed:
+        return Layer(input, weight, bias, 1, gradient, fan_in)
+    return Layer(input, weight, bias, 1, gradient, fan_in, rows, windows=windows if groups == 1 else None)
 
 
 def transposed_convolution(
@@ -132,10 +156,16 @@ def norm(function: Callable[..., Tensor], channel: int, input: Tensor, *args: An
     if "weight" not in options:
         return None
     weight, bias = options["weight"], options.get("bias")
+    args, options = without_running_statistics(args, options)
     plain = options | dict.fromkeys({"weight", "bias"} & set(options))
-    if options.get("training") or options.get("use_input_stats"):  # the running statistics must not move again
-        args, plain = (), plain | {"running_mean": None, "running_var": None}
     return Layer(input, weight, bias, channel, lambda x, g: sum_to(g * function(x, *args, **plain), channel, weight))
+
+
+def without_running_statistics(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A norm's arguments after its input, for a second call. The statistics must not move again."""
+    if options.get("training") or options.get("use_input_stats"):
+        return (), options | {"running_mean": None, "running_var": None}
+    return args, options
 
 
 def elementwise(scales: bool, *operands: Any, **unusual: Any) -> Layer | None:
@@ -149,6 +179,9 @@ def elementwise(scales: bool, *operands: Any, **unusual: Any) -> Layer | None:
     return Layer(x, weight, bias, -1, lambda x, g: sum_to(g * x, -1, vector))
 
 
+NORMS: dict[Any, int] = {F.layer_norm: -1, F.rms_norm: -1, F.batch_norm: 1, F.group_norm: 1, F.instance_norm: 1}
+SCALINGS: set[Any] = {torch.mul, Tensor.mul, Tensor.__mul__}
+SHIFTS: set[Any] = {torch.add, Tensor.add, Tensor.__add__}
 LAYERS: dict[Any, Callable[..., Layer | None]] = {
     F.linear: linear,
     F.embedding: embedding,
@@ -156,8 +189,7 @@ LAYERS: dict[Any, Callable[..., Layer | None]] = {
     **dict.fromkeys((torch.addmm, Tensor.addmm), addmm),
     **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), convolution),
     **dict.fromkeys((F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d), transposed_convolution),
-    **{function: partial(norm, function, -1) for function in (F.layer_norm, F.rms_norm)},
-    **{function: partial(norm, function, 1) for function in (F.batch_norm, F.group_norm, F.instance_norm)},
-    **dict.fromkeys((torch.mul, Tensor.mul, Tensor.__mul__), partial(elementwise, True)),
-    **dict.fromkeys((torch.add, Tensor.add, Tensor.__add__), partial(elementwise, False)),
+    **{function: partial(norm, function, channel) for function, channel in NORMS.items()},
+    **dict.fromkeys(SCALINGS, partial(elementwise, True)),
+    **dict.fromkeys(SHIFTS, partial(elementwise, False)),
 }

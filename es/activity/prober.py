@@ -15,9 +15,13 @@ from torch import Tensor
 
 from es.activity import routes
 from es.activity.layers import Layer
-from es.activity.probes import Estimate, Part, Probes
+from es.activity.local.plan import make_plan
+from es.activity.local.sweep import sweep
+from es.activity.local.team import Team
+from es.activity.passes import Passes
+from es.activity.probes import MOST_PROBES, Estimate, Part, Probes
 from es.activity.site import Site
-from es.activity.trace import Trace, record, replay
+from es.activity.trace import Trace, record
 from es.batches import row_count
 from es.errors import InputError, is_out_of_memory
 from es.evaluation.arithmetic import exact_cudnn
@@ -25,11 +29,10 @@ from es.evaluation.calls import Caller
 from es.evaluation.evaluator import Evaluator
 from es.noise.mirrored import MirroredPopulation
 from es.noise.population import spans
-from es.protocols import Plan
+from es.protocols import Exchange, Plan
 
 _CHUNK_BYTES = {"cpu": 2**22, "accelerator": 2**29}  # of a chunk's largest activation
 _ELEMENT_COST = 32  # what to write an element and pass it on costs, in multiplications
-_MOST_PROBES = 4  # times those of the dearest layer
 _NAMED = 4  # parameters in a notice
 
 
@@ -62,12 +65,14 @@ class Prober:
             loss = partial(calls.fresh, batch)
             self.tally = calls.tally
             with self.tally.counting():
-                self._trace = trace = record(self._space, loss())
+                self._trace = trace = record(self._space, loss(), taped=probes.is_local)
             self._clean = clean = self._by_example(trace.value, batch)
             # A layer that starts at zero hides what lies behind it, so the trials are repeated, ever more rarely.
             due = probes.generation > 0 and math.log(probes.generation, 4) % 1 == 0
-            if self.routes is None or due or not self.routes.fit(trace, len(clean)):
-                self._adopt(routes.find(self._space, trace, clean, probes, loss))
+            self._make_plan()
+            if self.routes is None or due or not self.routes.fit(self._space, trace, len(clean), self._plan):
+                self._adopt(routes.find(Passes(self._space, trace, clean, loss), probes))
+                self._make_plan()
         assert self.routes is not None
         self._sites = [Site(trace, index, route, probes, len(clean)) for index, route in self.routes.by_step.items()]
         self.jobs = [*self._probe_jobs(), *self._weight_jobs()]
@@ -75,31 +80,52 @@ class Prober:
         self.evaluations = sum(site.rounds * site.groups for site in self._sites) + members
         return clean
 
+    def _make_plan(self) -> None:
+        self._plan = None
+        if self._probes.is_local and self.routes is not None:
+            self._plan = make_plan(self._trace, self._probes, self._clean.numel(), self.routes.mixed)
+
     def run(self, jobs: range) -> np.ndarray:
         if not jobs:
             return torch.empty(0, dtype=self._space.loss_dtype).numpy()
         with self._caller.isolated(self._probes) as calls:
-            self._fresh = partial(calls.fresh, self._batch)
+            self._passes = Passes(self._space, self._trace, self._clean, partial(calls.fresh, self._batch))
             return torch.cat([self.jobs[job].run().flatten().to(self._clean.device) for job in jobs]).cpu().numpy()
 
-    def estimates(self, numbers: np.ndarray) -> Iterator[Estimate]:
+    def estimates(self, numbers: np.ndarray, exchange: Exchange | None) -> list[Estimate]:
+        """Every worker must call. `exchange` shares the probes of the hops, and is None for a lone worker."""
         assert self.routes is not None
-        finite = bool(np.isfinite(numbers).all())
+        finite = bool(np.isfinite(numbers).all()) and bool(self._clean.isfinite().all())
+        team = Team(exchange, self._caller.min_chunks)
+        credits = self._credits(numbers, finite)
+        if self._plan is None:
+            found: Iterator[Estimate] = itertools.chain.from_iterable(
+                self._trace.steps[index].estimates(credit, finite) for index, credit in credits
+            )
+        else:
+            found = sweep(self._space, self._trace, self._plan, credits, team, finite)
+        with torch.no_grad(), exact_cudnn(self._space.device), self._space.without_autocast():
+            probed = [estimate for estimate in found if estimate.part.parameter not in self.routes.loose]
+        self.evaluations += team.probes
+        return [*probed, *self._weight_estimates(numbers)]
+
+    def _credits(self, numbers: np.ndarray, finite: bool) -> Iterator[tuple[int, Tensor]]:
+        """Each site's step, and the gradient of its output."""
         values, start = torch.from_numpy(numbers).to(self._space.device), 0
         for site in self._sites:
             shape = (site.rounds, site.groups, len(self._clean), self._tokens(site))
             changes = values[start : (start := start + math.prod(shape))].view(shape)
-            changes = (changes if finite else changes.nan_to_num(0, 0, 0)).to(self._trace.steps[site.index].output)
-            with exact_cudnn(self._space.device):
-                estimates = list(site.estimates(changes, self._clean.numel(), finite))
-            yield from (estimate for estimate in estimates if estimate.part.parameter not in self.routes.loose)
-        if self._loose is not None:
-            with np.errstate(invalid="ignore"):
-                gaps = np.nan_to_num(numbers[start::2] - numbers[start + 1 :: 2], nan=0, posinf=0, neginf=0)
-            for place, index in enumerate(self._loose[0]):
-                tensor = self._space.tensors[index]
-                gradient = self._members.combine(place, gaps, 1 / (len(self._members) * self._members.sigma))
-                yield Estimate(Part(index, tuple(tensor.shape), tensor.stride(), 0), gradient)
+            yield site.index, site.credit(changes if finite else changes.nan_to_num(0, 0, 0), self._clean.numel())
+
+    def _weight_estimates(self, numbers: np.ndarray) -> Iterator[Estimate]:
+        if self._loose is None:
+            return
+        losses = numbers[-len(self._members) :]
+        with np.errstate(invalid="ignore"):
+            gaps = np.nan_to_num(losses[0::2] - losses[1::2], nan=0, posinf=0, neginf=0)
+        for place, index in enumerate(self._loose[0]):
+            gradient = self._members.combine(place, gaps, 1 / (len(self._members) * self._members.sigma))
+            yield Estimate(Part.whole(index, self._space.tensors[index]), gradient)
 
     def state_dict(self) -> dict[str, Any] | None:
         if self.routes is None:
@@ -139,7 +165,7 @@ class Prober:
             self._notify(
                 f"weight noise, which learns more slowly, is used for {', '.join(names[:_NAMED])}{more}: {why}"
             )
-        if not all(route.batched for route in found.by_step.values()):
+        if not all(route.batched or route.taped for route in found.by_step.values()):
             self._notify("some layers are probed one probe at a time, as vmap cannot run what follows them")
 
     def _tokens(self, site: Site) -> int:
@@ -148,13 +174,13 @@ class Prober:
     def _probe_jobs(self) -> Iterator[Job]:
         """A layer whose probes are cheaper gets more: variance for a given time is least at 1 / sqrt(cost)."""
         costs, largest = _remaining_costs(self._trace, self._clean.numel())
-        dearest = max((costs[site.entry] for site in self._sites), default=0)
+        dearest = costs[0] if self._plan else max((costs[site.entry] for site in self._sites), default=0)
         budget = _CHUNK_BYTES["cpu" if self._space.device.type == "cpu" else "accelerator"]
         sizes = []
         for site in self._sites:
-            factor = min(2 ** round(math.log2(dearest / costs[site.entry]) / 2), _MOST_PROBES)
+            factor = min(2 ** round(math.log2(dearest / costs[site.entry]) / 2), MOST_PROBES)
             has_matrix = any(len(part.shape) > 1 for part in self._trace.steps[site.index].parts)
-            site.allot(self._probes.number * factor if has_matrix else max(1, self._probes.number // 4))
+            site.allot(self._probes.number * factor if has_matrix or self._plan else max(1, self._probes.number // 4))
             sizes.append(self._caller.options.chunk_size or max(1, budget // largest[site.entry]))
         sizes = self._for_enough_chunks(sizes, [costs[site.entry] for site in self._sites])
         for site, chunk_size in zip(self._sites, sizes, strict=True):
@@ -178,16 +204,14 @@ class Prober:
         return sizes
 
     def _changes(self, site: Site, round: int, groups: range) -> Tensor:
-        def losses(batched: bool) -> Tensor:
-            return replay(self._space, self._trace, site.entry, site.probed(round, groups), self._fresh, batched)
-
+        route = site.route
         try:
-            found = losses(site.route.batched)
+            found = self._passes.losses(site.entry, site.probed(round, groups), route.batched, route.taped)
         except RuntimeError as error:  # This batch may take the loss down a path that the trials did not.
-            if not site.route.batched or is_out_of_memory(error):
+            if not (route.batched or route.taped) or is_out_of_memory(error):
                 raise
-            found = losses(False)
-        changes = found.detach().to(self._clean).view(-1, *self._clean.shape) - self._clean
+            found = self._passes.losses(site.entry, site.probed(round, groups))
+        changes = found - self._clean
         return changes.sum(2) if site.route.layout.tokens == "all" else changes
 
     def _weight_jobs(self) -> Iterator[Job]:

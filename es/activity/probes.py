@@ -11,6 +11,8 @@ import torch
 from es.noise import signs
 from es.noise.philox import Key, Stream
 
+MOST_PROBES = 4  # times `Probes.number`, for what is cheap to probe
+
 
 class Probes(NamedTuple):
     """What `ActivityES` asks for. `number` is that of the probes for the layer that is dearest to probe."""
@@ -19,6 +21,7 @@ class Probes(NamedTuple):
     generation: int
     sigma: float
     number: int
+    is_local: bool = False  # whether the estimator is
 
     def signs(self, layer: int, round: int, like: torch.Tensor) -> torch.Tensor:
         """A sign for each element of `like`, in row-major order. Layers are numbered in the order of their calls."""
@@ -34,6 +37,10 @@ class Part(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+
+    @classmethod
+    def whole(cls, parameter: int, tensor: torch.Tensor) -> Part:
+        return cls(parameter, tuple(tensor.shape), tensor.stride(), 0)
 
 
 class Estimate(NamedTuple):

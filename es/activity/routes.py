@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,15 +10,19 @@ from torch import Tensor
 
 from es.activity import credit
 from es.activity.layers import Layer
+from es.activity.local.plan import Plan, make_plan
+from es.activity.passes import Passes
 from es.activity.probes import Probes
 from es.activity.site import Route, Site
-from es.activity.trace import Trace, replay
+from es.activity.tape import memory_of
+from es.activity.trace import Trace
 from es.errors import first_line, is_out_of_memory
+from es.evaluation.arithmetic import widened
 from es.evaluation.backends.vmap.audit import audit
 from es.evaluation.backends.vmap.chunk import Unbatchable
 from es.space.parameters import Space
 
-Fresh = Callable[[], Callable[[], Any]]  # -> one call of the loss, from a clean slate
+_MIXED = "its output reaches other examples' losses, being shared by all or mixed by a batch norm"
 _AGREEMENT = 0.02  # of the largest change, between a fast route and the plain one
 
 
@@ -31,14 +34,15 @@ class Routes:
     examples: int
     by_step: dict[int, Route]
     loose: dict[int, str]  # parameters that get weight noise, and why
+    mixed: list[int] = field(default_factory=list)  # for a plan: the steps that cannot be tops
 
-    def fit(self, trace: Trace, examples: int) -> bool:
-        return (
-            self.calls == _calls(trace)
-            and examples < 2 * self.examples
-            and trace.stray.keys() <= self.loose.keys()
-            and all(_rows(trace, index) % examples == 0 for index in self.by_step)
-        )
+    def fit(self, space: Space, trace: Trace, examples: int, plan: Plan | None) -> bool:
+        if self.calls != _calls(trace) or examples >= 2 * self.examples:
+            return False
+        if plan is not None and plan.tops.keys() != self.by_step.keys():
+            return False
+        has_rows = all(_rows(trace, index) % examples == 0 for index in self.by_step)
+        return has_rows and _unreached(space, trace, plan).keys() <= self.loose.keys()
 
     def to_state(self) -> dict[str, Any]:
         return vars(self) | {"by_step": {i: [*route.layout, *route[1:]] for i, route in self.by_step.items()}}
@@ -46,7 +50,7 @@ class Routes:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Routes:
         by_step = {i: Route(credit.Layout(*values[:2]), *values[2:]) for i, values in state["by_step"].items()}
-        return cls(state["calls"], state["examples"], by_step, state["loose"])
+        return cls(state["calls"], state["examples"], by_step, state["loose"], state.get("mixed", []))
 
 
 def _calls(trace: Trace) -> list[list[int]]:
@@ -59,53 +63,94 @@ def _rows(trace: Trace, index: int) -> int:
     return step.output.numel() // step.output.shape[step.call.channel]
 
 
-def find(space: Space, trace: Trace, clean: Tensor, probes: Probes, loss: Fresh) -> Routes:
-    """`clean` are the pass's losses, [examples, tokens]."""
-    loose = {index: f"read by {name}" for index, name in trace.stray.items()}
-    used = {parameter for call in _calls(trace) for parameter in call}
+def _unreached(space: Space, trace: Trace, plan: Plan | None) -> dict[int, str]:
+    """The parameters for some of whose uses there is no credit, and why."""
+    found = {index: f"read by {name}" for index, name in trace.stray.items()}
+    if plan is None:
+        return found
+    found = {index: why for index, why in found.items() if memory_of(space.tensors[index]) not in plan.reached}
+    return {part.parameter: _MIXED for index in plan.uncredited for part in trace.steps[index].parts} | found
+
+
+def find(passes: Passes, probes: Probes) -> Routes:
+    space, trace = passes.space, passes.trace
+    layouts, mixed, plan = {}, [], None
+    if trace.tape is not None:
+        plan = _settled_plan(passes, probes, layouts, mixed)
+    loose = _unreached(space, trace, plan)
+    used = {parameter for call in _calls(trace) for parameter in call} | trace.stray.keys()
     loose = dict.fromkeys(sorted(set(range(len(space.tensors))) - used), "no layer was seen to use it") | loose
     if watched := sorted(used - loose.keys()):
         try:
-            audit(space.subset(watched), loss())
+            audit(space.subset(watched), passes.loss())
         except Unbatchable as error:
             loose |= dict.fromkeys(watched, first_line(error))
+    if plan is None:
+        layouts = _layouts_of_all(passes, loose)
+    by_step = {index: _fastest(passes, index, layouts[index], probes) for index in sorted(plan.tops if plan else layouts)}
+    return Routes(_calls(trace), len(passes.clean), by_step, loose, mixed)
+
+
+def _settled_plan(passes: Passes, probes: Probes, layouts: dict[int, credit.Layout], mixed: list[int]) -> Plan:
+    """Fills in the tops' `layouts`, and the steps that are `mixed`. Each of those bars the way to further layers."""
+    while True:
+        plan = make_plan(passes.trace, probes, passes.clean.numel(), mixed)
+        if plan.tops.keys() <= layouts.keys():
+            return plan
+        for index in sorted(plan.tops.keys() - layouts.keys()):
+            if (layout := _layout(passes, index)) is None:
+                mixed.append(index)
+            else:
+                layouts[index] = layout
+
+
+def _layouts_of_all(passes: Passes, loose: dict[int, str]) -> dict[int, credit.Layout]:
+    """For the layers that have a parameter to probe for. Those that turn out to be mixed are added to `loose`."""
+    steps = passes.trace.steps
+
+    def is_wanted(index: int) -> bool:
+        return any(part.parameter not in loose for part in steps[index].parts)
 
     layouts = {}
-    for index, step in enumerate(trace.steps):
-        if isinstance(step.call, Layer) and step.output.numel() and {p.parameter for p in step.parts} - loose.keys():
-
-            def losses_with(z: Tensor, index: int = index) -> Tensor:
-                return replay(space, trace, index, z.unsqueeze(0), loss, batched=False).to(clean)
-
-            if (layout := credit.measure(step.output, step.call.channel, clean, losses_with)) is not None:
+    for index, step in enumerate(steps):
+        if step.output.numel() and is_wanted(index):
+            if (layout := _layout(passes, index)) is not None:
                 layouts[index] = layout
             else:
-                why = "its output reaches other examples' losses, being shared by all or mixed by a batch norm"
-                loose |= {part.parameter: why for part in step.parts if part.parameter not in loose}
-    by_step = {
-        index: _fastest(space, trace, index, layout, clean, probes, loss)
-        for index, layout in layouts.items()
-        if {part.parameter for part in trace.steps[index].parts} - loose.keys()
-    }
-    return Routes(_calls(trace), len(clean), by_step, loose)
+                loose |= {part.parameter: _MIXED for part in step.parts if part.parameter not in loose}
+    return {index: layout for index, layout in layouts.items() if is_wanted(index)}
 
 
-def _fastest(
-    space: Space, trace: Trace, index: int, layout: credit.Layout, clean: Tensor, probes: Probes, loss: Fresh
-) -> Route:
+def _layout(passes: Passes, index: int) -> credit.Layout | None:
+    step = passes.trace.steps[index]
+    assert isinstance(step.call, Layer)
+
+    def losses_with(z: Tensor) -> Tensor:
+        return passes.losses(index, z.unsqueeze(0))
+
+    return credit.measure(widened(step.output), step.call.channel, passes.clean, losses_with)
+
+
+def _fastest(passes: Passes, index: int, layout: credit.Layout, probes: Probes) -> Route:
     """The first route whose losses are those of writing the same probe into the layer's own output."""
+    trace, clean = passes.trace, passes.clean
     probes = probes._replace(number=1, sigma=max(probes.sigma, 0.1))  # well clear of rounding
     for shortcut in (True, False):
         site = Site(trace, index, Route(layout, shortcut, True), probes, len(clean))
-        expected = replay(space, trace, index, site.unrouted(), loss, batched=False).to(clean).view_as(clean)
-        bound = _AGREEMENT * (expected - clean).nan_to_num(0, 0, 0).abs().max()
-        for batched in (True, False):
+        expected = passes.losses(index, site.unrouted())
+        bound = float(_AGREEMENT * (expected - clean).nan_to_num(0, 0, 0).abs().max())
+
+        def agrees(batched: bool, taped: bool, site: Site = site, expected: Tensor = expected, bound: float = bound) -> bool:
             try:
-                found = replay(space, trace, site.entry, site.probed(0, range(1)), loss, batched)
+                found = passes.losses(site.entry, site.probed(0, range(1)), batched, taped)
             except Exception as error:  # vmap cannot run this loss. Its own errors were raised above.
                 if is_out_of_memory(error):
                     raise
-                continue
-            if torch.allclose(found.to(clean).view_as(clean), expected, 1e-5, float(bound), equal_nan=True):
-                return Route(layout, shortcut, batched)
+                return False
+            return torch.allclose(found, expected, 1e-5, bound, equal_nan=True)
+
+        for batched in (True, False):
+            if agrees(batched, False):
+                can_tape = trace.tape is not None and not trace.tape.escaped
+                return Route(layout, shortcut, batched, can_tape and agrees(batched, True))
     return Route(layout, False, False)

@@ -7,8 +7,6 @@ differences once every unit has its own.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,9 +15,10 @@ from torch import Tensor
 
 from es.activity import gates
 from es.activity.credit import Layout
-from es.activity.layers import Layer, sum_to
-from es.activity.probes import Estimate, Probes
+from es.activity.layers import Layer
+from es.activity.probes import Probes
 from es.activity.trace import Trace
+from es.evaluation.arithmetic import widened
 
 
 class Route(NamedTuple):
@@ -28,6 +27,7 @@ class Route(NamedTuple):
     layout: Layout
     shortcut: bool  # past its gates, and the dense layer after them
     batched: bool
+    taped: bool = False  # its passes follow the tape, and run none of the user's code
 
 
 class Site:
@@ -39,6 +39,7 @@ class Site:
         self._step = step = trace.steps[index]
         assert isinstance(step.call, Layer)
         self._layer = step.call
+        self._output = widened(step.output)
         self._units = step.output.shape[self._layer.channel]
         self._gates: list[gates.Gate] = []
         self._dense: Layer | None = None
@@ -71,7 +72,7 @@ class Site:
     def _direction(self, round: int) -> Tensor:
         """The signs, with 0 for units that cannot matter."""
         if round not in self._kept:
-            z, channel = self._step.output, self._layer.channel
+            z, channel = self._output, self._layer.channel
             signs = self._probes.signs(self.index, round, z.movedim(channel, -1)).movedim(-1, channel)
             if self._gates:
                 self._live = gates.live(self._gates, z, self._probes.sigma) if self._live is None else self._live
@@ -83,9 +84,10 @@ class Site:
         """The output of step `entry` under each of some probes: [len(groups), *shape]."""
         if self._change is None or self._change[0] != round:
             self._change = round, self._gated_change(round)
-        change, clean, picked = self._change[1], self._steps[self.entry].output, slice(groups.start, groups.stop)
+        change, picked = self._change[1], slice(groups.start, groups.stop)
+        clean = widened(self._steps[self.entry].output)
         if self._dense is not None:  # Each probe touches only its own columns, so together they cost one product.
-            columns = self._grouped(self._dense.matrix)[picked].mT
+            columns = self._grouped(self._dense.matrix)[picked].mT.to(clean.dtype)
             out = torch.baddbmm(clean.reshape(-1, clean.shape[-1]), change[picked], columns)
             return out.view(len(groups), *clean.shape)
         group = torch.arange(self._units, device=clean.device) // self._width
@@ -97,13 +99,15 @@ class Site:
 
     def unrouted(self) -> Tensor:
         """The reference for `probed` when there is one group: the layer's own output, moved. [1, *shape]."""
-        return self._step.output.clone().add_(self._direction(0), alpha=self._probes.sigma).unsqueeze(0)
+        return self._output.clone().add_(self._direction(0), alpha=self._probes.sigma).unsqueeze(0)
 
     def _gated_change(self, round: int) -> Tensor:
         """What moving every unit at once does to the last gate's output."""
-        z, sigma = self._step.output, self._probes.sigma
+        z, sigma = self._output, self._probes.sigma
         if self._gates:
             clean = self._steps[self.entry].output if self._dense is None else self._dense.input
+            if clean.dtype != z.dtype:  # Its rounding would hide the change.
+                clean = gates.through(self._gates, z)
             change = gates.through(self._gates, torch.add(z, self._direction(round), alpha=sigma)).sub_(clean)
         else:
             change = self._direction(round) * sigma
@@ -115,9 +119,10 @@ class Site:
             values = F.pad(values, (0, spare))
         return values.reshape(-1, self.groups, self._width).transpose(0, 1)
 
-    def estimates(self, changes: Tensor, losses: int, finite: bool) -> Iterator[Estimate]:
-        """Gradients of the mean of `losses` values, from the changes in them: [rounds, groups, examples, tokens]."""
-        layer, layout, z = self._layer, self.route.layout, self._step.output
+    def credit(self, changes: Tensor, losses: int) -> Tensor:
+        """The output's gradient for the mean of `losses` values, from their changes: [rounds, groups, examples, tokens]."""
+        layer, layout, z = self._layer, self.route.layout, self._output
+        changes = changes.to(z)
         rows = z.numel() // (self._examples * self._units)
         credit = layout.spread(changes / (self._probes.sigma * self.rounds * losses), rows, self._probes.number)
         total = None
@@ -126,10 +131,4 @@ class Site:
             term = layout.gather(self._direction(round), layer.channel, self._examples) * each[..., : self._units]
             total = term if total is None else total.add_(term)
         assert total is not None
-        g, x = layout.scatter(total, layer.channel, z), layer.input
-        if not finite:  # An example that failed gets no credit, and must not spoil the others'.
-            g, x = g.nan_to_num(0, 0, 0), x.nan_to_num(0, 0, 0)
-        if self._step.weight is not None:
-            yield Estimate(self._step.weight, layer.gradient(x, g), layer.rows and partial(layer.rows, x))
-        if self._step.bias is not None and layer.bias is not None:
-            yield Estimate(self._step.bias, sum_to(g, layer.channel, layer.bias))
+        return layout.scatter(total, layer.channel, z)

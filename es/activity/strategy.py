@@ -9,11 +9,14 @@ import torch
 
 from es.activity import whitening
 from es.activity.probes import Estimate, Part, Probes
-from es.errors import InputError, NonFiniteError, check_integer, check_number
+from es.errors import InputError, NonFiniteError, check_choice, check_integer, check_number
+from es.evaluation.arithmetic import widened
 from es.noise.population import Population
 from es.space.parameters import Rows, working_dtype
 from es.strategies.parts.optimizers import OptimizerFactory
 from es.strategies.stepping import SteppingStrategy
+
+ESTIMATORS = ("local", "full")
 
 
 class ActivityES(SteppingStrategy[Population]):
@@ -23,17 +26,23 @@ class ActivityES(SteppingStrategy[Population]):
     population to ask for: `Trainer.step` drives it.
 
     Args:
-        subject: a module in float32 or float64, whose parameters with `requires_grad` are searched in place.
+        subject: a module, whose parameters with `requires_grad` are searched in place.
         probes: for the layer that is dearest to probe. Cheaper ones get up to four times as many.
         sigma: how far a probe moves a unit. Behind step functions it must be large enough to cross their steps.
         lr: the learning rate: 4e-3 by default, or the rate that an optimizer factory gave.
         damping: directions of a layer's input with over this many times the mean variance are scaled down.
             0 turns this whitening off.
+        estimator: "local" probes each call against the credit of its output, at a cost that is linear in the depth.
+            "full" runs every probe on to the loss, which has less bias. By default it is "local", or that of a state
+            that is loaded.
         optimizer, weight_decay: as for `OpenES`.
     """
 
     engine = "probes"
     _STATE = ("moments",)
+    _HAS_EXACT_GRADIENTS = False
+    _estimator = "full"  # for a pickle that is older than the argument
+    _is_estimator_given = True
 
     def __init__(
         self,
@@ -44,6 +53,7 @@ class ActivityES(SteppingStrategy[Population]):
         sigma: float = 0.01,
         lr: float | None = None,
         damping: float = 10.0,
+        estimator: str | None = None,
         optimizer: str | OptimizerFactory = "adam",
         weight_decay: float = 0.0,
         maximize: bool = False,
@@ -52,16 +62,15 @@ class ActivityES(SteppingStrategy[Population]):
         if not isinstance(subject, torch.nn.Module):
             raise InputError("ActivityES probes the layers of a module: for a vector, use OpenES or CMAES")
         super().__init__(subject, seed=seed, maximize=maximize)
-        for name, tensor in self.space.named().items():
-            if tensor.dtype != working_dtype(tensor.dtype):
-                raise InputError(f"{name} is {tensor.dtype}, which would round probes away: use float32, or OpenES")
+        self._is_estimator_given = estimator is not None
+        self._estimator = check_choice("estimator", "local" if estimator is None else estimator, ESTIMATORS)
         self._count = check_integer("probes", probes, 1, 2**16)
         self._damping = check_number("damping", damping, zero=True)
         self._moments: dict[str, dict[str, torch.Tensor]] = {}
         self._begin_stepping(sigma, optimizer, lr, 4e-3, weight_decay)
 
     def probes(self) -> Probes:
-        return Probes(self.seed, self.generation, self._sigma, self._count)
+        return Probes(self.seed, self.generation, self._sigma, self._count, self._estimator == "local")
 
     def descend(self, estimates: Iterable[Estimate]) -> None:
         """Finish the generation. On an error nothing has changed."""
@@ -76,14 +85,15 @@ class ActivityES(SteppingStrategy[Population]):
             if inputs and self._damping:
                 name = f"{part.parameter}:{part.shape}:{part.offset}"
                 if name not in moments or whitening.is_due(self.generation):
-                    moments[name] = whitening.refreshed(moments.get(name), torch.cat([rows() for rows in inputs]))
+                    seen = widened(torch.cat([rows() for rows in inputs]))
+                    moments[name] = whitening.refreshed(moments.get(name), seen)
                 gradient = whitening.whitened(gradient, moments[name], self._damping)
             tensor = self.space.tensors[part.parameter]
             if part[1:] != (tensor.shape, tensor.stride(), 0):
-                whole = torch.zeros_like(tensor)
+                whole = torch.zeros_like(tensor, dtype=gradient.dtype)
                 whole.as_strided(*part[1:]).copy_(gradient)
                 gradient = whole
-            gradient = gradient.to(tensor.dtype)
+            gradient = gradient.to(working_dtype(tensor.dtype))
             gradients[part.parameter] = (
                 gradients[part.parameter] + gradient if part.parameter in gradients else gradient
             )
@@ -95,7 +105,7 @@ class ActivityES(SteppingStrategy[Population]):
 
         def gradient_of(group: Sequence[int], rows: Rows) -> torch.Tensor:
             like = self.space.tensors[group[0]].detach()[rows]
-            parts = [gradients[index][rows] if index in gradients else torch.zeros_like(like) for index in group]
+            parts = [gradients[i][rows] if i in gradients else widened(torch.zeros_like(like)) for i in group]
             stacked = parts[0].unsqueeze(0) if len(parts) == 1 else torch.stack(parts)
             return stacked.neg_() if self.maximize else stacked
 
@@ -110,7 +120,23 @@ class ActivityES(SteppingStrategy[Population]):
         self._sample()
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"probes": self._count, "damping": self._damping}
+        settings = super().settings() | {"probes": self._count, "damping": self._damping}
+        if self._estimator != "full":  # State that is older than the argument has no such key.
+            settings["estimator"] = self._estimator
+        return settings
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        before = self._estimator
+        if isinstance(state, dict) and "probes" in state.get("settings", {}):
+            saved = check_choice("estimator", state["settings"].get("estimator", "full"), ESTIMATORS)
+            if self._is_estimator_given and saved != before:
+                raise InputError(f'the saved state has estimator="{saved}", not "{before}": give that, or none')
+            self._estimator = saved
+        try:
+            super().load_state_dict(state)
+        except BaseException:
+            self._estimator = before
+            raise
 
 
 def _all_within(tensors: Iterable[torch.Tensor], limit: float) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,9 +14,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from es.activity.gates import GATES, POOLS, Gate
-from es.activity.layers import LAYERS, Layer
-from es.activity.probes import Part
+from es.activity.layers import LAYERS, NORMS, Layer, sum_to, without_running_statistics
+from es.activity.probes import Estimate, Part
+from es.activity.tape import Operand, Tape, unseen
 from es.batches import tensors_in
+from es.evaluation.arithmetic import HALVES, widened
+from es.evaluation.backends.graph.recorder import HIDDEN_READS
 from es.evaluation.backends.vmap.batched import OPENED, eagerly, name_of
 from es.evaluation.backends.vmap.chunk import Chunk, without_vmap_warnings
 from es.evaluation.backends.vmap.rules import attention, losses, normalisation, views
@@ -27,10 +32,10 @@ _VIEWS = set(views.RULES) - _DESCRIPTIONS - {per_member, from_members}
 
 @dataclass
 class Step:
-    """One recorded call: a layer with searched parameters, or a gate on the output of a step."""
+    """One recorded call: a layer, or a gate on the output of a step. Frozen layers are steps only if there is a tape."""
 
     call: Layer | Gate
-    output: Tensor  # a copy, as it was before any later write
+    output: Tensor  # as it was before any later write
     weight: Part | None = None
     bias: Part | None = None
     readers: list[int | None] = field(default_factory=list)  # of the output: steps, or None for any other call
@@ -47,20 +52,42 @@ class Step:
     def only_reader(self) -> int | None:
         return self.readers[0] if len(self.readers) == 1 else None
 
+    def estimates(self, credit: Tensor, finite: bool) -> Iterator[Estimate]:
+        """The gradients of a layer's parameters, from that of its output."""
+        layer = self.call
+        assert isinstance(layer, Layer)
+        x = layer.input
+        if not finite:  # An example that failed gets no credit, and must not spoil the others'.
+            credit, x = credit.nan_to_num(0, 0, 0), x.nan_to_num(0, 0, 0)
+        if self.weight is not None:
+            if layer.fan_in > 1:  # This product is as dear as the layer's own, so it has the same precision.
+                gradient = layer.gradient(x.to(self.output.dtype), credit.to(self.output.dtype))
+            else:
+                gradient = layer.gradient(widened(x), credit)
+            yield Estimate(self.weight, widened(gradient), layer.rows and partial(layer.rows, x))
+        if self.bias is not None and layer.bias is not None:
+            yield Estimate(self.bias, sum_to(credit, layer.channel, layer.bias))
+
 
 @dataclass
 class Trace:
     steps: list[Step] = field(default_factory=list)
     stray: dict[int, str] = field(default_factory=dict)  # parameters that a call with no rule read, and its name
     value: Any = None  # what the loss returned
+    tape: Tape | None = None
+
+    @cached_property
+    def has_halves(self) -> bool:
+        return any(step.output.dtype in HALVES for step in self.steps)
 
 
 class _Walk(TorchFunctionMode):
     """Tells steps from other calls. The clean pass and its replays share this, so they count the same steps."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, tape: Tape | None) -> None:
         super().__init__()
         self._space = space
+        self._tape = tape
         # By id. The tensors are held so that no other can take their ids.
         self._searched = {id(tensor): (index, tensor) for index, tensor in enumerate(space.tensors)}
         self._outputs: dict[int, tuple[int, Tensor]] = {}
@@ -77,20 +104,28 @@ class _Walk(TorchFunctionMode):
             return func(*args, **kwargs)
         searched, plain = self._searched, not torch.is_grad_enabled()
         layer = LAYERS[func](*args, **kwargs) if plain and func in LAYERS else None
-        if layer and (id(layer.input) in searched or not searched.keys() & {id(layer.weight), id(layer.bias)}):
+        if layer and not self._is_step(layer):
             layer = None
         if layer or (plain and func in GATES and self._is_gate(func, args, kwargs)):
             result = self._step(func, args, kwargs, layer)
             self._outputs[id(result)] = (self._count, result)
             self._count += 1
             return result
-        result = func(*args, **kwargs)
+        result = self._run(func, args, kwargs)
         if func in _CONVERSIONS and result is args[0]:
+            return result
+        if self._tape is not None and args and id(args[0]) in self._outputs and _is_alias(func, args[0], result):
+            self._outputs[id(result)] = (self._outputs[id(args[0])][0], result)
             return result
         if func in _VIEWS and args and id(args[0]) in searched and self._note_views(args[0], result):
             return result
         self._other(func, (args, kwargs))
         return result
+
+    def _is_step(self, layer: Layer) -> bool:
+        if id(layer.input) in self._searched:
+            return False
+        return self._tape is not None or not self._searched.keys().isdisjoint((id(layer.weight), id(layer.bias)))
 
     def _is_gate(self, func: Any, args: Any, kwargs: Any) -> bool:
         if not args or id(args[0]) not in self._outputs or any(True for _ in tensors_in((args[1:], kwargs))):
@@ -109,26 +144,78 @@ class _Walk(TorchFunctionMode):
     def _step(self, func: Any, args: Any, kwargs: Any, layer: Layer | None) -> Tensor:
         raise NotImplementedError
 
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
+
     def _other(self, func: Any, arguments: Any) -> None:
         pass
 
 
+def _is_alias(func: Any, source: Tensor, result: Any) -> bool:
+    """Whether a view is all of its source, as `x[:, 0:]` is."""
+    return func in _VIEWS and isinstance(result, Tensor) and result.dtype == source.dtype and result.is_set_to(source)
+
+
 class _Record(_Walk):
-    def __init__(self, space: Space) -> None:
-        super().__init__(space)
-        self.trace = Trace()
+    def __init__(self, space: Space, tape: Tape | None) -> None:
+        super().__init__(space, tape)
+        self.trace = Trace(tape=tape)
 
     def _step(self, func: Any, args: Any, kwargs: Any, layer: Layer | None) -> Tensor:
-        result = func(*args, **kwargs)
-        self._read(args[0] if layer is None else layer.input, self._count)
         if layer is None:
-            step = Step(Gate(func, args[1:], kwargs, result is args[0]), result.clone())
+            result = func(*args, **kwargs)
+            self._read(args[0], self._count)
+            step = Step(Gate(func, args[1:], kwargs, result is args[0]), result)
         else:
+            with nullcontext() if self._tape is None else unseen():
+                result = func(*args, **kwargs)
+                step = Step(layer, result, bias=self._part(layer.bias, layer.bias))
+                step.weight = self._part(layer.weight, None if layer.weight is None else layer.matrix)
+            self._read(layer.input, self._count)
             self._read((layer.weight, layer.bias), None)
-            step = Step(layer, result.clone(), bias=self._part(layer.bias, layer.bias))
-            step.weight = self._part(layer.weight, None if layer.weight is None else layer.matrix)
-            layer.input = layer.input.detach().clone()
+            self._tape_layer(func, args, kwargs, step)
+            self._keep(layer, "input")
+        self._keep(step, "output")
         self.trace.steps.append(step)
+        if self._tape is not None:
+            self._tape.steps.append((len(self._tape.nodes), result))
+        return result
+
+    def _keep(self, owner: Step | Layer, name: str) -> None:
+        """Guard a tensor against later writes. A tape sees them coming, so then most need no copy."""
+
+        def copy() -> None:
+            setattr(owner, name, getattr(owner, name).detach().clone())
+
+        if self._tape is None:
+            copy()
+        else:
+            self._tape.before_a_write(getattr(owner, name), copy)
+
+    def _tape_layer(self, func: Any, args: Any, kwargs: Any, step: Step) -> None:
+        layer = step.call
+        assert isinstance(layer, Layer)
+        if self._tape is None or not self._tape.follows((*args, *kwargs.values())):
+            return
+        if func in NORMS:
+            rest, kwargs = without_running_statistics(args[1:], kwargs)
+            args = (layer.input, *rest)
+        own = [id(tensor) for tensor, part in ((layer.weight, step.weight), (layer.bias, step.bias)) if part]
+        node = self._tape.add(func, args, kwargs, step.output, fixed=own)
+        node.layer = layer
+        node.input = next(operand for operand in node.operands if operand.tensor is layer.input)
+        node.step = self._count
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        tape = self._tape
+        if tape is not None and func in HIDDEN_READS:
+            tape.escape(args[:1], name_of(func))
+        if tape is None or func is not F.scaled_dot_product_attention or torch.is_grad_enabled():
+            return func(*args, **kwargs)
+        with unseen():
+            result = func(*args, **kwargs)
+        if tape.follows((*args, *kwargs.values())):
+            tape.add(func, args, kwargs, result)
         return result
 
     def _other(self, func: Any, arguments: Any) -> None:
@@ -150,11 +237,16 @@ class _Record(_Walk):
         return Part(index, tuple(view.shape), view.stride(), offset)
 
 
-def record(space: Space, loss: Callable[[], Any]) -> Trace:
-    mode = _Record(space)
-    with eagerly(), mode:
-        mode.trace.value = loss()
-    mode._other(record, mode.trace.value)
+def record(space: Space, loss: Callable[[], Any], taped: bool = False) -> Trace:
+    tape = Tape(space.tensors) if taped else None
+    mode = _Record(space, tape)
+    with eagerly(), nullcontext() if tape is None else tape, mode:
+        value = mode.trace.value = loss()
+    mode._other(record, value)
+    if tape is not None and isinstance(value, Tensor):
+        tape.result = Operand(value)
+        if not value.is_floating_point():
+            tape.escape([value], "the loss")
     return mode.trace
 
 
@@ -173,7 +265,7 @@ class _Replay(_Walk):
     """Steps before `entry` give their recorded outputs, and `entry` gives `probed`. The rest runs as written."""
 
     def __init__(self, space: Space, trace: Trace, entry: int, probed: Tensor, chunk: Chunk | None) -> None:
-        super().__init__(space)
+        super().__init__(space, trace.tape)
         self._steps, self._entry, self._probed, self._chunk = trace.steps, entry, probed, chunk
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:

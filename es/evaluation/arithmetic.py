@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 HALVES = (torch.float16, torch.bfloat16)
 LOSSES: set[Callable[..., Any]] = {
@@ -37,6 +39,40 @@ class _Float32Losses(TorchFunctionMode):
 def float32_losses() -> AbstractContextManager[Any]:
     """Around a plain call of the loss. A CPU's autocast needs no help."""
     return _Float32Losses() if torch.is_autocast_enabled("cuda") else nullcontext()
+
+
+def widened(item: Any) -> Any:
+    """A tensor of half precision as one of float32, and likewise such a type. Anything else is left as it is."""
+    if isinstance(item, Tensor):
+        return item.float() if item.dtype in HALVES else item
+    return torch.float32 if isinstance(item, torch.dtype) and item in HALVES else item
+
+
+class Widening(TorchDispatchMode):
+    """Runs in float32 what would run in half precision. A tensor from outside that is written to keeps its type."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            if func._schema.is_mutable or func.is_view:
+                return func(*args, **(kwargs or {}))
+            return func(*tree_map(widened, args), **tree_map(widened, kwargs or {}))
+
+
+@contextmanager
+def in_a_fixed_order(device: torch.device) -> Iterator[None]:
+    """Around a scattered sum, whose terms a GPU would add as they come."""
+    if device.type == "cpu" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @contextmanager

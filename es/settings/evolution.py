@@ -31,10 +31,13 @@ class StrategySettings(RunSettings):
     masters: bool | None = setting(
         "ON", switch, "off: keep no float32 copy of bfloat16 weights, and round their steps at random"
     )
-    optimizer: str | None = setting("NAME", choice(("adam", "sgd")), "adam or sgd")
+    optimizer: str | None = setting("NAME", choice(("adam", "sgd", "muon")), "adam, sgd or muon")
     probes: int | None = setting("N", integer(1), "for activity: probes for the dearest layer")
     damping: float | None = setting(
         "R", number(zero=True), "for activity: of the whitening of inputs; 0 turns that off"
+    )
+    estimator: str | None = setting(
+        "NAME", choice(("local", "full")), "for activity: local, or full, which runs every probe on to the loss"
     )
     top: int | None = setting("N", integer(1), "for ars: the directions that are used")
     bits: int | None = setting("N", integer(1), "for cga: bits a weight")

@@ -33,7 +33,7 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
         shaping: "ranks" (centred), "zscore", "raw", or "signs": only which member of each pair is better.
         baseline: what a member's loss is compared with: its mirror image's ("pairs"), or, with a direction for
             every member, the mean of the others ("leave-one-out").
-        optimizer: "adam", "sgd", or a function from a list of tensors to a `torch.optim` optimizer.
+        optimizer: "adam", "sgd", "muon", or a function from a list of tensors to a `torch.optim` optimizer.
         weight_decay: decoupled, as in AdamW.
         decay_to: "zero", or "start": the weights at the first step, of which a copy is then kept.
         masters: whether bfloat16 weights get a float32 copy, in which small steps add up. Without one, each step is
@@ -108,8 +108,8 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
             population.combiner(weights, scale), skipped=self.space.ties, key=key, team=population.team
         )
 
-    def bytes_to_share(self) -> int:
-        return self._optimizer.sharing.size
+    def bytes_to_share(self) -> int | None:
+        return self._optimizer.sharing.size if self._optimizer.can_be_shared else None
 
     def settings(self) -> dict[str, Any]:
         settings = super().settings() | {

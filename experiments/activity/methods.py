@@ -12,8 +12,10 @@ import torch
 from torch import nn
 
 import es
+from backprop_baseline.muon import Muon
 from es.activity import whitening
 from es.cli.defaults import TUNED
+from es.muon import roles_of
 from es.settings.common import RunSettings
 from es.settings.schedules import SCHEDULES
 from es.tasks.load import load_task
@@ -33,8 +35,11 @@ class Sign(nn.Module):
         return clipped + (x.sign() - clipped).detach()
 
 
-def backprop(task: es.Task, seed: int, lr: float, damping: float = 0.0) -> Step:
-    optimizer = torch.optim.Adam(task.model.parameters(), lr, fused=True)
+def backprop(task: es.Task, seed: int, lr: float, damping: float = 0.0, optimizer: str = "adam") -> Step:
+    parameters = list(task.model.parameters())
+    stepper: torch.optim.Optimizer = torch.optim.Adam(parameters, lr, fused=True)
+    if optimizer == "muon":
+        stepper = Muon(parameters, lr, dict(zip(parameters, roles_of(task.model, parameters), strict=True)))
     layers = [layer for layer in task.model.modules() if isinstance(layer, nn.Linear)] if damping else []
     moments: dict[nn.Module, Any] = {}
     steps = [0]
@@ -47,12 +52,12 @@ def backprop(task: es.Task, seed: int, lr: float, damping: float = 0.0) -> Step:
         layer.register_forward_pre_hook(observe)
 
     def step(batch: Any, factor: float) -> None:
-        optimizer.param_groups[0]["lr"] = lr * factor
-        optimizer.zero_grad()
+        stepper.param_groups[0]["lr"] = lr * factor
+        stepper.zero_grad()
         task.loss(task.model, batch).mean().backward()
         for layer in layers:
             layer.weight.grad = whitening.whitened(layer.weight.grad, moments[layer], damping)
-        optimizer.step()
+        stepper.step()
         steps[0] += 1
 
     return step

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from es.batches import copy_of
-from es.errors import InputError, check_choice, check_number
+from es.errors import InputError
 from es.noise.philox import Key
 from es.noise.rounding import round_update
 from es.protocols import Team
@@ -48,17 +48,21 @@ class Optimizer(ABC):
     name: str
     lr: float
     decays_to_start = False
+    can_be_shared = True
     _is_borrowing = False  # whether the moments lie in a team's memory, which a worker alone must not write to
     _sharing: Sharing | None = None
 
     def __init__(self, space: Space, weight_decay: float, masters: bool = True) -> None:
         self._tensors = space.tensors
-        self._groups = space.groups
+        self._groups = self._grouped(space)
         self._weight_decay = weight_decay
         self._moments: Moments = []
         self._start: list[torch.Tensor] | None = None  # taken at the first step, when the workers are aligned
         halves = {number: group for number, group in enumerate(self._groups) if _is_half(self._tensors[group[0]])}
         self._masters = {number: self._stacked(group).float() for number, group in halves.items() if masters}
+
+    def _grouped(self, space: Space) -> list[list[int]]:
+        return space.groups
 
     def _stacked(self, group: Sequence[int]) -> torch.Tensor:
         """For reading only."""
@@ -325,42 +329,8 @@ class TorchOptimizer(Optimizer):
         self._inner.load_state_dict(copy.deepcopy(state["inner"]))
 
 
-def make_optimizer(
-    choice: str | OptimizerFactory,
-    space: Space,
-    lr: float | None,
-    default_lr: float,
-    decay: float,
-    masters: bool = True,
-) -> Optimizer:
-    """Build what `optimizer=` names. With no `lr`, a factory's optimizer keeps its own."""
-    decay = check_number("weight_decay", decay, zero=True)
-    optimizer: Optimizer
-    if isinstance(choice, torch.optim.Optimizer):
-        raise InputError("optimizer takes a factory, not an instance: lambda params: torch.optim.Adam(params)")
-    if not masters:
-        _check_roundable(choice, space)
-    if callable(choice):
-        optimizer = TorchOptimizer(space, decay, choice)
-    else:
-        kind = Adam if check_choice("optimizer", choice, ("adam", "sgd")) == "adam" else SGD
-        optimizer = kind(space, decay, masters)
-        optimizer.lr = default_lr
-    if lr is not None:
-        optimizer.lr = check_number("lr", lr, zero=True)
-    return optimizer
-
-
 def _is_half(tensor: torch.Tensor) -> bool:
     return tensor.dtype != working_dtype(tensor.dtype)
-
-
-def _check_roundable(choice: str | OptimizerFactory, space: Space) -> None:
-    for name, tensor in space.named().items():
-        if tensor.dtype == torch.float16:
-            raise InputError(f"masters=False is for bfloat16, and {name} is float16: convert it, or keep the masters")
-        if tensor.dtype == torch.bfloat16 and callable(choice):
-            raise InputError('an optimizer of your own steps the float32 masters: keep them, or use "sgd" or "adam"')
 
 
 def _exact_sqrt(values: torch.Tensor, out: torch.Tensor) -> torch.Tensor:

@@ -18,7 +18,7 @@ from es.evaluation.backends.graph.tape import Kernel, Memory, Source, Value, rep
 
 aten = torch.ops.aten
 _LEAST_REPEATS = 3  # Fewer blocks than this are compiled sooner as one graph.
-_HIDDEN_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__dlpack__, Tensor.data_ptr}
+HIDDEN_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__dlpack__, Tensor.data_ptr}
 _OF_SHAPES_ONLY = {aten.is_same_size.default, aten._fused_sdp_choice.default}
 _FROM_A_NUMBER = {aten.scalar_tensor.default, aten._to_copy.default}
 # Operations whose second argument may be a number, and their forms for a tensor in its place.
@@ -181,7 +181,7 @@ class _HiddenReads(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _HIDDEN_READS:
+        if func in HIDDEN_READS:
             self._recorder.refuse(f"it reads a tensor in Python, with {func.__name__}")
         return func(*args, **(kwargs or {}))
 

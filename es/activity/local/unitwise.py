@@ -1,0 +1,163 @@
+"""Hops over calls in which an output follows from one unit of each operand, so that all units can move at once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from es.activity.layers import SCALINGS, SHIFTS
+from es.activity.local.hop import Carried, Hop
+from es.activity.local.team import Team
+from es.activity.probes import Probes
+from es.activity.tape import Node, Operand, aten
+from es.evaluation.arithmetic import in_a_fixed_order, widened
+
+_DIFFERENCES = {aten.sub.Tensor, aten.sub_.Tensor}
+_COPIES = {aten.clone.default, aten._to_copy.default, aten.copy_.default}
+_PLAIN = {aten.add.Tensor, aten.add_.Tensor, *SHIFTS, *_DIFFERENCES, *_COPIES}
+_TOTALS = {aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim}
+_POOLS = {aten.max_pool2d_with_indices.default: 2, aten.max_pool3d_with_indices.default: 3}  # and their dimensions
+_MOVES = {aten.cat, aten.stack, aten.index, aten.index_select, aten.gather, aten.roll, aten.flip, aten.repeat}
+_STEEP_AT_ZERO = {"div", "pow", "sqrt", "rsqrt", "log", "log2", "log10", "reciprocal"}  # moved by a share of each value
+_UNTAGGED = {"hardswish", "hardsigmoid", "mish", "softplus", "elu", "leaky_relu", "hardtanh", "fill", "zero"}
+_UNREDUCED_LOSSES = {aten.mse_loss.default, aten.smooth_l1_loss.default, aten.huber_loss.default}
+
+
+class Unitwise(Hop):
+    def __init__(self, node: Node, place: int, probes: Probes) -> None:
+        super().__init__(node, place, probes)
+        self.shares = {source: 1.0 for source in node.sources if source.tensor.is_floating_point()}
+
+
+class Plain(Unitwise):
+    """A sum or a copy hands its credit on as it is. A chain of such sums is a residual stream."""
+
+    @staticmethod
+    def suits(node: Node) -> bool:
+        return node.function in _PLAIN and node.kwargs.get("alpha", 1) == 1 and "out" not in node.kwargs
+
+    def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
+        for source in wanted:
+            is_first = source is self.node.args[0]
+            if is_first and self.node.function is aten.copy_.default:  # It is overwritten.
+                continue
+            total = credit.sum_to_size(source.tensor.shape)
+            yield source, -total if self.node.function in _DIFFERENCES and not is_first else total
+
+
+class Total(Unitwise):
+    """So does a sum along dimensions. A mean divides it among its terms."""
+
+    @staticmethod
+    def suits(node: Node) -> bool:
+        return node.function in _TOTALS
+
+    def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
+        source, *options = self.node.args
+        shape = source.tensor.shape
+        axes = options[0] if options and options[0] else range(len(shape))
+        summed = {axis % max(len(shape), 1) for axis in axes}
+        credit = credit.reshape([1 if axis in summed else size for axis, size in enumerate(shape)])
+        if self.node.function.overloadpacket is aten.mean:
+            credit = credit * (credit.numel() / source.tensor.numel())
+        yield source, credit.expand(shape)
+
+
+class Move(Unitwise):
+    """A call that only rearranges its operands. It is run on their units' numbers, to see where each one goes."""
+
+    @staticmethod
+    def suits(node: Node) -> bool:
+        if node.function is aten.constant_pad_nd.default:
+            return not any(node.args[2:])
+        return getattr(node.function, "overloadpacket", None) in _MOVES and "out" not in node.kwargs
+
+    def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
+        moved = self.node.args[0] if isinstance(self.node.args[0], list | tuple) else self.node.args[:1]
+        edges = list(itertools.accumulate((operand.tensor.numel() for operand in moved), initial=1))  # Padding has 0.
+        spans = dict(zip(moved, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
+        numbers = torch.arange(edges[-1], device=credit.device)
+
+        def numbered(operand: Operand) -> Tensor:
+            return numbers[spans[operand]].view(operand.tensor.shape) if operand in spans else operand.value
+
+        origins = self.node.again(numbered)
+        with in_a_fixed_order(credit.device):
+            totals = credit.new_zeros(edges[-1]).scatter_add_(0, origins.flatten(), credit.flatten())
+        for source in wanted:
+            yield source, totals[spans[source]].view(source.tensor.shape)
+
+
+class Pool(Unitwise):
+    """A max-pool is such a call too, and has said where its outputs came from."""
+
+    @staticmethod
+    def suits(node: Node) -> bool:
+        return node.function in _POOLS
+
+    def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
+        source, first = self.node.args[0], -_POOLS[self.node.function]
+        origins = self.node.outputs[1].tensor.flatten(first)
+        totals = torch.zeros_like(source.tensor, dtype=credit.dtype).flatten(first)
+        with in_a_fixed_order(credit.device):
+            totals.scatter_add_(-1, origins, credit.flatten(first))
+        yield source, totals.view(source.tensor.shape)
+
+
+class Pointwise(Unitwise):
+    """Two probes move all units, up and down by sigma, and each unit is scored by its own output."""
+
+    def __init__(self, node: Node, place: int, probes: Probes) -> None:
+        super().__init__(node, place, probes)
+        self._responses: dict[Operand, Tensor] = {}
+
+    @staticmethod
+    def suits(node: Node) -> bool:
+        if node.function in _UNREDUCED_LOSSES:
+            return node.args[2:3] == (0,)
+        return "out" not in node.kwargs and len(node.outputs) == 1 and _is_pointwise(node.function)
+
+    def response(self, source: Operand) -> Tensor:
+        """The change in the output for each unit of change in `source`."""
+        if source not in self._responses:
+            x = widened(source.value)
+            step = self._step(x)
+            change = self.node.moved(source, x + step).sub_(self.node.moved(source, x - step))
+            self._responses[source] = change.div_(2 * step).nan_to_num_(0, 0, 0)
+        return self._responses[source]
+
+    def _step(self, x: Tensor) -> Any:
+        """Sigma may be large, to cross the steps of a function. Plain arithmetic has none, and needs a short one."""
+        name = _name(self.node.function)
+        if self.node.kwargs.get("rounding_mode") or name not in (*_STEEP_AT_ZERO, "exp"):
+            return self.probes.sigma
+        if name == "exp":
+            return self.smooth_step
+        return x.abs().mul_(self.smooth_step).clamp_(min=torch.finfo(x.dtype).tiny ** 0.5)
+
+    def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
+        for source in wanted:
+            team.probes += 2
+            scores = self.response(source).mul_(credit)
+            del self._responses[source]
+            yield source, scores.sum_to_size(source.tensor.shape)
+
+
+def _name(function: Any) -> str:
+    return function.__name__.partition(".")[0].rstrip("_")
+
+
+@cache
+def _is_pointwise(function: Any) -> bool:
+    """Torch has not tagged every form of a kernel, such as the one that works in place."""
+    if function in SCALINGS:
+        return True
+    if not isinstance(function, torch._ops.OpOverload) or torch.Tag.nondeterministic_seeded in function.tags:
+        return False
+    plain = getattr(getattr(aten, _name(function), None), function._overloadname, function)
+    return any(torch.Tag.pointwise in form.tags for form in (function, plain)) or _name(function) in _UNTAGGED

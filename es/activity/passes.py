@@ -1,0 +1,55 @@
+"""The losses that follow when a probe changes the output of one step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from es.activity.trace import Trace, replay
+from es.evaluation.arithmetic import Widening, widened
+from es.evaluation.backends.vmap.chunk import without_vmap_warnings
+from es.space.parameters import Space
+
+Fresh = Callable[[], Callable[[], Any]]  # -> one call of the loss, from a clean slate
+
+
+class Passes:
+    """`clean` are the losses of the `trace`: [examples, tokens]. Use it within the calls that `loss` belongs to.
+
+    Half precision would round a probe away. So what follows one runs in float32, and is compared with such a pass.
+    """
+
+    def __init__(self, space: Space, trace: Trace, clean: Tensor, loss: Fresh) -> None:
+        self.space = space
+        self.trace = trace
+        self.clean = clean
+        self.loss = loss
+        self._roundings: dict[int, Tensor] = {}  # by entry: what the clean losses owe to half precision
+
+    def losses(self, entry: int, probed: Tensor, batched: bool = False, taped: bool = False) -> Tensor:
+        """For each of the outputs `probed` [probes, ...] of step `entry`: [probes, examples, tokens].
+
+        With `taped` none of the user's code is run again, but only the calls that follow from that step.
+        """
+        found = self._losses(entry, probed, batched, taped)
+        if not self.trace.has_halves:
+            return found
+        if entry not in self._roundings:
+            unmoved = widened(self.trace.steps[entry].output).clone().unsqueeze(0)
+            self._roundings[entry] = self.clean - self._losses(entry, unmoved, batched, taped)
+        return found + self._roundings[entry]
+
+    def _losses(self, entry: int, probed: Tensor, batched: bool, taped: bool) -> Tensor:
+        tape = self.trace.tape
+        with self.space.without_autocast(), Widening() if self.trace.has_halves else nullcontext():
+            if taped and tape is not None and not tape.escaped:
+                with without_vmap_warnings():
+                    found = torch.vmap(partial(tape.rerun, entry), randomness="error")(probed)
+            else:
+                found = replay(self.space, self.trace, entry, probed, self.loss, batched)
+        return found.detach().to(self.clean).reshape(-1, *self.clean.shape)

@@ -1,0 +1,228 @@
+"""Which call made which tensor from which, in the clean pass. Only what follows from searched parameters is kept.
+
+Tensors are told apart by their memory, so a view needs no record of its own, and a write in place reaches all views.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from es.activity.layers import Layer
+from es.activity.written_out import WRITTEN_OUT
+from es.evaluation.arithmetic import widened
+from es.evaluation.backends.graph.tape import replaced
+
+aten = torch.ops.aten
+unseen = torch._C._DisableTorchDispatch  # A tape records no kernel in this context.
+_OVERLAPPING_VIEWS = {aten.unfold.default, aten.as_strided.default}
+
+
+def memory_of(tensor: Tensor) -> int:
+    """A sparse or nested tensor is a memory of its own."""
+    is_plain = tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.untyped_storage()._cdata if is_plain else id(tensor)
+
+
+class Operand:
+    """A tensor as one call met it. `value` becomes a copy before anything overwrites the tensor."""
+
+    __slots__ = ("memory", "tensor", "value")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor  # It is held so that no other can take its memory or its id.
+        self.value = tensor
+        self.memory = memory_of(tensor)
+
+    def copy(self) -> None:
+        self.value = self.value.clone()
+
+
+@dataclass(eq=False)
+class Node:
+    """One call: a kernel, or the whole of a layer or an attention."""
+
+    function: Any
+    args: tuple[Any, ...]  # with operands for tensors
+    kwargs: dict[str, Any]
+    operands: list[Operand]
+    sources: list[Operand]  # the operands that want credit
+    outputs: list[Operand]
+    is_view: bool = False
+    writes: bool = False  # whether its output is an operand, overwritten
+    layer: Layer | None = None
+    input: Operand | None = None  # what the layer was applied to
+    step: int | None = None  # the layer's number in the trace
+    after: Node | None = None  # the call that made its first source
+
+    def again(self, value_of: Callable[[Operand], Tensor]) -> Any:
+        named = {name: replaced(item, Operand, value_of) for name, item in self.kwargs.items()}
+        return self.function(*replaced(self.args, Operand, value_of), **named)
+
+    def moved(self, source: Operand, value: Tensor) -> Any:
+        """The call's result with `value` for one operand, in at least float32. It may overwrite `value`."""
+
+        def value_of(operand: Operand) -> Tensor:
+            if operand is source:
+                return value
+            clean = widened(operand.value)
+            return clean.clone() if self.writes and operand is self.args[0] else clean
+
+        return self.again(value_of)
+
+
+class Tape(TorchDispatchMode):
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.nodes: list[Node] = []
+        self.parameters = {memory_of(parameter) for parameter in parameters}
+        self.escaped: dict[int, str] = {}  # memory that was read where the tape cannot follow, and by what
+        self.written: set[int] = set()
+        self.steps: list[tuple[int, Tensor]] = []  # for each step of the trace: the nodes up to its end, and its output
+        self.result: Operand | None = None
+        self._makers: dict[int, Node | None] = dict.fromkeys(self.parameters)  # of all memory that wants credit
+        self._copiers: dict[int, list[Callable[[], None]]] = defaultdict(list)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():
+            targets = _targets(func, args, kwargs)
+            if _reads_only_shapes(func) or not self.follows((*args, *kwargs.values())):
+                for target in targets:
+                    self._copy_all(memory_of(target))
+                return func(*args, **kwargs)
+            if func in WRITTEN_OUT:
+                with self:
+                    if (result := WRITTEN_OUT[func](*args, **kwargs)) is not NotImplemented:
+                        return result
+            node = self._begin(func, args, kwargs)
+            for target in targets:
+                self._copy_all(memory_of(target))
+                self.written.add(memory_of(target))
+            result = func(*args, **kwargs)
+            node.writes = bool(targets)
+            if func is aten.native_dropout.default:
+                _as_a_product(node, result[1], args[1])
+            self._end(node, targets or result)
+            if not node.outputs or (node.is_view and _confuses_elements(node)):
+                self.escape([source.tensor for source in node.sources], func.overloadpacket.__name__)
+            return result
+
+    def follows(self, arguments: Iterable[Any]) -> bool:
+        """Whether any of them follows from a searched parameter."""
+        return any(memory_of(tensor) in self._makers for tensor in _tensors(arguments))
+
+    def add(self, func: Any, args: Any, kwargs: Any, result: Any, fixed: Container[int] = ()) -> Node:
+        """A call that has run unseen, and written nothing. The tensors whose ids are `fixed` get no credit from it."""
+        node = self._begin(func, args, kwargs)
+        node.sources = [source for source in node.sources if id(source.tensor) not in fixed]
+        node.after = self._makers[node.sources[0].memory] if node.sources else None
+        self._end(node, result)
+        return node
+
+    def before_a_write(self, tensor: Tensor, copy: Callable[[], None]) -> None:
+        self._copiers[memory_of(tensor)].append(copy)
+
+    def escape(self, tensors: Iterable[Tensor], reader: str) -> None:
+        """Whoever has read them may write to them too."""
+        for memory in map(memory_of, tensors):
+            self._copy_all(memory)
+            if memory in self._makers:
+                self.escaped.setdefault(memory, reader)
+
+    def _copy_all(self, memory: int) -> None:
+        with unseen():
+            for copy in self._copiers.pop(memory, ()):
+                copy()
+
+    def _begin(self, func: Any, args: Any, kwargs: Any) -> Node:
+        operands: list[Operand] = []
+
+        def operand_for(tensor: Tensor) -> Operand:
+            operands.append(operand := Operand(tensor))
+            self._copiers[operand.memory].append(operand.copy)
+            return operand
+
+        named = {name: replaced(item, Tensor, operand_for) for name, item in kwargs.items()}
+        args = replaced(args, Tensor, operand_for)
+        sources = [operand for operand in operands if operand.memory in self._makers]
+        return Node(func, args, named, operands, sources, outputs=[])
+
+    def _end(self, node: Node, result: Any) -> None:
+        node.outputs = [Operand(tensor) for tensor in _tensors([result])]
+        read = {operand.memory for operand in node.operands}
+        node.is_view = not node.writes and all(output.memory in read for output in node.outputs)
+        if node.is_view:
+            for operand in node.operands:  # No value of a view's is needed, so none is copied.
+                self._copiers[operand.memory].remove(operand.copy)
+        else:
+            self._makers.update((output.memory, node) for output in node.outputs)
+        self.nodes.append(node)
+
+    def rerun(self, step: int, output: Tensor) -> Tensor:
+        """What the loss returns if a step gives `output`. Only the calls that follow from it are made."""
+        assert self.result is not None
+        start, clean = self.steps[step]
+        moved = {id(clean): output}
+        last_reads = {id(operand.tensor): node for node in self.nodes[start:] for operand in node.operands}
+        last_reads.pop(id(self.result.tensor), None)
+        for node in self.nodes[start:]:
+            keys = [id(operand.tensor) for operand in node.operands]
+            if moved.keys().isdisjoint(keys):
+                continue
+            result = node.again(lambda operand: moved.get(id(operand.tensor), operand.value))
+            moved.update(zip((id(output.tensor) for output in node.outputs), _tensors([result]), strict=False))
+            for key in keys:
+                if last_reads.get(key) is node:
+                    moved.pop(key, None)
+        return moved.get(id(self.result.tensor), self.result.value)
+
+
+def _tensors(items: Iterable[Any]) -> Iterator[Tensor]:
+    for item in items:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from _tensors(item)
+
+
+@cache
+def _reads_only_shapes(func: Any) -> bool:
+    name = func.overloadpacket.__name__
+    return name.endswith("_like") or name.startswith("new_") or name in ("is_same_size", "_fused_sdp_choice")
+
+
+@cache
+def _written_arguments(func: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(func._schema.arguments)
+    return [(place, item.name) for place, item in arguments if item.alias_info and item.alias_info.is_write]
+
+
+def _targets(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    written = _written_arguments(func)
+    return list(_tensors(args[place] if place < len(args) else kwargs.get(name) for place, name in written))
+
+
+def _confuses_elements(view: Node) -> bool:
+    """Whether a view's elements overlap, or are of another type than its memory's."""
+    dtype = view.operands[0].tensor.dtype
+    return view.function in _OVERLAPPING_VIEWS or any(output.tensor.dtype != dtype for output in view.outputs)
+
+
+def _as_a_product(dropout: Node, kept: Tensor, chance: float) -> None:
+    """A GPU's dropout is one kernel, which would draw another mask if it ran again."""
+    factors = Operand(kept.to(dropout.operands[0].tensor.dtype) / (1 - chance) if chance < 1 else kept)
+    dropout.function = aten.mul.Tensor
+    dropout.args = (dropout.args[0], factors)
+    dropout.operands.append(factors)
