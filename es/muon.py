@@ -12,7 +12,7 @@ from enum import Enum
 import torch
 from torch import Tensor, nn
 
-MOMENTUM = 0.9
+MOMENTUM = 0.8
 EMBEDDING_RATE = 3.0  # times the learning rate, as a step moves few of an embedding's rows
 _ADAM_STEP = 0.2  # the root mean square of a step, at a rate of 1
 _ITERATIONS = 5

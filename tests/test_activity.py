@@ -25,20 +25,21 @@ def errors(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
 
 
-def estimate(model, loss, batch, probes):
+def estimate(model, loss, batch, probes, estimator=None):
     """One step of SGD at rate 1 moves the weights by the estimate. Also returns the notices."""
     model = copy.deepcopy(model)
     before = {name: p.detach().clone() for name, p in model.named_parameters()}
-    trainer = es.Trainer(es.ActivityES(model, probes=probes, sigma=1e-6, lr=1, optimizer="sgd", damping=0), loss)
+    strategy = es.ActivityES(model, probes=probes, sigma=1e-6, lr=1, optimizer="sgd", damping=0, estimator=estimator)
+    trainer = es.Trainer(strategy, loss)
     trainer.step(batch)
     return {name: before[name] - p.detach() for name, p in model.named_parameters()}, " ".join(trainer._notified)
 
 
-def misses(model, loss, batch, probes):
+def misses(model, loss, batch, probes, estimator=None):
     """Each parameter's distance from the true gradient, over that gradient's length."""
     model = model.double()
     batch = batch.double() if isinstance(batch, torch.Tensor) and batch.is_floating_point() else batch
-    found, notices = estimate(model, loss, batch, probes)
+    found, notices = estimate(model, loss, batch, probes, estimator)
     loss(model, batch).mean().backward()
     floor = 1e-3 * max(p.grad.norm() for p in model.parameters() if p.requires_grad)
     named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
@@ -126,29 +127,38 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_estimate_converges_to_the_gradient(name):
+def test_the_full_estimate_converges_to_the_gradient(name):
     build, shape = CASES[name]
     model, x = build(), torch.randint(7, (6, 3)) if shape is None else torch.randn(shape)
-    rough, _ = misses(copy.deepcopy(model), each_example, x, 1)
+    rough, _ = misses(copy.deepcopy(model), each_example, x, 1, "full")
     probes = 2048 if name in ("layer norm", "group norm", "instance norm") else 512  # Those three converge slowly.
-    fine, notices = misses(model, each_example, x, probes)
+    fine, notices = misses(model, each_example, x, probes, "full")
     assert max(fine.values()) < min(0.3, max(rough.values()) / 4), (rough, fine)
     assert "weight noise" not in notices
     assert ("one probe at a time" in notices) == (name == "in-place sum")
 
 
+@pytest.mark.parametrize("name", [*CASES, "before a batch norm"])
+def test_the_local_estimate_reaches_the_gradient(name):
+    build, shape = CASES.get(name, (lambda: nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.Tanh()), IMAGES))
+    found, notices = misses(build(), each_example, torch.randint(7, (6, 3)) if shape is None else torch.randn(shape), 64)
+    assert max(found.values()) < (0.3 if name == "cross-attention" else 0.01), found  # Its weights are written out.
+    assert "weight noise" not in notices
+
+
 def test_a_probe_for_every_unit_gives_the_gradient_itself():
-    assert max(misses(mlp(), errors, (classification()[0].double(), classification()[1]), 64)[0].values()) < 1e-4
+    x, y = classification()
+    assert max(misses(mlp(), errors, (x.double(), y), 64, "full")[0].values()) < 1e-4
 
 
 def test_token_losses_are_used_and_a_shared_embedding_gets_weight_noise():
     model, _ = for_text("transformer:width=4,depth=1,heads=1,context=4")
     windows = torch.randint(4, (3, 5))
-    found, notices = misses(model, next_byte_loss, windows, 1024)
+    found, notices = misses(model, next_byte_loss, windows, 1024, "full")
     assert max(found.values()) < 0.3, found
     assert "used for positions.weight:" in notices
 
-    trainer = es.Trainer(es.ActivityES(model), lambda model, batch: next_byte_loss(model, batch).flatten())
+    trainer = es.Trainer(es.ActivityES(model, estimator="full"), lambda model, batch: next_byte_loss(model, batch).flatten())
     trainer.prepare(windows)
     reach = [route.layout.tokens for route in trainer._engine._prober.routes.by_step.values()]
     assert reach == ["later"] * 3 + ["own"] * 6  # up to the attention, and after it
@@ -164,7 +174,7 @@ def test_token_losses_are_used_and_a_shared_embedding_gets_weight_noise():
     ],
 )
 def test_parameters_with_no_rule_learn_from_weight_noise(build, cause):
-    found, notices = misses(build(), each_example, torch.randn(6, 4), 2048)
+    found, notices = misses(build(), each_example, torch.randn(6, 4), 2048, "full")
     assert max(found.values()) < 0.3, found
     assert cause in notices
 
@@ -180,10 +190,11 @@ class Sign(nn.Module):
 
 
 @pytest.mark.parametrize("layer", [nn.ReLU(), nn.Dropout(0.1), Sign(), BlackBox()], ids=lambda layer: str(layer))
-def test_it_trains_the_layer_before_any_function(layer):
+@pytest.mark.parametrize("estimator", ["local", "full"])
+def test_it_trains_the_layer_before_any_function(layer, estimator):
     model = nn.Sequential(nn.Linear(6, 16), layer, nn.Linear(16, 3).requires_grad_(False))
     model[2].weight.mul_(3)
-    trainer = es.Trainer(es.ActivityES(model, probes=8, sigma=0.3, lr=0.03), errors)
+    trainer = es.Trainer(es.ActivityES(model, probes=8, sigma=0.3, lr=0.03, estimator=estimator), errors)
     for step in range(60):
         trainer.step(classification(step, 32))
     x, y = classification(999, 500)
@@ -195,7 +206,7 @@ def test_it_trains_the_layer_before_any_function(layer):
 def test_traffic_does_not_grow_with_width():
     def numbers(width):
         model = nn.Sequential(nn.Linear(6, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 3))
-        trainer = es.Trainer(es.ActivityES(model, probes=4), errors)
+        trainer = es.Trainer(es.ActivityES(model, probes=4, estimator="full"), errors)
         trainer.prepare(classification())
         return sum(job.size for job in trainer._engine._prober.jobs)
 
@@ -219,8 +230,9 @@ def test_maximising_a_negated_loss_and_resuming_give_the_same_bits(tmp_path):
     assert same(run(10, 1), run(10, -1))
 
 
-def test_a_failed_example_is_counted_and_spoils_nothing():
-    trainer = es.Trainer(es.ActivityES(model := mlp()), errors)
+@pytest.mark.parametrize("estimator", ["local", "full"])
+def test_a_failed_example_is_counted_and_spoils_nothing(estimator):
+    trainer = es.Trainer(es.ActivityES(model := mlp(), estimator=estimator), errors)
     x, y = classification()
     x[0, 0] = torch.nan
     before = copy.deepcopy(model)
@@ -247,10 +259,9 @@ def test_whitening_evens_out_a_loud_direction():
     ("attempt", "message"),
     [
         (lambda: es.ActivityES([1.0, 2.0]), "for a vector, use OpenES"),
-        (lambda: es.ActivityES(mlp().bfloat16()), "round probes away"),
+        (lambda: es.ActivityES(mlp(), estimator="exact"), "estimator"),
         (lambda: es.ActivityES(mlp(), probes=0), "probes must be"),
         (lambda: es.ActivityES(mlp()).ask(), "call Trainer.step"),
-        (lambda: es.Trainer(es.ActivityES(mlp()), errors, precision="bfloat16"), "use float32"),
         (lambda: es.Trainer(es.ActivityES(mlp(), maximize=True), es.Episodes("CartPole-v1")), "use ARS"),
         (
             lambda: es.Trainer(es.ActivityES(mlp()), lambda m, b: errors(m, b).mean()).step(classification()),

@@ -33,8 +33,8 @@ class ActivityEngine(Engine[Probes]):
         return self._strategy.probes()
 
     def work(self, trials: Probes, batch: Any) -> Work:
-        if self._caller.options.compile:
-            self._caller.notify("the loss runs uncompiled, as the probes of ActivityES have no compiled path")
+        if self._caller.options.compile and not trials.is_local:
+            self._caller.notify("the loss runs uncompiled, as the probes of the full estimator have no compiled path")
         self._clean_losses = self._prober.begin(trials, batch).mean(1).cpu().numpy()
         sizes = [job.size for job in self._prober.jobs]
         few = f"the probes make only {len(sizes)} chunks: raise probes, or lower the chunk size"

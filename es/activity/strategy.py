@@ -17,6 +17,7 @@ from es.strategies.parts.optimizers import OptimizerFactory
 from es.strategies.stepping import SteppingStrategy
 
 ESTIMATORS = ("local", "full")
+Moments = dict[str, dict[str, torch.Tensor]]  # of the inputs of each matrix
 
 
 class ActivityES(SteppingStrategy[Population]):
@@ -40,7 +41,6 @@ class ActivityES(SteppingStrategy[Population]):
 
     engine = "probes"
     _STATE = ("moments",)
-    _HAS_EXACT_GRADIENTS = False
     _estimator = "full"  # for a pickle that is older than the argument
     _is_estimator_given = True
 
@@ -66,7 +66,7 @@ class ActivityES(SteppingStrategy[Population]):
         self._estimator = check_choice("estimator", "local" if estimator is None else estimator, ESTIMATORS)
         self._count = check_integer("probes", probes, 1, 2**16)
         self._damping = check_number("damping", damping, zero=True)
-        self._moments: dict[str, dict[str, torch.Tensor]] = {}
+        self._moments: Moments = {}
         self._begin_stepping(sigma, optimizer, lr, 4e-3, weight_decay)
 
     def probes(self) -> Probes:
@@ -74,15 +74,35 @@ class ActivityES(SteppingStrategy[Population]):
 
     def descend(self, estimates: Iterable[Estimate]) -> None:
         """Finish the generation. On an error nothing has changed."""
+        moments = dict(self._moments)
+        gradients = self._gradients(estimates, moments if self._damping else None)
+        for index, row in self.space.padding_rows.items():
+            if index in gradients:
+                gradients[index][row].zero_()
+        if not _all_within(gradients.values(), self._optimizer.largest_gradient):
+            raise NonFiniteError(f"the gradient of generation {self.generation} overflowed: lower lr")
+
+        def gradient_of(group: Sequence[int], rows: Rows) -> torch.Tensor:
+            like = self.space.tensors[group[0]].detach()[rows]
+            parts = [gradients[i][rows] if i in gradients else widened(torch.zeros_like(like)) for i in group]
+            stacked = parts[0].unsqueeze(0) if len(parts) == 1 else torch.stack(parts)
+            return stacked.neg_() if self.maximize else stacked
+
+        self._optimizer.is_exact = self._estimator == "full"  # as its stored runs have it
+        self._optimizer.step(gradient_of)
+        self._moments = moments
+        self.generation += 1
+
+    def _gradients(self, estimates: Iterable[Estimate], moments: Moments | None) -> dict[int, torch.Tensor]:
+        """By parameter. They are whitened by the `moments`, which are brought up to date."""
         merged: dict[Part, list[Estimate]] = {}
         for estimate in estimates:
             merged.setdefault(estimate.part, []).append(estimate)
         gradients: dict[int, torch.Tensor] = {}
-        moments = dict(self._moments)
         for part, uses in merged.items():
             gradient = sum((use.gradient for use in uses[1:]), uses[0].gradient)
             inputs = [use.inputs for use in uses if use.inputs is not None]
-            if inputs and self._damping:
+            if inputs and moments is not None:
                 name = f"{part.parameter}:{part.shape}:{part.offset}"
                 if name not in moments or whitening.is_due(self.generation):
                     seen = widened(torch.cat([rows() for rows in inputs]))
@@ -97,21 +117,7 @@ class ActivityES(SteppingStrategy[Population]):
             gradients[part.parameter] = (
                 gradients[part.parameter] + gradient if part.parameter in gradients else gradient
             )
-        for index, row in self.space.padding_rows.items():
-            if index in gradients:
-                gradients[index][row].zero_()
-        if not _all_within(gradients.values(), self._optimizer.largest_gradient):
-            raise NonFiniteError(f"the gradient of generation {self.generation} overflowed: lower lr")
-
-        def gradient_of(group: Sequence[int], rows: Rows) -> torch.Tensor:
-            like = self.space.tensors[group[0]].detach()[rows]
-            parts = [gradients[i][rows] if i in gradients else widened(torch.zeros_like(like)) for i in group]
-            stacked = parts[0].unsqueeze(0) if len(parts) == 1 else torch.stack(parts)
-            return stacked.neg_() if self.maximize else stacked
-
-        self._optimizer.step(gradient_of)
-        self._moments = moments
-        self.generation += 1
+        return gradients
 
     def _sample(self) -> NoReturn:
         raise InputError("ActivityES has no population to ask for: call Trainer.step, or use OpenES")

@@ -16,12 +16,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from es.activity.layers import Layer
-from es.activity.written_out import WRITTEN_OUT
+from es.activity.written_out import WRITTEN_OUT, unseen
 from es.evaluation.arithmetic import widened
 from es.evaluation.backends.graph.tape import replaced
 
 aten = torch.ops.aten
-unseen = torch._C._DisableTorchDispatch  # A tape records no kernel in this context.
 _OVERLAPPING_VIEWS = {aten.unfold.default, aten.as_strided.default}
 
 

@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 from es.activity.gates import GATES, POOLS, Gate
 from es.activity.layers import LAYERS, NORMS, Layer, sum_to, without_running_statistics
 from es.activity.probes import Estimate, Part
-from es.activity.tape import Operand, Tape, unseen
+from es.activity.tape import Operand, Tape
+from es.activity.written_out import unseen
 from es.batches import tensors_in
 from es.evaluation.arithmetic import HALVES, widened
 from es.evaluation.backends.graph.recorder import HIDDEN_READS
@@ -153,7 +154,10 @@ class _Walk(TorchFunctionMode):
 
 def _is_alias(func: Any, source: Tensor, result: Any) -> bool:
     """Whether a view is all of its source, as `x[:, 0:]` is."""
-    return func in _VIEWS and isinstance(result, Tensor) and result.dtype == source.dtype and result.is_set_to(source)
+    if func not in _VIEWS or not isinstance(result, Tensor) or result.dtype != source.dtype:
+        return False
+    with unseen():
+        return result.is_set_to(source)
 
 
 class _Record(_Walk):

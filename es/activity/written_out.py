@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
+unseen = torch._C._DisableTorchDispatch  # A tape records no kernel in this context.
 _UNREDUCED = 0
 
 
 def _lowered(x: Tensor, dim: int) -> Tensor:
     """With a largest value of 0. A softmax is the same under any shift, so this one is a constant to the tape."""
-    with torch._C._DisableTorchDispatch():
+    with unseen():
         largest = x.amax(dim, keepdim=True).to(torch.promote_types(x.dtype, torch.float32))
     return x - largest
 
@@ -36,12 +37,16 @@ def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
 
 
 def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
-    if reduction != _UNREDUCED or x.ndim != target.ndim + 1 or x.ndim < 2 or x[:, 0].shape != target.shape:
+    if reduction != _UNREDUCED or x.ndim < 2 or target.shape != (len(x), *x.shape[2:]):
         return NotImplemented
-    is_ignored = target == ignored
-    classes = target.long().masked_fill(is_ignored, 0)
-    picked = x.gather(1, classes.unsqueeze(1)).squeeze(1).masked_fill(is_ignored, 0)
-    return picked * (-1 if weight is None else -weight[classes]), x.new_zeros(())
+    with unseen():
+        is_ignored = target == ignored
+        classes = target.long().masked_fill(is_ignored, 0).unsqueeze(1)
+        unused_total = x.new_zeros(())
+    losses = x.gather(1, classes).squeeze(1).neg()
+    if weight is not None:
+        losses = losses * weight[classes.squeeze(1)]
+    return losses.masked_fill(is_ignored, 0), unused_total
 
 
 WRITTEN_OUT: dict[Any, Callable[..., Any]] = {

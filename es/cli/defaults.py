@@ -12,7 +12,7 @@ from es.settings.prompts import PromptSettings
 from es.tasks.kinds import kind_of, task_defaults, tuning_key
 
 _WITH_BATCHES = EsSettings(batch_size=32)
-_BY_METHOD = {"activity": EsSettings(precision="float32", lr_schedule="hold-linear")}
+_BY_METHOD = {"activity": EsSettings(precision="float32", lr_schedule="hold-linear", estimator="local")}
 
 # For OpenES with Adam, by (data, model). Chosen on validation data by experiments/accuracy/tune.py.
 TUNED = {

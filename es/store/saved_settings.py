@@ -68,4 +68,6 @@ def _other_writer(folder: Path, settings_class: type[RunSettings]) -> str | None
 
 def _read(folder: Path, settings_class: type[S], strict: bool) -> S:
     saved = tables.from_file(folder / CONFIG, settings_class, strict)
+    if getattr(saved, "method", None) == "activity":  # A run that is older than this setting has the full estimator.
+        saved = settings_class(**{"estimator": "full"}) | saved
     return implied(settings_class, saved.task) | saved

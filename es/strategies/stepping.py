@@ -15,7 +15,6 @@ from es.strategies.parts.optimizers import SGD, Adam, Optimizer, OptimizerFactor
 
 class SteppingStrategy(Strategy[P]):
     _STATE: ClassVar[tuple[str, ...]] = ("sigma", "optimizer")
-    _HAS_EXACT_GRADIENTS: ClassVar[bool] = True  # whether any hardware finds the same bits, which steps must then keep
 
     def _begin_stepping(
         self,
@@ -42,7 +41,7 @@ class SteppingStrategy(Strategy[P]):
         if callable(choice):
             return TorchOptimizer(self.space, self._weight_decay, choice)
         if check_choice("optimizer", choice, ("adam", "sgd", "muon")) == "muon":
-            return Muon(self.space, self._weight_decay, masters, self._HAS_EXACT_GRADIENTS)
+            return Muon(self.space, self._weight_decay, masters)
         kind = Adam if choice == "adam" else SGD
         return kind(self.space, self._weight_decay, masters)
 

@@ -1,4 +1,4 @@
-"""The contenders, and one run of any of them with a full schedule for its budget."""
+"""The contenders, and runs of them side by side."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from torch import nn
 import es
 from backprop_baseline.muon import Muon
 from es.activity import whitening
+from es.activity.layers import convolution
 from es.cli.defaults import TUNED
 from es.muon import roles_of
 from es.settings.common import RunSettings
@@ -23,6 +24,8 @@ from es.tasks.task import LoadedTask
 from experiments import harness
 
 Step = Callable[[Any, float], object]  # of the batch and the factor on the learning rate
+Entry = tuple[str, float, dict[str, Any]]  # a method, its seconds and its settings
+_TURNS, _SHORTEST_TURN = 40, 0.1  # seconds, so that refilling the caches costs next to nothing
 
 
 class Sign(nn.Module):
@@ -40,13 +43,19 @@ def backprop(task: es.Task, seed: int, lr: float, damping: float = 0.0, optimize
     stepper: torch.optim.Optimizer = torch.optim.Adam(parameters, lr, fused=True)
     if optimizer == "muon":
         stepper = Muon(parameters, lr, dict(zip(parameters, roles_of(task.model, parameters), strict=True)))
-    layers = [layer for layer in task.model.modules() if isinstance(layer, nn.Linear)] if damping else []
+    kinds = (nn.Linear, nn.Conv2d) if damping else ()
+    layers = [layer for layer in task.model.modules() if isinstance(layer, kinds)]
     moments: dict[nn.Module, Any] = {}
     steps = [0]
 
-    def observe(layer: nn.Module, inputs: tuple[torch.Tensor]) -> None:
+    def observe(layer: Any, inputs: tuple[torch.Tensor]) -> None:
         if torch.is_grad_enabled() and whitening.is_due(steps[0]):
-            moments[layer] = whitening.refreshed(moments.get(layer), inputs[0].detach().flatten(0, -2))
+            x = inputs[0].detach()
+            if isinstance(layer, nn.Linear):
+                rows = x.flatten(0, -2)
+            else:
+                rows = convolution(x, layer.weight, None, layer.stride, layer.padding).rows(x)
+            moments[layer] = whitening.refreshed(moments.get(layer), rows)
 
     for layer in layers:
         layer.register_forward_pre_hook(observe)
@@ -56,7 +65,8 @@ def backprop(task: es.Task, seed: int, lr: float, damping: float = 0.0, optimize
         stepper.zero_grad()
         task.loss(task.model, batch).mean().backward()
         for layer in layers:
-            layer.weight.grad = whitening.whitened(layer.weight.grad, moments[layer], damping)
+            gradient = layer.weight.grad
+            gradient.copy_(whitening.whitened(gradient, moments[layer], damping))  # in place, unless channels are last
         stepper.step()
         steps[0] += 1
 
@@ -98,8 +108,8 @@ def pgpe(task: es.Task, seed: int, lr: float, sigma: float, population: int) -> 
 
 METHODS: dict[str, Callable[..., Step]] = {
     "backprop": backprop,
-    "backprop, whitened": backprop,
     "ActivityES": partial(seedwise, "ActivityES"),
+    "ActivityES, full": partial(seedwise, "ActivityES", estimator="full"),
     "OpenES": partial(seedwise, "OpenES"),
     "OpenES, dense": partial(seedwise, "OpenES", noise="dense"),
     "EvoTorch PGPE": pgpe,
@@ -117,20 +127,40 @@ def _loaded(source: str, model: str, seed: int) -> tuple[LoadedTask, nn.Module]:
     return loaded, loaded.task.model
 
 
-def run(source: str, model: str, method: str, seconds: float, seed: int, **settings: Any) -> dict[str, Any]:
-    """`source` is Fashion-MNIST's folder or a text file. The clock starts with the first step."""
+class Run:
+    """One training with a full schedule for its budget. `source` is Fashion-MNIST's folder or a text file."""
+
+    def __init__(self, source: str, model: str, method: str, budget: float, seed: int, settings: dict[str, Any]) -> None:
+        self.budget = budget
+        self.seconds = 0.0
+        self.steps = 0
+        options = dict(settings)
+        self._size = options.pop("batch_size", 128)
+        self._loaded, start = _loaded(source, model, seed)
+        self._task = copy.copy(self._loaded.task)
+        self._task.model = copy.deepcopy(start)
+        self._step = METHODS[method](self._task, seed, **options)
+
+    def go_on(self) -> None:
+        """Its clock runs only in its own turns, from its first step."""
+        start = time.perf_counter() - self.seconds
+        end = min(self.budget, self.seconds + max(self.budget / _TURNS, _SHORTEST_TURN))
+        while self.seconds < end:
+            self._step(self._task.batch(self.steps, self._size), SCHEDULES["hold-linear"](self.seconds / self.budget))
+            self.steps += 1
+            self.seconds = time.perf_counter() - start
+
+    def result(self, split: str) -> dict[str, Any]:
+        self._loaded.task.model = self._task.model
+        return {"steps": self.steps, "seconds": round(self.seconds, 3), split: self._loaded.metrics(split)}
+
+
+def together(source: str, model: str, seed: int, entries: list[Entry], split: str) -> list[dict[str, Any]]:
+    """All runs take turns from start to end, so that a slow spell of the machine meets each alike."""
     torch.set_num_threads(1)
-    loaded, start_model = _loaded(source, model, seed)
-    task, size = loaded.task, settings.pop("batch_size", 128)
-    task.model = copy.deepcopy(start_model)
-    step, steps, start = METHODS[method](task, seed, **settings), 0, time.perf_counter()
-    while (spent := (time.perf_counter() - start) / seconds) < 1:
-        step(task.batch(steps, size), SCHEDULES["hold-linear"](spent))
-        steps += 1
-    seconds = time.perf_counter() - start
-    return {
-        "steps": steps,
-        "seconds": seconds,
-        "validation": loaded.metrics("validation"),
-        "test": loaded.metrics("test"),
-    }
+    for method, _, settings in {entry[0]: entry for entry in entries}.values():
+        Run(source, model, method, 0.01, seed, settings).go_on()  # A process's first calls are slow.
+    runs = [Run(source, model, method, budget, seed, settings) for method, budget, settings in entries]
+    while unfinished := [run for run in runs if run.seconds < run.budget]:
+        min(unfinished, key=lambda run: run.seconds / run.budget).go_on()
+    return [run.result(split) for run in runs]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments import harness
-from experiments.activity.methods import run
+from experiments.activity.methods import together
 
 TUNING = Path(__file__).with_name("tuning.json")
 
@@ -17,25 +17,35 @@ def grid(**values: tuple[Any, ...]) -> list[dict[str, Any]]:
     return [dict(zip(values, choice, strict=True)) for choice in itertools.product(*values.values())]
 
 
-# (model, method, seconds a trial, the settings to try)
+ADAM, MUON = {"optimizer": ("adam",)}, {"optimizer": ("muon",)}
+# (model, method, seconds a trial, the settings to try). Backprop is offered every optimizer and whitening that we are.
 TRIALS = [
-    ("mlp", "backprop", 3, grid(lr=(1e-3, 2e-3, 4e-3, 8e-3))),
-    ("mlp", "backprop, whitened", 3, grid(lr=(2e-3, 4e-3), damping=(2, 10))),
-    ("mlp", "ActivityES", 6, grid(lr=(2e-3, 4e-3), damping=(0, 2, 10))),
-    ("mlp", "OpenES, dense", 6, grid(lr=(3e-3, 1e-2), sigma=(0.02,), population=(32,), batch_size=(128,))),
-    ("mlp", "EvoTorch PGPE", 6, grid(lr=(3e-3, 1e-2), sigma=(0.02,), population=(32,), batch_size=(256,))),
-    ("signs", "backprop", 4, grid(lr=(5e-4, 2e-3, 8e-3))),
-    ("signs", "ActivityES", 4, grid(sigma=(0.1, 0.3, 1.0, 3.0), lr=(2e-3,), damping=(2,))),
-    ("cnn", "ActivityES", 12, grid(lr=(2e-3, 5e-3), probes=(2, 8), batch_size=(64,), damping=(2,))),
-    ("cnn", "ActivityES", 12, grid(lr=(1e-3, 2e-3), probes=(2, 4), batch_size=(128,), damping=(10,))),
-    ("transformer", "backprop", 10, grid(lr=(4e-3, 1.2e-2), batch_size=(8, 32))),
-    ("transformer", "ActivityES", 10, grid(lr=(4e-3, 1.2e-2), probes=(2, 8), batch_size=(4,), damping=(2,))),
+    ("transformer", "backprop", 4, grid(**MUON, lr=(0.02, 0.035, 0.06), batch_size=(4, 8, 16), damping=(0, 10))),
+    ("transformer", "backprop", 4, grid(**ADAM, lr=(8e-3,), batch_size=(8,), damping=(0, 10))),
+    ("transformer", "backprop", 14, grid(**MUON, lr=(0.012, 0.025), batch_size=(8, 16), damping=(0, 10))),
+    ("transformer", "ActivityES", 28, grid(**MUON, lr=(0.02, 0.035), batch_size=(4, 8), damping=(10,), probes=(16,))),
+    ("transformer", "ActivityES", 28, grid(**MUON, lr=(0.035,), batch_size=(8,), damping=(0, 2), probes=(16,))),
+    ("transformer", "ActivityES, full", 14, grid(**MUON, lr=(0.012, 0.035), batch_size=(4,), damping=(2,), probes=(2,))),
+    ("mlp", "backprop", 2, grid(**ADAM, lr=(2e-3, 4e-3, 8e-3), batch_size=(128, 256, 512), damping=(0, 2, 10))),
+    ("mlp", "backprop", 2, grid(**MUON, lr=(5e-3, 0.015), batch_size=(256, 1024), damping=(0,))),
+    ("mlp", "ActivityES", 4, grid(**ADAM, lr=(4e-3, 8e-3), batch_size=(256, 512), damping=(2, 10), probes=(2, 8))),
+    ("mlp", "ActivityES", 4, grid(**MUON, lr=(5e-3, 0.015), batch_size=(512,), damping=(0,), probes=(8,))),
+    ("mlp", "ActivityES, full", 4, grid(**ADAM, lr=(4e-3, 8e-3), batch_size=(128, 256), damping=(10,))),
+    ("mlp", "OpenES, dense", 4, grid(lr=(3e-3, 1e-2), sigma=(0.02,), population=(32,), batch_size=(128,))),
+    ("mlp", "EvoTorch PGPE", 4, grid(lr=(3e-3, 1e-2), sigma=(0.02,), population=(32,), batch_size=(256,))),
+    ("cnn", "backprop", 4, grid(**ADAM, lr=(4e-3, 8e-3), batch_size=(32, 64), damping=(0, 2))),
+    ("cnn", "backprop", 4, grid(**MUON, lr=(5e-3, 0.015), batch_size=(32, 64), damping=(0, 2))),
+    ("cnn", "ActivityES", 12, grid(optimizer=("adam", "muon"), lr=(5e-3, 0.012), batch_size=(64,), damping=(2,), probes=(1,))),
+    ("signs", "backprop", 4, grid(lr=(2e-3, 8e-3), batch_size=(256,), damping=(0, 10))),
+    ("signs", "ActivityES", 4, grid(sigma=(0.3, 1.0), lr=(2e-3, 8e-3), batch_size=(256,), probes=(8,))),
 ]
 
 
-def best(model: str, method: str) -> dict[str, Any]:
+def best(model: str, method: str) -> list[dict[str, Any]]:
+    """The best settings for each length of trial."""
     trials = [trial for trial in harness.load(TUNING) if (trial["model"], trial["method"]) == (model, method)]
-    return min(trials, key=lambda trial: trial["validation"]["loss"])["settings"]
+    trials.sort(key=lambda trial: -trial["validation"]["loss"])
+    return list({trial["budget"]: trial["settings"] for trial in trials}.values())
 
 
 def sources(description: str | None) -> argparse.ArgumentParser:
@@ -47,13 +57,12 @@ def sources(description: str | None) -> argparse.ArgumentParser:
 
 def main() -> None:
     options, results = sources(__doc__).parse_args(), []
-    for model, method, seconds, candidates in TRIALS:
+    for model in dict.fromkeys(trial[0] for trial in TRIALS):
         source = options.text if model == "transformer" else options.data
-        run(source, model, method, 0.1, 7, **candidates[0])  # first calls are slow
-        for settings in candidates:
-            found = run(source, model, method, seconds, 7, **settings)
-            del found["test"]
-            results.append({"model": model, "method": method, "settings": settings, **found})
+        entries = [(method, seconds, each) for name, method, seconds, all_ in TRIALS if name == model for each in all_]
+        found = together(source, model, 7, entries, "validation")
+        for (method, budget, settings), result in zip(entries, found, strict=True):
+            results.append({"model": model, "method": method, "budget": budget, "settings": settings, **result})
             print(results[-1], flush=True)
     harness.save(TUNING, results)
 

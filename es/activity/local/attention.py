@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -16,8 +15,6 @@ from es.activity.local.team import Task, Team
 from es.activity.probes import Probes
 from es.activity.tape import Node, Operand
 from es.evaluation.arithmetic import widened
-
-X = eval(os.environ.get("XA", "{}"))
 
 
 class _Call(NamedTuple):
@@ -48,7 +45,7 @@ class _Heads:
     def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
         """[heads, queries, groups], if the logits gain the products of one group of each: [heads, tokens, groups, _]."""
         pairs = zip(queries.permute(2, 0, 1, 3).contiguous(), keys.permute(2, 0, 3, 1).contiguous(), strict=True)
-        found = torch.stack([scores_of(self._logits, *pair, self._value, self._credit) for pair in pairs], 2)
+        found = torch.stack([_scores(self._logits, *pair, self._value, self._credit) for pair in pairs], 2)
         return found.sub_(self._clean).nan_to_num_(0)
 
     def patterns(self, stride: int) -> Tensor:
@@ -60,7 +57,7 @@ class _Heads:
         return (patterns @ moves).mul_(self._credit.unsqueeze(1))
 
 
-def scores_of(logits: Tensor, queries: Tensor, keys: Tensor, value: Tensor, credit: Tensor) -> Tensor:
+def _scores(logits: Tensor, queries: Tensor, keys: Tensor, value: Tensor, credit: Tensor) -> Tensor:
     moved = torch.addcmul(logits, queries, keys) if keys.shape[1] == 1 else torch.baddbmm(logits, queries, keys)
     return torch.bmm(moved.softmax(2), value).mul_(credit).sum(2)
 
@@ -79,9 +76,6 @@ def _blamed(scores: Tensor, patterns: Tensor, tokens: int) -> Tensor:
     """
     parts = (patterns / patterns.sum(3, keepdim=True)).nan_to_num_(0)
     found = parts.mT @ scores
-    if X.get("norm"):
-        sq = patterns.square()
-        found *= (sq.sum((1, 2, 3)) / (sq * parts).sum((1, 2, 3))).nan_to_num(0)[:, None, None, None] ** X["norm"]
     return found.transpose(1, 2).flatten(1, 2)[:, :tokens]
 
 
@@ -95,10 +89,9 @@ class Attention(Hop):
         super().__init__(node, place, probes)
         self._call = call = _Call(*node.args, **node.kwargs)
         tokens, channels = call.key.tensor.shape[-2:]
-        n = X.get("n", probes.number)
-        self._groups = Groups.of(channels, n)
-        self._key_stride = min(tokens, X.get("ks", max(1, n // channels)))
-        self._value_stride = min(tokens, X.get("vs", n))
+        self._groups = Groups.of(channels, probes.number)
+        self._key_stride = min(tokens, max(1, probes.number // channels))
+        self._value_stride = min(tokens, probes.number)
         self.shares = {source: 1 / self._groups.width for source in node.sources if source in call[:3]}
 
     @staticmethod
@@ -119,8 +112,8 @@ class Attention(Hop):
         def scores(rows: slice) -> Tensor:
             heads = _Heads(query[rows], key[rows], value[rows], self._mask(rows, batch, query), credit[rows])
             found = (
-                heads.scores(query_moves[rows], groups.split(heads.key)),
-                self._of_keys(heads, key_moves[rows]),
+                heads.scores(query_moves[rows], groups.split(heads.key)) / self.smooth_step,
+                self._of_keys(heads, key_moves[rows]) / self.smooth_step,
                 self._of_values(heads, signs[2][rows]),
             )
             return torch.cat([part.flatten(1) for part in found], 1)
@@ -134,7 +127,7 @@ class Attention(Hop):
             if operand in wanted:
                 each = part.reshape(-1, *shape)
                 if operand is not call.value:
-                    each = each.repeat_interleave(groups.width, 2)[..., : direction.shape[2]] / self.smooth_step
+                    each = each.repeat_interleave(groups.width, 2)[..., : direction.shape[2]]
                 yield operand, self._as_given(direction * each, operand, batch)
 
     def _of_keys(self, heads: _Heads, moves: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
-"""The hop over a norm layer, in three probes however wide it is."""
+"""The hop over a norm layer, in a few probes however wide it is."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from es.activity.tape import Node, Operand
 from es.evaluation.arithmetic import widened
 
 _LEAST_MOVE = 1e-2  # A unit that the probe moved by less than this share of its step is not judged by it.
+_SMALL_SET = 32
 
 
 class Norm(Hop):
@@ -35,7 +37,6 @@ class Norm(Hop):
 
     def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
         (source,) = wanted
-        team.probes += 3
         shape, axes = self._sets(source.tensor.shape)
         x = widened(source.value).reshape(shape)
         credit = credit.reshape(shape)
@@ -58,8 +59,12 @@ class Norm(Hop):
         def neither_shifting_nor_stretching(values: Tensor) -> Tensor:
             return torch.addcmul(values - mean(values), stretch, mean(values * stretch), value=-1)
 
-        moves = neither_shifting_nor_stretching(_chequered(x, axes))
-        each = scores(moves).mul_(moves).div_(moves.square_().clamp_(min=_LEAST_MOVE**2))
+        # In a small set, one pattern may be little but a stretch.
+        periods = (1, 2) if x.numel() < _SMALL_SET * step.numel() else (1,)
+        moves = [neither_shifting_nor_stretching(_chequered(x, axes, period)) for period in periods]
+        team.probes += len(moves) + 2
+        fits = reduce(torch.add, (scores(move).mul_(move) for move in moves))
+        each = fits.div_(reduce(torch.add, map(torch.square, moves)).clamp_(min=_LEAST_MOVE**2))
         found = neither_shifting_nor_stretching(each)
         found.add_(mean(scores(torch.ones_like(step)))).addcmul_(stretch, mean(scores(stretch)))
         yield source, found.div_(step).reshape(source.tensor.shape)
@@ -75,10 +80,10 @@ class Norm(Hop):
         return list(shape), list(range(first, len(shape)))
 
 
-def _chequered(like: Tensor, axes: list[int]) -> Tensor:
-    """Signs that alternate along each of the axes."""
+def _chequered(like: Tensor, axes: list[int], period: int) -> Tensor:
+    """Signs that change after `period` units, along each of the axes."""
     signs = like.new_ones([1] * like.ndim)
     for axis in axes:
-        alternating = 1 - 2 * (torch.arange(like.shape[axis], device=like.device) % 2)
+        alternating = 1 - 2 * (torch.arange(like.shape[axis], device=like.device) // period % 2)
         signs = signs * alternating.view(-1, *[1] * (like.ndim - 1 - axis))
     return signs

@@ -83,6 +83,8 @@ class _Walk:
                 return
             self._shares[memory] = self._share_as_a_top(node)
         elif barred:
+            if not any(output.tensor.is_floating_point() for output in node.outputs if output.memory in barred):
+                cause = _name(node)  # It has made whole numbers, or truth values, out of what can be probed.
             self._bar(node.sources, cause)
             if node.step is not None:
                 self.plan.uncredited.add(node.step)

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Collection
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from es.activity.local.hop import Carried, Groups, Hop
@@ -17,6 +18,11 @@ from es.activity.local.team import Task, Team
 from es.activity.local.unitwise import Pointwise
 from es.activity.probes import MOST_PROBES, Probes
 from es.activity.tape import Node, Operand
+from es.evaluation.backends.graph.compiler import compile_function
+from es.evaluation.calls import Caller
+
+_MOST_FUSED_WIDTH = 8  # For wider groups a product of matrices is quicker.
+_FUSED_TILES = 16  # A fused kernel stores no responses, so it takes more rows at once.
 
 
 class Dense(Hop):
@@ -26,7 +32,7 @@ class Dense(Hop):
         super().__init__(node, place, probes)
         assert node.layer is not None
         self._layer = node.layer
-        self._matrix = node.layer.matrix.flatten(1)
+        self._matrix = node.layer.matrix.movedim(1, -1).flatten(1)  # A convolution's channels come last.
         outputs, inputs = self._matrix.shape
         # A probe costs as much as the layer has outputs, so one that narrows can have more.
         self._groups = Groups.of(inputs, MOST_PROBES * probes.number * max(inputs, outputs) // outputs)
@@ -58,28 +64,50 @@ class Dense(Hop):
         dtype = self.node.outputs[0].tensor.dtype
         grouped = self._groups.split(signs)
         moves = grouped.to(dtype)
-        weights = self._groups.split(self._matrix).permute(1, 2, 0).to(dtype).contiguous()
+        weights = self._groups.split(self._matrix).to(dtype)
+        is_compiled = team.caller.options.compile and self._groups.width <= _MOST_FUSED_WIDTH
+        if is_compiled or self._groups.width > 1:  # The kernels then run along the outputs.
+            weights = weights.permute(1, 2, 0).contiguous().permute(2, 0, 1)
         rounded = credit.to(dtype).contiguous()
 
-        def scores(rows: slice) -> Tensor:
-            return scores_of(moves[rows], weights, rounded[rows])
-
         count, work = self._groups.number, self._groups.number * credit.shape[1]
-        found = team.scores(Task(scores, len(signs), count, held=work, work=work), credit)
+
+        def scores(rows: slice) -> Tensor:
+            if is_compiled:
+                return _compiled_scores(moves[rows], weights, rounded[rows], team.caller)
+            return _scores(moves[rows], weights, rounded[rows])
+
+        held = max(work // _FUSED_TILES, 1) if is_compiled else work
+        found = team.scores(Task(scores, len(signs), count, held, work), credit)
         team.probes += count
         return grouped.mul_(found.unsqueeze(2)).flatten(1)[:, : signs.shape[1]]
 
 
-def scores_of(moves: Tensor, weights: Tensor, credit: Tensor) -> Tensor:
-    """[rows, groups] from `moves` [rows, groups, width], `weights` [groups, width, outputs] and [rows, outputs].
+def _scores(moves: Tensor, weights: Tensor, credit: Tensor) -> Tensor:
+    """[rows, groups] from `moves` [rows, groups, width], `weights` [outputs, groups, width] and [rows, outputs].
 
     The layer is linear, so its response needs neither the clean input nor the weights of the other groups.
     """
     if moves.shape[2] == 1:
-        responses = moves * weights.squeeze(1)
+        responses = moves.mT * weights.squeeze(2)
     else:
-        responses = torch.bmm(moves.transpose(0, 1), weights).transpose(0, 1)
-    return torch.bmm(credit.unsqueeze(1), responses.mT).squeeze(1)
+        responses = torch.bmm(moves.transpose(0, 1), weights.permute(1, 2, 0)).permute(1, 2, 0)
+    return torch.bmm(credit.unsqueeze(1), responses).squeeze(1)
+
+
+def _fusable_scores(moves: Tensor, weights: Tensor, credit: Tensor) -> Tensor:
+    """The same from `weights` [groups, width, outputs], in a form that compiles to one loop."""
+    terms = [moves[:, :, unit, None] * weights[:, unit] for unit in range(moves.shape[2])]
+    return (sum(terms[1:], terms[0]) * credit.unsqueeze(1)).sum(2)
+
+
+def _compiled_scores(moves: Tensor, weights: Tensor, credit: Tensor, caller: Caller) -> Tensor:
+    """Rows are padded to a power of two, so that batches of many sizes need few kernels."""
+    rows = len(moves)
+    missing = (1 << (rows - 1).bit_length()) - rows
+    arguments = F.pad(moves, (0, 0, 0, 0, 0, missing)), weights.permute(1, 2, 0), F.pad(credit, (0, 0, 0, missing))
+    kernel = compile_function(_fusable_scores, arguments, caller)
+    return _scores(moves, weights, credit) if kernel is None else kernel(*arguments)[0][:rows]
 
 
 class Convolution(Dense):
@@ -93,13 +121,22 @@ class Convolution(Dense):
         (source,) = wanted
         windows = self._layer.windows
         assert windows is not None
-        totals = windows.padded(torch.zeros_like(source.tensor, dtype=credit.dtype))
-        patches = windows.patches(totals)  # a view: [examples, *places, channels, *kernel]
+
+        def patches_of(padded: Tensor) -> Tensor:
+            """A view: [examples, *places, *kernel, channels]."""
+            return windows.patches(padded).movedim(1 + len(windows.kernel), -1)
+
+        totals = _channels_last(windows.padded(credit.new_zeros(source.tensor.shape)))
+        patches = patches_of(totals)
         signs = self.signs(patches)
         if (live := self._live(source)) is not None:
-            signs.mul_(windows.patches(windows.padded(live)))
+            signs.mul_(patches_of(_channels_last(windows.padded(live))))
         rows = credit.movedim(1, -1).reshape(-1, credit.shape[1])
         found = self._probe(signs.reshape(len(rows), -1), rows, team).view(patches.shape)
         for offset in itertools.product(*map(range, windows.kernel)):
-            patches[(..., *offset)] += found[(..., *offset)]
+            patches[..., *offset, :].add_(found[..., *offset, :])
         yield source, windows.unpadded(totals)
+
+
+def _channels_last(images: Tensor) -> Tensor:
+    return images.movedim(1, -1).contiguous().movedim(-1, 1)

@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from es.evaluation.calls import Caller
 from es.noise.population import spans
 from es.protocols import Exchange, Share, Work
 
 _TILE = {"cpu": 2**17, "accelerator": 2**27}  # elements at once. A CPU's should stay in its cache.
 _LEAST_TILES = 16  # Less work than this is done sooner than sent.
 _LEAST_WORK = 32  # elements for a score, likewise
+_AUDIT_SLACK = 30.0  # A score is a difference over a short step, so honest workers round it far more than a loss.
 
 
 class Task(NamedTuple):
@@ -30,18 +32,18 @@ class Task(NamedTuple):
 class Team:
     """`exchange` is None for a lone worker. The jobs follow from `min_chunks`, so the bits never follow the workers."""
 
-    def __init__(self, exchange: Exchange | None, min_chunks: int) -> None:
+    def __init__(self, caller: Caller, exchange: Exchange | None) -> None:
+        self.caller = caller
         self.probes = 0  # so far
         self._exchange = exchange
-        self._min_chunks = min_chunks
 
     def scores(self, task: Task, like: Tensor) -> Tensor:
-        """[rows, size], of the type and on the device of `like`."""
+        """[rows, size], of the type, the device and the scale of `like`."""
         tile = _TILE["cpu" if like.is_cpu else "accelerator"]
         is_shared = task.rows * task.work >= _LEAST_TILES * tile and task.work >= _LEAST_WORK * task.size
         size = max(1, tile // task.held)
         if is_shared:
-            size = max(1, min(size, task.rows // self._min_chunks))
+            size = max(1, min(size, task.rows // self.caller.min_chunks))
         jobs = [slice(span.start, span.stop) for span in spans(range(task.rows), size)]
 
         def run(chosen: range) -> Tensor:
@@ -52,5 +54,11 @@ class Team:
             return run(range(len(jobs)))
         rows = np.array([job.stop - job.start for job in jobs])
         edges = np.append(0, rows.cumsum()) * task.size
-        work = Work(lambda chosen: Share(run(chosen).flatten().cpu().numpy()), edges, rows.astype(float), plan=None)
+        work = Work(
+            run=lambda chosen: Share(run(chosen).flatten().cpu().numpy()),
+            edges=edges,
+            costs=rows.astype(float),
+            plan=None,
+            typical_losses=np.array([_AUDIT_SLACK * float(like.abs().max())]),
+        )
         return torch.tensor(self._exchange(work), device=like.device).view(task.rows, task.size)

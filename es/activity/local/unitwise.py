@@ -17,7 +17,7 @@ from es.activity.probes import Probes
 from es.activity.tape import Node, Operand, aten
 from es.evaluation.arithmetic import in_a_fixed_order, widened
 
-_DIFFERENCES = {aten.sub.Tensor, aten.sub_.Tensor}
+_DIFFERENCES = {aten.sub.Tensor, aten.sub_.Tensor, aten.neg.default}  # They negate their last operand.
 _COPIES = {aten.clone.default, aten._to_copy.default, aten.copy_.default}
 _PLAIN = {aten.add.Tensor, aten.add_.Tensor, *SHIFTS, *_DIFFERENCES, *_COPIES}
 _TOTALS = {aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim}
@@ -43,11 +43,10 @@ class Plain(Unitwise):
 
     def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
         for source in wanted:
-            is_first = source is self.node.args[0]
-            if is_first and self.node.function is aten.copy_.default:  # It is overwritten.
+            if source is self.node.args[0] and self.node.function is aten.copy_.default:  # It is overwritten.
                 continue
             total = credit.sum_to_size(source.tensor.shape)
-            yield source, -total if self.node.function in _DIFFERENCES and not is_first else total
+            yield source, -total if self.node.function in _DIFFERENCES and source is self.node.args[-1] else total
 
 
 class Total(Unitwise):
@@ -78,6 +77,12 @@ class Move(Unitwise):
         return getattr(node.function, "overloadpacket", None) in _MOVES and "out" not in node.kwargs
 
     def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
+        if self.node.function is aten.gather.default:  # Its index says so already.
+            source, axis, index = self.node.args
+            with in_a_fixed_order(credit.device):
+                totals = credit.new_zeros(source.tensor.shape).scatter_add_(axis, index.value, credit)
+            yield source, totals
+            return
         moved = self.node.args[0] if isinstance(self.node.args[0], list | tuple) else self.node.args[:1]
         edges = list(itertools.accumulate((operand.tensor.numel() for operand in moved), initial=1))  # Padding has 0.
         spans = dict(zip(moved, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))

@@ -14,14 +14,13 @@ from es.strategies.parts.optimizers import Adam, Gradient, Steps
 
 
 class Muon(Adam):
-    """A matrix keeps only a first moment. With `exact` steps, any hardware takes the same ones."""
+    """A matrix keeps only a first moment."""
 
     name = "muon"
     can_be_shared = False  # A matrix's step needs all its rows.
 
-    def __init__(self, space: Space, weight_decay: float, masters: bool, exact: bool) -> None:
+    def __init__(self, space: Space, weight_decay: float, masters: bool) -> None:
         self._roles = muon.roles_of(space.module, space.tensors)
-        self._is_exact = exact
         super().__init__(space, weight_decay, masters)
         for number, group in enumerate(self._groups):
             if self._roles[group[0]] is Role.MATRIX:
@@ -39,7 +38,7 @@ class Muon(Adam):
         def whole(group: tuple[int, ...]) -> torch.Tensor:
             found = gradient(group, ...)
             momenta = self._moments[0][places[group[0]][0]].mul_(muon.MOMENTUM).add_(found)
-            return muon.matrix_steps(found.add_(momenta * muon.MOMENTUM), self.lr, self._is_exact)
+            return muon.matrix_steps(found.add_(momenta * muon.MOMENTUM), self.lr, self.is_exact)
 
         def steps(group: Sequence[int], rows: Rows) -> torch.Tensor:
             role = self._roles[group[0]]

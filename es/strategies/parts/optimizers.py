@@ -49,6 +49,7 @@ class Optimizer(ABC):
     lr: float
     decays_to_start = False
     can_be_shared = True
+    is_exact = True  # If the gradient's bits differ between machines anyway, False allows quicker kernels.
     _is_borrowing = False  # whether the moments lie in a team's memory, which a worker alone must not write to
     _sharing: Sharing | None = None
 
@@ -251,12 +252,26 @@ class Adam(SGD):
         powers = self._next_powers()
         root = math.sqrt(1 - powers[1])
         rate = self.lr * root / (1 - powers[0])
+        if not self.is_exact and new is old and all(moment.is_contiguous() for moment in old):
+            return self._fused_steps(gradient, old, rate, self.EPSILON * root)
         for grad, old_first, old_second, first, second, step in _blocks(gradient, *old, *new, out):
             torch.mul(old_first, self.BETA1, out=first).add_(grad * (1 - self.BETA1))
             torch.mul(old_second, self.BETA2, out=second).add_(grad.mul_(grad).mul_(1 - self.BETA2))
             _exact_sqrt(second, out=grad).add_(self.EPSILON * root)
             torch.div(first, grad, out=step).mul_(rate)
         return out
+
+    def _fused_steps(
+        self, gradient: torch.Tensor, moments: list[torch.Tensor], rate: float, epsilon: float
+    ) -> torch.Tensor:
+        """Torch's kernel steps zeros backwards. It is told of so many steps that it corrects for no bias itself."""
+        steps = torch.zeros_like(gradient)
+        count = gradient.new_full((), 1e9, dtype=torch.float32)
+        first, second = moments
+        constants: dict[str, Any] = {"beta1": self.BETA1, "beta2": self.BETA2, "eps": epsilon, "weight_decay": 0.0}
+        tensors = [steps], [gradient], [first], [second], [], [count]
+        torch._fused_adam_(*tensors, lr=-rate, amsgrad=False, maximize=False, **constants)
+        return steps
 
     def _named_moments(self) -> dict[str, list[torch.Tensor]]:
         both = zip(("first", "second"), self._moments, strict=True)

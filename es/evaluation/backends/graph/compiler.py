@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from es.errors import first_line, is_out_of_memory
 from es.evaluation.backends.graph.segments import Segment
+from es.evaluation.backends.graph.tape import form_of
 from es.evaluation.calls import Caller
 from es.noise.rounding import rounds_products
 
@@ -38,8 +39,24 @@ def compile_all(segments: Sequence[Segment], texts: Sequence[str], caller: Calle
     elif new:
         is_silent = not caller.is_first()
         for key, segment in tqdm(new.items(), "seedwise: compiling", unit=" graphs", disable=is_silent, leave=False):
-            _compiled[key] = _compile(segment, caller)
+            _compiled[key] = _compile(segment.graph, _examples(value.form for value in segment.inputs), caller)
     return [_compiled[key] for key in keys]
+
+
+def compile_function(function: Callable[..., Tensor], arguments: Sequence[Tensor], caller: Caller) -> Function | None:
+    """A pure function, for arguments of just these forms. None if nothing can be compiled here."""
+    forms = tuple(map(form_of, arguments))
+    key = (function, forms, torch.get_num_threads())
+    if key not in _compiled:
+        if (obstacle := _obstacle(caller.space.device)) is not None:
+            caller.notify(f"{obstacle}, so the probes run uncompiled")
+            return None
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        examples = _examples(forms)
+        trace = make_fx(lambda *tensors: (function(*tensors),), tracing_mode="fake")
+        _compiled[key] = _compile(lambda: trace(*examples), examples, caller)
+    return _compiled[key]
 
 
 def _obstacle(device: torch.device) -> str | None:
@@ -58,21 +75,21 @@ def _obstacle(device: torch.device) -> str | None:
     return None
 
 
-def _compile(segment: Segment, caller: Caller) -> Function:
+def _examples(forms: Iterable[Any]) -> list[Any]:
+    return [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype, device in forms]
+
+
+def _compile(graph: Callable[[], Any], examples: list[Any], caller: Caller) -> Function:
     from torch import _inductor
 
-    examples: list[Any] = [
-        torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        for shape, strides, dtype, device in (value.form for value in segment.inputs)
-    ]
     # Between a CPU's small kernels, C++ is far quicker than Python. A CUDA graph needs neither.
     settings = _SETTINGS | {"cpp_wrapper": caller.space.device.type == "cpu"}
     try:
         with _inductor.config.patch(settings), warnings.catch_warnings(action="ignore"):
-            artifact = _inductor.standalone_compile(segment.graph(), examples, dynamic_shapes="from_example_inputs")
+            artifact = _inductor.standalone_compile(graph(), examples, dynamic_shapes="from_example_inputs")
     except Exception as error:
         if is_out_of_memory(error):
             raise
         caller.notify(f"a part of the traced graph runs uncompiled, as Inductor failed on it: {first_line(error):.200}")
-        return segment.graph()
+        return graph()
     return artifact
