@@ -18,26 +18,26 @@ def grid(**values: tuple[Any, ...]) -> list[dict[str, Any]]:
 
 
 ADAM, MUON = {"optimizer": ("adam",)}, {"optimizer": ("muon",)}
+BOTH = ("adam", "muon")
 # (model, method, seconds a trial, the settings to try). Backprop is offered every optimizer and whitening that we are.
 TRIALS = [
-    ("transformer", "backprop", 4, grid(**MUON, lr=(0.02, 0.035, 0.06), batch_size=(4, 8, 16), damping=(0, 10))),
+    ("transformer", "backprop", 4, grid(**MUON, lr=(0.02, 0.04, 0.07), batch_size=(4, 8, 16), damping=(0, 10))),
     ("transformer", "backprop", 4, grid(**ADAM, lr=(8e-3,), batch_size=(8,), damping=(0, 10))),
-    ("transformer", "backprop", 14, grid(**MUON, lr=(0.012, 0.025), batch_size=(8, 16), damping=(0, 10))),
-    ("transformer", "ActivityES", 28, grid(**MUON, lr=(0.02, 0.035), batch_size=(4, 8), damping=(10,), probes=(16,))),
-    ("transformer", "ActivityES", 28, grid(**MUON, lr=(0.035,), batch_size=(8,), damping=(0, 2), probes=(16,))),
-    ("transformer", "ActivityES, full", 14, grid(**MUON, lr=(0.012, 0.035), batch_size=(4,), damping=(2,), probes=(2,))),
+    ("transformer", "backprop", 12, grid(**MUON, lr=(0.02, 0.04), batch_size=(8, 16), damping=(0, 10))),
+    ("transformer", "ActivityES", 30, grid(**MUON, lr=(0.02, 0.04), batch_size=(4, 8), damping=(10,))),
+    ("transformer", "ActivityES", 30, grid(**MUON, lr=(0.04,), batch_size=(8,), damping=(0, 2))),
+    ("transformer", "ActivityES, full", 15, grid(**MUON, lr=(0.012, 0.04), batch_size=(4,), damping=(2,), probes=(2,))),
     ("mlp", "backprop", 2, grid(**ADAM, lr=(2e-3, 4e-3, 8e-3), batch_size=(128, 256, 512), damping=(0, 2, 10))),
     ("mlp", "backprop", 2, grid(**MUON, lr=(5e-3, 0.015), batch_size=(256, 1024), damping=(0,))),
-    ("mlp", "ActivityES", 4, grid(**ADAM, lr=(4e-3, 8e-3), batch_size=(256, 512), damping=(2, 10), probes=(2, 8))),
-    ("mlp", "ActivityES", 4, grid(**MUON, lr=(5e-3, 0.015), batch_size=(512,), damping=(0,), probes=(8,))),
+    ("mlp", "ActivityES", 4, grid(**ADAM, lr=(4e-3, 8e-3), batch_size=(256, 512), damping=(2, 10), probes=(1, 4))),
+    ("mlp", "ActivityES", 4, grid(**MUON, lr=(5e-3, 0.015), batch_size=(512,), damping=(0,), probes=(4,))),
     ("mlp", "ActivityES, full", 4, grid(**ADAM, lr=(4e-3, 8e-3), batch_size=(128, 256), damping=(10,))),
     ("mlp", "OpenES, dense", 4, grid(lr=(3e-3, 1e-2), sigma=(0.02,), population=(32,), batch_size=(128,))),
     ("mlp", "EvoTorch PGPE", 4, grid(lr=(3e-3, 1e-2), sigma=(0.02,), population=(32,), batch_size=(256,))),
-    ("cnn", "backprop", 4, grid(**ADAM, lr=(4e-3, 8e-3), batch_size=(32, 64), damping=(0, 2))),
-    ("cnn", "backprop", 4, grid(**MUON, lr=(5e-3, 0.015), batch_size=(32, 64), damping=(0, 2))),
-    ("cnn", "ActivityES", 12, grid(optimizer=("adam", "muon"), lr=(5e-3, 0.012), batch_size=(64,), damping=(2,), probes=(1,))),
+    ("cnn", "backprop", 4, grid(optimizer=BOTH, lr=(5e-3, 0.012), batch_size=(32, 64), damping=(0, 2))),
+    ("cnn", "ActivityES", 12, grid(optimizer=BOTH, lr=(5e-3, 0.012), batch_size=(64,), damping=(2,), probes=(1,))),
     ("signs", "backprop", 4, grid(lr=(2e-3, 8e-3), batch_size=(256,), damping=(0, 10))),
-    ("signs", "ActivityES", 4, grid(sigma=(0.3, 1.0), lr=(2e-3, 8e-3), batch_size=(256,), probes=(8,))),
+    ("signs", "ActivityES", 4, grid(sigma=(0.3, 1.0), lr=(2e-3, 8e-3), batch_size=(256,), probes=(4,))),
 ]
 
 

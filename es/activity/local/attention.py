@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from es.activity.local.hop import Carried, Groups, Hop
+from es.activity.local.hop import Carried, Hop
 from es.activity.local.team import Task, Team
 from es.activity.probes import Probes
 from es.activity.tape import Node, Operand
@@ -89,7 +89,7 @@ class Attention(Hop):
         super().__init__(node, place, probes)
         self._call = call = _Call(*node.args, **node.kwargs)
         tokens, channels = call.key.tensor.shape[-2:]
-        self._groups = Groups.of(channels, probes.number)
+        self._groups = self.groups(channels, least=probes.number)
         self._key_stride = min(tokens, max(1, probes.number // channels))
         self._value_stride = min(tokens, probes.number)
         self.shares = {source: 1 / self._groups.width for source in node.sources if source in call[:3]}

@@ -15,6 +15,7 @@ from es.activity.tape import Node, Operand
 
 Carried = Iterator[tuple[Operand, Tensor]]
 _SMOOTH_STEP = 3e-3  # of a value: far above float32's rounding, and short beside the bends of a smooth function
+_PROBES_FOR_ALL = 16  # With this many, every unit has a probe of its own.
 _FIRST_SIGNS = 2**32 + 1  # Lower numbers are those of layers, and of the trials.
 
 
@@ -50,6 +51,10 @@ class Hop(ABC):
         self.probes = probes
         self.smooth_step = min(probes.sigma, _SMOOTH_STEP)
         self._place = place
+
+    def groups(self, units: int, least: int) -> Groups:
+        """Wider layers get more probes, as noise that grew with the width would soon drown the credit."""
+        return Groups.of(units, max(least, -(-units * self.probes.number // _PROBES_FOR_ALL)))
 
     def signs(self, like: Tensor, operand: int = 0) -> Tensor:
         return self.probes.signs(_FIRST_SIGNS + 4 * self._place + operand, 0, like)

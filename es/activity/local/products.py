@@ -9,20 +9,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from es.activity.local.hop import Carried, Groups, Hop
-from es.activity.local.team import Task, Team
+from es.activity.local import responses
+from es.activity.local.hop import Carried, Hop
+from es.activity.local.team import Team
 from es.activity.local.unitwise import Pointwise
 from es.activity.probes import MOST_PROBES, Probes
 from es.activity.tape import Node, Operand
-from es.evaluation.backends.graph.compiler import compile_function
-from es.evaluation.calls import Caller
-
-_MOST_FUSED_WIDTH = 8  # For wider groups a product of matrices is quicker.
-_FUSED_TILES = 16  # A fused kernel stores no responses, so it takes more rows at once.
 
 
 class Dense(Hop):
@@ -35,7 +29,7 @@ class Dense(Hop):
         self._matrix = node.layer.matrix.movedim(1, -1).flatten(1)  # A convolution's channels come last.
         outputs, inputs = self._matrix.shape
         # A probe costs as much as the layer has outputs, so one that narrows can have more.
-        self._groups = Groups.of(inputs, MOST_PROBES * probes.number * max(inputs, outputs) // outputs)
+        self._groups = self.groups(inputs, least=MOST_PROBES * probes.number * max(inputs, outputs) // outputs)
         self.shares = {source: 1 / self._groups.width for source in node.sources if source is node.input}
 
     @staticmethod
@@ -63,51 +57,10 @@ class Dense(Hop):
         """From [rows, inputs] and [rows, outputs] to the inputs' credit. It runs in the precision of the clean pass."""
         dtype = self.node.outputs[0].tensor.dtype
         grouped = self._groups.split(signs)
-        moves = grouped.to(dtype)
-        weights = self._groups.split(self._matrix).to(dtype)
-        is_compiled = team.caller.options.compile and self._groups.width <= _MOST_FUSED_WIDTH
-        if is_compiled or self._groups.width > 1:  # The kernels then run along the outputs.
-            weights = weights.permute(1, 2, 0).contiguous().permute(2, 0, 1)
-        rounded = credit.to(dtype).contiguous()
-
-        count, work = self._groups.number, self._groups.number * credit.shape[1]
-
-        def scores(rows: slice) -> Tensor:
-            if is_compiled:
-                return _compiled_scores(moves[rows], weights, rounded[rows], team.caller)
-            return _scores(moves[rows], weights, rounded[rows])
-
-        held = max(work // _FUSED_TILES, 1) if is_compiled else work
-        found = team.scores(Task(scores, len(signs), count, held, work), credit)
-        team.probes += count
-        return grouped.mul_(found.unsqueeze(2)).flatten(1)[:, : signs.shape[1]]
-
-
-def _scores(moves: Tensor, weights: Tensor, credit: Tensor) -> Tensor:
-    """[rows, groups] from `moves` [rows, groups, width], `weights` [outputs, groups, width] and [rows, outputs].
-
-    The layer is linear, so its response needs neither the clean input nor the weights of the other groups.
-    """
-    if moves.shape[2] == 1:
-        responses = moves.mT * weights.squeeze(2)
-    else:
-        responses = torch.bmm(moves.transpose(0, 1), weights.permute(1, 2, 0)).permute(1, 2, 0)
-    return torch.bmm(credit.unsqueeze(1), responses).squeeze(1)
-
-
-def _fusable_scores(moves: Tensor, weights: Tensor, credit: Tensor) -> Tensor:
-    """The same from `weights` [groups, width, outputs], in a form that compiles to one loop."""
-    terms = [moves[:, :, unit, None] * weights[:, unit] for unit in range(moves.shape[2])]
-    return (sum(terms[1:], terms[0]) * credit.unsqueeze(1)).sum(2)
-
-
-def _compiled_scores(moves: Tensor, weights: Tensor, credit: Tensor, caller: Caller) -> Tensor:
-    """Rows are padded to a power of two, so that batches of many sizes need few kernels."""
-    rows = len(moves)
-    missing = (1 << (rows - 1).bit_length()) - rows
-    arguments = F.pad(moves, (0, 0, 0, 0, 0, missing)), weights.permute(1, 2, 0), F.pad(credit, (0, 0, 0, missing))
-    kernel = compile_function(_fusable_scores, arguments, caller)
-    return _scores(moves, weights, credit) if kernel is None else kernel(*arguments)[0][:rows]
+        weights = self._groups.split(self._matrix).permute(1, 2, 0)
+        task = responses.task(grouped.to(dtype), weights.to(dtype), credit.to(dtype), team.caller)
+        team.probes += self._groups.number
+        return grouped.mul_(team.scores(task, credit).unsqueeze(2)).flatten(1)[:, : signs.shape[1]]
 
 
 class Convolution(Dense):

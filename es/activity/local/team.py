@@ -19,6 +19,10 @@ _LEAST_WORK = 32  # elements for a score, likewise
 _AUDIT_SLACK = 30.0  # A score is a difference over a short step, so honest workers round it far more than a loss.
 
 
+def tile_for(tensor: Tensor) -> int:
+    return _TILE["cpu" if tensor.is_cpu else "accelerator"]
+
+
 class Task(NamedTuple):
     """Scores for `rows` rows, which do not depend on one another."""
 
@@ -39,7 +43,7 @@ class Team:
 
     def scores(self, task: Task, like: Tensor) -> Tensor:
         """[rows, size], of the type, the device and the scale of `like`."""
-        tile = _TILE["cpu" if like.is_cpu else "accelerator"]
+        tile = tile_for(like)
         is_shared = task.rows * task.work >= _LEAST_TILES * tile and task.work >= _LEAST_WORK * task.size
         size = max(1, tile // task.held)
         if is_shared:

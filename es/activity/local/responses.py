@@ -1,0 +1,69 @@
+"""Running probes forward through a matrix, and scoring its responses.
+
+The layer is linear, so a response needs neither the clean input nor the weights of the groups that did not move.
+Throughout, `moves` are [rows, groups, width], `weights` [groups, width, outputs], `credit` [rows, outputs], and
+scores [rows, groups].
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from es.activity.local.team import Task, tile_for
+from es.evaluation.backends.graph.compiler import compile_function
+from es.evaluation.calls import Caller
+
+_LEAST_ROWS = 8  # that meet a block of weights while it is in the cache
+_FEW_OUTPUTS = 32  # Along fewer, a kernel could not use its vectors.
+_MOST_FUSED_WIDTH = 8  # For wider groups a product of matrices is quicker.
+_FUSED_ROWS = 16  # times as many at once, as a fused kernel stores no responses
+
+
+def task(moves: Tensor, weights: Tensor, credit: Tensor, caller: Caller) -> Task:
+    groups, width, outputs = weights.shape
+    is_compiled = caller.options.compile and width <= _MOST_FUSED_WIDTH
+    score = partial(_compiled_scores, caller=caller) if is_compiled else _scores
+    size = min(groups, max(1, tile_for(credit) // (_LEAST_ROWS * outputs)))  # of a block of groups
+    if width == 1 and outputs < _FEW_OUTPUTS and not is_compiled:
+        blocks = weights.permute(2, 1, 0).contiguous().permute(2, 1, 0).split(size)
+    else:
+        blocks = weights.contiguous().split(size)
+    credit = credit.contiguous()
+
+    def scores(rows: slice) -> Tensor:
+        if len(blocks) == 1:
+            return score(moves[rows], blocks[0], credit[rows])
+        own = credit[rows]
+        return torch.cat([score(*pair, own) for pair in zip(moves[rows].split(size, 1), blocks, strict=True)], 1)
+
+    held = min(size * outputs, tile_for(credit) // _LEAST_ROWS)
+    return Task(scores, len(moves), groups, -(-held // _FUSED_ROWS) if is_compiled else held, work=groups * outputs)
+
+
+def _scores(moves: Tensor, weights: Tensor, credit: Tensor) -> Tensor:
+    if moves.shape[2] > 1:
+        responses = torch.bmm(moves.transpose(0, 1), weights).permute(1, 2, 0)
+    elif weights.stride(0) == 1:
+        responses = moves.mT * weights[:, 0].T
+    else:
+        responses = (moves * weights[:, 0]).mT
+    return torch.bmm(credit.unsqueeze(1), responses).squeeze(1)
+
+
+def _fusable_scores(moves: Tensor, weights: Tensor, credit: Tensor) -> Tensor:
+    """The same, in a form that compiles to one loop."""
+    terms = [moves[:, :, unit, None] * weights[:, unit] for unit in range(moves.shape[2])]
+    return (sum(terms[1:], terms[0]) * credit.unsqueeze(1)).sum(2)
+
+
+def _compiled_scores(moves: Tensor, weights: Tensor, credit: Tensor, caller: Caller) -> Tensor:
+    """Rows are padded to a power of two, so that batches of many sizes need few kernels."""
+    rows = len(moves)
+    missing = (1 << (rows - 1).bit_length()) - rows
+    arguments = F.pad(moves, (0, 0, 0, 0, 0, missing)), weights, F.pad(credit, (0, 0, 0, missing))
+    kernel = compile_function(_fusable_scores, arguments, caller)
+    return _scores(moves, weights, credit) if kernel is None else kernel(*arguments)[0][:rows]
