@@ -60,4 +60,6 @@ class Muon(torch.optim.Optimizer):
         counts, firsts, seconds = ([self.state[p][key] for p in parameters] for key in state_keys(Role.OTHER))
         gradients = [parameter.grad for parameter in parameters]
         constants: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False}
-        adamw(parameters, gradients, firsts, seconds, [], counts, fused=True, lr=lr, maximize=self._maximize, **constants)
+        adamw(
+            parameters, gradients, firsts, seconds, [], counts, fused=True, lr=lr, maximize=self._maximize, **constants
+        )

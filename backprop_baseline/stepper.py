@@ -44,7 +44,7 @@ class _OnHost(torch.optim.Optimizer):
 
 
 class Stepper:
-    """With `partitioned`, each worker keeps the state of some whole tensors only: ZeRO stage 1. `roles` are for Muon."""
+    """With `partitioned`, each worker keeps the state of some whole tensors only: ZeRO stage 1."""
 
     def __init__(
         self, parameters: dict[str, Tensor], options: Options, maximize: bool, partitioned: bool, roles: dict[str, Role]

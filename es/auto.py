@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from es.activity.layers import Layer
-from es.activity.trace import record
+from es.activity.record import record
 from es.errors import TrainingError
 from es.noise.generators import seeded
 from es.noise.philox import Key, Stream

@@ -54,7 +54,7 @@ def matrix_steps(momenta: Tensor, lr: float, exact: bool = False) -> Tensor:
 
 
 def _evened(x: Tensor) -> Tensor:
-    """Newton-Schulz iterations, which bring the singular values near 1. Each matrix's largest entry is 1, or all are 0."""
+    """Newton-Schulz iterations bring the singular values near 1. A matrix's largest entry must be 1, or 0."""
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp_(min=1)
     for _ in range(_ITERATIONS):
         gram = x @ x.mT

@@ -141,7 +141,9 @@ def test_the_full_estimate_converges_to_the_gradient(name):
 @pytest.mark.parametrize("name", [*CASES, "before a batch norm"])
 def test_the_local_estimate_reaches_the_gradient(name):
     build, shape = CASES.get(name, (lambda: nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.Tanh()), IMAGES))
-    found, notices = misses(build(), each_example, torch.randint(7, (6, 3)) if shape is None else torch.randn(shape), 64)
+    found, notices = misses(
+        build(), each_example, torch.randint(7, (6, 3)) if shape is None else torch.randn(shape), 64
+    )
     assert max(found.values()) < (0.3 if name == "cross-attention" else 0.01), found  # Its weights are written out.
     assert "weight noise" not in notices
 
@@ -158,7 +160,9 @@ def test_token_losses_are_used_and_a_shared_embedding_gets_weight_noise():
     assert max(found.values()) < 0.3, found
     assert "used for positions.weight:" in notices
 
-    trainer = es.Trainer(es.ActivityES(model, estimator="full"), lambda model, batch: next_byte_loss(model, batch).flatten())
+    trainer = es.Trainer(
+        es.ActivityES(model, estimator="full"), lambda model, batch: next_byte_loss(model, batch).flatten()
+    )
     trainer.prepare(windows)
     reach = [route.layout.tokens for route in trainer._engine._prober.routes.by_step.values()]
     assert reach == ["later"] * 3 + ["own"] * 6  # up to the attention, and after it

@@ -75,7 +75,9 @@ def cosines(model, loss, batch, probes, sigma=1e-3, precision="float32"):
     exact = copy.deepcopy(model).float()
     loss(exact, batch).mean().backward()
     named = enumerate(exact.named_parameters())
-    return {n: float(F.cosine_similarity(found[i].flatten(), p.grad.flatten(), 0, 0)) for i, (n, p) in named if p.ndim > 1}
+    return {
+        n: float(F.cosine_similarity(found[i].flatten(), p.grad.flatten(), 0, 0)) for i, (n, p) in named if p.ndim > 1
+    }
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -91,7 +93,9 @@ def test_hops_alone_reach_every_layer_and_approach_the_gradient(name):
 def test_bfloat16_does_not_round_the_probes_away(name, how):
     model, loss, batch = problem(name)
     model = model.bfloat16() if how == "weights" else model
-    assert min(cosines(model, loss, batch, 64, precision="bfloat16" if how == "autocast" else "float32").values()) > 0.98
+    assert (
+        min(cosines(model, loss, batch, 64, precision="bfloat16" if how == "autocast" else "float32").values()) > 0.98
+    )
 
 
 @pytest.mark.parametrize("estimator", ["local", "full"])
@@ -143,10 +147,17 @@ WAYS = {
     "squared error": lambda m, x: F.mse_loss(F.linear(x, m.a), x, reduction="none"),
     "a frozen layer": lambda m, x: F.linear(F.linear(x, m.a), torch.arange(8.0).view(2, 4).to(x)),
 }
-ATTENTIONS = [{"is_causal": True}, {"attn_mask": MASK, "scale": 2.0}, {"attn_mask": MASK.double()}, {"enable_gqa": True}]
+ATTENTIONS = [
+    {"is_causal": True},
+    {"attn_mask": MASK, "scale": 2.0},
+    {"attn_mask": MASK.double()},
+    {"enable_gqa": True},
+]
 
 
-@pytest.mark.parametrize("case", [*WAYS, *ATTENTIONS], ids=lambda case: case if isinstance(case, str) else next(iter(case)))
+@pytest.mark.parametrize(
+    "case", [*WAYS, *ATTENTIONS], ids=lambda case: case if isinstance(case, str) else next(iter(case))
+)
 def test_a_hop_with_a_probe_for_every_unit_gives_the_gradient(case):
     if isinstance(case, str):
         model = Function(WAYS[case], a=(4, 4))

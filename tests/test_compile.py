@@ -342,7 +342,11 @@ def test_other_kinds_of_generation_say_that_they_are_not_compiled(caplog):
     def each(model, batch):
         return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
 
-    for strategy in (es.ActivityES(mlp(), estimator="full"), es.CompactGA(mlp(), confidence=0.9), es.CMAES(np.zeros(3))):
+    for strategy in (
+        es.ActivityES(mlp(), estimator="full"),
+        es.CompactGA(mlp(), confidence=0.9),
+        es.CMAES(np.zeros(3)),
+    ):
         caplog.clear()
         loss = each if strategy.space.module else lambda x, _: x.sum()
         es.Trainer(strategy, loss, compile=True).step(classification())

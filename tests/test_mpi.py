@@ -110,9 +110,11 @@ def test_one_worker_needs_no_mpi_and_several_say_what_to_install():
     assert "install the extra seedwise[mpi]" in python("-c", program, env={"PMI_SIZE": "2"}).stderr
 
 
-def test_activity_probes_give_the_same_bits_on_any_workers_and_after_a_resume(openmpi, tmp_path):
-    printed(openmpi.python(2, SCRIPT, "--activity", "--steps", 5, "--folder", tmp_path / "saved"))
-    assert outcomes(openmpi.python(3, SCRIPT, "--activity", "--folder", tmp_path / "saved")) == alone("--activity")
+@pytest.mark.parametrize("flag", ["--activity=local", "--activity=full"])
+def test_activity_probes_give_the_same_bits_on_any_workers_and_after_a_resume(openmpi, tmp_path, flag):
+    first = printed(openmpi.python(2, SCRIPT, flag, "--steps", 5, "--folder", tmp_path / "saved"))
+    assert min(row["bytes"] for row in first) > 1000
+    assert outcomes(openmpi.python(3, SCRIPT, flag, "--folder", tmp_path / "saved")) == alone(flag)
 
 
 def test_activity_probes_need_the_same_batch_on_all_workers(openmpi):

@@ -76,7 +76,9 @@ def test_openes_learns_with_it_and_resumes_to_the_same_bits_in_any_blocks(monkey
     assert same(first.strategy.space.module, second.strategy.space.module)
 
 
-@pytest.mark.parametrize("options", [{"parallel": "zero3"}, {"parallel": "pipeline", "data_parallel": 2}, {"offload": True}])
+@pytest.mark.parametrize(
+    "options", [{"parallel": "zero3"}, {"parallel": "pipeline", "data_parallel": 2}, {"offload": True}]
+)
 def test_the_baseline_refuses_it_where_matrices_are_not_whole_on_the_device(options):
     with pytest.raises(es.InputError, match="muon"):
         backprop_baseline.Trainer(mlp(), errors, optimizer="muon", **options)

@@ -52,6 +52,22 @@ def test_a_run_keeps_its_folder_when_the_file_grows_and_trials_are_shared(tmp_pa
     ]
 
 
+def test_a_sweep_that_began_under_the_full_estimator_keeps_it_and_its_folders(tmp_path, capsys):
+    (tmp_path / "plan.toml").write_text('task = "digits"\nmodel = "mlp"\nseed = [0, 1]\n[[es]]\nmethod = "activity"')
+    command = ["sweep", str(tmp_path / "plan.toml"), "--out", str(tmp_path / "out"), "--dry-run"]
+    assert main(command) == 0
+    assert capsys.readouterr().out.count("--estimator=local") == 2
+
+    released = tmp_path / "out" / "activity-mlp-workers1-seed0-fdbc6730"  # as release 0.1.0 names the first run
+    released.mkdir(parents=True)
+    (released / "config.toml").write_text('task = "digits"\nmethod = "activity"')
+    assert main(command) == 0
+    commands = capsys.readouterr().out
+    assert str(released) in commands
+    assert "--estimator=local" not in commands
+    assert commands.count("--estimator=full") >= 1
+
+
 def test_the_options_for_many_workers_go_to_the_runs_of_es_alone(tmp_path, capsys):
     (tmp_path / "plan.toml").write_text('task = "digits"\nworkers = 8\nmin-chunks = 64\n[es]\n[baseline]')
     assert main(["sweep", str(tmp_path / "plan.toml"), "--share-update=on", "--dry-run", f"--out={tmp_path}/o"]) == 0

@@ -161,7 +161,9 @@ def norm(function: Callable[..., Tensor], channel: int, input: Tensor, *args: An
     return Layer(input, weight, bias, channel, lambda x, g: sum_to(g * function(x, *args, **plain), channel, weight))
 
 
-def without_running_statistics(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def without_running_statistics(
+    args: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A norm's arguments after its input, for a second call. The statistics must not move again."""
     if options.get("training") or options.get("use_input_stats"):
         return (), options | {"running_mean": None, "running_var": None}

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from es.activity.trace import Trace, replay
+from es.activity.replay import replay
+from es.activity.trace import Trace
 from es.evaluation.arithmetic import Widening, widened
 from es.evaluation.backends.vmap.chunk import without_vmap_warnings
 from es.space.parameters import Space

@@ -13,15 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from es.activity import routes
+from es.activity import notices, routes
 from es.activity.layers import Layer
-from es.activity.local import plan as local
+from es.activity.local.plan import make_plan
 from es.activity.local.sweep import sweep
 from es.activity.local.team import Team
 from es.activity.passes import Passes
 from es.activity.probes import MOST_PROBES, Estimate, Part, Probes
+from es.activity.record import record
 from es.activity.site import Site
-from es.activity.trace import Trace, record
+from es.activity.trace import Trace
 from es.batches import row_count
 from es.errors import InputError, is_out_of_memory
 from es.evaluation.arithmetic import exact_cudnn
@@ -33,7 +34,6 @@ from es.protocols import Exchange, Plan
 
 _CHUNK_BYTES = {"cpu": 2**22, "accelerator": 2**29}  # of a chunk's largest activation
 _ELEMENT_COST = 32  # what to write an element and pass it on costs, in multiplications
-_NAMED = 4  # parameters in a notice
 
 
 class Job(NamedTuple):
@@ -74,7 +74,8 @@ class Prober:
                 self._adopt(routes.find(Passes(self._space, trace, clean, loss), probes))
                 self._make_plan()
                 if self._plan is not None:
-                    self._tell_of_bars(self._plan)
+                    for notice in notices.of_bars(self._space, trace, self._plan):
+                        self._notify(notice)
         assert self.routes is not None
         self._sites = [Site(trace, index, route, probes, len(clean)) for index, route in self.routes.by_step.items()]
         self.jobs = [*self._probe_jobs(), *self._weight_jobs()]
@@ -85,7 +86,7 @@ class Prober:
     def _make_plan(self) -> None:
         self._plan = None
         if self._probes.is_local and self.routes is not None:
-            self._plan = local.make_plan(self._trace, self._probes, self._clean.numel(), self.routes.mixed)
+            self._plan = make_plan(self._trace, self._probes, self._clean.numel(), self.routes.mixed)
 
     def run(self, jobs: range) -> np.ndarray:
         if not jobs:
@@ -161,25 +162,8 @@ class Prober:
             options = dataclasses.replace(self._caller.options, compile=False)
             caller = Caller(self._space.subset(loose), self._caller.objective, options, lambda _: None)
             self._loose = loose, Evaluator(caller)
-        for why in dict.fromkeys(found.loose.values()):
-            names = self._listed([index for index in loose if found.loose[index] == why])
-            self._notify(f"weight noise, which learns more slowly, is used for {names}: {why}")
-        if not all(route.batched or route.taped for route in found.by_step.values()):
-            self._notify("some layers are probed one probe at a time, as vmap cannot run what follows them")
-
-    def _tell_of_bars(self, plan: local.Plan) -> None:
-        """A top at the end of the pass is cheap, and no news."""
-        steps = self._trace.steps
-        last = max((index for index, step in enumerate(steps) if isinstance(step.call, Layer)), default=0)
-        early = {index: why for index, why in sorted(plan.tops.items()) if why and last not in (index, steps[index].only_reader)}
-        for cause in dict.fromkeys(early.values()):
-            barred = [part.parameter for index in early if early[index] == cause for part in steps[index].parts]
-            names = self._listed(list(dict.fromkeys(barred))) or "a frozen layer"
-            self._notify(f"slower probes that run on to the loss are used for {names}, as no hop crosses {cause}")
-
-    def _listed(self, parameters: list[int]) -> str:
-        more = f" and {len(parameters) - _NAMED} more" if len(parameters) > _NAMED else ""
-        return ", ".join(self._space.names[index] for index in parameters[:_NAMED]) + more
+        for notice in notices.of_routes(self._space, found):
+            self._notify(notice)
 
     def _tokens(self, site: Site) -> int:
         return 1 if site.route.layout.tokens == "all" else self._clean.shape[1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,9 +75,9 @@ def _unreached(space: Space, trace: Trace, plan: Plan | None) -> dict[int, str]:
 
 def find(passes: Passes, probes: Probes) -> Routes:
     space, trace = passes.space, passes.trace
-    layouts, mixed, plan = {}, [], None
-    if trace.tape is not None:
-        plan = _settled_plan(passes, probes, layouts, mixed)
+    layouts: dict[int, credit.Layout] = {}
+    mixed: list[int] = []
+    plan = None if trace.tape is None else _settled_plan(passes, probes, layouts, mixed)
     loose = _unreached(space, trace, plan)
     used = {parameter for call in _calls(trace) for parameter in call} | trace.stray.keys()
     loose = dict.fromkeys(sorted(set(range(len(space.tensors))) - used), "no layer was seen to use it") | loose
@@ -87,7 +88,9 @@ def find(passes: Passes, probes: Probes) -> Routes:
             loose |= dict.fromkeys(watched, first_line(error))
     if plan is None:
         layouts = _layouts_of_all(passes, loose)
-    by_step = {index: _fastest(passes, index, layouts[index], probes) for index in sorted(plan.tops if plan else layouts)}
+    by_step = {
+        index: _fastest(passes, index, layouts[index], probes) for index in sorted(plan.tops if plan else layouts)
+    }
     return Routes(_calls(trace), len(passes.clean), by_step, loose, mixed)
 
 
@@ -133,24 +136,24 @@ def _layout(passes: Passes, index: int) -> credit.Layout | None:
 
 def _fastest(passes: Passes, index: int, layout: credit.Layout, probes: Probes) -> Route:
     """The first route whose losses are those of writing the same probe into the layer's own output."""
-    trace, clean = passes.trace, passes.clean
+    tape = passes.trace.tape
     probes = probes._replace(number=1, sigma=max(probes.sigma, 0.1))  # well clear of rounding
     for shortcut in (True, False):
-        site = Site(trace, index, Route(layout, shortcut, True), probes, len(clean))
-        expected = passes.losses(index, site.unrouted())
-        bound = float(_AGREEMENT * (expected - clean).nan_to_num(0, 0, 0).abs().max())
-
-        def agrees(batched: bool, taped: bool, site: Site = site, expected: Tensor = expected, bound: float = bound) -> bool:
-            try:
-                found = passes.losses(site.entry, site.probed(0, range(1)), batched, taped)
-            except Exception as error:  # vmap cannot run this loss. Its own errors were raised above.
-                if is_out_of_memory(error):
-                    raise
-                return False
-            return torch.allclose(found, expected, 1e-5, bound, equal_nan=True)
-
+        site = Site(passes.trace, index, Route(layout, shortcut, True), probes, len(passes.clean))
+        agrees = partial(_agrees, passes, site, expected=passes.losses(index, site.unrouted()))
         for batched in (True, False):
-            if agrees(batched, False):
-                can_tape = trace.tape is not None and not trace.tape.escaped
-                return Route(layout, shortcut, batched, can_tape and agrees(batched, True))
+            if agrees(batched=batched, taped=False):
+                taped = tape is not None and not tape.escaped and agrees(batched=batched, taped=True)
+                return Route(layout, shortcut, batched, taped)
     return Route(layout, False, False)
+
+
+def _agrees(passes: Passes, site: Site, expected: Tensor, batched: bool, taped: bool) -> bool:
+    try:
+        found = passes.losses(site.entry, site.probed(0, range(1)), batched, taped)
+    except Exception as error:  # vmap cannot run this loss. Its own errors were raised by the plain pass.
+        if is_out_of_memory(error):
+            raise
+        return False
+    bound = _AGREEMENT * (expected - passes.clean).nan_to_num(0, 0, 0).abs().max()
+    return torch.allclose(found, expected, 1e-5, float(bound), equal_nan=True)

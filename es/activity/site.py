@@ -120,7 +120,7 @@ class Site:
         return values.reshape(-1, self.groups, self._width).transpose(0, 1)
 
     def credit(self, changes: Tensor, losses: int) -> Tensor:
-        """The output's gradient for the mean of `losses` values, from their changes: [rounds, groups, examples, tokens]."""
+        """For the mean of `losses` values, from the changes in them: [rounds, groups, examples, tokens]."""
         layer, layout, z = self._layer, self.route.layout, self._output
         changes = changes.to(z)
         rows = z.numel() // (self._examples * self._units)

@@ -1,29 +1,25 @@
-"""The clean pass, which records each layer's input and output, and the passes that replay it up to a probe."""
+"""A pass as a list of steps, and how its calls are told apart."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from es.activity.gates import GATES, POOLS, Gate
-from es.activity.layers import LAYERS, NORMS, Layer, sum_to, without_running_statistics
+from es.activity.layers import LAYERS, Layer, sum_to
 from es.activity.probes import Estimate, Part
-from es.activity.tape import Operand, Tape
+from es.activity.tape import Tape
 from es.activity.written_out import unseen
 from es.batches import tensors_in
 from es.evaluation.arithmetic import HALVES, widened
-from es.evaluation.backends.graph.recorder import HIDDEN_READS
-from es.evaluation.backends.vmap.batched import OPENED, eagerly, name_of
-from es.evaluation.backends.vmap.chunk import Chunk, without_vmap_warnings
-from es.evaluation.backends.vmap.rules import attention, losses, normalisation, views
+from es.evaluation.backends.vmap.batched import OPENED
+from es.evaluation.backends.vmap.rules import views
 from es.members import from_members, per_member
 from es.space.parameters import Space
 
@@ -33,7 +29,7 @@ _VIEWS = set(views.RULES) - _DESCRIPTIONS - {per_member, from_members}
 
 @dataclass
 class Step:
-    """One recorded call: a layer, or a gate on the output of a step. Frozen layers are steps only if there is a tape."""
+    """One recorded call: a layer, or a gate on the output of a step. Frozen layers count only if there is a tape."""
 
     call: Layer | Gate
     output: Tensor  # as it was before any later write
@@ -82,7 +78,7 @@ class Trace:
         return any(step.output.dtype in HALVES for step in self.steps)
 
 
-class _Walk(TorchFunctionMode):
+class Walk(TorchFunctionMode):
     """Tells steps from other calls. The clean pass and its replays share this, so they count the same steps."""
 
     def __init__(self, space: Space, tape: Tape | None) -> None:
@@ -158,155 +154,3 @@ def _is_alias(func: Any, source: Tensor, result: Any) -> bool:
         return False
     with unseen():
         return result.is_set_to(source)
-
-
-class _Record(_Walk):
-    def __init__(self, space: Space, tape: Tape | None) -> None:
-        super().__init__(space, tape)
-        self.trace = Trace(tape=tape)
-
-    def _step(self, func: Any, args: Any, kwargs: Any, layer: Layer | None) -> Tensor:
-        if layer is None:
-            result = func(*args, **kwargs)
-            self._read(args[0], self._count)
-            step = Step(Gate(func, args[1:], kwargs, result is args[0]), result)
-        else:
-            with nullcontext() if self._tape is None else unseen():
-                result = func(*args, **kwargs)
-                step = Step(layer, result, bias=self._part(layer.bias, layer.bias))
-                step.weight = self._part(layer.weight, None if layer.weight is None else layer.matrix)
-            self._read(layer.input, self._count)
-            self._read((layer.weight, layer.bias), None)
-            self._tape_layer(func, args, kwargs, step)
-            self._keep(layer, "input")
-        self._keep(step, "output")
-        self.trace.steps.append(step)
-        if self._tape is not None:
-            self._tape.steps.append((len(self._tape.nodes), result))
-        return result
-
-    def _keep(self, owner: Step | Layer, name: str) -> None:
-        """Guard a tensor against later writes. A tape sees them coming, so then most need no copy."""
-
-        def copy() -> None:
-            setattr(owner, name, getattr(owner, name).detach().clone())
-
-        if self._tape is None:
-            copy()
-        else:
-            self._tape.before_a_write(getattr(owner, name), copy)
-
-    def _tape_layer(self, func: Any, args: Any, kwargs: Any, step: Step) -> None:
-        layer = step.call
-        assert isinstance(layer, Layer)
-        if self._tape is None or not self._tape.follows((*args, *kwargs.values())):
-            return
-        if func in NORMS:
-            rest, kwargs = without_running_statistics(args[1:], kwargs)
-            args = (layer.input, *rest)
-        own = [id(tensor) for tensor, part in ((layer.weight, step.weight), (layer.bias, step.bias)) if part]
-        node = self._tape.add(func, args, kwargs, step.output, fixed=own)
-        node.layer = layer
-        node.input = next(operand for operand in node.operands if operand.tensor is layer.input)
-        node.step = self._count
-
-    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
-        tape = self._tape
-        if tape is not None and func in HIDDEN_READS:
-            tape.escape(args[:1], name_of(func))
-        if tape is None or func is not F.scaled_dot_product_attention or torch.is_grad_enabled():
-            return func(*args, **kwargs)
-        with unseen():
-            result = func(*args, **kwargs)
-        if tape.follows((*args, *kwargs.values())):
-            tape.add(func, args, kwargs, result)
-        return result
-
-    def _other(self, func: Any, arguments: Any) -> None:
-        self._read(arguments, None)
-        for tensor in tensors_in(arguments):
-            if id(tensor) in self._searched:
-                self.trace.stray.setdefault(self._searched[id(tensor)][0], name_of(func))
-
-    def _read(self, values: Any, reader: int | None) -> None:
-        for tensor in tensors_in(values):
-            if id(tensor) in self._outputs:
-                self.trace.steps[self._outputs[id(tensor)][0]].readers.append(reader)
-
-    def _part(self, given: Tensor | None, view: Tensor | None) -> Part | None:
-        if view is None or id(given) not in self._searched:
-            return None
-        index = self._searched[id(given)][0]
-        offset = int(view.storage_offset() - self._space.tensors[index].storage_offset())
-        return Part(index, tuple(view.shape), view.stride(), offset)
-
-
-def record(space: Space, loss: Callable[[], Any], taped: bool = False) -> Trace:
-    tape = Tape(space.tensors) if taped else None
-    mode = _Record(space, tape)
-    with eagerly(), nullcontext() if tape is None else tape, mode:
-        value = mode.trace.value = loss()
-    mode._other(record, value)
-    if tape is not None and isinstance(value, Tensor):
-        tape.result = Operand(value)
-        if not value.is_floating_point():
-            tape.escape([value], "the loss")
-    return mode.trace
-
-
-def _shared_linear(chunk: Chunk, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """vmap's own rule would add the bias in a second pass."""
-    x, batched = chunk.physical(input)
-    if not batched or any(chunk.physical(tensor)[1] for tensor in tensors_in((weight, bias))):
-        return NotImplemented
-    return chunk.hidden(F.linear(x, weight, bias))
-
-
-_AFTER_THE_PROBE = attention.RULES | losses.RULES | normalisation.RULES | {F.linear: _shared_linear}
-
-
-class _Replay(_Walk):
-    """Steps before `entry` give their recorded outputs, and `entry` gives `probed`. The rest runs as written."""
-
-    def __init__(self, space: Space, trace: Trace, entry: int, probed: Tensor, chunk: Chunk | None) -> None:
-        super().__init__(space, trace.tape)
-        self._steps, self._entry, self._probed, self._chunk = trace.steps, entry, probed, chunk
-
-    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if self._count <= self._entry:
-            return super()._call(func, args, kwargs)
-        if self._chunk is not None and func in _AFTER_THE_PROBE and self._chunk.is_innermost():
-            result = _AFTER_THE_PROBE[func](self._chunk, *args, **kwargs)
-            if result is not NotImplemented:
-                return result
-        return func(*args, **kwargs)
-
-    def _step(self, func: Any, args: Any, kwargs: Any, layer: Layer | None) -> Tensor:
-        if self._count == self._entry:
-            return self._probed
-        step = self._steps[self._count]
-        if step.in_place:
-            return args[0].copy_(step.output)
-        reader = step.only_reader
-        unread = reader is not None and reader <= self._entry and not self._steps[reader].in_place
-        return step.output if unread else step.output.clone()
-
-
-def replay(
-    space: Space, trace: Trace, entry: int, probed: Tensor, loss: Callable[[], Callable[[], Any]], batched: bool
-) -> Tensor:
-    """The loss for each of the outputs `probed` [probes, ...] of step `entry`: [probes, values].
-
-    `loss()` gives one call of the loss from a clean slate.
-    """
-
-    def call(fresh: Callable[[], Any], output: Tensor, chunk: Chunk | None) -> Tensor:
-        with _Replay(space, trace, entry, output, chunk):
-            value = fresh()
-        return torch.as_tensor(value).reshape(-1)
-
-    with eagerly(), without_vmap_warnings():
-        if batched:
-            fresh, span = loss(), range(len(probed))
-            return torch.vmap(lambda output: call(fresh, output, Chunk(None, span)), randomness="same")(probed)
-        return torch.stack([call(loss(), output, None) for output in probed])

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from es.cli.language_defaults import language_defaults
 from es.errors import InputError
 from es.settings.common import RunSettings
@@ -12,7 +10,7 @@ from es.settings.prompts import PromptSettings
 from es.tasks.kinds import kind_of, task_defaults, tuning_key
 
 _WITH_BATCHES = EsSettings(batch_size=32)
-_BY_METHOD = {"activity": EsSettings(precision="float32", lr_schedule="hold-linear", estimator="local")}
+_BY_METHOD = {"activity": EsSettings(precision="float32", lr_schedule="hold-linear")}
 
 # For OpenES with Adam, by (data, model). Chosen on validation data by experiments/accuracy/tune.py.
 TUNED = {
@@ -27,17 +25,19 @@ TUNED = {
     ("txt", "transformer"): EsSettings(lr=0.019, sigma=0.0033, population=64, batch_size=2),
 }
 
-# For ActivityES, by model, from the trials of experiments/activity/tune.py. A higher rate unsettles long CNN runs.
-TUNED_ACTIVITY = {
+# For ActivityES with Adam, by model. A higher rate unsettles long CNN runs. A sweep's folders are named by these.
+_ACTIVITY = {
     "linear": EsSettings(batch_size=128),
     "mlp": EsSettings(batch_size=128),
     "cnn": EsSettings(batch_size=64, probes=2, lr=2e-3, damping=2.0),
     "transformer": EsSettings(batch_size=4, probes=2, lr=0.012, damping=2.0),
 }
-
-_TUNED_BY_METHOD: dict[str, Callable[[str, str], EsSettings | None]] = {
-    "openes": lambda data, model: TUNED.get((data, model)),
-    "activity": lambda data, model: TUNED_ACTIVITY.get(model),
+_LOCAL = _ACTIVITY | {"transformer": EsSettings(batch_size=16, lr=3e-3)}
+# For its local estimator with Muon, by (data, model). Chosen on validation data by experiments/activity/tune.py.
+_LOCAL_WITH_MUON = {
+    ("fashion-mnist", "mlp"): EsSettings(optimizer="muon", lr=0.03, batch_size=2048, damping=0.0, probes=4),
+    ("fashion-mnist", "cnn"): EsSettings(optimizer="muon", lr=5e-3, batch_size=64, damping=2.0, probes=1),
+    ("txt", "transformer"): EsSettings(optimizer="muon", lr=0.04, batch_size=8, damping=2.0),
 }
 
 
@@ -54,7 +54,9 @@ def with_defaults(given: EsSettings) -> EsSettings:
         raise InputError("auto is for language models, under --method openes or activity: give a number")
     if method in _BY_METHOD:
         layers.append(_BY_METHOD[method])
-    if tuned := _tuned(method, given):
+    if method == "activity":
+        layers.insert(0, EsSettings(estimator="local"))
+    if tuned := _tuned(given, given.over(*layers)):
         layers.append(tuned)
     return given.over(*layers)
 
@@ -64,8 +66,15 @@ def _with_part(given: EsSettings, layers: list[RunSettings]) -> EsSettings:
     return given | PromptSettings(last=given.over(*layers).seen_as(PromptSettings).last)
 
 
-def _tuned(method: str, given: EsSettings) -> EsSettings | None:
-    key = tuning_key(given)
-    if key is None or method not in _TUNED_BY_METHOD:
+def _tuned(given: EsSettings, so_far: EsSettings) -> EsSettings | None:
+    if (key := tuning_key(given)) is None:
         return None
-    return _TUNED_BY_METHOD[method](*key)
+    if so_far.method == "openes":
+        return TUNED.get(key)
+    if so_far.method != "activity":
+        return None
+    if so_far.estimator == "full":
+        return _ACTIVITY.get(key[1])
+    if key in _LOCAL_WITH_MUON and so_far.optimizer in (None, "muon"):
+        return _LOCAL_WITH_MUON[key]
+    return _LOCAL.get(key[1])

@@ -9,7 +9,7 @@ from es.settings.prompts import PromptSettings
 _SIGMA = 1e-3
 _OPENES = EsSettings(population=32, sigma=_SIGMA, shaping="zscore", optimizer="sgd", lr_schedule="constant")
 _AUTO = EsSettings(sigma=AUTO, lr=AUTO)
-_MOST_PROBED_BLOCKS = 2  # The time that probes take grows with the square of the depth.
+_MOST_PROBED_BLOCKS = 2  # The time that the full estimator takes grows with the square of the depth.
 
 
 def language_defaults(given: EsSettings) -> list[RunSettings]:
@@ -19,6 +19,8 @@ def language_defaults(given: EsSettings) -> list[RunSettings]:
     layers: list[RunSettings] = [EsSettings(method=method)]
     if method == "openes":
         layers += [_OPENES, _plain_rate(given)]
+    if method == "activity" and _is_shallow(prompts):
+        layers.append(EsSettings(estimator="full"))
     is_measured = prompts.shares_passes or prompts.trains_a_part or given.sigma == AUTO
     if is_measured and method in ("openes", "activity"):
         layers.append(_AUTO)
@@ -27,8 +29,11 @@ def language_defaults(given: EsSettings) -> list[RunSettings]:
 
 def _method(prompts: PromptSettings) -> str:
     has_example_losses = prompts.objective == "likelihood" or prompts.shares_passes
-    is_shallow = prompts.last == "mlp" or (isinstance(prompts.last, int) and prompts.last <= _MOST_PROBED_BLOCKS)
-    return "activity" if has_example_losses and is_shallow and prompts.dtype != "bfloat16" else "openes"
+    return "activity" if has_example_losses and _is_shallow(prompts) and prompts.dtype != "bfloat16" else "openes"
+
+
+def _is_shallow(prompts: PromptSettings) -> bool:
+    return prompts.last == "mlp" or (isinstance(prompts.last, int) and prompts.last <= _MOST_PROBED_BLOCKS)
 
 
 def _plain_rate(given: EsSettings) -> EsSettings:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from es.errors import InputError
 from es.settings import tables
 from es.settings.common import BUDGET, RunSettings
-from es.settings.evolution import AUTO
+from es.settings.evolution import AUTO, EsSettings
 from es.store import ownership, provenance
 from es.store.places import CONFIG
 from es.tasks.kinds import implied, with_task_settings
@@ -68,6 +68,6 @@ def _other_writer(folder: Path, settings_class: type[RunSettings]) -> str | None
 
 def _read(folder: Path, settings_class: type[S], strict: bool) -> S:
     saved = tables.from_file(folder / CONFIG, settings_class, strict)
-    if getattr(saved, "method", None) == "activity":  # A run that is older than this setting has the full estimator.
-        saved = settings_class(**{"estimator": "full"}) | saved
+    if isinstance(saved, EsSettings) and saved.method == "activity" and saved.estimator is None:
+        saved |= EsSettings(estimator="full")  # The run is older than this setting.
     return implied(settings_class, saved.task) | saved

@@ -66,7 +66,9 @@ def backprop(task: es.Task, seed: int, lr: float, damping: float = 0.0, optimize
         task.loss(task.model, batch).mean().backward()
         for layer in layers:
             gradient = layer.weight.grad
-            gradient.copy_(whitening.whitened(gradient, moments[layer], damping))  # in place, unless channels are last
+            whitened = whitening.whitened(gradient, moments[layer], damping)
+            if whitened.data_ptr() != gradient.data_ptr():  # It works in place, unless the channels are last.
+                gradient.copy_(whitened)
         stepper.step()
         steps[0] += 1
 
@@ -114,7 +116,7 @@ METHODS: dict[str, Callable[..., Step]] = {
     "OpenES, dense": partial(seedwise, "OpenES", noise="dense"),
     "EvoTorch PGPE": pgpe,
 }
-OPENES = {"mlp": TUNED["fashion-mnist", "mlp"].table(), "text": TUNED["txt", "transformer"].table()}
+OPENES = TUNED["fashion-mnist", "mlp"].table()
 
 
 @cache
@@ -130,7 +132,9 @@ def _loaded(source: str, model: str, seed: int) -> tuple[LoadedTask, nn.Module]:
 class Run:
     """One training with a full schedule for its budget. `source` is Fashion-MNIST's folder or a text file."""
 
-    def __init__(self, source: str, model: str, method: str, budget: float, seed: int, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, source: str, model: str, method: str, budget: float, seed: int, settings: dict[str, Any]
+    ) -> None:
         self.budget = budget
         self.seconds = 0.0
         self.steps = 0

@@ -5,41 +5,77 @@ from __future__ import annotations
 import math
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 
 from experiments import harness
-from experiments.activity.methods import OPENES, run
+from experiments.activity.methods import OPENES, together
 from experiments.activity.tune import best, sources
 
 HERE = Path(__file__).parent
-SEEDS, LEVELS = range(3), (0.85, 0.88)
-# Seconds. A method climbs its ladder until it has passed the last level.
-LADDERS = {
-    "backprop": (0.25, 0.5, 1, 2, 3, 4, 6, 8),
-    "backprop, whitened": (0.25, 0.5, 1, 2, 3, 4, 6, 8),
-    "ActivityES": (0.5, 1, 2, 4, 8, 12, 16, 24, 32, 64),
-    "OpenES": (2, 8),
-    "OpenES, dense": (2, 8),
-    "EvoTorch PGPE": (2, 8),
+SEEDS = range(3)
+Point = dict[str, Any]
+
+
+class Race(NamedTuple):
+    model: str
+    metric: str
+    levels: tuple[float, ...]
+    budgets: dict[str, tuple[float, ...]]  # seconds, by method
+
+
+_WEIGHT_NOISE = dict.fromkeys(("OpenES", "OpenES, dense", "EvoTorch PGPE"), (4,))
+RACES = {
+    "text": Race(
+        "transformer",
+        "bits_per_byte",
+        (3.2, 2.9, 2.6),
+        {"backprop": (2, 4, 8, 20), "ActivityES": (20, 50, 120, 200), "ActivityES, full": (20,)},
+    ),
+    "mlp": Race(
+        "mlp",
+        "accuracy",
+        (0.85, 0.88),
+        {"backprop": (0.25, 0.5, 1, 2, 3, 4), "ActivityES": (0.5, 1, 2, 4, 6, 9), "ActivityES, full": (2, 6, 14)}
+        | _WEIGHT_NOISE,
+    ),
+    "cnn": Race("cnn", "accuracy", (0.85, 0.88), {"backprop": (1, 2, 4, 8), "ActivityES": (3, 6, 12, 24)}),
+    "signs": Race("signs", "accuracy", (), {"backprop": (8,), "ActivityES": (8,)}),
 }
 
 
-def over_seeds(source: str, model: str, method: str, seconds: float, settings: dict[str, Any]) -> dict[str, Any]:
-    runs = [run(source, model, method, seconds, seed, **settings) for seed in SEEDS]
-    metric = "bits_per_byte" if "bits_per_byte" in runs[0]["test"] else "accuracy"
-    each = [one["test"][metric] for one in runs]
-    result = {"method": method, "settings": settings, "seconds": statistics.median(one["seconds"] for one in runs)}
-    result |= {"steps": [one["steps"] for one in runs], metric: each, "median": statistics.median(each)}
-    print(result, flush=True)
-    return result
+def goodness(race: Race, value: float) -> float:
+    return value if race.metric == "accuracy" else -value
 
 
-def seconds_to(level: float, points: list[dict[str, Any]]) -> float | None:
+def curves_of(race: Race, source: str) -> dict[str, list[Point]]:
+    """A method that was tuned for several lengths runs with each of those settings, and the better one counts."""
+    entries = [
+        (method, budget, settings)
+        for method, budgets in race.budgets.items()
+        for budget in budgets
+        for settings in ([OPENES] if method == "OpenES" else best(race.model, method))
+    ]
+    by_seed = [together(source, race.model, seed, entries, "test") for seed in SEEDS]
+    points: dict[tuple[str, float], list[Point]] = {}
+    for (method, budget, settings), *runs in zip(entries, *by_seed, strict=True):
+        values = [round(run["test"][race.metric], 4) for run in runs]
+        point = {"settings": settings, "seconds": statistics.median(run["seconds"] for run in runs)}
+        point |= {"steps": [run["steps"] for run in runs], race.metric: values, "median": statistics.median(values)}
+        print(method, point, flush=True)
+        points.setdefault((method, budget), []).append(point)
+
+    def better(method: str, budget: float) -> Point:
+        return max(points[method, budget], key=lambda point: goodness(race, point["median"]))
+
+    return {method: [better(method, budget) for budget in budgets] for method, budgets in race.budgets.items()}
+
+
+def seconds_to(race: Race, level: float, points: list[Point]) -> float | None:
     """Between the first budget whose median passes `level` and the one before, linearly in the logarithm of time."""
     for before, after in zip([None, *points], points, strict=False):
-        if after["median"] >= level:
+        if goodness(race, after["median"]) >= goodness(race, level):
             if before is None:
                 return after["seconds"]
             share = (level - before["median"]) / (after["median"] - before["median"])
@@ -47,48 +83,32 @@ def seconds_to(level: float, points: list[dict[str, Any]]) -> float | None:
     return None
 
 
-def race(data: str) -> dict[str, Any]:
-    """Budget by budget, so that the methods meet the same noise. ActivityES has the library's defaults."""
-    settings = {"ActivityES": {}, "OpenES": OPENES["mlp"]}
-    settings |= {method: best("mlp", method) for method in LADDERS if method not in settings}
-    curves: dict[str, list[dict[str, Any]]] = {method: [] for method in LADDERS}
-    for method in LADDERS:
-        run(data, "mlp", method, 0.1, 0, **settings[method])  # first calls are slow
-    for seconds, method in sorted((seconds, method) for method, ladder in LADDERS.items() for seconds in ladder):
-        if seconds_to(LEVELS[-1], curves[method]) is None:
-            curves[method].append(over_seeds(data, "mlp", method, seconds, settings[method]))
-
+def draw(race: Race, curves: dict[str, list[Point]], path: Path) -> None:
     figure, axis = plt.subplots(figsize=(6.5, 4), layout="constrained")
     for method, points in curves.items():
         times = [point["seconds"] for point in points]
-        axis.semilogx(times, [100 * point["median"] for point in points], marker="o", label=method)
-        axis.fill_between(times, *([100 * end(point["accuracy"]) for point in points] for end in (min, max)), alpha=0.2)
-    axis.set(xlabel="seconds of training, one thread", ylabel="test accuracy, %", title="Fashion-MNIST, MLP")
+        axis.semilogx(times, [point["median"] for point in points], marker="o", label=method)
+        axis.fill_between(times, *([end(point[race.metric]) for point in points] for end in (min, max)), alpha=0.2)
+    axis.set(xlabel="seconds of training, one thread", ylabel=f"test {race.metric.replace('_', ' ')}", title=race.model)
     axis.legend()
-    figure.savefig(HERE / "mlp.png", dpi=110)
-    times = {method: [seconds_to(level, points) for level in LEVELS] for method, points in curves.items()}
-    print(times)
-    return {"curves": curves, "levels": LEVELS, "seconds_to_levels": times}
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     parser = sources(__doc__)
-    parser.add_argument("parts", nargs="+", choices=("mlp", "signs", "text", "cnn"))
+    parser.add_argument("parts", nargs="+", choices=RACES)
     options = parser.parse_args()
     for part in options.parts:
-        results: Any
-        if part == "mlp":
-            results = race(options.data)
-        elif part == "signs":
-            results = [over_seeds(options.data, part, m, 8, best(part, m)) for m in ("backprop", "ActivityES")]
-        elif part == "text":
-            settings = {m: best("transformer", m) for m in ("backprop", "ActivityES")} | {"OpenES": OPENES["text"]}
-            results = [over_seeds(options.text, "transformer", m, 20, chosen) for m, chosen in settings.items()]
-        else:
-            flags = ["--data", options.data, "--model=cnn", "--method=activity", "--workers=2", "--seconds=90"]
-            results = [harness.train("fashion-mnist", *flags, "--validate-every=9999", f"--seed={s}")[0] for s in SEEDS]
-            print([summary["test"] for summary in results])
-        harness.save(HERE / f"{part}.json", results)
+        race = RACES[part]
+        curves = curves_of(race, options.text if part == "text" else options.data)
+        levels = list(race.levels)
+        if part == "text":  # and what backprop has after 4 s
+            levels.append(curves["backprop"][race.budgets["backprop"].index(4)]["median"])
+        times = {method: [seconds_to(race, level, points) for level in levels] for method, points in curves.items()}
+        print(levels, times, flush=True)
+        harness.save(HERE / f"{part}.json", {"curves": curves, "levels": levels, "seconds_to_levels": times})
+        if part in ("text", "mlp"):
+            draw(race, curves, HERE / f"{part}.png")
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ CONTENDERS = {
     "OpenES, rank 1": openes(8e-4, population=32, shaping="zscore", optimizer="sgd"),
     "OpenES, rank 1, Muon": Contender(with_muon, 1.6),
     "OpenES, fixed subspace": Contender(in_a_subspace, 0.4),
-    "ActivityES": Contender(lambda top, **own: es.ActivityES(top, sigma=0.07, **own), 4e-3),
+    "ActivityES": Contender(lambda top, **own: es.ActivityES(top, sigma=0.07, estimator="full", **own), 4e-3),
 }
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from experiments import harness
 from experiments.study import links
-from experiments.study.contenders import CONTENDERS, ES, MODELS, levels
+from experiments.study.contenders import ES, MODELS, levels, settings_of
 from experiments.study.measured import run_seconds, rungs
 
 MODEL, RATE = MODELS["mlp"][1], 100
@@ -24,7 +24,7 @@ def main() -> None:
     for name in NAMES:
         ladder = rungs(MODEL, name)
         rung = next((one for one in ladder if statistics.median(one["accuracy"]) >= levels(MODEL)[0]), ladder[-1])
-        settings = CONTENDERS[name] | {"data": data, "model": MODEL, "steps": rung["steps"], "lr": rung["lr"]}
+        settings = settings_of(name, MODEL) | {"data": data, "model": MODEL, "steps": rung["steps"], "lr": rung["lr"]}
         flags = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
         before, package = links.wire_bytes(), "es" if name in ES else "backprop_baseline"
         summary, _ = harness.train("fashion-mnist", *flags, "--workers=2", "--threads=1", package=package)

@@ -39,10 +39,26 @@ DATA_PARALLEL = {
 PIPELINES = {name: {"parallel": "pipeline", "pipeline_schedule": name} for name in PIPELINE_SCHEDULES}
 CONTENDERS = ES | DATA_PARALLEL | PIPELINES
 LARGE = 8  # On a slow link backprop may also take batches this many times as large, to need fewer steps.
+# The full estimator sends far less on an MLP. On a transformer, the batch and optimizer are backprop's.
+_ACTIVITY = {
+    "mlp": {"estimator": "full"},
+    "transformer": {
+        "estimator": "local",
+        "optimizer": "adam",
+        "probes": 16,
+        "batch_size": 16,
+        "lr": 3e-3,
+        "damping": 0,
+    },
+}
 
 
 def levels(model: str) -> tuple[float, float]:
     return LEVELS[model.partition(":")[0]]
+
+
+def settings_of(name: str, model: str) -> dict[str, Any]:
+    return CONTENDERS[name] | (_ACTIVITY[model.partition(":")[0]] if name == "ActivityES" else {})
 
 
 def learns_as(name: str) -> str:
@@ -70,7 +86,7 @@ class Entrant:
         torch.manual_seed(seed)
         self.model.network = for_arrays(model, (1, 28, 28), 10).eval()
         self.parameters, self._first = sum(p.numel() for p in self.model.parameters()), 10_007 * seed
-        given = {"task": "fashion-mnist", "model": model, "seed": seed} | CONTENDERS[name] | settings
+        given = {"task": "fashion-mnist", "model": model, "seed": seed} | settings_of(name, model) | settings
         self.settings: Any
         self.trainer: Any
         if name in ES:

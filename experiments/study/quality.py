@@ -21,7 +21,7 @@ from es.cluster.join import join
 from es.errors import NonFiniteError
 from es.settings.schedules import SCHEDULES
 from experiments import harness
-from experiments.study.contenders import ALL_MODELS, LARGE, Entrant, levels
+from experiments.study.contenders import ALL_MODELS, LARGE, MODELS, Entrant, levels
 
 RESULTS = Path(__file__).with_name("quality.json")
 SEEDS, RATES = (0, 1, 2), (1 / 2.5, 1, 2.5)
@@ -84,26 +84,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="the folder of Fashion-MNIST's IDX files")
     parser.add_argument("--model", help="run this model's ladders, as one rank of a job")
+    parser.add_argument("--only", choices=MODELS, help="measure these models again, and keep the other results")
+    parser.add_argument("--contender", help="likewise, this contender")
     options = parser.parse_args()
     torch.set_num_threads(1)
     if options.model:
-        mine = LADDERS[join().size]
+        mine = [one for one in LADDERS[join().size] if options.contender in (None, one[0])]
         found = {f"{name} x{scale}": ladder(options.data, options.model, name, scale, n) for name, scale, n in mine}
         if join().rank == 0:
             print(json.dumps(found))
         if join().size > 1:
             torch.distributed.destroy_process_group()
         return
-    results: dict[str, Any] = {model: {} for model in ALL_MODELS}
+    results: dict[str, Any] = harness.load(RESULTS) if RESULTS.exists() else {model: {} for model in ALL_MODELS}
+    models = MODELS.get(options.only, ALL_MODELS)
 
     def job(workers: int, model: str) -> None:
         flags = ["--data", options.data, "--model", model]
+        flags += ["--contender", options.contender] if options.contender else []
         results[model] |= harness.last_json_line(workers, "-m", __spec__.name, *flags)
         print(model, json.dumps(results[model]), flush=True)
 
-    for workers in LADDERS:
+    for workers, ladders in LADDERS.items():
+        if options.contender not in (None, *(name for name, _, _ in ladders)):
+            continue
         with ThreadPoolExecutor(2 // workers) as pool:
-            list(pool.map(job, [workers] * len(ALL_MODELS), reversed(ALL_MODELS)))
+            list(pool.map(job, [workers] * len(models), reversed(models)))
         harness.save(RESULTS, results)
 
 

@@ -17,7 +17,7 @@ from es import hardware
 from es.cluster.join import join
 from experiments import harness
 from experiments.study import links
-from experiments.study.contenders import ALL_MODELS, CONTENDERS, DATA_PARALLEL, ES, LARGE, Entrant
+from experiments.study.contenders import ALL_MODELS, CONTENDERS, DATA_PARALLEL, ES, LARGE, MODELS, Entrant
 
 RESULTS = Path(__file__).with_name("steps.json")
 ROUNDS = {None: 7, 1000: 3, 100: 3, 10: 3}
@@ -107,6 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="the folder of Fashion-MNIST's IDX files")
     parser.add_argument("--model", help="measure this model, as one rank of a job")
+    parser.add_argument("--only", choices=MODELS, help="measure these models again, and keep the other results")
     options = parser.parse_args()
     links.enter_namespace()
     torch.set_num_threads(1)
@@ -116,8 +117,8 @@ def main() -> None:
             print(json.dumps(found))
         torch.distributed.destroy_process_group()
         return
-    results = {}
-    for model in ALL_MODELS:  # with fault tolerance and its traffic, as `--workers` has it
+    results = harness.load(RESULTS) if options.only else {}
+    for model in MODELS.get(options.only, ALL_MODELS):  # with fault tolerance and its traffic, as `--workers` has it
         flags = ["--data", options.data, "--model", model]
         results[model] = harness.last_json_line(2, "-m", __spec__.name, *flags, survive=True)
         harness.save(RESULTS, results)

@@ -12,7 +12,7 @@ parser.add_argument("fault", nargs="?")
 parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--folder")
 parser.add_argument("--min-chunks", type=int)
-parser.add_argument("--activity", action="store_true")
+parser.add_argument("--activity", nargs="?", const="local")
 options = parser.parse_args()
 fault = options.fault
 rank = int(os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("PMI_RANK", 0)))
@@ -50,7 +50,10 @@ model = nn.Sequential(nn.Linear(40, width), nn.BatchNorm1d(width), nn.GELU(), nn
 seed = {"pairs": rank // 2, "local": rank}.get(fault, 0)
 strategy = es.OpenES(model, population=10, weight_decay=0.01, shaping="zscore", seed=seed)
 if options.activity:
-    strategy = es.ActivityES(model, probes=8)
+    from es.activity.local import team
+
+    team._TILE["cpu"], team._LEAST_WORK = 16, 0  # so that even these small hops are shared
+    strategy = es.ActivityES(model, probes=8, estimator=options.activity, optimizer="muon")
 trainer = es.Trainer(
     strategy, loss, comm=comm, chunk_size=2 if options.activity else None, min_chunks=options.min_chunks
 )

@@ -43,7 +43,7 @@ class _Heads:
         self._clean = (self._pattern @ value).mul_(credit).sum(2, keepdim=True)
 
     def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """[heads, queries, groups], if the logits gain the products of one group of each: [heads, tokens, groups, _]."""
+        """[heads, queries, groups]. For each group, the logits gain the products of [heads, tokens, groups, n]."""
         pairs = zip(queries.permute(2, 0, 1, 3).contiguous(), keys.permute(2, 0, 3, 1).contiguous(), strict=True)
         found = torch.stack([_scores(self._logits, *pair, self._value, self._credit) for pair in pairs], 2)
         return found.sub_(self._clean).nan_to_num_(0)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection
+from typing import Any
 
 from torch import Tensor
 
@@ -87,7 +88,8 @@ class Convolution(Dense):
         rows = credit.movedim(1, -1).reshape(-1, credit.shape[1])
         found = self._probe(signs.reshape(len(rows), -1), rows, team).view(patches.shape)
         for offset in itertools.product(*map(range, windows.kernel)):
-            patches[..., *offset, :].add_(found[..., *offset, :])
+            place: Any = (..., *offset, slice(None))
+            patches[place].add_(found[place])
         yield source, windows.unpadded(totals)
 
 

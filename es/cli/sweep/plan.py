@@ -38,6 +38,8 @@ class Run:
     label: str  # its method or scheme
     work: str  # the setting that its workers share out
     settings: RunSettings
+    older: Run | None = None  # the same run as it was planned before a default changed
+    unnamed: tuple[str, ...] = ()  # settings that did not exist when its folder was named
 
     @property
     def name(self) -> str:
@@ -51,7 +53,7 @@ class Run:
         """The start of its name, which does not depend on the folder of its data."""
         settings = self.settings
         incidental = [setting.name for setting in settings.declared() if setting.incidental]
-        essence = json.dumps(settings.without(*incidental).table(), sort_keys=True)
+        essence = json.dumps(settings.without(*incidental, *self.unnamed).table(), sort_keys=True)
         words = [
             self.label,
             Path(settings.model or settings.task).name[:40],
@@ -73,7 +75,7 @@ class Run:
         if work is None:
             raise InputError(f"weak multiplies the {self.work} by the workers, so set that too")
         settings = dataclasses.replace(self.settings, **{self.work: work * self.settings.workers})
-        return dataclasses.replace(self, settings=settings)
+        return dataclasses.replace(self, settings=settings, older=self.older and self.older.weakly_scaled())
 
 
 def _digest(data: bytes) -> str:
@@ -82,7 +84,11 @@ def _digest(data: bytes) -> str:
 
 def _es_run(given: EsSettings) -> Run:
     settings = defaults.with_defaults(given)
-    return Run("es", settings.method, work_of(settings.method), settings)
+    run = Run("es", settings.method, work_of(settings.method), settings)
+    if settings.method != "activity" or "estimator" in given.given:
+        return run
+    full = defaults.with_defaults(given | EsSettings(estimator="full"))
+    return dataclasses.replace(run, older=dataclasses.replace(run, settings=full, unnamed=("estimator",)))
 
 
 def _baseline_run(given: baseline.BaselineSettings) -> Run:

@@ -56,9 +56,22 @@ class Sweep:
     def __init__(self, plan: list[list[Choice]], out: Path, launcher: list[str]) -> None:
         if out.is_file() or (out / CONFIG).exists():
             raise InputError(f"{out} is a file or a run: choose another --out")
-        self._plan, self._out, self._launcher = plan, out, launcher
+        self._out = out
+        self._launcher = launcher
         self._failed: set[Path] = set()
         self._folder = Folders().find
+        self._plan = self._as_begun(plan)
+
+    def _as_begun(self, plan: list[list[Choice]]) -> list[list[Choice]]:
+        """A sweep that began under older defaults keeps them for all its runs, so that those can be compared."""
+
+        def has_begun(run: Run | None, parent: Path) -> bool:
+            return run is not None and run.older is not None and (self._folder(run.older, parent) / CONFIG).is_file()
+
+        every = [choice for choices in plan for choice in choices]
+        if not any(has_begun(run, self._out) or has_begun(trial, self._out / TRIALS) for run, trial in every):
+            return plan
+        return [[Choice(run.older or run, trial and (trial.older or trial)) for run, trial in one] for one in plan]
 
     def describe(self) -> None:
         trials = {choice.trial.name: choice.trial for choices in self._plan for choice in choices if choice.trial}

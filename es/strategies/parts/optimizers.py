@@ -269,7 +269,7 @@ class Adam(SGD):
         count = gradient.new_full((), 1e9, dtype=torch.float32)
         first, second = moments
         constants: dict[str, Any] = {"beta1": self.BETA1, "beta2": self.BETA2, "eps": epsilon, "weight_decay": 0.0}
-        tensors = [steps], [gradient], [first], [second], [], [count]
+        tensors: tuple[Any, ...] = [steps], [gradient], [first], [second], [], [count]
         torch._fused_adam_(*tensors, lr=-rate, amsgrad=False, maximize=False, **constants)
         return steps
 

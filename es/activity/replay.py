@@ -1,0 +1,76 @@
+"""Passes that run the user's loss again, with the recorded outputs up to a probe."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from es.activity.layers import Layer
+from es.activity.trace import Trace, Walk
+from es.batches import tensors_in
+from es.evaluation.backends.vmap.batched import eagerly
+from es.evaluation.backends.vmap.chunk import Chunk, without_vmap_warnings
+from es.evaluation.backends.vmap.rules import attention, losses, normalisation
+from es.space.parameters import Space
+
+
+def _shared_linear(chunk: Chunk, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """vmap's own rule would add the bias in a second pass."""
+    x, batched = chunk.physical(input)
+    if not batched or any(chunk.physical(tensor)[1] for tensor in tensors_in((weight, bias))):
+        return NotImplemented
+    return chunk.hidden(F.linear(x, weight, bias))
+
+
+_AFTER_THE_PROBE = attention.RULES | losses.RULES | normalisation.RULES | {F.linear: _shared_linear}
+
+
+class _Replay(Walk):
+    """Steps before `entry` give their recorded outputs, and `entry` gives `probed`. The rest runs as written."""
+
+    def __init__(self, space: Space, trace: Trace, entry: int, probed: Tensor, chunk: Chunk | None) -> None:
+        super().__init__(space, trace.tape)
+        self._steps, self._entry, self._probed, self._chunk = trace.steps, entry, probed, chunk
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self._count <= self._entry:
+            return super()._call(func, args, kwargs)
+        if self._chunk is not None and func in _AFTER_THE_PROBE and self._chunk.is_innermost():
+            result = _AFTER_THE_PROBE[func](self._chunk, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return func(*args, **kwargs)
+
+    def _step(self, func: Any, args: Any, kwargs: Any, layer: Layer | None) -> Tensor:
+        if self._count == self._entry:
+            return self._probed
+        step = self._steps[self._count]
+        if step.in_place:
+            return args[0].copy_(step.output)
+        reader = step.only_reader
+        unread = reader is not None and reader <= self._entry and not self._steps[reader].in_place
+        return step.output if unread else step.output.clone()
+
+
+def replay(
+    space: Space, trace: Trace, entry: int, probed: Tensor, loss: Callable[[], Callable[[], Any]], batched: bool
+) -> Tensor:
+    """The loss for each of the outputs `probed` [probes, ...] of step `entry`: [probes, values].
+
+    `loss()` gives one call of the loss from a clean slate.
+    """
+
+    def call(fresh: Callable[[], Any], output: Tensor, chunk: Chunk | None) -> Tensor:
+        with _Replay(space, trace, entry, output, chunk):
+            value = fresh()
+        return torch.as_tensor(value).reshape(-1)
+
+    with eagerly(), without_vmap_warnings():
+        if batched:
+            fresh, span = loss(), range(len(probed))
+            return torch.vmap(lambda output: call(fresh, output, Chunk(None, span)), randomness="same")(probed)
+        return torch.stack([call(loss(), output, None) for output in probed])
