@@ -144,7 +144,7 @@ def test_the_local_estimate_reaches_the_gradient(name):
     found, notices = misses(
         build(), each_example, torch.randint(7, (6, 3)) if shape is None else torch.randn(shape), 64
     )
-    assert max(found.values()) < (0.3 if name == "cross-attention" else 0.01), found  # Its weights are written out.
+    assert max(found.values()) < 0.01, found
     assert "weight noise" not in notices
 
 

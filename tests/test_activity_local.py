@@ -13,7 +13,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import es
-from es.activity.local import team
+from es.activity.local import responses, team
+from es.batches import to_device
 from es.tasks.models import for_text
 from es.tasks.text import next_byte_loss
 
@@ -142,6 +143,12 @@ WAYS = {
     "a penalty": lambda m, x: F.linear(x, m.a) + m.a.square().sum(),
     "rearranged": lambda m, x: F.pad(F.linear(x, m.a).roll(1, 1).flip(0)[:, [0, 0, 2]].repeat(1, 2), (1, 0)),
     "a small written-out norm": lambda m, x: (z := F.linear(x, m.a) / 1e4) * z.pow(2).mean(1, keepdim=True).rsqrt(),
+    "written-out attention": lambda m, x: ((z := F.linear(x, m.a).view(2, 3, 4)) @ z.mT).softmax(2) @ z,
+    "an added product": lambda m, x: torch.baddbmm(m.a[0, 0], *[F.linear(x, m.a).view(6, 2, 2)] * 2, beta=2, alpha=3),
+    "an einsum": lambda m, x: torch.einsum("bi,oi->bo", x, m.a.tanh()),
+    "average pools": lambda m, x: F.avg_pool2d(
+        F.adaptive_avg_pool2d(F.linear(x, m.a).view(6, 1, 4, 1), (2, 1)), (2, 1)
+    ),
     "softmax": lambda m, x: F.linear(x, m.a).softmax(1),
     "cross-entropy": cross_entropy,
     "squared error": lambda m, x: F.mse_loss(F.linear(x, m.a), x, reduction="none"),
@@ -258,6 +265,37 @@ def test_the_work_is_linear_in_the_depth_and_has_no_backward_kernel():
 
     two, four, six = map(counted, (2, 4, 6))
     assert 0 < six - four <= 1.01 * (four - two)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_the_fusable_scores_are_the_plain_ones(width, monkeypatch):
+    monkeypatch.setattr(responses, "compile_function", lambda function, *_: lambda *tensors: [function(*tensors)])
+    tensors = torch.randn(5, 7, width), torch.randn(7, width, 6), torch.randn(5, 6)
+    torch.testing.assert_close(responses._compiled_scores(*tensors, None), responses._scores(*tensors))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.xdist_group("inductor")
+def test_compiled_probes_give_the_plain_estimate(device):
+    model = nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 3)).to(device)
+    batch = [part.to(device) for part in classification()]
+
+    def stepped(compile):
+        trainer = es.Trainer(es.ActivityES(copy.deepcopy(model), optimizer="sgd", lr=1), errors, compile=compile)
+        trainer.step(batch)
+        assert not trainer._notified
+        return trainer.strategy.mean
+
+    torch.testing.assert_close(stepped(True), stepped(False))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_hops_approach_the_gradient_on_a_gpu(name, precision):
+    model, loss, batch = problem(name)
+    found = cosines(model.cuda(), loss, to_device(batch, torch.device("cuda")), 16, precision=precision)
+    assert min(found.values()) > 0.9
 
 
 def test_shared_hops_give_the_bits_of_a_lone_worker(monkeypatch):

@@ -34,10 +34,12 @@ DATA_PARALLEL = {
     "offloaded": exact("cnn", parallel="zero1", offload=True),
     "recomputed": exact(SHALLOW, parallel="zero3", recompute=True, offload=True, microbatches=2, clip=0.2),
     "sharded cnn": exact("cnn", parallel="zero2"),
+    "muon": exact(MLP, parallel="zero1", optimizer="muon"),
 }
 PIPELINES = {
     **{name: exact(DEEP, parallel="pipeline", pipeline_schedule=name) for name in PIPELINE_SCHEDULES},
     "clipped": exact(MLP, parallel="pipeline", clip=0.2, recompute=True),
+    "muon in stages": exact(MLP, parallel="pipeline", optimizer="muon"),
 }
 MODEL_PARALLEL = {
     f"{scheme} {clip}": exact(model, parallel=scheme, clip=clip)

@@ -327,8 +327,8 @@ def test_repeated_blocks_are_compiled_once(traced_only, monkeypatch):
 
 
 def test_wrong_compiled_code_is_found(monkeypatch):
-    def miscompiled(segment, caller):
-        graph = segment.graph()
+    def miscompiled(make_graph, examples, caller):
+        graph = make_graph()
         return lambda *inputs: [output + 1 for output in graph(*inputs)]
 
     monkeypatch.setattr(compiler, "_compiled", {})
@@ -354,6 +354,7 @@ def test_other_kinds_of_generation_say_that_they_are_not_compiled(caplog):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.xdist_group("inductor")  # A process's first compilation is by far its slowest.
 def test_inductor_gives_the_losses_and_a_resume_its_bits(device, tmp_path):
     start = nn.Sequential(mlp(), nn.Dropout()).to(device)
 

@@ -42,7 +42,9 @@ QUICK_COMMANDS = [
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    return surface.describe(tmp_path_factory.mktemp("surface"))
+    with pytest.MonkeyPatch.context() as patch:  # A state lists the layers that are probed as this estimator does.
+        patch.setattr("es.activity.strategy.DEFAULT_ESTIMATOR", "full")
+        return surface.describe(tmp_path_factory.mktemp("surface"))
 
 
 def changes(released, present, path):

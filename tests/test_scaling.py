@@ -55,7 +55,7 @@ def test_a_checkpoint_keeps_the_chunks_of_the_workers_that_began_it(caplog):
 def test_probes_are_cut_into_enough_chunks_too():
     def chunks(workers):
         loss = lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], reduction="none")  # noqa: E731
-        trainer = EmulatedTrainer(es.ActivityES(mlp(), probes=8), loss, workers)
+        trainer = EmulatedTrainer(es.ActivityES(mlp(), probes=8, estimator="full"), loss, workers)
         trainer.step(classification())
         return trainer.transport.jobs
 

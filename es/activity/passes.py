@@ -23,6 +23,7 @@ class Passes:
     """`clean` are the losses of the `trace`: [examples, tokens]. Use it within the calls that `loss` belongs to.
 
     Half precision would round a probe away. So what follows one runs in float32, and is compared with such a pass.
+    A tape rounds a softmax in its own way, so its losses too are not quite those to compare with.
     """
 
     def __init__(self, space: Space, trace: Trace, clean: Tensor, loss: Fresh) -> None:
@@ -30,7 +31,7 @@ class Passes:
         self.trace = trace
         self.clean = clean
         self.loss = loss
-        self._roundings: dict[int, Tensor] = {}  # by entry: what the clean losses owe to half precision
+        self._roundings: dict[tuple[int, bool, bool], Tensor] = {}  # how far the clean losses are from such a pass's
 
     def losses(self, entry: int, probed: Tensor, batched: bool = False, taped: bool = False) -> Tensor:
         """For each of the outputs `probed` [probes, ...] of step `entry`: [probes, examples, tokens].
@@ -38,12 +39,12 @@ class Passes:
         With `taped` none of the user's code is run again, but only the calls that follow from that step.
         """
         found = self._losses(entry, probed, batched, taped)
-        if not self.trace.has_halves:
+        if not self.trace.has_halves and self.trace.tape is None:
             return found
-        if entry not in self._roundings:
+        if (way := (entry, batched, taped)) not in self._roundings:
             unmoved = widened(self.trace.steps[entry].output).clone().unsqueeze(0)
-            self._roundings[entry] = self.clean - self._losses(entry, unmoved, batched, taped)
-        return found + self._roundings[entry]
+            self._roundings[way] = self.clean - self._losses(entry, unmoved, batched, taped)
+        return found + self._roundings[way]
 
     def _losses(self, entry: int, probed: Tensor, batched: bool, taped: bool) -> Tensor:
         tape = self.trace.tape

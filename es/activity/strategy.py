@@ -17,6 +17,7 @@ from es.strategies.parts.optimizers import OptimizerFactory
 from es.strategies.stepping import SteppingStrategy
 
 ESTIMATORS = ("local", "full")
+DEFAULT_ESTIMATOR = "local"
 Moments = dict[str, dict[str, torch.Tensor]]  # of the inputs of each matrix
 
 
@@ -63,7 +64,7 @@ class ActivityES(SteppingStrategy[Population]):
             raise InputError("ActivityES probes the layers of a module: for a vector, use OpenES or CMAES")
         super().__init__(subject, seed=seed, maximize=maximize)
         self._is_estimator_given = estimator is not None
-        self._estimator = check_choice("estimator", "local" if estimator is None else estimator, ESTIMATORS)
+        self._estimator = check_choice("estimator", DEFAULT_ESTIMATOR if estimator is None else estimator, ESTIMATORS)
         self._count = check_integer("probes", probes, 1, 2**16)
         self._damping = check_number("damping", damping, zero=True)
         self._moments: Moments = {}

@@ -21,6 +21,7 @@ from es.evaluation.arithmetic import widened
 from es.evaluation.backends.graph.tape import replaced
 
 aten = torch.ops.aten
+_CHECKS_OF_SHAPES = {"is_same_size", "_fused_sdp_choice", "_nested_tensor_from_mask_left_aligned"}
 _OVERLAPPING_VIEWS = {aten.unfold.default, aten.as_strided.default}
 
 
@@ -199,7 +200,7 @@ def _tensors(items: Iterable[Any]) -> Iterator[Tensor]:
 @cache
 def _reads_only_shapes(func: Any) -> bool:
     name = func.overloadpacket.__name__
-    return name.endswith("_like") or name.startswith("new_") or name in ("is_same_size", "_fused_sdp_choice")
+    return name.endswith("_like") or name.startswith("new_") or name in _CHECKS_OF_SHAPES
 
 
 @cache

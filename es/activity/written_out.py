@@ -1,4 +1,4 @@
-"""Kernels that a tape runs as their definitions, because each part of those can be probed for all units at once."""
+"""Kernels that a tape runs as their definitions, because a hop suits each part of those."""
 
 from __future__ import annotations
 
@@ -49,9 +49,34 @@ def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, 
     return losses.masked_fill(is_ignored, 0), unused_total
 
 
+def _added_product(added: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    product = left.bmm(right) if alpha == 1 else left.bmm(right) * alpha
+    if beta == 0:  # Torch then ignores even a NaN.
+        return product
+    return product + (added if beta == 1 else added * beta)
+
+
+def _average_pool(x: Tensor, kernel: list[int], stride: list[int] | None = None, *unusual: Any) -> Any:
+    """Only where the windows tile the image, or its upper left part. Another layout would be lost, which a view may need."""
+    if unusual or not x.is_contiguous() or (stride and list(stride) != list(kernel)):
+        return NotImplemented
+    height, width = kernel[0], kernel[-1]
+    tiled = x[..., : x.shape[-2] // height * height, : x.shape[-1] // width * width]
+    return tiled.unflatten(-1, (-1, width)).unflatten(-3, (-1, height)).mean((-3, -1)).contiguous()
+
+
+def _adaptive_average_pool(x: Tensor, size: list[int]) -> Any:
+    if 0 in size or x.shape[-2] % size[0] or x.shape[-1] % size[1]:
+        return NotImplemented
+    return _average_pool(x, [x.shape[-2] // size[0], x.shape[-1] // size[1]])
+
+
 WRITTEN_OUT: dict[Any, Callable[..., Any]] = {
     aten._softmax.default: _softmax,
     aten._log_softmax.default: _log_softmax,
     aten.nll_loss_forward.default: _nll_loss,
     aten.nll_loss2d_forward.default: _nll_loss,
+    aten.baddbmm.default: _added_product,
+    aten.avg_pool2d.default: _average_pool,
+    aten._adaptive_avg_pool2d.default: _adaptive_average_pool,
 }

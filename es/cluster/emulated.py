@@ -46,7 +46,7 @@ class EmulatedTransport(LocalTransport):
         total = len(mine) * self.size if sizes is None else int(np.sum(sizes))
         self.bytes_sent += len(mine)
         self.gathered_bytes += total
-        return (mine * -(-total // len(mine)))[:total]
+        return (mine * -(-total // len(mine)))[:total] if mine else bytes(total)
 
     def add_up(self, mine: np.ndarray) -> np.ndarray:
         return mine * self.size

@@ -31,7 +31,7 @@ RACES = {
         "transformer",
         "bits_per_byte",
         (3.2, 2.9, 2.6),
-        {"backprop": (2, 4, 8, 20), "ActivityES": (20, 50, 120, 200), "ActivityES, full": (20,)},
+        {"backprop": (2, 4, 8, 20), "ActivityES": (15, 30, 60, 120), "ActivityES, full": (20,)},
     ),
     "mlp": Race(
         "mlp",

@@ -20,12 +20,12 @@ def grid(**values: tuple[Any, ...]) -> list[dict[str, Any]]:
 ADAM, MUON = {"optimizer": ("adam",)}, {"optimizer": ("muon",)}
 # (model, method, seconds a trial, the settings to try). Backprop is offered every optimizer and whitening that we are.
 TRIALS = [
-    ("transformer", "backprop", 4, grid(**MUON, lr=(0.02, 0.04, 0.07), batch_size=(4, 8, 16), damping=(0, 10))),
+    ("transformer", "backprop", 4, grid(**MUON, lr=(0.02, 0.04, 0.07), batch_size=(8, 16), damping=(0, 10))),
     ("transformer", "backprop", 4, grid(**ADAM, lr=(8e-3,), batch_size=(8,), damping=(0, 10))),
     ("transformer", "backprop", 12, grid(**MUON, lr=(0.02, 0.04), batch_size=(8, 16), damping=(0, 10))),
-    ("transformer", "ActivityES", 30, grid(**MUON, lr=(0.02, 0.04), batch_size=(4, 8), damping=(10,))),
-    ("transformer", "ActivityES", 30, grid(**MUON, lr=(0.04,), batch_size=(8,), damping=(0, 2))),
-    ("transformer", "ActivityES, full", 15, grid(**MUON, lr=(0.012, 0.04), batch_size=(4,), damping=(2,), probes=(2,))),
+    ("transformer", "ActivityES", 30, grid(**MUON, lr=(0.02, 0.04), batch_size=(8,), damping=(0, 2))),
+    ("transformer", "ActivityES", 30, grid(**MUON, lr=(0.04,), batch_size=(8,), damping=(2,), probes=(8,))),
+    ("transformer", "ActivityES, full", 10, grid(**MUON, lr=(0.012, 0.04), batch_size=(4,), damping=(2,), probes=(2,))),
     ("mlp", "backprop", 2, grid(**ADAM, lr=(4e-3, 8e-3), batch_size=(128, 256, 512), damping=(0, 2, 10))),
     ("mlp", "backprop", 2, grid(**MUON, lr=(8e-3, 0.015, 0.03), batch_size=(512, 1024, 2048), damping=(0,))),
     ("mlp", "ActivityES", 4, grid(**ADAM, lr=(8e-3,), batch_size=(256, 512), damping=(10,), probes=(2, 4))),

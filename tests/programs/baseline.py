@@ -52,6 +52,8 @@ def weights(trainer):
 def against_one_process(spec, options):
     """Half-way, the run also passes through a checkpoint: into this scheme, and into one process."""
     shared = {"optimizer": "sgd", "lr": 0.3, "clip": options.pop("clip", None), "weight_decay": 0.1}
+    if "optimizer" in options:
+        shared |= {"optimizer": options.pop("optimizer"), "lr": 0.005}
     folder = group.from_first(lambda: tempfile.mkdtemp(dir=sys.argv[1]).encode()).decode()
     first, second = (make(spec, **shared, **options) for _ in range(2))
     train(first, spec, STEPS // 2)

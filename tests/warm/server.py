@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch._dynamo  # Any torch.optim optimizer imports it, which takes as long again.
+import transformers.models.llama.modeling_llama  # noqa: F401 - the tiny language models are of this family
 
 MOST_DESCRIPTORS = 128
 

@@ -1,4 +1,7 @@
-"""The hop over scaled dot-product attention. All heads are probed at once, and each is scored at its own output."""
+"""The hop over scaled dot-product attention: two products and a softmax, probed in turn for a few heads at a time.
+
+So no layer's attention to all its tokens is kept, and workers send only the scores of queries, keys and values.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from es.activity.local.credits import Credits
 from es.activity.local.hop import Carried, Hop
+from es.activity.local.responses import stacked_scores
 from es.activity.local.team import Task, Team
-from es.activity.probes import Probes
-from es.activity.tape import Node, Operand
+from es.activity.local.unitwise import Plain, Pointwise, Total
+from es.activity.probes import MOST_PROBES, Probes
+from es.activity.tape import Node, Operand, Tape
 from es.evaluation.arithmetic import widened
 
 
@@ -30,116 +36,66 @@ class _Call(NamedTuple):
     enable_gqa: bool = False
 
 
-class _Heads:
-    """Some heads' attention, written out so that a probe repeats only what it changes. All are [heads, tokens, ...]."""
-
-    def __init__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, credit: Tensor) -> None:
-        self.query = query
-        self.key = key
-        self._value = value
-        self._credit = credit
-        self._logits = torch.baddbmm(mask, query, key.mT)
-        self._pattern = self._logits.softmax(2).nan_to_num_(0)  # A query may see no key at all.
-        self._clean = (self._pattern @ value).mul_(credit).sum(2, keepdim=True)
-
-    def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """[heads, queries, groups]. For each group, the logits gain the products of [heads, tokens, groups, n]."""
-        pairs = zip(queries.permute(2, 0, 1, 3).contiguous(), keys.permute(2, 0, 3, 1).contiguous(), strict=True)
-        found = torch.stack([_scores(self._logits, *pair, self._value, self._credit) for pair in pairs], 2)
-        return found.sub_(self._clean).nan_to_num_(0)
-
-    def patterns(self, stride: int) -> Tensor:
-        """The attention to each set of tokens that are `stride` apart: [heads, stride, queries, tokens of a set]."""
-        return _in_sets(self._pattern.mT, stride).mT.contiguous()
-
-    def value_scores(self, patterns: Tensor, moves: Tensor) -> Tensor:
-        """Channels of values do not mix, so each is scored apart: [heads, sets, queries, channels]."""
-        return (patterns @ moves).mul_(self._credit.unsqueeze(1))
-
-
-def _scores(logits: Tensor, queries: Tensor, keys: Tensor, value: Tensor, credit: Tensor) -> Tensor:
-    moved = torch.addcmul(logits, queries, keys) if keys.shape[1] == 1 else torch.baddbmm(logits, queries, keys)
-    return torch.bmm(moved.softmax(2), value).mul_(credit).sum(2)
-
-
-def _in_sets(values: Tensor, stride: int) -> Tensor:
-    """[heads, tokens, n] as [heads, stride, tokens of a set, n], with zeros for any tokens that are missing."""
-    if missing := -values.shape[1] % stride:
-        values = F.pad(values, (0, 0, 0, missing))
-    return values.unflatten(1, (-1, stride)).transpose(1, 2)
-
-
-def _blamed(scores: Tensor, patterns: Tensor, tokens: int) -> Tensor:
-    """From each set's scores [heads, sets, queries, n] to those of its tokens: [heads, tokens, n].
-
-    A query's score is divided among the tokens that moved as its attention is. That is exact if it sees only one.
-    """
-    parts = (patterns / patterns.sum(3, keepdim=True)).nan_to_num_(0)
-    found = parts.mT @ scores
-    return found.transpose(1, 2).flatten(1, 2)[:, :tokens]
-
-
 class Attention(Hop):
-    """A query is scored by its own token's output. Keys and values are scored by the tokens that attend to them.
-
-    A probe of queries moves a group of channels. One of values moves every n-th token, and one of keys some of both.
-    """
-
     def __init__(self, node: Node, place: int, probes: Probes) -> None:
         super().__init__(node, place, probes)
         self._call = call = _Call(*node.args, **node.kwargs)
         tokens, channels = call.key.tensor.shape[-2:]
-        self._groups = self.groups(channels, least=probes.number)
-        self._key_stride = min(tokens, max(1, probes.number // channels))
-        self._value_stride = min(tokens, probes.number)
-        self.shares = {source: 1 / self._groups.width for source in node.sources if source in call[:3]}
+        self._scale = channels**-0.5 if call.scale is None else call.scale
+        self._tokens = self.groups(tokens, least=MOST_PROBES * probes.number)
+        self._channels = self.groups(channels, least=MOST_PROBES * probes.number)
+        share = 1 / (self._tokens.width * self._channels.width)
+        self.shares = {source: share for source in node.sources if source in call[:3]}
 
     @staticmethod
     def suits(node: Node) -> bool:
         return node.function is F.scaled_dot_product_attention
 
     def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
-        call, groups, batch = self._call, self._groups, credit.shape[:-2]
-        scale = call.query.tensor.shape[-1] ** -0.5 if call.scale is None else call.scale
+        call, batch = self._call, credit.shape[:-2]
         query, key, value = (self._by_head(operand, batch) for operand in call[:3])
-        query = query * scale
         credit = credit.reshape(len(query), *credit.shape[-2:])
-        signs = [self.signs(like, number) for number, like in enumerate((query, key, value))]
-        query_moves = groups.split(signs[0] * (self.smooth_step * scale))
-        key_moves = groups.split(signs[1] * self.smooth_step)
-        shapes = [(query.shape[1], groups.number), (key.shape[1], groups.number), value.shape[1:]]
+        # Values are mixed along their tokens, so theirs are the units that are grouped.
+        probed = [(query, self._channels), (key, self._channels), (value.mT, self._tokens)]
+        moves = [groups.split(self.signs(like, number)) for number, (like, groups) in enumerate(probed)]
 
-        def scores(rows: slice) -> Tensor:
-            heads = _Heads(query[rows], key[rows], value[rows], self._mask(rows, batch, query), credit[rows])
+        def scores(heads: slice) -> Tensor:
+            mask = self._mask(heads, batch, query)
+            logits = torch.baddbmm(mask, query[heads], key[heads].mT, alpha=self._scale)
+            pattern, logits_credit = self._up_to_the_logits(logits, value[heads], credit[heads], heads.start, team)
             found = (
-                heads.scores(query_moves[rows], groups.split(heads.key)) / self.smooth_step,
-                self._of_keys(heads, key_moves[rows]) / self.smooth_step,
-                self._of_values(heads, signs[2][rows]),
+                stacked_scores(moves[0][heads], self._channels.split(key[heads]), logits_credit),
+                stacked_scores(moves[1][heads], self._channels.split(query[heads]), logits_credit.mT),
+                stacked_scores(moves[2][heads], self._tokens.split(pattern), credit[heads].mT),
             )
             return torch.cat([part.flatten(1) for part in found], 1)
 
-        sizes = [math.prod(shape) for shape in shapes]
+        sizes = [move.shape[1] * move.shape[2] for move in moves]
         held = query.shape[1] * key.shape[1]
-        passes = groups.number * (1 + self._key_stride)
-        found = team.scores(Task(scores, len(query), sum(sizes), held, work=3 * passes * held), credit)
-        team.probes += passes + self._value_stride
-        for operand, direction, part, shape in zip(call[:3], signs, found.split(sizes, 1), shapes, strict=True):
+        work = held * 2 * (self._channels.number + value.shape[2] // self._tokens.width + 1)
+        found = team.scores(Task(scores, len(query), sum(sizes), held, work), credit)
+        team.probes += 2 * (self._channels.number + self._tokens.number)
+        for operand, (like, _), move, part in zip(call[:3], probed, moves, found.split(sizes, 1), strict=True):
             if operand in wanted:
-                each = part.reshape(-1, *shape)
-                if operand is not call.value:
-                    each = each.repeat_interleave(groups.width, 2)[..., : direction.shape[2]]
-                yield operand, self._as_given(direction * each, operand, batch)
+                each = (move * part.reshape(*move.shape[:3], 1)).flatten(2)[..., : like.shape[2]]
+                yield operand, self._as_given(each.mT if operand is call.value else each, operand, batch)
 
-    def _of_keys(self, heads: _Heads, moves: Tensor) -> Tensor:
-        queries, stride = self._groups.split(heads.query), self._key_stride
-        sets = torch.arange(moves.shape[1], device=moves.device)[:, None, None] % stride
-        scores = [heads.scores(queries, moves * (sets == number)) for number in range(stride)]
-        return _blamed(torch.stack(scores, 1), heads.patterns(stride), moves.shape[1])
-
-    def _of_values(self, heads: _Heads, moves: Tensor) -> Tensor:
-        patterns = heads.patterns(self._value_stride)
-        scores = heads.value_scores(patterns, _in_sets(moves, self._value_stride))
-        return _blamed(scores, patterns, moves.shape[1])
+    def _up_to_the_logits(
+        self, logits: Tensor, value: Tensor, credit: Tensor, first_head: int, team: Team
+    ) -> tuple[Tensor, Tensor]:
+        """For some heads: the softmax of their logits, and the credit of the unscaled products of queries and keys."""
+        with Tape([logits]) as tape:
+            pattern = logits.softmax(2)
+        moves = self._tokens.split(self.signs(pattern, 3, round=first_head))
+        scores = stacked_scores(moves, self._tokens.split(value.mT), credit)
+        credits = Credits()
+        credits.add(Operand(pattern), moves.mul_(scores.unsqueeze(3)).flatten(2)[..., : pattern.shape[2]], self._scale)
+        uncounted = Team(team.caller, None)
+        for node in reversed([node for node in tape.nodes if not node.is_view]):
+            hop = next(kind for kind in (Plain, Total, Pointwise) if kind.suits(node))(node, 0, self.probes)
+            for source, carried in hop.carry(credits.take(node), hop.shares, uncounted):
+                credits.add(source, carried)
+        return pattern.nan_to_num_(0), credits.of(Operand(logits)).nan_to_num_(0)  # A query may see no key at all.
 
     def _repeats(self, operand: Operand, batch: torch.Size) -> int:
         """How many heads of queries share each of the operand's."""
@@ -153,22 +109,18 @@ class Attention(Hop):
         return x.expand(*batch, -1, -1).reshape(-1, *x.shape[-2:])
 
     def _as_given(self, credit: Tensor, operand: Operand, batch: torch.Size) -> Tensor:
-        credit = credit.view(*batch, *credit.shape[1:])
+        credit = credit.reshape(*batch, *credit.shape[1:])
         if (repeats := self._repeats(operand, batch)) > 1:
             credit = credit.unflatten(-3, (-1, repeats)).sum(-3)
         return credit.sum_to_size(operand.tensor.shape)
 
-    def _mask(self, rows: slice, batch: torch.Size, like: Tensor) -> Tensor:
+    def _mask(self, heads: slice, batch: torch.Size, like: Tensor) -> Tensor:
         """What these heads add to their logits."""
         call = self._call
         shape = call.query.tensor.shape[-2], call.key.tensor.shape[-2]
         added = like.new_full(shape, -math.inf).triu_(1) if call.is_causal else like.new_zeros(shape)
         if call.attn_mask is None:
             return added
-        places = torch.unravel_index(torch.arange(rows.start, rows.stop, device=like.device), batch or (1,))
+        places = torch.unravel_index(torch.arange(heads.start, heads.stop, device=like.device), batch or (1,))
         given = call.attn_mask.value.expand(*batch or (1,), *shape)[places]
         return added.where(given, -math.inf) if given.dtype == torch.bool else added + given
-
-
-def _every(stride: int) -> list[slice]:
-    return [slice(first, None, stride) for first in range(stride)]

@@ -56,8 +56,8 @@ class Hop(ABC):
         """Wider layers get more probes, as noise that grew with the width would soon drown the credit."""
         return Groups.of(units, max(least, -(-units * self.probes.number // _PROBES_FOR_ALL)))
 
-    def signs(self, like: Tensor, operand: int = 0) -> Tensor:
-        return self.probes.signs(_FIRST_SIGNS + 4 * self._place + operand, 0, like)
+    def signs(self, like: Tensor, operand: int = 0, round: int = 0) -> Tensor:
+        return self.probes.signs(_FIRST_SIGNS + 4 * self._place + operand, round, like)
 
     @abstractmethod
     def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:

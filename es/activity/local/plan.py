@@ -13,14 +13,14 @@ from typing import NamedTuple
 from es.activity.local.attention import Attention
 from es.activity.local.hop import Hop
 from es.activity.local.norms import Norm
-from es.activity.local.products import Convolution, Dense
+from es.activity.local.products import Convolution, Dense, Product
 from es.activity.local.unitwise import Move, Plain, Pointwise, Pool, Total
 from es.activity.probes import MOST_PROBES, Probes
 from es.activity.tape import Node, Operand
 from es.activity.trace import Trace
 from es.evaluation.backends.vmap.batched import name_of
 
-_HOPS = (Plain, Dense, Convolution, Norm, Attention, Pointwise, Total, Move, Pool)
+_HOPS = (Plain, Dense, Convolution, Norm, Attention, Pointwise, Total, Move, Pool, Product)
 _NOISE_MARGIN = 2.0  # A top costs more than a hop, so it must be this much less noisy.
 
 

@@ -1,4 +1,4 @@
-"""Hops over dense layers and convolutions.
+"""Hops over dense layers, convolutions and other products of matrices.
 
 A probe gives a group of a row's inputs random signs, and goes forward through the layer. Its score is the dot product
 of the layer's response with the output's credit. The group's credit is its signs times that score.
@@ -14,10 +14,11 @@ from torch import Tensor
 
 from es.activity.local import responses
 from es.activity.local.hop import Carried, Hop
-from es.activity.local.team import Team
+from es.activity.local.team import Task, Team
 from es.activity.local.unitwise import Pointwise
 from es.activity.probes import MOST_PROBES, Probes
-from es.activity.tape import Node, Operand
+from es.activity.tape import Node, Operand, aten
+from es.evaluation.arithmetic import widened
 
 
 class Dense(Hop):
@@ -91,6 +92,45 @@ class Convolution(Dense):
             place: Any = (..., *offset, slice(None))
             patches[place].add_(found[place])
         yield source, windows.unpadded(totals)
+
+
+class Product(Hop):
+    """Any other product, as in attention that is written out. To each factor, the other is a dense layer."""
+
+    def __init__(self, node: Node, place: int, probes: Probes) -> None:
+        super().__init__(node, place, probes)
+        self._groups = self.groups(max(node.args[0].tensor.shape[-1], 1), least=MOST_PROBES * probes.number)
+        self.shares = {source: 1 / self._groups.width for source in node.sources if source.tensor.is_floating_point()}
+
+    @staticmethod
+    def suits(node: Node) -> bool:
+        return node.function in (aten.mm.default, aten.bmm.default) and node.args[0].tensor.numel() > 0
+
+    def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
+        left, right = (_stacked(widened(operand.value)) for operand in self.node.args)
+        for source in wanted:
+            if source is self.node.args[0]:
+                found = self._probe(self.signs(left), right.mT, _stacked(credit), team)
+            else:
+                found = self._probe(self.signs(right.mT, 1), left, _stacked(credit).mT, team).mT
+            yield source, found.reshape(source.tensor.shape)
+
+    def _probe(self, signs: Tensor, matrices: Tensor, credit: Tensor, team: Team) -> Tensor:
+        """From [stack, rows, inputs], [stack, outputs, inputs] and [stack, rows, outputs] to the inputs' credit."""
+        moves = self._groups.split(signs)
+        matrices = self._groups.split(matrices)
+
+        def scores(part: slice) -> Tensor:
+            return responses.stacked_scores(moves[part], matrices[part], credit[part]).flatten(1)
+
+        size = moves.shape[1] * moves.shape[2]
+        found = team.scores(Task(scores, len(moves), size, held=size, work=size * credit.shape[2]), credit)
+        team.probes += self._groups.number
+        return moves.mul_(found.view(*moves.shape[:3], 1)).flatten(2)[..., : signs.shape[2]]
+
+
+def _stacked(matrices: Tensor) -> Tensor:
+    return matrices if matrices.ndim == 3 else matrices.unsqueeze(0)
 
 
 def _channels_last(images: Tensor) -> Tensor:

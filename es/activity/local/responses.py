@@ -7,6 +7,7 @@ scores [rows, groups].
 
 from __future__ import annotations
 
+import itertools
 from functools import partial
 
 import torch
@@ -52,6 +53,31 @@ def _scores(moves: Tensor, weights: Tensor, credit: Tensor) -> Tensor:
     else:
         responses = (moves * weights[:, 0]).mT
     return torch.bmm(credit.unsqueeze(1), responses).squeeze(1)
+
+
+def stacked_scores(moves: Tensor, matrices: Tensor, credit: Tensor) -> Tensor:
+    """For a stack of products, each with a matrix of its own: [stack, outputs, groups, width]. All gain that axis."""
+    stack, rows, groups, width = moves.shape
+    outputs = credit.shape[2]
+    if width > 1 or outputs > groups:  # The longer axis is the inner one.
+        matrices = matrices.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+    else:
+        matrices = matrices.contiguous()
+    credit = credit.contiguous()
+    rows_at_once = max(1, tile_for(credit) // (groups * outputs))
+    stack_at_once = max(1, rows_at_once // rows)
+    found = credit.new_empty(stack, rows, groups)
+    for first, row in itertools.product(range(0, stack, stack_at_once), range(0, rows, rows_at_once)):
+        part = slice(first, first + stack_at_once), slice(row, row + rows_at_once)
+        own = matrices[part[0]]
+        if width > 1:
+            responses = (moves[part].transpose(1, 2) @ own.permute(0, 2, 3, 1)).permute(0, 2, 3, 1)
+        elif outputs > groups:
+            responses = (moves[part] * own.permute(0, 3, 2, 1)).mT
+        else:
+            responses = moves[part].mT * own.permute(0, 3, 1, 2)
+        found[part] = (credit[part].unsqueeze(2) @ responses).squeeze(2)
+    return found
 
 
 def _fusable_scores(moves: Tensor, weights: Tensor, credit: Tensor) -> Tensor:
