@@ -27,8 +27,18 @@ class Role(Enum):
     OTHER = "other"  # vectors, and the output layer
 
 
+class WithRoles(nn.ModuleList):
+    """A stand-in for a module, which has the roles of that module's parameters on record."""
+
+    def __init__(self, modules: list[nn.Module], roles: list[str]) -> None:
+        super().__init__(modules)
+        self.roles = list(map(Role, roles))
+
+
 def roles_of(module: nn.Module | None, tensors: list[Tensor]) -> list[Role]:
     """The output layer is taken to be the module's last `nn.Linear`."""
+    if isinstance(module, WithRoles):
+        return module.roles
     parts = [] if module is None else list(module.modules())
     heads = [part for part in parts if isinstance(part, nn.Linear)][-1:]
     known = {id(own): Role.OTHER for head in heads for own in head.parameters()}

@@ -178,6 +178,21 @@ def test_a_hop_with_a_probe_for_every_unit_gives_the_gradient(case):
     assert not notices
 
 
+@pytest.mark.parametrize("loss", [F.mse_loss, F.l1_loss, F.huber_loss])
+def test_targets_in_the_millions_do_not_round_the_probes_away(loss):
+    def priced(model, x):
+        return loss(model(x) * 1e5 + 1e6, x[:, :3] * 1e5 + 1e6, reduction="none")
+
+    assert min(cosines(mlp(), priced, torch.randn(32, 6), 16, sigma=0.01).values()) > 0.99
+
+
+def test_a_scale_that_starts_at_zero_is_not_taken_for_a_shut_gate():
+    model = Function(lambda m, x: F.linear(F.linear(x, m.a) * m.scale, m.b), a=(16, 4), scale=(16,), b=(16, 16))
+    model.scale.detach().zero_()
+    found, _ = estimate(model, each_example, torch.randn(6, 4), 1)
+    assert found["scale"].all()
+
+
 def test_a_gpus_kind_of_dropout_keeps_its_mask():
     masks = []
 

@@ -400,11 +400,12 @@ def compile_setting(folder):
         ("digits --steps 1000000 --target 0 --validate-every 1", "on"),
         ("digits --seconds 1000 --target 0 --validate-every 1", "on"),
         ("digits --seconds 1000 --steps 2", "off"),
-        ("digits --seconds 1000 --target 0 --validate-every 1 --method activity", "off"),
+        ("digits --seconds 1000 --target 0 --validate-every 1 --method activity --estimator full", "off"),
+        ("digits --seconds 1000 --target 0 --validate-every 1 --method activity --model=mlp", "on"),
     ],
 )
 def test_the_command_records_whether_it_compiles(flags, expected, tmp_path, traced_only, caplog):
-    assert main(["train", *flags.split(), "--model=linear", "--device=cpu", f"--out={tmp_path}"]) == 0
+    assert main(["train", "--model=linear", *flags.split(), "--device=cpu", f"--out={tmp_path}"]) == 0
     assert compile_setting(tmp_path) == expected
     assert (NO_COMPILER in caplog.text) == (expected == "on")
 

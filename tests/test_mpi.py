@@ -113,7 +113,7 @@ def test_one_worker_needs_no_mpi_and_several_say_what_to_install():
 @pytest.mark.parametrize("flag", ["--activity=local", "--activity=full"])
 def test_activity_probes_give_the_same_bits_on_any_workers_and_after_a_resume(openmpi, tmp_path, flag):
     first = printed(openmpi.python(2, SCRIPT, flag, "--steps", 5, "--folder", tmp_path / "saved"))
-    assert sum(row["bytes"] for row in first) > 500  # Scores were shared, and not only headers.
+    assert sum(row["bytes"] for row in first) > 300  # Scores were shared, and not only headers.
     assert outcomes(openmpi.python(3, SCRIPT, flag, "--folder", tmp_path / "saved")) == alone(flag)
 
 

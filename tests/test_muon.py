@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import classification, mlp, same
 from test_activity import errors
 from torch import nn
@@ -11,6 +12,7 @@ from torch import nn
 import backprop_baseline
 import es
 from es import muon
+from es.cli import main
 from es.muon import Role
 from es.strategies.parts import optimizers
 from es.tasks.models import for_text
@@ -74,6 +76,16 @@ def test_openes_learns_with_it_and_resumes_to_the_same_bits_in_any_blocks(monkey
     monkeypatch.setitem(optimizers._GRADIENT_BLOCK, "cpu", 20)
     second.step(classification())
     assert same(first.strategy.space.module, second.strategy.space.module)
+
+
+def test_a_replay_knows_which_parameters_are_hidden_matrices(tmp_path):
+    (tmp_path / "text.txt").write_text("abcabd" * 20)
+    flags = ["--model=transformer:width=4,depth=1,heads=1,context=4", "--optimizer=muon", "--population=4", "--steps=3"]
+    assert main(["train", str(tmp_path / "text.txt"), *flags, "--out", str(tmp_path / "run")]) == 0
+    assert main(["replay", str(tmp_path / "run"), "--out", str(tmp_path / "again")]) == 0
+    torch.testing.assert_close(
+        *(load_file(tmp_path / name / "model.safetensors") for name in ("run", "again")), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize(

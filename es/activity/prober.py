@@ -15,7 +15,7 @@ from torch import Tensor
 
 from es.activity import notices, routes
 from es.activity.layers import Layer
-from es.activity.local.plan import make_plan
+from es.activity.local import plan as local
 from es.activity.local.sweep import sweep
 from es.activity.local.team import Team
 from es.activity.passes import Passes
@@ -61,6 +61,7 @@ class Prober:
         self._space.check_attached()
         self._probes = probes
         self._batch = batch
+        self._forget_the_last_pass()
         with self._caller.isolated(probes) as calls:
             loss = partial(calls.fresh, batch)
             self.tally = calls.tally
@@ -83,17 +84,25 @@ class Prober:
         self.evaluations = sum(site.rounds * site.groups for site in self._sites) + members
         return clean
 
+    def _forget_the_last_pass(self) -> None:
+        """Or two passes would be in memory at once."""
+        self._trace = Trace()
+        self._plan: local.Plan | None = None
+        self._sites: list[Site] = []
+        self.jobs = []
+
     def _make_plan(self) -> None:
-        self._plan = None
         if self._probes.is_local and self.routes is not None:
-            self._plan = make_plan(self._trace, self._probes, self._clean.numel(), self.routes.mixed)
+            self._plan = local.make_plan(self._trace, self._probes, self._clean.numel(), self.routes.mixed)
 
     def run(self, jobs: range) -> np.ndarray:
         if not jobs:
             return torch.empty(0, dtype=self._space.loss_dtype).numpy()
         with self._caller.isolated(self._probes) as calls:
             self._passes = Passes(self._space, self._trace, self._clean, partial(calls.fresh, self._batch))
-            return torch.cat([self.jobs[job].run().flatten().to(self._clean.device) for job in jobs]).cpu().numpy()
+            found = [self.jobs[job].run().flatten().to(self._clean.device) for job in jobs]
+            del self._passes
+            return torch.cat(found).cpu().numpy()
 
     def estimates(self, numbers: np.ndarray, exchange: Exchange | None) -> list[Estimate]:
         """Every worker must call. `exchange` shares the probes of the hops, and is None for a lone worker."""

@@ -19,14 +19,19 @@ _WORTHWHILE_SECONDS = {"cpu": 300.0, "cuda": 120.0}  # Compiling takes up to abo
 _OPERATIONS_PER_SECOND = {"cpu": 5e10, "cuda": 1e14}
 _SECONDS_PER_MODULE = 5e-4  # of Python's, in an uncompiled generation
 _TOKENS_PER_PROMPT = 64
+_PASSES_OF_HOPS = 20  # A step of ActivityES's local estimator takes about as long as so many forward passes.
 
 
 def pays_to_compile(settings: EsSettings, strategy: Strategy[Any], loss: Any, batch: Any) -> bool:
     space = strategy.space
-    if space.module is None or strategy.engine != "population" or getattr(loss, "runs_outside_torch", False):
+    has_hops = settings.estimator == "local"
+    if space.module is None or getattr(loss, "runs_outside_torch", False):
         return False
+    if strategy.engine != "population" and not has_hops:
+        return False
+    passes = _PASSES_OF_HOPS if has_hops else settings.population or 0
     kind = "cuda" if space.device.type == "cuda" else "cpu"
-    operations = 2 * _weights(space.module) * (settings.population or 0) * _rows(batch)
+    operations = 2 * _weights(space.module) * passes * _rows(batch)
     step_seconds = operations / _OPERATIONS_PER_SECOND[kind] + _SECONDS_PER_MODULE * len(list(space.module.modules()))
     budgets = [settings.seconds, settings.steps and settings.steps * step_seconds]
     return min(budget for budget in budgets if budget is not None) >= _WORTHWHILE_SECONDS[kind]

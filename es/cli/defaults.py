@@ -37,7 +37,7 @@ _LOCAL = _ACTIVITY | {"transformer": EsSettings(batch_size=16, lr=3e-3)}
 _LOCAL_WITH_MUON = {
     ("fashion-mnist", "mlp"): EsSettings(optimizer="muon", lr=0.03, batch_size=2048, damping=0.0, probes=4),
     ("fashion-mnist", "cnn"): EsSettings(optimizer="muon", lr=5e-3, batch_size=64, damping=2.0, probes=1),
-    ("txt", "transformer"): EsSettings(optimizer="muon", lr=0.04, batch_size=8, damping=2.0),
+    ("txt", "transformer"): EsSettings(optimizer="muon", lr=0.04, batch_size=8, damping=0.0),
 }
 
 

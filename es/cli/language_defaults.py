@@ -37,7 +37,7 @@ def _is_shallow(prompts: PromptSettings) -> bool:
 
 
 def _plain_rate(given: EsSettings) -> EsSettings:
-    if given.optimizer == "adam":
+    if given.optimizer in ("adam", "muon"):
         return EsSettings(lr=1e-4)
     # With SGD a z-score's step is lr / sigma, so the rate must follow a sigma that the user gives.
     sigma = _SIGMA if given.sigma in (None, AUTO) else given.sigma

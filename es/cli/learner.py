@@ -13,6 +13,7 @@ from es.cluster.swarm.transport import credit_list
 from es.errors import InputError
 from es.journalling import JournallingTrainer
 from es.methods import check_options, strategy_class
+from es.muon import roles_of
 from es.observations import ObservationNorm
 from es.protocols import Transport
 from es.run.learner import Learner
@@ -91,6 +92,8 @@ class EsLearner(Learner):
             "views": list(strategy.space.ties.items()),
             "padding_rows": list(strategy.space.padding_rows.items()),
         }
+        if self._settings.optimizer == "muon":
+            header["roles"] = [role.value for role in roles_of(model, strategy.space.tensors)]
         if (base := self._task.pretrained) is not None:
             header["base"] = {"name": base.name, "sha256": journal.weights_hash(model)}
             if base.labels is not None:

@@ -28,7 +28,9 @@ def measured(settings: EsSettings, task: Task, batch: Any, group: Transport) -> 
     sigma = None if "sigma" in wanted else settings.sigma
     if settings.method == "activity":
         if "lr" in wanted and settings.optimizer == "sgd":
-            raise InputError("--lr auto needs --optimizer adam under --method activity: drop sgd, or give a rate")
+            raise InputError(
+                "--lr auto needs --optimizer adam or muon under --method activity: drop sgd, or give a rate"
+            )
         chosen = auto.for_probes(task.model, as_objective(task.loss), batch, settings.seed, sigma)
     else:
         chosen = _for_openes(settings, task, batch, group, sigma)

@@ -16,6 +16,7 @@ from es.engines import ENGINES
 from es.errors import InputError
 from es.journalling import JournallingTrainer
 from es.methods import strategy_class
+from es.muon import WithRoles
 from es.observations import ObservationNorm
 from es.settings.evolution import EsSettings
 from es.settings.prompts import PromptSettings
@@ -89,4 +90,4 @@ def _stand_in(header: dict[str, Any], tensors: dict[str, torch.Tensor]) -> nn.Mo
             norm.load_state_dict({key: tensors[prefix + key] for key in norm.state_dict()}, assign=True)
     except KeyError as error:
         raise InputError(f"the start weights are of another model: they have no {error}") from None
-    return nn.ModuleList([parameters, norms])
+    return WithRoles([parameters, norms], header.get("roles", []))

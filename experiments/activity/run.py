@@ -37,7 +37,7 @@ RACES = {
         "mlp",
         "accuracy",
         (0.85, 0.88),
-        {"backprop": (0.25, 0.5, 1, 2, 3, 4), "ActivityES": (0.5, 1, 2, 4, 6, 9), "ActivityES, full": (2, 6, 14)}
+        {"backprop": (0.25, 0.5, 0.75, 1, 1.5, 2), "ActivityES": (0.5, 1, 1.5, 2, 3, 4), "ActivityES, full": (2, 6, 14)}
         | _WEIGHT_NOISE,
     ),
     "cnn": Race("cnn", "accuracy", (0.85, 0.88), {"backprop": (1, 2, 4, 8), "ActivityES": (3, 6, 12, 24)}),

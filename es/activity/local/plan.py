@@ -37,7 +37,7 @@ class Plan:
     legs: list[Leg] = field(default_factory=list)  # from the loss down
     tops: dict[int, str | None] = field(default_factory=dict)  # steps, and the call that bars the way to each
     reached: set[int] = field(default_factory=set)  # the memory of the parameters that hops alone lead to
-    uncredited: set[int] = field(default_factory=set)  # steps that are barred, and cannot be tops
+    uncredited: set[int] = field(default_factory=set)  # steps that no hop reaches, and that cannot be tops
 
 
 def make_plan(trace: Trace, probes: Probes, losses: int, unprobed: Container[int]) -> Plan:
@@ -61,8 +61,9 @@ class _Walk:
         if tape.result is not None:
             self._shares[tape.result.memory] = 1.0
         for place in reversed(range(len(tape.nodes))):
-            if not tape.nodes[place].is_view:
-                self._visit(tape.nodes[place], place)
+            node = tape.nodes[place]
+            if not node.is_view and any(output.tensor.numel() for output in node.outputs):
+                self._visit(node, place)
         self._weigh()
         self.plan.reached = (self._shares.keys() & tape.parameters) - self._barred.keys()
 
@@ -91,15 +92,16 @@ class _Walk:
             return
         if any(output.memory in self._shares for output in node.outputs):
             self._cross(node, place)
+        elif node.step is not None:
+            self.plan.uncredited.add(node.step)
 
     def _cross(self, node: Node, place: int) -> None:
         kind = next((kind for kind in _HOPS if kind.suits(node)), None) if node.sources else None
         output = node.outputs[0]
-        hop = kind(node, place, self._probes) if kind and output.tensor.numel() else None
+        hop = kind(node, place, self._probes) if kind else None
         reached = {} if hop is None else hop.shares
-        if output.tensor.numel():
-            self._bar([source for source in node.sources if source not in reached], _name(node))
-        shares = {source: share * self._shares[output.memory] for source, share in reached.items()}
+        self._bar([source for source in node.sources if source not in reached], _name(node))
+        shares = {source: share * self._shares.get(output.memory, 1) for source, share in reached.items()}
         for source, share in shares.items():
             self._shares[source.memory] = max(share, self._shares.get(source.memory, 0))
             if source.memory not in self._tape.parameters:
@@ -142,7 +144,7 @@ class _Walk:
                     del weights[source]
                 else:
                     weights[source] /= self._shares[source.memory]
-            if isinstance(hop, Dense) and node.after is not None:
+            if isinstance(hop, Dense) and node.after is not None and node.after.step is None:
                 gate = self._hops.get(node.after)
                 hop.gate = gate if isinstance(gate, Pointwise) else None
 

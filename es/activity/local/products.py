@@ -22,7 +22,7 @@ from es.evaluation.arithmetic import widened
 
 
 class Dense(Hop):
-    gate: Pointwise | None = None  # the hop of the call that made the input
+    gate: Pointwise | None = None  # the hop of the call that made the input, if that has no parameters
 
     def __init__(self, node: Node, place: int, probes: Probes) -> None:
         super().__init__(node, place, probes)
@@ -50,8 +50,7 @@ class Dense(Hop):
         """0 for the inputs that the call before does not pass on, as behind a ReLU. They would only add noise."""
         if self.gate is None or self._groups.width == 1 or len(self.gate.shares) != 1:
             return None
-        made = self.gate.node.outputs[0].tensor
-        if (made.shape, made.stride()) != (source.tensor.shape, source.tensor.stride()):
+        if not self.gate.node.outputs[0].tensor.is_set_to(source.tensor):
             return None
         return self.gate.response(*self.gate.shares).sign().abs_()
 

@@ -24,6 +24,7 @@ _TOTALS = {aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.
 _POOLS = {aten.max_pool2d_with_indices.default: 2, aten.max_pool3d_with_indices.default: 3}  # and their dimensions
 _MOVES = {aten.cat, aten.stack, aten.index, aten.index_select, aten.gather, aten.roll, aten.flip, aten.repeat}
 _STEEP_AT_ZERO = {"div", "pow", "sqrt", "rsqrt", "log", "log2", "log10", "reciprocal"}  # moved by a share of each value
+_LEAST_STEP = 2**10  # in a value's last places, so that a large one is moved at all
 _UNTAGGED = {"hardswish", "hardsigmoid", "mish", "softplus", "elu", "leaky_relu", "hardtanh", "fill", "zero"}
 _UNREDUCED_LOSSES = {aten.mse_loss.default, aten.smooth_l1_loss.default, aten.huber_loss.default}
 
@@ -133,17 +134,18 @@ class Pointwise(Unitwise):
             x = widened(source.value)
             step = self._step(x)
             change = self.node.moved(source, x + step).sub_(self.node.moved(source, x - step))
-            self._responses[source] = change.div_(2 * step).nan_to_num_(0, 0, 0)
+            self._responses[source] = change.div_(step.mul_(2)).nan_to_num_(0, 0, 0)
         return self._responses[source]
 
-    def _step(self, x: Tensor) -> Any:
+    def _step(self, x: Tensor) -> Tensor:
         """Sigma may be large, to cross the steps of a function. Plain arithmetic has none, and needs a short one."""
-        name = _name(self.node.function)
-        if self.node.kwargs.get("rounding_mode") or name not in (*_STEEP_AT_ZERO, "exp"):
-            return self.probes.sigma
-        if name == "exp":
-            return self.smooth_step
-        return x.abs().mul_(self.smooth_step).clamp_(min=torch.finfo(x.dtype).tiny ** 0.5)
+        name, numbers = _name(self.node.function), torch.finfo(x.dtype)
+        if name in _STEEP_AT_ZERO and not self.node.kwargs.get("rounding_mode"):
+            return x.abs().mul_(self.smooth_step).clamp_(min=numbers.tiny**0.5)
+        size = x.abs()
+        if self.node.function in _UNREDUCED_LOSSES:  # They round as the larger of a prediction and its target does.
+            size = torch.maximum(*(widened(operand.value).abs() for operand in self.node.args[:2]))
+        return size.mul_(_LEAST_STEP * numbers.eps).clamp_(min=self.smooth_step if name == "exp" else self.probes.sigma)
 
     def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
         for source in wanted:
