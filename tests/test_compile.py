@@ -401,7 +401,7 @@ def compile_setting(folder):
         ("digits --seconds 1000 --target 0 --validate-every 1", "on"),
         ("digits --seconds 1000 --steps 2", "off"),
         ("digits --seconds 1000 --target 0 --validate-every 1 --method activity --estimator full", "off"),
-        ("digits --seconds 1000 --target 0 --validate-every 1 --method activity --model=mlp", "on"),
+        ("digits --seconds 1000 --target 0.3 --validate-every 1 --method activity --model=mlp", "on"),
     ],
 )
 def test_the_command_records_whether_it_compiles(flags, expected, tmp_path, traced_only, caplog):

@@ -51,6 +51,8 @@ class Prober:
         self.routes: routes.Routes | None = None
         self.jobs: list[Job] = []
         self.evaluations = 0
+        self._plan: local.Plan | None = None
+        self._sites: list[Site] = []
         self._caller = caller
         self._space = caller.space
         self._notify = caller.notify
@@ -87,8 +89,8 @@ class Prober:
     def _forget_the_last_pass(self) -> None:
         """Or two passes would be in memory at once."""
         self._trace = Trace()
-        self._plan: local.Plan | None = None
-        self._sites: list[Site] = []
+        self._plan = None
+        self._sites = []
         self.jobs = []
 
     def _make_plan(self) -> None:

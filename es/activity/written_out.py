@@ -57,7 +57,7 @@ def _added_product(added: Tensor, left: Tensor, right: Tensor, beta: float = 1, 
 
 
 def _average_pool(x: Tensor, kernel: list[int], stride: list[int] | None = None, *unusual: Any) -> Any:
-    """Only where the windows tile the image, or its upper left part. Another layout would be lost, which a view may need."""
+    """Only where the windows do not overlap, and the layout is plain: a later view may need any other."""
     if unusual or not x.is_contiguous() or (stride and list(stride) != list(kernel)):
         return NotImplemented
     height, width = kernel[0], kernel[-1]
