@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from es.activity.layers import Layer
 from es.activity.written_out import WRITTEN_OUT, unseen
 from es.evaluation.arithmetic import widened
-from es.evaluation.backends.graph.tape import replaced
+from es.evaluation.backends.graph.tape import found_in, replaced
 
 aten = torch.ops.aten
 _CHECKS_OF_SHAPES = {"is_same_size", "_fused_sdp_choice", "_nested_tensor_from_mask_left_aligned"}
@@ -190,11 +190,7 @@ class Tape(TorchDispatchMode):
 
 
 def _tensors(items: Iterable[Any]) -> Iterator[Tensor]:
-    for item in items:
-        if isinstance(item, Tensor):
-            yield item
-        elif isinstance(item, list | tuple):
-            yield from _tensors(item)
+    return found_in(items, Tensor)
 
 
 @cache

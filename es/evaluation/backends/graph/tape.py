@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 class Source(IntEnum):
@@ -52,18 +54,19 @@ class Kernel:
     is_kept: bool = False  # even if nothing reads its result: it draws random numbers, or may raise
 
     def inputs(self) -> Iterator[Value]:
-        return values_in((*self.args, *self.kwargs.values()))
+        return found_in((*self.args, *self.kwargs.values()), Value)
 
     def outputs(self) -> Iterator[Value]:
-        return values_in([self.result])
+        return found_in([self.result], Value)
 
 
-def values_in(items: Iterable[Any]) -> Iterator[Value]:
+def found_in(items: Iterable[Any], kind: type[T]) -> Iterator[T]:
+    """Every `kind` among some arguments of a kernel."""
     for item in items:
-        if isinstance(item, Value):
+        if isinstance(item, kind):
             yield item
         elif isinstance(item, list | tuple):
-            yield from values_in(item)
+            yield from found_in(item, kind)
 
 
 def replaced(item: Any, kind: type, function: Callable[[Any], Any]) -> Any:
