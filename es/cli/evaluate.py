@@ -28,6 +28,7 @@ HELP = "print the metrics of a run's model as JSON"
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path)
     parser.add_argument("--split", choices=("test", "validation"), default="test")
+    parser.add_argument("--best", action="store_true", help="take the best model by validation, and not the last")
     parser.add_argument("--data", metavar="DIR", help="where the IDX files are now, if they have moved")
     parser.add_argument("--device", metavar="D", help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--episodes", metavar="N", help="for gym: how many to play")
@@ -38,7 +39,7 @@ def run(flags: argparse.Namespace) -> int:
     settings = _settings(flags)
     command_line.import_torch()
     with stages.shown("bar" if sys.stderr.isatty() else "lines", lambda: True):
-        _evaluate(flags.folder, settings, flags.split, flags.record)
+        _evaluate(flags.folder, settings, flags.split, flags.record, flags.best)
     return 0
 
 
@@ -68,7 +69,7 @@ def _from_own_files(folder: Path, settings: EsSettings) -> EsSettings:
     return settings.without("lora") | EsSettings(model=str(folder.resolve()))
 
 
-def _evaluate(folder: Path, settings: EsSettings, split: str, record: Path | None) -> None:
+def _evaluate(folder: Path, settings: EsSettings, split: str, record: Path | None, best: bool) -> None:
     import torch
 
     from es.cluster.resources import pick_device
@@ -81,8 +82,8 @@ def _evaluate(folder: Path, settings: EsSettings, split: str, record: Path | Non
     if settings.threads is not None:  # as in training, so that the figures are those of the summary
         torch.set_num_threads(settings.threads)
     task = load_task(settings, pick_device(settings.device, 0))
-    notices = list(_notices(folder, settings, task))
-    load_weights(folder, task.task.model, task.pretrained)
+    notices = list(_notices(folder, settings, task, best))
+    load_weights(folder, task.task.model, task.pretrained, best)
     if task.task.evaluate is None:
         raise InputError(f"{settings.task} has no evaluate function, so there is nothing to measure")
     for notice in notices:
@@ -92,7 +93,7 @@ def _evaluate(folder: Path, settings: EsSettings, split: str, record: Path | Non
         kind_of(settings.task).record_episode(task, split, record)
 
 
-def _notices(folder: Path, settings: EsSettings, task: LoadedTask) -> Iterator[str]:
+def _notices(folder: Path, settings: EsSettings, task: LoadedTask, best: bool) -> Iterator[str]:
     """Why the figures may not be those of the run."""
     from es.run import inputs
     from es.store.folder import logged_steps
@@ -103,7 +104,7 @@ def _notices(folder: Path, settings: EsSettings, task: LoadedTask) -> Iterator[s
     if inputs.data_have_changed(began, now):
         yield "the task's data have changed since the run began, so these figures may be of examples that it trained on"
     yield from inputs.doubts(began, now)
-    if stored.checkpoints(folder / CHECKPOINTS) and not (folder / SUMMARY).exists():
+    if not best and stored.checkpoints(folder / CHECKPOINTS) and not (folder / SUMMARY).exists():
         yield (
             f"the run has reached step {max(logged_steps(folder), default=0)} and has not stopped in good order, so "
             f"{ownership.weights_name(folder)} is from an earlier stop: "

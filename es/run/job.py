@@ -103,6 +103,8 @@ class Job(Generic[S]):
             del self.first_batch
             if settings.target is not None:
                 task.reached(run.validate(), settings.target)  # refuses a task with no main metric
+            elif settings.patience is not None:
+                task.require_main_metric(run.validate(), "--patience")
             if request.out is None:
                 keeper.make_new()
                 self._out = keeper.path
@@ -124,6 +126,8 @@ class Job(Generic[S]):
                 print(f"test before: {in_words(before['test'])}")
             if summary["test"]:
                 print(f"test: {in_words(summary['test'])}")
+            if (best := summary.get("best")) and best["step"] != summary["steps"]:
+                print(f"best, at step {best['step']}: test: {in_words(best['test'])}")
             print(f"saved in {self._out}" + (": add --resume to go on" if interrupted else ""), flush=True)
         return INTERRUPTED if interrupted else 0
 

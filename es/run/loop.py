@@ -18,13 +18,14 @@ from torch import nn
 from es import hardware
 from es.errors import NonFiniteError
 from es.protocols import Status, Transport
+from es.run.champion import Champion
 from es.run.keeper import Keeper
 from es.run.learner import Learner
 from es.run.progress import Progress, in_words
 from es.settings.common import RunSettings
 from es.settings.schedules import SCHEDULES
 from es.store import journal
-from es.store.folder import RunFolder
+from es.store.folder import RunFolder, load_weights
 from es.store.places import CHECKPOINTS, START
 from es.store.provenance import Provenance
 from es.tasks.task import LoadedTask
@@ -68,6 +69,7 @@ class Run:
         self._group = group
         self._keeper = keeper
         self._totals = totals
+        self._champion = Champion(task, totals.steps)
         self._signalled = False
         self._validation: dict[str, float] = {}
         self._bytes_sent = 0  # by this worker, not yet in the totals
@@ -88,6 +90,7 @@ class Run:
                 folder.append(None, {"step": 0, "format": journal.FORMAT, **header})
 
         self._surely(prepare)
+        self._champion.recall(self._keeper.path, self._group)
         if fresh:
             if self._task.pretrained is not None:
                 self._totals.before = self._from_first(LoadedTask.showing)
@@ -142,6 +145,7 @@ class Run:
             row = {"step": totals.steps, "train_seconds": totals.seconds, **row, "workers": group.contributors}
             if totals.steps % settings.validate_every == 0 and self.validate():
                 row["validation"] = self._validation
+                self._keep_if_best(self._validation)
             self._keeper.log(row, self._learner.entry())
             if group.status.seconds - saved_at >= settings.checkpoint_seconds:
                 saved_at = group.status.seconds
@@ -162,9 +166,38 @@ class Run:
         settings = self._settings
         if settings.target is not None and self._task.reached(self._validation, settings.target):
             return "target"
+        if self._is_out_of_patience():
+            return "patience"
         if self._spent() >= 1:
             return "steps" if self._totals.steps >= (settings.steps or math.inf) else "seconds"
         return "signal" if self._group.status.stop else None
+
+    def _is_out_of_patience(self) -> bool:
+        patience = self._settings.patience or math.inf
+        return self._champion.steps_since(self._totals.steps) >= patience * self._settings.validate_every
+
+    def _keep_if_best(self, validation: dict[str, float]) -> None:
+        champion = self._champion
+        if champion.is_beaten(self._totals.steps, validation) and champion.has_a_file:
+            model, record = self._learner.model(), champion.best
+            assert record is not None
+            self._surely(lambda folder: folder.write_best(self._with(model).task.model, self._task.pretrained, record))
+
+    def _best_figures(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """For the summary, once the last model has been saved and tested."""
+        best = self._champion.best
+        if best is None or not self._champion.has_a_file:
+            return {}
+
+        def test(task: LoadedTask) -> dict[str, float]:
+            load_weights(self._keeper.path, task.task.model, task.pretrained, the_best=True)
+            try:
+                return task.metrics("test")
+            finally:
+                load_weights(self._keeper.path, task.task.model, task.pretrained)
+
+        is_the_last = best == (summary["steps"], summary["validation"])
+        return {"best": best._asdict() | {"test": summary["test"] if is_the_last else self._from_first(test)}}
 
     def validate(self) -> dict[str, float]:
         self._validation = self._from_first(lambda task: task.metrics("validation"))
@@ -202,6 +235,9 @@ class Run:
         model = self._learner.model()
         self._surely(lambda folder: folder.write_model(self._with(model).task.model, self._task.pretrained))
         summary |= self._from_first(lambda task: {"validation": task.metrics("validation"), **task.showing()})
+        if reason != "signal":  # A run that is resumed must find the same best as one that never stopped.
+            self._keep_if_best(summary["validation"])
+        summary |= self._best_figures(summary)
         self._surely(lambda folder: folder.write_summary(summary))
         return summary
 

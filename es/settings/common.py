@@ -41,6 +41,9 @@ class RunSettings(Settings):
     steps: int | None = setting("N", integer(1), "stop after N steps in all", fixed=False)
     seconds: float | None = setting("S", number(), "stop after S seconds of training in all", fixed=False)
     target: float | None = setting("V", any_number, "stop when the main validation metric is as good as V", fixed=False)
+    patience: int | None = setting(
+        "N", integer(1), "stop when N validations in a row have not beaten the best", fixed=False
+    )
     validate_every: int = setting("N", integer(1), "steps between validations", default=50, fixed=False)
     checkpoint_seconds: float = setting(
         "S", number(zero=True), "training time between checkpoints", default=60.0, fixed=False, incidental=True

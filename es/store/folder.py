@@ -20,9 +20,21 @@ from es.files import partial_of, replacing, toml_bytes, write_atomically
 from es.settings.base import Settings
 from es.settings.tables import FORMAT
 from es.space.parameters import layout
-from es.store import checkpoint, journal, ownership, stored, tensor_files
+from es.store import best, checkpoint, journal, ownership, stored, tensor_files
 from es.store.locking import locked
-from es.store.places import ADAPTER, CHECKPOINTS, CONFIG, CURVES, JOURNAL, METRICS, MODEL, PROVENANCE, START, SUMMARY
+from es.store.places import (
+    ADAPTER,
+    BEST,
+    CHECKPOINTS,
+    CONFIG,
+    CURVES,
+    JOURNAL,
+    METRICS,
+    MODEL,
+    PROVENANCE,
+    START,
+    SUMMARY,
+)
 from es.store.provenance import Provenance
 from es.tasks.task import Pretrained
 
@@ -91,6 +103,8 @@ class RunFolder:
         path = self.path
         companions = [path / name for name in ownership.companions(path)]
         weights = path / ownership.weights_name(path)
+        if best.read(path) is not None:
+            (path / BEST).unlink()
         for file in [path / SUMMARY, *companions, weights, *ownership.event_files(path)]:
             file.unlink(missing_ok=True)
         if (path / METRICS).exists():
@@ -103,7 +117,7 @@ class RunFolder:
 
     def remove_unfinished(self) -> None:
         """Remove what writes that were killed have left."""
-        partial_files = [partial_of(self.path / name) for name in (*ownership.FILES, ADAPTER)]
+        partial_files = [partial_of(self.path / name) for name in (*ownership.FILES, ADAPTER, BEST)]
         for file in [*stored.temporary_files(self.path), *partial_files]:
             file.unlink(missing_ok=True)
         shutil.rmtree(self.path / _STAGE, ignore_errors=True)
@@ -146,19 +160,19 @@ class RunFolder:
             os.fsync(log.fileno())
         checkpoint.write(self.path / CHECKPOINTS, state)
 
-    def write_weights(self, name: str, tensors: Mapping[str, Any]) -> None:
+    def write_weights(self, name: str, tensors: Mapping[str, Any], metadata: dict[str, str] | None = None) -> None:
         """Tied weights are stored under each of their names, so `load_state_dict` takes the file as it is."""
         with replacing(self.path / name) as partial:
-            tensor_files.save(partial, _tensors(tensors), {"format": "pt"})
+            tensor_files.save(partial, _tensors(tensors), metadata or {"format": "pt"})
 
     def write_model(self, model: nn.Module, base: Pretrained | None) -> None:
         """The result of a run, with what a pretrained model needs to be loaded. Of one with an adapter, only that."""
-        if base is not None and base.adapter is not None:
-            self.write_weights(ADAPTER, base.adapter.weights(model))
-        else:
-            self.write_weights(MODEL, model.state_dict())
+        self.write_weights(*_result(model, base))
         if base is not None:
             self._write_companions(base.write_companions)
+
+    def write_best(self, model: nn.Module, base: Pretrained | None, record: best.Best) -> None:
+        self.write_weights(BEST, _result(model, base)[1], record.as_metadata())
 
     def _write_companions(self, write: Callable[[Path], None]) -> None:
         """Each file that `write` puts in a folder arrives whole, and no link is written through."""
@@ -178,13 +192,23 @@ class RunFolder:
         write_atomically(self.path / SUMMARY, (to_json({"format": FORMAT, **summary}, indent=2) + "\n").encode())
 
 
+def _result(model: nn.Module, base: Pretrained | None) -> tuple[str, Mapping[str, Any]]:
+    if base is not None and base.adapter is not None:
+        return ADAPTER, base.adapter.weights(model)
+    return MODEL, model.state_dict()
+
+
 def _tensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
 
 
-def load_weights(folder: Path, model: nn.Module, base: Pretrained | None = None) -> None:
+def load_weights(folder: Path, model: nn.Module, base: Pretrained | None = None, the_best: bool = False) -> None:
     adapter = None if base is None else base.adapter
     path = folder / (MODEL if adapter is None else ADAPTER)
+    if the_best:
+        if best.read(folder) is None:
+            raise InputError(f"{folder} has no best model: a run keeps one once it has a main validation metric")
+        path = folder / BEST
     if not path.exists():
         raise InputError(
             f"{folder} has no {path.name}, as its run has not stopped in good order: add --resume to es train"

@@ -16,6 +16,7 @@ from es.store import places, provenance, stored
 from es.store.places import (
     ADAPTER,
     ADAPTER_CONFIG,
+    BEST,
     CHECKPOINTS,
     CONFIG,
     CURVES,
@@ -66,7 +67,7 @@ def check_inputs(path: Path, settings: RunSettings) -> None:
     """Refuse a new run that reads a file which it would remove from `path`."""
     if not (path / CONFIG).is_file():
         return
-    doomed = {path.resolve() / name for name in (*FILES, weights_name(path), *companions(path))}
+    doomed = {path.resolve() / name for name in (*FILES, BEST, weights_name(path), *companions(path))}
     doomed |= {file.resolve() for file in stored.checkpoints(path / CHECKPOINTS)}
     may_be_paths = [setting.name for setting in settings.declared() if setting.anchor]
     for source in map(Path, settings.keywords(may_be_paths).values()):

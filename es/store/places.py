@@ -9,6 +9,7 @@ from es.files import partial_of
 
 CONFIG, METRICS, MODEL, SUMMARY = "config.toml", "metrics.jsonl", "model.safetensors", "summary.json"
 CHECKPOINTS, JOURNAL, START = "checkpoints", "journal.log", "start.safetensors"
+BEST = "best.safetensors"
 ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"  # PEFT's names
 CURVES = "tensorboard"
 PROVENANCE = "provenance.json"

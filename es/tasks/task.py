@@ -120,9 +120,19 @@ class LoadedTask:
                 shown["samples"] = self.pretrained.samples()
         return shown
 
-    def reached(self, metrics: Mapping[str, float], target: float) -> bool:
-        """Whether the main metric is at least as good as `target`."""
+    def main_metric(self, metrics: Mapping[str, float]) -> tuple[str, int] | None:
+        """Its name, and 1 if higher is better or else -1."""
         for name, higher in self.main_metrics.items():
             if name in metrics:
-                return metrics[name] >= target if higher or self.task.maximize else metrics[name] <= target
-        raise InputError(f"--target needs a task whose evaluate reports one of: {', '.join(self.main_metrics)}")
+                return name, 1 if higher or self.task.maximize else -1
+        return None
+
+    def require_main_metric(self, metrics: Mapping[str, float], flag: str) -> tuple[str, int]:
+        if (main := self.main_metric(metrics)) is None:
+            raise InputError(f"{flag} needs a task whose evaluate reports one of: {', '.join(self.main_metrics)}")
+        return main
+
+    def reached(self, metrics: Mapping[str, float], target: float) -> bool:
+        """Whether the main metric is at least as good as `target`."""
+        name, sign = self.require_main_metric(metrics, "--target")
+        return sign * metrics[name] >= sign * target
