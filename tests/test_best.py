@@ -60,7 +60,7 @@ def test_a_resumed_run_remembers_its_best_and_a_new_one_forgets_it(tmp_path):
     assert main(["train", "--resume", "--out", "run", "--steps", "20", "--patience", "3"]) == 0
     assert (summary(tmp_path)["steps"], summary(tmp_path)["best"]["step"]) == (10, 4)
     (tmp_path / "run" / "best.safetensors").unlink()  # as in a folder that is older than the file
-    assert main("train --resume --out run --steps 30 --patience 1".split()) == 0
+    assert main(["train", "--resume", "--out", "run", "--steps", "30", "--patience", "1"]) == 0
     assert (summary(tmp_path)["steps"], summary(tmp_path)["best"]["step"]) == (14, 12)
     assert train("--method activity --steps 1 --overwrite") == 0
     assert summary(tmp_path)["best"]["step"] == 1
