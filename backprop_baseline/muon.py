@@ -12,6 +12,7 @@ from torch.optim.adamw import adamw
 
 from es import muon
 from es.muon import Role
+from es.space.parameters import working_dtype
 
 
 def state_keys(role: Role) -> list[str]:
@@ -53,7 +54,7 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_mul_(momenta, muon.MOMENTUM)
         torch._foreach_add_(momenta, gradients)
         ahead = torch.stack(torch._foreach_add(gradients, momenta, alpha=muon.MOMENTUM))
-        steps = muon.matrix_steps(ahead.to(torch.promote_types(ahead.dtype, torch.float32)), lr)
+        steps = muon.matrix_steps(ahead.to(working_dtype(ahead.dtype)), lr)
         torch._foreach_add_(parameters, steps.unbind(), alpha=1 if self._maximize else -1)
 
     def _step_adam(self, parameters: list[Any], lr: float) -> None:

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from es.activity.trace import Trace
 from es.batches import row_count
 from es.errors import InputError, is_out_of_memory
 from es.evaluation.arithmetic import exact_cudnn
+from es.evaluation.backends.graph.compiler import can_compile
 from es.evaluation.calls import Caller
 from es.evaluation.evaluator import Evaluator
 from es.noise.mirrored import MirroredPopulation
@@ -110,7 +111,7 @@ class Prober:
         """Every worker must call. `exchange` shares the probes of the hops, and is None for a lone worker."""
         assert self.routes is not None
         finite = bool(np.isfinite(numbers).all()) and bool(self._clean.isfinite().all())
-        team = Team(self._caller, exchange)
+        team = Team(self._caller, exchange, compiles=self._plan is not None and self._compiles)
         credits = self._credits(numbers, finite)
         if self._plan is None:
             found: Iterator[Estimate] = itertools.chain.from_iterable(
@@ -122,6 +123,10 @@ class Prober:
             probed = [estimate for estimate in found if estimate.part.parameter not in self.routes.loose]
         self.evaluations += team.probes
         return [*probed, *self._weight_estimates(numbers)]
+
+    @cached_property
+    def _compiles(self) -> bool:
+        return self._caller.options.compile and can_compile(self._caller)
 
     def _credits(self, numbers: np.ndarray, finite: bool) -> Iterator[tuple[int, Tensor]]:
         """Each site's step, and the gradient of its output."""

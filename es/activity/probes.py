@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from es.noise import signs
 from es.noise.philox import Key, Stream
@@ -28,6 +29,29 @@ class Probes(NamedTuple):
         key, size = Key(self.seed, Stream.PROBES, self.generation, layer), math.prod(like.shape)
         packed = signs.draw(key, range(round, round + 1), signs.packed_size(size))[0]
         return signs.unpack(packed, size, like.dtype, like.device).view(like.shape)
+
+
+class Groups(NamedTuple):
+    """Units in `number` groups of `width`, of which the last may be short. A probe moves one group."""
+
+    number: int
+    width: int
+
+    @classmethod
+    def of(cls, units: int, probes: int) -> Groups:
+        width = -(-units // max(probes, 1))
+        return cls(-(-units // width), width)
+
+    def split(self, values: torch.Tensor) -> torch.Tensor:
+        """[..., units] as [..., number, width]."""
+        if spare := self.number * self.width - values.shape[-1]:
+            values = F.pad(values, (0, spare))
+        return values.unflatten(-1, (self.number, self.width))
+
+    @staticmethod
+    def credit(moves: torch.Tensor, scores: torch.Tensor, units: int) -> torch.Tensor:
+        """[..., units]: the `moves` [..., number, width], which it overwrites, each times its group's score."""
+        return moves.mul_(scores.reshape(*moves.shape[:-1], 1)).flatten(-2)[..., :units]
 
 
 class Part(NamedTuple):

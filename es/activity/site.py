@@ -10,13 +10,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from es.activity import gates
 from es.activity.credit import Layout
 from es.activity.layers import Layer
-from es.activity.probes import Probes
+from es.activity.probes import Groups, Probes
 from es.activity.trace import Trace
 from es.evaluation.arithmetic import widened
 
@@ -64,8 +63,8 @@ class Site:
 
     def allot(self, count: int) -> None:
         """Use about `count` probes: as many groups as that allows, and then more rounds if they can add anything."""
-        self._width = -(-self._units // max(count, 1))
-        self.groups = -(-self._units // self._width)
+        self._groups = Groups.of(self._units, count)
+        self.groups = self._groups.number
         alone = self._step.output.numel() == self._examples * self._units or self.route.layout.tokens == "own"
         self.rounds = 1 if alone else max(1, count // self.groups)
 
@@ -90,7 +89,7 @@ class Site:
             columns = self._grouped(self._dense.matrix)[picked].mT.to(clean.dtype)
             out = torch.baddbmm(clean.reshape(-1, clean.shape[-1]), change[picked], columns)
             return out.view(len(groups), *clean.shape)
-        group = torch.arange(self._units, device=clean.device) // self._width
+        group = torch.arange(self._units, device=clean.device) // self._groups.width
         mask = (group == torch.arange(groups.start, groups.stop, device=clean.device).unsqueeze(1)).to(clean.dtype)
         shape = [len(groups), *[1] * clean.ndim]
         shape[2 if self._layer.channel == 1 else -1] = self._units
@@ -115,9 +114,7 @@ class Site:
 
     def _grouped(self, values: Tensor) -> Tensor:
         """[..., units] as [groups, rows, units of a group]."""
-        if spare := self.groups * self._width - self._units:
-            values = F.pad(values, (0, spare))
-        return values.reshape(-1, self.groups, self._width).transpose(0, 1)
+        return self._groups.split(values).reshape(-1, *self._groups).transpose(0, 1)
 
     def credit(self, changes: Tensor, losses: int) -> Tensor:
         """For the mean of `losses` values, from the changes in them: [rounds, groups, examples, tokens]."""
@@ -127,7 +124,7 @@ class Site:
         credit = layout.spread(changes / (self._probes.sigma * self.rounds * losses), rows, self._probes.number)
         total = None
         for round in reversed(range(self.rounds)):
-            each = credit[round].permute(1, 2, 0).unsqueeze(3).expand(-1, -1, -1, self._width).flatten(2)
+            each = credit[round].permute(1, 2, 0).unsqueeze(3).expand(-1, -1, -1, self._groups.width).flatten(2)
             term = layout.gather(self._direction(round), layer.channel, self._examples) * each[..., : self._units]
             total = term if total is None else total.add_(term)
         assert total is not None

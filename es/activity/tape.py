@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from es.activity.layers import Layer
 from es.activity.written_out import WRITTEN_OUT, unseen
 from es.evaluation.arithmetic import widened
-from es.evaluation.backends.graph.tape import found_in, replaced
+from es.evaluation.backends.graph.tape import found_in, replaced, written_by
 
 aten = torch.ops.aten
 _CHECKS_OF_SHAPES = {"is_same_size", "_fused_sdp_choice", "_nested_tensor_from_mask_left_aligned"}
@@ -29,6 +29,11 @@ def memory_of(tensor: Tensor) -> int:
     """A sparse or nested tensor is a memory of its own."""
     is_plain = tensor.layout == torch.strided and not tensor.is_nested
     return tensor.untyped_storage()._cdata if is_plain else id(tensor)
+
+
+def plain_name(function: Any) -> str:
+    """The same for all forms of a kernel, such as the one that works in place."""
+    return function.__name__.partition(".")[0].rstrip("_")
 
 
 class Operand:
@@ -97,7 +102,7 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
-            targets = _targets(func, args, kwargs)
+            targets = list(_tensors(written_by(func, args, kwargs)))
             if _reads_only_shapes(func) or not self.follows((*args, *kwargs.values())):
                 for target in targets:
                     self._copy_all(memory_of(target))
@@ -197,17 +202,6 @@ def _tensors(items: Iterable[Any]) -> Iterator[Tensor]:
 def _reads_only_shapes(func: Any) -> bool:
     name = func.overloadpacket.__name__
     return name.endswith("_like") or name.startswith("new_") or name in _CHECKS_OF_SHAPES
-
-
-@cache
-def _written_arguments(func: Any) -> list[tuple[int, str]]:
-    arguments = enumerate(func._schema.arguments)
-    return [(place, item.name) for place, item in arguments if item.alias_info and item.alias_info.is_write]
-
-
-def _targets(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    written = _written_arguments(func)
-    return list(_tensors(args[place] if place < len(args) else kwargs.get(name) for place, name in written))
 
 
 def _confuses_elements(view: Node) -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from es.space.parameters import working_dtype
+
 aten = torch.ops.aten
 unseen = torch._C._DisableTorchDispatch  # A tape records no kernel in this context.
 _UNREDUCED = 0
@@ -16,7 +18,7 @@ _UNREDUCED = 0
 def _lowered(x: Tensor, dim: int) -> Tensor:
     """With a largest value of 0. A softmax is the same under any shift, so this one is a constant to the tape."""
     with unseen():
-        largest = x.amax(dim, keepdim=True).to(torch.promote_types(x.dtype, torch.float32))
+        largest = x.amax(dim, keepdim=True).to(working_dtype(x.dtype))
     return x - largest
 
 

@@ -26,7 +26,7 @@ def is_autocasting() -> bool:
 
 def in_float32(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """For a loss function under autocast. CUDA's leaves a cross-entropy's softmax in bf16, and vmap evades both."""
-    return tuple(item.float() if isinstance(item, Tensor) and item.dtype in HALVES else item for item in arguments)
+    return tuple(map(widened, arguments))
 
 
 class _Float32Losses(TorchFunctionMode):

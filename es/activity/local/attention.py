@@ -18,7 +18,7 @@ from es.activity.local.hop import Carried, Hop
 from es.activity.local.responses import stacked_scores
 from es.activity.local.team import Task, Team
 from es.activity.local.unitwise import Plain, Pointwise, Total
-from es.activity.probes import MOST_PROBES, Probes
+from es.activity.probes import MOST_PROBES, Groups, Probes
 from es.activity.tape import Node, Operand, Tape
 from es.evaluation.arithmetic import widened
 
@@ -77,7 +77,7 @@ class Attention(Hop):
         team.probes += 2 * (self._channels.number + self._tokens.number)
         for operand, (like, _), move, part in zip(call[:3], probed, moves, found.split(sizes, 1), strict=True):
             if operand in wanted:
-                each = (move * part.reshape(*move.shape[:3], 1)).flatten(2)[..., : like.shape[2]]
+                each = Groups.credit(move, part, like.shape[2])
                 yield operand, self._as_given(each.mT if operand is call.value else each, operand, batch)
 
     def _up_to_the_logits(
@@ -89,7 +89,7 @@ class Attention(Hop):
         moves = self._tokens.split(self.signs(pattern, 3, round=first_head))
         scores = stacked_scores(moves, self._tokens.split(value.mT), credit)
         credits = Credits()
-        credits.add(Operand(pattern), moves.mul_(scores.unsqueeze(3)).flatten(2)[..., : pattern.shape[2]], self._scale)
+        credits.add(Operand(pattern), Groups.credit(moves, scores, pattern.shape[2]), self._scale)
         uncounted = Team(team.caller, None)
         for node in reversed([node for node in tape.nodes if not node.is_view]):
             hop = next(kind for kind in (Plain, Total, Pointwise) if kind.suits(node))(node, 0, self.probes)

@@ -4,37 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from es.activity.local.team import Team
-from es.activity.probes import Probes
+from es.activity.probes import Groups, Probes
 from es.activity.tape import Node, Operand
 
 Carried = Iterator[tuple[Operand, Tensor]]
 _SMOOTH_STEP = 3e-3  # of a value: far above float32's rounding, and short beside the bends of a smooth function
 _PROBES_FOR_ALL = 16  # With this many, every unit has a probe of its own.
 _FIRST_SIGNS = 2**32 + 1  # Lower numbers are those of layers, and of the trials.
-
-
-class Groups(NamedTuple):
-    """Units in `number` groups of `width`, of which the last may be short. A probe moves one group."""
-
-    number: int
-    width: int
-
-    @classmethod
-    def of(cls, units: int, probes: int) -> Groups:
-        width = -(-units // max(probes, 1))
-        return cls(-(-units // width), width)
-
-    def split(self, values: Tensor) -> Tensor:
-        """[..., units] as [..., number, width]."""
-        if spare := self.number * self.width - values.shape[-1]:
-            values = F.pad(values, (0, spare))
-        return values.unflatten(-1, (self.number, self.width))
 
 
 class Hop(ABC):

@@ -16,9 +16,8 @@ from es.activity.local.norms import Norm
 from es.activity.local.products import Convolution, Dense, Product
 from es.activity.local.unitwise import Move, Plain, Pointwise, Pool, Total
 from es.activity.probes import MOST_PROBES, Probes
-from es.activity.tape import Node, Operand
+from es.activity.tape import Node, Operand, plain_name
 from es.activity.trace import Trace
-from es.evaluation.backends.vmap.batched import name_of
 
 _HOPS = (Plain, Dense, Convolution, Norm, Attention, Pointwise, Total, Move, Pool, Product)
 _NOISE_MARGIN = 2.0  # A top costs more than a hop, so it must be this much less noisy.
@@ -150,4 +149,4 @@ class _Walk:
 
 
 def _name(node: Node) -> str:
-    return name_of(node.function).partition(".")[0].strip("_")
+    return plain_name(node.function).lstrip("_")

@@ -16,7 +16,7 @@ from es.activity.local import responses
 from es.activity.local.hop import Carried, Hop
 from es.activity.local.team import Task, Team
 from es.activity.local.unitwise import Pointwise
-from es.activity.probes import MOST_PROBES, Probes
+from es.activity.probes import MOST_PROBES, Groups, Probes
 from es.activity.tape import Node, Operand, aten
 from es.evaluation.arithmetic import widened
 
@@ -28,8 +28,7 @@ class Dense(Hop):
         super().__init__(node, place, probes)
         assert node.layer is not None
         self._layer = node.layer
-        self._matrix = node.layer.matrix.movedim(1, -1).flatten(1)  # A convolution's channels come last.
-        outputs, inputs = self._matrix.shape
+        outputs, inputs = len(node.layer.matrix), node.layer.fan_in
         # A probe costs as much as the layer has outputs, so one that narrows can have more.
         self._groups = self.groups(inputs, least=MOST_PROBES * probes.number * max(inputs, outputs) // outputs)
         self.shares = {source: 1 / self._groups.width for source in node.sources if source is node.input}
@@ -58,10 +57,11 @@ class Dense(Hop):
         """From [rows, inputs] and [rows, outputs] to the inputs' credit. It runs in the precision of the clean pass."""
         dtype = self.node.outputs[0].tensor.dtype
         grouped = self._groups.split(signs)
-        weights = self._groups.split(self._matrix).permute(1, 2, 0)
-        task = responses.task(grouped.to(dtype), weights.to(dtype), credit.to(dtype), team.caller)
+        matrix = self._layer.matrix.movedim(1, -1).flatten(1)  # A convolution's channels come last.
+        weights = self._groups.split(matrix).permute(1, 2, 0)
+        task = responses.task(grouped.to(dtype), weights.to(dtype), credit.to(dtype), team)
         team.probes += self._groups.number
-        return grouped.mul_(team.scores(task, credit).unsqueeze(2)).flatten(1)[:, : signs.shape[1]]
+        return Groups.credit(grouped, team.scores(task, credit), signs.shape[1])
 
 
 class Convolution(Dense):
@@ -98,7 +98,7 @@ class Product(Hop):
 
     def __init__(self, node: Node, place: int, probes: Probes) -> None:
         super().__init__(node, place, probes)
-        self._groups = self.groups(max(node.args[0].tensor.shape[-1], 1), least=MOST_PROBES * probes.number)
+        self._groups = self.groups(node.args[0].tensor.shape[-1], least=MOST_PROBES * probes.number)
         self.shares = {source: 1 / self._groups.width for source in node.sources if source.tensor.is_floating_point()}
 
     @staticmethod
@@ -125,7 +125,7 @@ class Product(Hop):
         size = moves.shape[1] * moves.shape[2]
         found = team.scores(Task(scores, len(moves), size, held=size, work=size * credit.shape[2]), credit)
         team.probes += self._groups.number
-        return moves.mul_(found.view(*moves.shape[:3], 1)).flatten(2)[..., : signs.shape[2]]
+        return Groups.credit(moves, found, signs.shape[2])
 
 
 def _stacked(matrices: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from es.activity.local.team import Task, tile_for
+from es.activity.local.team import Task, Team, tile_for
 from es.evaluation.backends.graph.compiler import compile_function
 from es.evaluation.calls import Caller
 
@@ -24,10 +24,10 @@ _MOST_FUSED_WIDTH = 8  # For wider groups a product of matrices is quicker.
 _FUSED_ROWS = 16  # times as many at once, as a fused kernel stores no responses
 
 
-def task(moves: Tensor, weights: Tensor, credit: Tensor, caller: Caller) -> Task:
+def task(moves: Tensor, weights: Tensor, credit: Tensor, team: Team) -> Task:
     groups, width, outputs = weights.shape
-    is_compiled = caller.options.compile and width <= _MOST_FUSED_WIDTH
-    score = partial(_compiled_scores, caller=caller) if is_compiled else _scores
+    is_compiled = team.compiles and width <= _MOST_FUSED_WIDTH
+    score = partial(_compiled_scores, caller=team.caller) if is_compiled else _scores
     size = min(groups, max(1, tile_for(credit) // (_LEAST_ROWS * outputs)))  # of a block of groups
     if width == 1 and outputs < _FEW_OUTPUTS and not is_compiled:
         blocks = weights.permute(2, 1, 0).contiguous().permute(2, 1, 0).split(size)
@@ -92,4 +92,4 @@ def _compiled_scores(moves: Tensor, weights: Tensor, credit: Tensor, caller: Cal
     missing = (1 << (rows - 1).bit_length()) - rows
     arguments = F.pad(moves, (0, 0, 0, 0, 0, missing)), weights, F.pad(credit, (0, 0, 0, missing))
     kernel = compile_function(_fusable_scores, arguments, caller)
-    return _scores(moves, weights, credit) if kernel is None else kernel(*arguments)[0][:rows]
+    return kernel(*arguments)[0][:rows]

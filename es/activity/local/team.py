@@ -36,8 +36,9 @@ class Task(NamedTuple):
 class Team:
     """`exchange` is None for a lone worker. The jobs follow from `min_chunks`, so the bits never follow the workers."""
 
-    def __init__(self, caller: Caller, exchange: Exchange | None) -> None:
+    def __init__(self, caller: Caller, exchange: Exchange | None, compiles: bool = False) -> None:
         self.caller = caller
+        self.compiles = compiles
         self.probes = 0  # so far
         self._exchange = exchange
 

@@ -14,7 +14,7 @@ from es.activity.layers import SCALINGS, SHIFTS
 from es.activity.local.hop import Carried, Hop
 from es.activity.local.team import Team
 from es.activity.probes import Probes
-from es.activity.tape import Node, Operand, aten
+from es.activity.tape import Node, Operand, aten, plain_name
 from es.evaluation.arithmetic import in_a_fixed_order, widened
 
 _DIFFERENCES = {aten.sub.Tensor, aten.sub_.Tensor, aten.neg.default}  # They negate their last operand.
@@ -139,7 +139,7 @@ class Pointwise(Unitwise):
 
     def _step(self, x: Tensor) -> Tensor:
         """Sigma may be large, to cross the steps of a function. Plain arithmetic has none, and needs a short one."""
-        name, numbers = _name(self.node.function), torch.finfo(x.dtype)
+        name, numbers = plain_name(self.node.function), torch.finfo(x.dtype)
         if name in _STEEP_AT_ZERO and not self.node.kwargs.get("rounding_mode"):
             return x.abs().mul_(self.smooth_step).clamp_(min=numbers.tiny**0.5)
         size = x.abs()
@@ -155,10 +155,6 @@ class Pointwise(Unitwise):
             yield source, scores.sum_to_size(source.tensor.shape)
 
 
-def _name(function: Any) -> str:
-    return function.__name__.partition(".")[0].rstrip("_")
-
-
 @cache
 def _is_pointwise(function: Any) -> bool:
     """Torch has not tagged every form of a kernel, such as the one that works in place."""
@@ -166,5 +162,5 @@ def _is_pointwise(function: Any) -> bool:
         return True
     if not isinstance(function, torch._ops.OpOverload) or torch.Tag.nondeterministic_seeded in function.tags:
         return False
-    plain = getattr(getattr(aten, _name(function), None), function._overloadname, function)
-    return any(torch.Tag.pointwise in form.tags for form in (function, plain)) or _name(function) in _UNTAGGED
+    plain = getattr(getattr(aten, plain_name(function), None), function._overloadname, function)
+    return any(torch.Tag.pointwise in form.tags for form in (function, plain)) or plain_name(function) in _UNTAGGED

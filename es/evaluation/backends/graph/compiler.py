@@ -43,14 +43,18 @@ def compile_all(segments: Sequence[Segment], texts: Sequence[str], caller: Calle
     return [_compiled[key] for key in keys]
 
 
-def compile_function(function: Callable[..., Tensor], arguments: Sequence[Tensor], caller: Caller) -> Function | None:
-    """A pure function, for arguments of just these forms. None if nothing can be compiled here."""
+def can_compile(caller: Caller) -> bool:
+    """If not, the user is told why. A search that finds no compiler is slow each time, so keep the answer."""
+    if (obstacle := _obstacle(caller.space.device)) is not None:
+        caller.notify(f"{obstacle}, so the probes run uncompiled")
+    return obstacle is None
+
+
+def compile_function(function: Callable[..., Tensor], arguments: Sequence[Tensor], caller: Caller) -> Function:
+    """A pure function, for arguments of just these forms. Ask `can_compile` first."""
     forms = tuple(map(form_of, arguments))
     key = (function, forms, torch.get_num_threads())
     if key not in _compiled:
-        if (obstacle := _obstacle(caller.space.device)) is not None:
-            caller.notify(f"{obstacle}, so the probes run uncompiled")
-            return None
         from torch.fx.experimental.proxy_tensor import make_fx
 
         examples = _examples(forms)

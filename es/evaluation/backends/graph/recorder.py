@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from es.evaluation.backends.graph.tape import Kernel, Memory, Source, Value, replaced
+from es.evaluation.backends.graph.tape import Kernel, Memory, Source, Value, found_in, replaced, written_by
 
 aten = torch.ops.aten
 _LEAST_REPEATS = 3  # Fewer blocks than this are compiled sooner as one graph.
@@ -211,13 +211,7 @@ def _is_plain_attention(func: Any, args: Any, kwargs: Any) -> bool:
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> list[Memory]:
-    if not func._schema.is_mutable:
-        return []
-    given = _by_name(func, args, kwargs)
-    names = [item.name for item in func._schema.arguments if item.alias_info and item.alias_info.is_write]
-    found: list[Memory] = []
-    replaced([given.get(name) for name in names], Value, lambda value: found.append(value.memory))
-    return found
+    return [value.memory for value in found_in(written_by(func, args, kwargs), Value)]
 
 
 def _repeated_blocks(module: nn.Module) -> list[nn.Module]:

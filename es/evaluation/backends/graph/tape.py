@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -67,6 +68,17 @@ def found_in(items: Iterable[Any], kind: type[T]) -> Iterator[T]:
             yield item
         elif isinstance(item, list | tuple):
             yield from found_in(item, kind)
+
+
+def written_by(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that a kernel writes to."""
+    return [args[place] if place < len(args) else kwargs.get(name) for place, name in _written_places(func)]
+
+
+@cache
+def _written_places(func: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(func._schema.arguments)
+    return [(place, item.name) for place, item in arguments if item.alias_info and item.alias_info.is_write]
 
 
 def replaced(item: Any, kind: type, function: Callable[[Any], Any]) -> Any:
