@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from es import hardware
 from es.batches import fingerprint, quick_fingerprint
 from es.options import Options
-from es.protocols import Engine, Leader, Proof
+from es.protocols import Engine, Leader, Plan, Proof, Work
 from es.space.parameters import layout
 from es.store import checkpoint, journal
 from es.strategies.base import Strategy
@@ -22,7 +22,10 @@ _SAMPLED_TENSORS, _SAMPLED_WEIGHTS = 8, 8
 
 
 class Replica(Leader):
-    """`unsearched` gives the module's other tensors, and `state(with_frozen)` what a checkpoint holds."""
+    """`unsearched` gives the module's other tensors, and `state(with_frozen)` what a checkpoint holds.
+
+    `load` takes such a state, and `prepared` gets a batch ready for the present generation.
+    """
 
     def __init__(
         self,
@@ -31,12 +34,16 @@ class Replica(Leader):
         options: Options,
         unsearched: Callable[[], dict[str, torch.Tensor]],
         state: Callable[[bool], dict[str, Any]],
+        load: Callable[[dict[str, Any]], None] = print,
+        prepared: Callable[[Any], Any] = print,
     ) -> None:
         self._strategy = strategy
         self._engine = engine
         self._options = options
         self._unsearched = unsearched
         self._state = state
+        self._load = load
+        self._prepared = prepared
         self.can_be_followed = engine.keeps_numbers
         self.least_state_bytes = sum(tensor.nbytes for tensor in strategy.space.tensors)
 
@@ -74,3 +81,22 @@ class Replica(Leader):
 
     def next_line(self) -> bytes:
         return journal.to_line({"step": self.generation + 1, **self._strategy.controls(), **self._engine.entry()})
+
+    def load(self, state: bytes) -> None:
+        self._load(checkpoint.decode(state))
+
+    def set_controls(self, values: Mapping[str, Any]) -> None:
+        for name in self._strategy.controls():
+            setattr(self._strategy, name, values[name])
+
+    def adopt(self, controls: Mapping[str, float], plan: Sequence[Any], graphs: list[str]) -> None:
+        self.set_controls(controls)
+        if self.situation()[1:] != (tuple(plan), graphs):
+            self._engine.load_state_dict({"plan": vars(Plan(*plan)), "graphs": graphs})
+
+    def work(self, batch: Any) -> Work:
+        return self._engine.work(self._engine.ask(), self._prepared(batch))
+
+    def redo(self, entry: dict[str, Any], batch: Any) -> None:
+        self.set_controls(entry)
+        self._engine.redo(entry, batch if batch is ... else self._prepared(batch))

@@ -48,4 +48,5 @@ class Champion:
             return None
         name, sign = main
         loss = validation.get("loss", 0.0)
-        return -self._task.breach(validation), sign * validation[name], loss if self._task.task.maximize else -loss
+        is_reward = self._task.task.maximize and "loss" in self._task.main_metrics
+        return -self._task.breach(validation), sign * validation[name], loss if is_reward else -loss

@@ -50,6 +50,7 @@ class Job(Generic[S]):
         self.record(kind.recorded)
         device = self._take_resources()
         self.task = load_task(self.settings, device, built)
+        self.record(RunSettings(precision=self.group.value_from_first(self._usual_precision)))
         self._follow_the_loader()
         _freeze(self.task.task.model, self.settings.freeze or ())
         for name, value in self.task.task.model.state_dict().items():
@@ -97,10 +98,16 @@ class Job(Generic[S]):
             torch.cuda.set_device(device)
         crowded = is_crowded(local_workers, threads, self.settings.device)
         self._crowded = any(self.group.gather(bytes([crowded])))
-        half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        precision = self.group.from_first(lambda: b"bfloat16" if half else b"float32").decode()
-        self.record(RunSettings(threads=threads, precision=precision))
+        self.record(RunSettings(threads=threads))
         return device
+
+    def _usual_precision(self) -> str:
+        """bfloat16 keeps three digits. That is known to be enough only for the logits of a model that we load."""
+        kind, task = kind_of(self.settings.task), self.task
+        gives_values = kind.plays_episodes or (task.recipe is not None and task.recipe["classes"] is None)
+        if kind.is_user_code or gives_values or task.device.type != "cuda":
+            return "float32"
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
 
     def train(self, learner: Learner) -> dict[str, Any]:
         """Returns the summary."""

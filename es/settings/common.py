@@ -58,7 +58,7 @@ class RunSettings(Settings):
     threads: int | None = setting("N", integer(1, 4096), "threads for each worker", fixed=False)
     device: str = setting("D", text, "auto, cpu, cuda or cuda:N", default="auto", fixed=False)
     precision: str | None = setting(
-        "P", choice(("float32", "bfloat16")), "of the forward pass; bfloat16 on a GPU by default"
+        "P", choice(("float32", "bfloat16")), "of the forward pass; on a GPU, bfloat16 for classes and text by default"
     )
 
     def over(self, *layers: Settings) -> Self:
