@@ -1,5 +1,6 @@
 """Language models with compile=True: the steps that `Completions` repeats, and a whole pass through a Llama."""
 
+import itertools
 import zlib
 
 import pytest
@@ -25,11 +26,11 @@ def llama(depth=1):
     return transformers.LlamaForCausalLM(config).eval()
 
 
-def completions(**options):
+def completions(reward=lambda text, row: zlib.crc32(text.encode()) % 1000, **options):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: number for number, word in enumerate(WORDS)}))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
-    return es.Completions(tokenizer, reward=lambda text, row: zlib.crc32(text.encode()) % 1000, **options)
+    return es.Completions(tokenizer, reward=reward, **options)
 
 
 def check_completions(options, device):
@@ -62,3 +63,13 @@ def test_a_branch_on_the_attention_mask_is_guarded(traced_only):
         pair.check((tokens, mask))
         assert pair.is_compiled
     assert len(pair.graphs.state()) == 2
+
+
+def test_a_reward_is_called_anew_in_every_compiled_generation(traced_only):
+    bonus = itertools.count()
+    loss = completions(max_new_tokens=4, reward=lambda text, row: next(bonus))
+    strategy = es.OpenES(llama(), population=4, maximize=True)
+    trainer = es.Trainer(strategy, loss, compile=True)
+    for _ in range(3):
+        least = next(bonus)
+        assert trainer.evaluate(strategy.ask(), ROWS).min() > least

@@ -272,3 +272,39 @@ def test_a_fine_tune_travels_as_its_journal(files, capsys):
     assert "does not have the weights that the run began from" in capsys.readouterr().err
     assert main(["replay", "light", "--model", "moved", "--out", "again"]) == 0
     assert same(*(transformers.AutoModelForCausalLM.from_pretrained(files / name) for name in ("run", "again")))
+
+
+USES_IN_A_LOSS = {
+    "generate": ({}, lambda made, model: float(sum(map(code, made.generate(model, ROWS))))),
+    "choose": (
+        {"objective": "choice", "choices": list("abcdef")},
+        lambda made, model: float(code(" ".join(made.generate(model, ROWS)))),
+    ),
+    "reward": ({}, lambda made, model: sum(map(made.reward, made.generate(model, ROWS), ROWS))),
+    "likelihood": ({}, lambda made, model: made.likelihood(model, ROWS).mean()),
+    "call": ({}, lambda made, model: made(model, ROWS).mean()),
+}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("use", USES_IN_A_LOSS)
+def test_a_loss_that_uses_completions_gives_each_member_its_own_result(use, compiled, traced_only):
+    options, result = USES_IN_A_LOSS[use]
+    model = make_model().double().requires_grad_(False)
+    model.model.layers[-1].requires_grad_(True)
+    made = es.Completions(make_tokenizer(), reward=lambda text, _: code(text), max_new_tokens=3, **options)
+    made.keep(ROWS)
+    strategy = es.OpenES(model, population=8, sigma=1e-6)
+    trainer = es.Trainer(strategy, lambda model, _: result(made, model), chunk_size=4, compile=compiled)
+    trainer.evaluate(strategy.ask(), None)  # All members write alike, so no check of the path can tell them apart.
+    strategy.sigma = 0.3
+    population = strategy.ask()
+    found = trainer.evaluate(population, None)
+
+    expected = []
+    for member in population:
+        twin = copy.deepcopy(model).requires_grad_(False)
+        twin.load_state_dict(member, strict=False)
+        expected.append(float(result(made, twin)))
+    assert found.tolist() == pytest.approx(expected, rel=1e-5)
+    assert len(set(expected)) > 2

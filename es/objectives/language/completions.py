@@ -169,16 +169,19 @@ class Completions(Objective):
         _check_batch(rows)
         if self.objective != "reward":
             return self._values(model, self._scoring(model, rows, self._trust.plain(model)))
-        members = self._texts(model, rows)
-        rewards = [self._rewards.score(texts, rows).totals for texts in members]
+        tokens, ending = self._write(model, rows)
+        rewards = [self._rewards.score(ending.texts(member), rows).totals for member in per_member(tokens)]
         return from_members(torch.tensor(rewards, dtype=torch.float64))
 
     @torch.no_grad()
     def generate(self, model: Any, rows: Sequence[Row]) -> list[str | None]:
-        """The text after each prompt, or None where the logits were NaN. For "choice", the choice that is made."""
+        """The text after each prompt, or None where the logits were NaN. For "choice", the choice that is made.
+
+        Texts cannot be batched, so a loss that calls this is evaluated one member at a time.
+        """
         if self.objective == "choice":
             return [self._choice(model, row) for row in rows]
-        return [None if text is None else str(text) for text in self._texts(model, rows)[0]]
+        return [None if text is None else str(text) for text in self._texts(model, rows)]
 
     def reward(self, text: str | None, row: Row) -> float:
         return self._rewards.score([text], [row]).totals[0]
@@ -241,8 +244,13 @@ class Completions(Objective):
     def _ending(self, model: Any) -> Ending:
         return Ending(self._tokenizer, self._encoding.ends(model), self._stops, self._encoding.wrapping(model))
 
-    def _texts(self, model: Any, rows: Sequence[Row]) -> list[list[Written | None]]:
-        """By member, and then by row."""
+    def _texts(self, model: Any, rows: Sequence[Row]) -> list[Written | None]:
+        """Of one model. vmap refuses to read a chunk's tokens as one member's."""
+        tokens, ending = self._write(model, rows)
+        return ending.texts(tokens)
+
+    def _write(self, model: Any, rows: Sequence[Row]) -> tuple[Tensor, Ending]:
+        """The new tokens, [rows, count], and where they end."""
         prompts = self._prompts(model, rows)
         ending = self._ending(model)
         temperature = 0.0 if self._samples else self._temperature
@@ -254,7 +262,7 @@ class Completions(Objective):
             tokens = static_decode(model, reader, [item.prompt for item in prompts], ending, self._limit, temperature)
         else:
             tokens = decode(reader, ending, self._limit, temperature, model.device)
-        return [[ending.text(sequence) for sequence in member] for member in per_member(tokens).tolist()]
+        return tokens, ending
 
     def _sampled(self, model: Any, rows: Sequence[Row], passes: Passes, occasion: Occasion) -> ExpectedReward:
         prompts = self._prompts(model, rows)
@@ -264,7 +272,7 @@ class Completions(Objective):
         with evaluating(model, key, model.device), OneDnnProducts():
             sampler = Sampler(passes, model, prompts, self._samples, self._limit)
             tokens = decode(sampler, ending, self._limit, self._temperature, model.device)
-        texts = [ending.text(sequence) for sequence in tokens.tolist()]
+        texts = ending.texts(tokens)
         rewards = self._rewards.score(texts, [row for row in rows for _ in range(self._samples)]).totals
         samples = [
             Sample(prompts[place // self._samples], (0,) if text is None else tuple(text.tokens), reward)

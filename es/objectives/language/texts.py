@@ -6,6 +6,8 @@ import bisect
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from es.errors import InputError
 
 NO_TOKEN = -1  # in a row whose logits are NaN
@@ -53,6 +55,10 @@ class Ending:
     def has_just_stopped(self, tokens: list[int]) -> bool:
         """The same, and quicker, if it had none before the last token."""
         return self.has_stopped(tokens[-self._reach :]) and self.has_stopped(tokens)
+
+    def texts(self, tokens: Tensor) -> list[Written | None]:
+        """Of [rows, count]."""
+        return [self.text(row) for row in tokens.tolist()]
 
     def text(self, tokens: list[int]) -> Written | None:
         """None if the logits were NaN before the end."""

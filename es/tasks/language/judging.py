@@ -34,7 +34,7 @@ def metrics(
         if frequencies is not None:
             frequencies.note(wins)
         return {"accuracy": statistics.fmean(wins), "loss": -statistics.fmean(values)}
-    texts = [text for part in _parts(rows, f"{split}: writing") for text in completions._texts(model, part)[0]]
+    texts = [text for part in _parts(rows, f"{split}: writing") for text in completions._texts(model, part)]
     scores = completions._rewards.score(texts, rows)
     if frequencies is not None:
         frequencies.note(scores.totals)
@@ -52,7 +52,7 @@ def samples(completions: Completions, model: Any, rows: Sequence[Row]) -> list[d
         texts = completions.generate(model, rows)
         rewards = [float(text == str(row["answer"])) for text, row in zip(texts, rows, strict=True)]
     else:
-        texts = completions._texts(model, rows)[0]
+        texts = completions._texts(model, rows)
         rewards = completions._rewards.score(texts, rows).totals
     return [
         {"prompt": row["prompt"], "text": None if text is None else str(text), "reward": reward}
