@@ -1,7 +1,7 @@
 """Rows and rewards as people have them."""
 
+import asyncio
 import json
-from fractions import Fraction
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from es.errors import InputError, TrainingError
 from es.settings.prompts import PromptSettings
 from es.tasks.language import judging
 from es.tasks.language.columns import completed
-from es.tasks.language.final_number import final_number
+from es.tasks.language.final_number import same_number
 from es.tasks.language.inputs import completions_keywords, read_data
 
 ASKED = {"role": "user", "content": "a"}
@@ -42,20 +42,37 @@ def test_a_template_names_the_column_that_is_missing(field):
 
 
 @pytest.mark.parametrize(
-    ("text", "number"),
+    ("text", "right", "wrong"),
     [
-        ("3 + 4 = <<3+4=7>>7 eggs\n#### 7, for 2 days", 7),
-        (r"So \boxed{\frac{1}{2}}, in 3 steps", Fraction(1, 2)),
-        ("She pays $1,200.00.", 1200),
-        ("1,2,3", 3),
-        ("It fell by 5 to -3.5", -3.5),
-        ("pages 10-12", 12),
-        ("1/0", None),
-        ("none", None),
+        ("3 + 4 = <<3+4=7>>7 eggs\n#### 7, for 2 days", "7", "2"),
+        ("#### Step 1\nIt is 8", "8", "1"),
+        (r"So \boxed{\frac{1}{2}}, in 3 steps", "0.5", "3"),
+        (r"\boxed{5}, or rather \boxed{6}", "6", "5"),
+        (r"\boxed{10\,000}", "10000", "10"),
+        (r"\boxed{1{,}234,\!567.5}", "1234567.5", "1"),
+        ("10\N{NARROW NO-BREAK SPACE}000 or 20 000", "20000", "0"),
+        (r"\boxed{2^{10}}", "1024", "2"),
+        (r"\boxed{1\frac12}", "3/2", "1"),
+        (r"\boxed{3\sqrt{2}}", r"\sqrt{18}", "3"),
+        (r"It is $\frac{\sqrt{3}}{2}$.", r"\dfrac{\sqrt3}{2}", "2"),
+        (r"\boxed{\$18 \text{ a day}}", "18", "1"),
+        (r"Put it in \boxed{}: 12", "12", "0"),
+        ("She pays $1,200.00.", "1200", "200"),
+        ("It is -$5", "\N{MINUS SIGN}5", "5"),
+        ("<answer>18</answer>", "18", "1"),
+        ("The answer takes 3 steps, and is 007", "7", "3"),
+        (r"After 3 steps, \boxed{12", "12", "3"),
+        ("19 + 3", "3", "22"),
+        ("1,2,3", "3", "1.2"),
+        ("It fell by 5 to -3.5", "-3.5", "3.5"),
+        ("pages 10-12", "12", "-12"),
+        ("an area of 12 cm^2", "12", "2"),
+        ("1e-7", "0.0000001", "0.0000002"),
     ],
 )
-def test_the_final_number(text, number):
-    assert final_number(text) == number
+def test_the_final_number(text, right, wrong):
+    assert same_number(text, {"answer": right})
+    assert not same_number(text, {"answer": wrong})
 
 
 def written(path, numbers):
@@ -113,6 +130,24 @@ def test_rewards_of_both_forms_add_up_and_are_reported_apart():
     assert loss(model, rows).tolist() == [312, 302]
     expected = {"reward": 307, "reward/length": 2, "reward/right": 1, "reward/tokens": 3}
     assert judging.metrics(loss, model, rows, "test") == expected
+
+
+def test_async_rewards_share_one_event_loop():
+    gate = asyncio.Semaphore(1)
+
+    async def judged(text, row):
+        async with gate:
+            await asyncio.sleep(0)
+        return len(text)
+
+    async def all_judged(completions, **_):
+        return await asyncio.gather(*(judged(text, {}) for text in completions))
+
+    async def in_a_notebook():
+        return es.Completions(make_tokenizer(TURNS), reward=[all_judged, judged])(model, rows).tolist()
+
+    model, rows = make_model(WRITES_24), [{"prompt": "a"}, {"prompt": "b"}]
+    assert [asyncio.run(in_a_notebook()) for _ in range(2)] == [[4, 4], [4, 4]]
 
 
 @pytest.mark.parametrize(

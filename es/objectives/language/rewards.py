@@ -9,7 +9,7 @@ import math
 import numbers
 import statistics
 import traceback
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,11 @@ from es.objectives.language.texts import Written
 Row = Mapping[str, Any]
 Reward = Callable[..., Any]
 _TRL_NAMES = {"prompts", "completions", "completion_ids"}
+
+# One event loop serves all async rewards, since their locks and connections belong to the loop that first used them.
+# It has a thread of its own, as the caller's may be running a loop already. A notebook's is.
+_LOOP = asyncio.Runner()
+_LOOP_THREAD = ThreadPoolExecutor(1)
 
 
 def exact_match(text: str, row: Row) -> bool:
@@ -155,7 +160,7 @@ def _has_trl_form(function: Reward) -> bool:
 
 def _call(function: Reward, text: str, row: Row) -> float:
     try:
-        value = function(str(text), row)
+        value = _awaited(function(str(text), row))
     except Exception as error:
         raise TrainingError(
             f"the reward {_raised(error)}, for the text {text!r:.80} and the prompt {row['prompt']!r:.80}"
@@ -178,9 +183,7 @@ def _call_as_trl(name: str, function: Reward, arguments: dict[str, Any]) -> list
     except TypeError as error:
         raise TrainingError(f"the reward {name} cannot be called ({error}): there are {', '.join(arguments)}") from None
     try:
-        values = function(**taken)
-        if inspect.isawaitable(values):
-            values = _awaited(values)
+        values = _awaited(function(**taken))
     except Exception as error:
         raise TrainingError(f"the reward {name} {_raised(error)}{_hint(error, completions[0])}") from error
     if isinstance(values, Tensor | np.ndarray):
@@ -197,14 +200,13 @@ def _call_as_trl(name: str, function: Reward, arguments: dict[str, Any]) -> list
     return [None if number is None or math.isnan(number) else number for number in found]
 
 
-def _awaited(pending: Awaitable[Any]) -> Any:
-    """In a thread of its own, since this one may be running a loop already, as a notebook's is."""
-
+def _awaited(value: Any) -> Any:
     async def result() -> Any:
-        return await pending
+        return await value
 
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, result()).result()
+    if not inspect.isawaitable(value):
+        return value
+    return _LOOP_THREAD.submit(_LOOP.run, result()).result()
 
 
 def _raised(error: Exception) -> str:

@@ -1,41 +1,56 @@
-"""`--reward number`: whether a text ends on the number that the answer ends on."""
+r"""`--reward number`: whether a text ends on the number that the answer ends on.
+
+math-verify reads and compares the numbers. Which one is final is settled here: its own search knows no `####`, misses
+`<answer>18</answer>`, and would take an echo of the question `19 + 3` for 22.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from decimal import Decimal
-from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
-_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
+from es.errors import InputError
+
+_GAP = r"(?:\\[,; ]|\{,\}|,\\!|[,~ \u00a0\u2009\u202f])"
+_GROUPED = re.compile(rf"(?<![\d.])\d{{1,3}}(?:{_GAP}\d{{3}})+(?!\d)")  # math-verify reads 10\,000 as 10 times 0.
+_CURRENCY = re.compile(r"\\?[$€£¥]")
+_EXPONENT = re.compile(r"(?<=\d)e(?=[-+]?\d)")  # To math-verify, a small e is Euler's number.
+_DIGITS = r"(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
+_LATEX = r"[\d.]*(?:\\(?:[dt]?frac|sqrt|pi)(?![a-z])|(?<=\d)\^)[\w\\{}^/+-]*"
+_PLAIN = rf"(?<!\^)(?<!\^\{{){_DIGITS}(?:E[-+]?\d{{1,3}}(?!\d)|/{_DIGITS})?"
 _MINUS = r"(?<![\w)%])-"  # After a digit, a letter or a bracket it subtracts, or is a hyphen.
-_NUMBER = rf"(?P<minus>{_MINUS})?(?P<top>{_DIGITS})(?:/(?P<bottom>{_DIGITS}))?"
-_PATTERNS = [  # The first that is found decides.
-    re.compile(rf"####[\s*]*{_NUMBER}"),
-    re.compile(rf"\\boxed\{{\s*{_NUMBER}"),
+_NUMBER = rf"(?:{_MINUS})?(?:{_LATEX}|{_PLAIN})"
+_PLACES = [  # The first that can be read decides.
+    re.compile(rf"####[\s*]*({_NUMBER})"),
+    re.compile(r"(?s).*(\\boxed\{(?!\s*\}).*)"),
     re.compile(_NUMBER),
 ]
-_CURRENCY = re.compile(r"\\?[$€£¥]")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_DECIMALS = 12  # that must agree
 
 
-def final_number(text: str) -> Fraction | None:
-    """The number after the last `####`, or else in the last `\\boxed{}`, or else the last one of all."""
-    text = _CURRENCY.sub("", text).replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace(",\\!", ",")
-    text = _LATEX_FRACTION.sub(r"\1/\2", text)
-    for pattern in _PATTERNS:
-        if found := pattern.findall(text):
-            minus, top, bottom = found[-1]
-            divisor = _value(bottom or "1")
-            return _value(minus + top) / divisor if divisor else None
-    return None
+def _import_math_verify() -> Any:
+    try:
+        import math_verify
+    except ImportError:
+        raise InputError("--reward number needs math-verify: install the extra seedwise[llm]") from None
+    return math_verify
 
 
-def _value(digits: str) -> Fraction:
-    return Fraction(Decimal(digits.replace(",", "")))
+@lru_cache(maxsize=4096)
+def final_number(text: str) -> list[Any]:
+    """The number after the last `####`, or else in the last `\\boxed{}`, or else the last one of all. Or nothing."""
+    math_verify = _import_math_verify()
+    text = _CURRENCY.sub("", text).replace("\N{MINUS SIGN}", "-")
+    text = _GROUPED.sub(lambda number: re.sub(r"\D", "", number[0]), text)
+    text = _EXPONENT.sub("E", text)
+    for place in _PLACES:
+        for written in place.findall(text)[-1:]:
+            if number := math_verify.parse(f"${written}$", [math_verify.LatexExtractionConfig()], "no_fallback"):
+                return number
+    return []
 
 
 def same_number(text: str, row: Mapping[str, Any]) -> bool:
-    found = final_number(text)
-    return found is not None and found == final_number(str(row["answer"]))
+    return _import_math_verify().verify(final_number(str(row["answer"])), final_number(text), float_rounding=_DECIMALS)
