@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import codecs
 import logging
 import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from es.errors import InputError, first_line
 
-_UNMARKED = ["utf-8", "windows-1252"]  # in the order that they are tried
-logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # It would warn of a file that we go on to refuse.
+_JUDGED_BYTES = 2**25  # of a text, by which its encoding is known
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # It would warn of an empty file.
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -61,10 +60,14 @@ def first_bytes(path: Path, count: int) -> bytes:
         return file.read(count)
 
 
+def _check_size(path: Path, limit: int) -> None:
+    if path.stat().st_size > limit:
+        raise InputError(f"{path} has {path.stat().st_size:,} bytes, over the limit of {limit:,}")
+
+
 def read_bytes(path: Path, limit: int) -> bytes:
     try:
-        if path.stat().st_size > limit:
-            raise InputError(f"{path} has {path.stat().st_size:,} bytes, over the limit of {limit:,}")
+        _check_size(path, limit)
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
@@ -101,19 +104,31 @@ def toml_bytes(table: dict[str, Any]) -> bytes:
     return tomli_w.dumps(table).encode()
 
 
-def read_text(path: Path, limit: int) -> str:
-    """Whatever a byte order mark says, else UTF-8, else Windows-1252, with every kind of line end as a newline."""
+def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
+    with open_text(path, encoding) as file:
+        _check_size(path, limit)
+        return file.read()
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
+    """Past any byte order mark, and with every kind of line end as a newline."""
+    try:
+        with path.open(encoding=encoding or _encoding_of(path)) as file:
+            if file.read(1) != "\ufeff":
+                file.seek(0)
+            yield file
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise InputError(f"cannot read {path} ({error}): save it as UTF-8, or name its --encoding") from None
+
+
+def _encoding_of(path: Path) -> str | None:
     from bs4 import UnicodeDammit
 
-    data = read_bytes(path, limit)
-    if data in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # The library sees no mark that has nothing after it.
-        return ""
-    decoded = UnicodeDammit(data, user_encodings=_UNMARKED)
-    text = decoded.unicode_markup or ""
-    marked = decoded.detector.sniffed_encoding
-    expected = [marked] if marked else _UNMARKED
-    if decoded.markup and (decoded.original_encoding not in expected or decoded.contains_replacement_characters):
-        raise InputError(f"{path} is not valid {' or '.join(expected)} text: save it as UTF-8")
-    if "\0" in text:
-        raise InputError(f"{path} holds NUL bytes, so it is not text, or is UTF-16 with no mark: save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    with path.open("rb") as file:
+        start = bytearray(file.read(_JUDGED_BYTES))
+        while not file.peek(1)[:1].isascii():  # so that no character is cut in two
+            start += file.read(4)
+    return UnicodeDammit(bytes(start), user_encodings=["utf-8", "windows-1252"]).original_encoding

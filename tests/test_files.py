@@ -1,6 +1,5 @@
 """Text as people save it, tensors that cannot be saved, and a machine that runs out of something."""
 
-import codecs
 import errno
 
 import pytest
@@ -33,7 +32,7 @@ def file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "a", "\u0100\x81\U0001f600\ufeff\n", '<?xml version="1.0" encoding="koi8-r"?><meta charset="koi8-r">é']
+    "text", ["a", "\u0100\x81\U0001f600\ufeff\n", '<?xml version="1.0" encoding="koi8-r"?><meta charset="koi8-r">é']
 )
 def test_unicode_text_is_read_exactly(file, text):
     marked = [f"\ufeff{text}".encode(name) for name in ("utf-8", "utf-16le", "utf-16be", "utf-32le", "utf-32be")]
@@ -48,13 +47,18 @@ def test_windows_1252_is_read_whatever_the_text_declares(file):
     assert read_text(file, 10**6) == f"{text}\n"
 
 
-@pytest.mark.parametrize(
-    "data", ["привет, как дела".encode("cp866") + b"\x81", codecs.BOM_UTF8 + b"caf\xe9", "ab".encode("utf-16")[:-1]]
-)
-def test_other_bytes_are_refused_and_not_guessed_at(file, data):
-    file.write_bytes(data)
-    with pytest.raises(InputError, match="save it as UTF-8"):
-        read_text(file, 10**6)
+def test_a_named_encoding_overrides(file):
+    file.write_bytes("привет".encode("cp1251"))
+    assert read_text(file, 10**6, "cp1251") == "привет"
+    with pytest.raises(InputError, match="save it as UTF-8, or name its --encoding"):
+        read_text(file, 10**6, "utf-8")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_long_text_is_known_by_its_start(file, encoding, monkeypatch):
+    monkeypatch.setattr("es.files._JUDGED_BYTES", 8)
+    file.write_bytes(("1234567" + "€é " * 9).encode(encoding))
+    assert read_text(file, 10**6) == "1234567" + "€é " * 9
 
 
 @pytest.mark.parametrize("main", [es_main, baseline_main], ids=["es", "baseline"])

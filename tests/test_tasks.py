@@ -23,6 +23,7 @@ from es.settings.common import RunSettings
 from es.settings.readers import any_number
 from es.tasks import datasets, kinds, supervised, text
 from es.tasks.arrays import as_examples
+from es.tasks.examples import split
 from es.tasks.kinds.kind import Kind
 from es.tasks.load import load_task
 from es.tasks.task import Built
@@ -76,6 +77,29 @@ def test_splits_are_disjoint_and_an_epoch_sees_each_example_once(tmp_path):
     assert sorted(seen[:70] + held_out) == list(range(100))
 
 
+@pytest.mark.parametrize("x", [IMAGES, np.arange(60.0), np.eye(60)], ids=["images", "numbers", "one-hot"])
+def test_equal_inputs_stay_in_one_split(x):
+    splits = as_examples(datasets.Arrays("copies", np.concatenate([x] * 5), np.arange(300) % 7)).splits
+    assert [len(rows) for rows in splits.values()] == [210, 30, 60]
+    assert [len(set(rows % 60)) for rows in splits.values()] == [42, 6, 12]
+
+
+def test_copies_of_a_given_test_are_not_trained_on():
+    examples = as_examples(datasets.Arrays("copies", IMAGES, LABELS, IMAGES[:9], LABELS[:9]))
+    assert sorted([*examples.splits["train"], *examples.splits["validation"]]) == list(range(9, 60))
+    assert examples.splits["test"].tolist() == list(range(60, 69))
+    assert examples.notes == ["examples that both x and x_test have, left out of one: 9"]
+    same_twice = as_examples(datasets.Arrays("copies", IMAGES, LABELS, IMAGES, LABELS))
+    assert sorted(np.concatenate(list(same_twice.splits.values()))) == list(range(60))
+
+
+@pytest.mark.parametrize(("inputs", "rows"), [(4, 60), (30, 3000)])
+def test_common_inputs_are_all_trained_on(inputs, rows):
+    keys = np.arange(rows) % inputs
+    splits = split(rows, keys=keys)
+    assert (len(set(keys[splits["train"]])), len(splits["test"])) == (inputs, rows // 5)
+
+
 def test_the_seed_fixes_weights_and_batches():
     first, again, other = load("digits"), load("digits"), load("digits", seed=1)
     assert_same_task(first, again)
@@ -108,8 +132,7 @@ def test_arrays_as_people_save_them(tmp_path, change):
         ({"x": IMAGES, "X_train": IMAGES, "y": LABELS}, "both x and X_train"),
         ({"x": IMAGES, "y": LABELS, "test_x": IMAGES}, "no array 'y_test'"),
         ({"x": IMAGES, "y": LABELS, "x_test": IMAGES, "y_test": LABELS + 1}, "y_test has the label 3, which y lacks"),
-        ({"x": IMAGES, "y": np.arange(60) * 1000}, r"60 different integers.*--kind regression"),
-        ({"x": np.arange(900), "y": 200 + np.arange(900) % 150}, "150 different integers from 200 to 349"),
+        ({"x": np.arange(900), "y": np.arange(900.0) % 26}, "26 different whole numbers.*--kind regression"),
         ({"x": IMAGES, "y": LABELS, "x_test": IMAGES}, "no array 'y_test'"),
         ({"x": IMAGES, "y": LABELS[1:]}, "same number of rows"),
         ({"x": IMAGES[:3], "y": LABELS[:3]}, "at least 10"),
@@ -136,7 +159,7 @@ def test_bad_arrays_are_named(tmp_path, arrays, message):
     ],
 )
 def test_arrays_as_people_name_them(tmp_path, names):
-    arrays = IMAGES, LABELS, IMAGES[:9], LABELS[:9]
+    arrays = IMAGES[9:], LABELS[9:], IMAGES[:9], LABELS[:9]
     clean = load(npz(tmp_path, **dict(zip(["x", "y", "x_test", "y_test"], arrays, strict=True))))
     named = load(npz(tmp_path, **dict(zip(names.split(), arrays, strict=True))))
     assert_same_task(named, clean)
@@ -152,6 +175,9 @@ def test_arrays_that_are_not_used_are_named(tmp_path):
     ("y", "about"),
     [
         (np.arange(60) * 1000.0, "regression on 1 "),
+        (np.arange(60) * 1000, "regression on 1 "),
+        (18.0 + np.arange(900) % 49, "regression on 1 "),
+        (18 + np.arange(900) % 49, "regression on 1 "),
         ((np.arange(60) * 1000).astype(str), "60 classes"),
         (np.arange(900) % 150, "150 classes"),
         (np.eye(5)[LABELS], "5 classes"),
@@ -174,7 +200,12 @@ def test_y_gives_the_kind_of_task(tmp_path, y, about):
 )
 def test_a_run_of_the_first_rules_keeps_its_task(tmp_path, arrays, about):
     stored = datasets.read_npz(str(npz(tmp_path, x=IMAGES, **arrays)), rules=1)
-    assert about in supervised.build(as_examples(stored), "linear", 0).about
+    assert about in supervised.build(as_examples(stored, by_content=False), "linear", 0).about
+
+
+def test_a_run_of_the_second_rules_keeps_its_classes(tmp_path):
+    stored = datasets.read_npz(str(npz(tmp_path, x=np.arange(900), y=18.0 + np.arange(900) % 49)), rules=2)
+    assert len(as_examples(stored).recipe.classes) == 49
 
 
 def test_cross_entropy_is_not_rounded_to_the_type_of_the_logits():
@@ -208,6 +239,8 @@ def test_regression_learns_in_the_datas_own_units_and_notices_changed_data(tmp_p
     npz(tmp_path, x=x, y=-y)
     assert main(["train", "--resume", *out]) == 2
     assert "data have changed" in capsys.readouterr().err
+    assert main(["eval", out[1]]) == 2
+    assert "could now be held out" in capsys.readouterr().err
 
 
 def write_idx(folder, suffix=""):
@@ -288,7 +321,6 @@ def test_a_language_model_learns(tmp_path):
     ("data", "model", "message"),
     [
         (b"short", None, "has 5 bytes"),
-        (b"a\n\x81" * 200, None, "save it as UTF-8"),
         (TEXT.encode(), "cnn", "use transformer"),
     ],
 )

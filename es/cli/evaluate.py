@@ -99,13 +99,18 @@ def _evaluate(folder: Path, settings: EsSettings, split: str, record: Path | Non
 
 
 def _notices(folder: Path, settings: EsSettings, task: LoadedTask, best: bool) -> Iterator[str]:
-    """Why the figures may not be those of the run."""
+    """Why the figures may not be those of the run. Data that would be split anew are refused."""
     from es.run import inputs
     from es.store.folder import logged_steps
 
     began = provenance.read(folder)
     first_batch = task.batch(0, settings.batch_size or 0) if began.samples else None
     now = inputs.survey(settings, task, first_batch)
+    if began.data not in (None, now.data):
+        raise InputError(
+            f"the task's data have changed since {folder} began, so examples that it trained on could now be held "
+            "out: restore them. For a model's answers on new data, use es predict"
+        )
     if inputs.data_have_changed(began, now):
         yield "the task's data have changed since the run began, so these figures may be of examples that it trained on"
     yield from inputs.doubts(began, now)

@@ -3,12 +3,42 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
+from es.errors import InputError
 from es.settings.base import setting
 from es.settings.common import RunSettings
-from es.settings.readers import choice, number, switch
+from es.settings.readers import choice, number, switch, text
 
 _CACHE_MB = 1024
+
+
+def _encoding(name: str, value: Any) -> str:
+    try:
+        "".encode(text(name, value))
+    except LookupError:
+        raise InputError(f"{name} must name an encoding, such as utf-8 or cp1251, not {value!r}") from None
+    return str(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncodingSettings(RunSettings):
+    encoding: str | None = setting("NAME", _encoding, "for tables, texts and prompts: the file's, such as cp1251")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSettings(RunSettings):
+    split_by: str | None = setting(
+        "WHAT", choice(("content", "position")), "how examples are held out", has_flag=False, when_absent="position"
+    )
+
+    @property
+    def splits_by_content(self) -> bool:
+        """Whether equal inputs stay in one split. A stored run keeps the split that it began with."""
+        return self.split_by != "position"
+
+
+BY_CONTENT = SplitSettings(split_by="content")  # what a new run records
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,16 +8,18 @@ from es.batches import fingerprint
 from es.errors import InputError
 from es.tasks import targets
 from es.tasks.datasets import Arrays
-from es.tasks.examples import MIN_EXAMPLES, Examples, Recipe, split
+from es.tasks.examples import MIN_EXAMPLES, Examples, Recipe, row_keys, split
 
 
-def as_examples(arrays: Arrays, kind: str | None = None) -> Examples:
+def as_examples(arrays: Arrays, kind: str | None = None, by_content: bool = True) -> Examples:
     x, y, given = _joined(arrays)
     x = as_inputs(x, arrays.name)
-    y, classes = targets.read(y, given, arrays.name, arrays.check_labels, kind)
+    y, classes = targets.read(y, given, arrays.name, arrays.rules, kind)
     recipe = Recipe("arrays", list(x.shape[1:]), classes, 1 if classes else y.shape[1])
     notes = [f"arrays that are not used: {', '.join(arrays.unused)}"] if arrays.unused else []
-    splits = split(given, test=len(x) - given)
+    splits = split(given, test=len(x) - given, keys=row_keys(x) if by_content else None)
+    if copies := len(x) - sum(map(len, splits.values())):
+        notes.insert(0, f"examples that both x and x_test have, left out of one: {copies:,}")
     return Examples(lambda rows: x.take(rows, 0), y, splits, recipe, fingerprint((x, y, given)), notes)
 
 

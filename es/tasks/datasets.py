@@ -22,7 +22,7 @@ class Arrays(NamedTuple):
     y: np.ndarray
     x_test: np.ndarray | None = None
     y_test: np.ndarray | None = None
-    check_labels: bool = False  # whether to look for one-hot rows, for quantities, and for labels in the test alone
+    rules: int = 1  # by which its labels are read: see `targets.read`
     unused: tuple[str, ...] = ()  # the names of the file's other arrays
 
 
@@ -30,7 +30,7 @@ def read_npz(name: str, rules: int) -> Arrays:
     """A run keeps the `rules` that it began with. Rules 1 take only exact names, and labels as they come."""
     (x, y, *test), unused = npz.read(Path(name), exact_names=rules == 1)
     x_test, y_test = test or (None, None)
-    return Arrays(name, x, y, x_test, y_test, check_labels=rules > 1, unused=tuple(unused))
+    return Arrays(name, x, y, x_test, y_test, rules=rules, unused=tuple(unused))
 
 
 def read_idx(folder: str) -> Arrays:

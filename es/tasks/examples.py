@@ -13,6 +13,10 @@ from es.noise.philox import Key, Stream
 MIN_EXAMPLES = 10
 _MAX_VALIDATION = 5000
 _SPLIT = Key(0, Stream.DATA, parameter=1)  # the splits are the same for every seed
+_HASH = Key(0, Stream.DATA, parameter=3)
+_HASHED_AT_ONCE = 2**18  # numbers
+# An input that fills more rows than this, and more than this share of them, is a usual case and not a copy.
+_COMMON_ROWS, _COMMON_SHARE = 20, 0.01
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Recipe:
     classes: list[Any] | None  # what each output stands for. None for a regression.
     values: int = 1  # that a regression predicts
     table: dict[str, Any] | None = None
+    levels: dict[str, list[float]] | None = None  # of images: black and white, for "integer" and "float" pixels
 
 
 class Examples(NamedTuple):
@@ -42,15 +47,48 @@ class Inputs(NamedTuple):
     names: list[tuple[str, list[Any]]]  # columns that say which they are
 
 
-def split(count: int, test: int = 0, validation: int = 0) -> dict[str, np.ndarray]:
+def split(count: int, test: int = 0, validation: int = 0, keys: np.ndarray | None = None) -> dict[str, np.ndarray]:
     """The examples' numbers. After the first `count` come any that were given for the test, and then for validation.
 
     Where none were given, a fifth is held out for the test, and a tenth for validation.
+    `keys` has one value for each example, and equal values for equal inputs. Those stay in one split, so a copy of an
+    example that was given as held out is in no other. If that leaves too little to train on, the given ones are not used.
     """
-    rest = _SPLIT.permutation(count)
-    tested, validated = np.split(np.arange(count, count + test + validation), [test])
-    if not test:
-        tested, rest = np.split(rest, [count // 5])
-    if not validation:
-        validated, rest = np.split(rest, [min(count // 10, _MAX_VALIDATION)])
-    return {"train": rest, "validation": validated, "test": tested}
+    total = count + test + validation
+    firsts = np.arange(total) if keys is None else first_copies(keys)
+    distinct = np.flatnonzero(firsts[:count] == np.arange(count))
+    distinct = distinct[~np.isin(distinct, firsts[count:])]
+    if keys is not None and len(distinct) < MIN_EXAMPLES and total > count:
+        return split(count, keys=keys[:count])
+
+    def with_copies(chosen: np.ndarray) -> np.ndarray:
+        ranks = np.full(total, total)
+        ranks[chosen] = np.arange(len(chosen))
+        rows = np.flatnonzero(ranks[firsts] < total)
+        return rows[np.argsort(ranks[firsts[rows]], kind="stable")]
+
+    rest = distinct[_SPLIT.permutation(len(distinct))]
+    splits = {"validation": np.arange(count + test, total), "test": np.arange(count, count + test)}
+    for name, size in ("test", len(rest) // 5), ("validation", min(len(rest) // 10, _MAX_VALIDATION)):
+        if not len(splits[name]):
+            splits[name], rest = with_copies(rest[:size]), rest[size:]
+    return {"train": with_copies(rest)} | splits
+
+
+def first_copies(keys: np.ndarray) -> np.ndarray:
+    """For each example, the number of the first that has its key.
+
+    The rows of a common input each stand for themselves, as do all rows if there are only a few inputs. New data will
+    have those inputs too, so the model has to see them.
+    """
+    _, firsts, groups, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    is_common = (counts > max(_COMMON_ROWS, _COMMON_SHARE * len(keys))) | (len(counts) < MIN_EXAMPLES)
+    return np.where(is_common[groups], np.arange(len(keys)), firsts[groups])
+
+
+def row_keys(x: np.ndarray, columns: Sequence[int] | slice = slice(None)) -> np.ndarray:
+    """A 64-bit hash of each example in a uint8 or float32 array, or of some of its `columns`."""
+    rows = x.reshape(len(x), -1)
+    factors = _HASH.words(0, rows[0, columns].size) | np.uint64(1)
+    blocks = np.array_split(rows, 1 + rows.size // _HASHED_AT_ONCE)
+    return np.concatenate([(block[:, columns] + 0).view(f"u{x.itemsize}") @ factors for block in blocks])  # -0.0 is 0.0

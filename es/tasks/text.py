@@ -30,9 +30,9 @@ def next_byte_loss(model: nn.Module, windows: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view(targets.shape)
 
 
-def make_task(path: Path, model_spec: str, seed: int) -> tuple[Task, str, int]:
+def make_task(path: Path, model_spec: str, seed: int, encoding: str | None = None) -> tuple[Task, str, int]:
     """The task, a line about it, and a checksum of its data. The text's end is held out."""
-    data = np.frombuffer(read_text(path, MAX_BYTES).encode(), np.uint8)
+    data = np.frombuffer(read_text(path, MAX_BYTES, encoding).encode(), np.uint8)
     model, context = for_text(model_spec)
     if len(data) < 4 * (context + 1):
         raise InputError(f"{path} has {len(data)} bytes, and a context of {context} needs {4 * (context + 1)} or more")

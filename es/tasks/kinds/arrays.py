@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from es.errors import InputError
 from es.settings.base import setting
 from es.settings.common import RunSettings
-from es.settings.data import CurriculumSettings, LabelSettings
+from es.settings.data import BY_CONTENT, CurriculumSettings, LabelSettings, SplitSettings
 from es.settings.readers import integer
 from es.tasks.kinds.kind import FileKind, Kind, S
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from es.tasks.examples import Examples
     from es.tasks.task import Built
 
-NPZ_RULES = 2
+NPZ_RULES = 3
 
 
 class Supervised(Kind[S]):
@@ -27,6 +27,7 @@ class Supervised(Kind[S]):
 
     main_metrics = MappingProxyType({"accuracy": True, "loss": False})
     model: str = "mlp"
+    recorded: RunSettings = BY_CONTENT
 
     @abstractmethod
     def examples(self, settings: S) -> Examples: ...
@@ -52,8 +53,13 @@ class Supervised(Kind[S]):
         return supervised.build(self.examples(settings), settings.model or self.model, settings.seed, curriculum)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ArraySettings(CurriculumSettings, SplitSettings):
+    pass
+
+
 class _Arrays(Supervised[S]):
-    settings: type[Any] = CurriculumSettings
+    settings: type[Any] = ArraySettings
     tuned_as = "fashion-mnist"
 
     @abstractmethod
@@ -62,7 +68,8 @@ class _Arrays(Supervised[S]):
     def examples(self, settings: S) -> Examples:
         from es.tasks.arrays import as_examples
 
-        return as_examples(self.read(settings), settings.seen_as(LabelSettings).kind)
+        by_content = settings.seen_as(SplitSettings).splits_by_content
+        return as_examples(self.read(settings), settings.seen_as(LabelSettings).kind, by_content)
 
 
 class Digits(_Arrays[RunSettings]):
@@ -98,7 +105,7 @@ class Mnist(_Arrays[RunSettings]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class NpzSettings(CurriculumSettings, LabelSettings):
+class NpzSettings(ArraySettings, LabelSettings):
     npz_rules: int | None = setting(
         "N", integer(1), "the rules by which the run reads its .npz file", has_flag=False, when_absent=1
     )
@@ -107,7 +114,7 @@ class NpzSettings(CurriculumSettings, LabelSettings):
 class Npz(_Arrays[NpzSettings], FileKind[NpzSettings]):
     form = "FILE.npz"
     settings = NpzSettings
-    recorded = NpzSettings(npz_rules=NPZ_RULES)
+    recorded = NpzSettings(npz_rules=NPZ_RULES) | BY_CONTENT
     is_data_file = True
 
     def read(self, settings: NpzSettings) -> Arrays:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from es.errors import InputError
 from es.settings.base import setting
 from es.settings.common import RunSettings
-from es.settings.data import CacheSettings, CurriculumSettings, LabelSettings
+from es.settings.data import CacheSettings, CurriculumSettings, EncodingSettings, LabelSettings, SplitSettings
 from es.settings.paths import anchor_path
 from es.settings.readers import choice, integer, text, texts
 from es.tasks.kinds.arrays import Supervised
@@ -22,7 +22,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 
 
 @dataclass(frozen=True, kw_only=True)
-class NotationSettings(RunSettings):
+class NotationSettings(EncodingSettings):
     decimal: str | None = setting(
         "MARK", choice(("point", "comma")), "for tables that leave it in doubt: point or comma"
     )
@@ -32,9 +32,11 @@ class NotationSettings(RunSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TableSettings(NotationSettings, LabelSettings):
+class TableSettings(NotationSettings, SplitSettings, LabelSettings):
     label: str | None = setting("COLUMN", text, "for tables: the column to predict")
     ignore: tuple[str, ...] | None = setting("COLUMN", texts, "for tables: do not use this column", repeated=True)
+    # A run that splits by position reads its table as its weights say, and does not judge the columns anew.
+    recipe: str | None = setting("JSON", text, "the recipe of the run's weights", has_flag=False, fixed=False)
 
 
 class Table(Supervised[TableSettings], FileKind[TableSettings]):
@@ -67,7 +69,7 @@ class Table(Supervised[TableSettings], FileKind[TableSettings]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageSettings(CurriculumSettings, CacheSettings):
+class ImageSettings(CurriculumSettings, CacheSettings, SplitSettings):
     image_size: int | None = setting("N", integer(1, 1024), "for images: the longer side, in pixels; 32 by default")
 
 

@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from es.settings.common import RunSettings
+from es.settings.data import EncodingSettings
 from es.tasks.kinds.kind import FileKind
 
 if TYPE_CHECKING:
     from es.tasks.task import Built
 
 
-class Text(FileKind[RunSettings]):
+@dataclass(frozen=True, kw_only=True)
+class TextSettings(EncodingSettings):
+    pass
+
+
+class Text(FileKind[TextSettings]):
     form = "FILE.txt"
+    settings = TextSettings
     main_metrics = MappingProxyType({"loss": False})
     model: str = "transformer"
     tuned_as = "txt"
     is_data_file = True
 
-    def load(self, settings: RunSettings) -> Built:
+    def load(self, settings: TextSettings) -> Built:
         from es.tasks import text
         from es.tasks.task import Built
 
-        return Built(*text.make_task(Path(settings.task), settings.model or self.model, settings.seed))
+        return Built(
+            *text.make_task(Path(settings.task), settings.model or self.model, settings.seed, settings.encoding)
+        )
