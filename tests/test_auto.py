@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from support import against_members, classification, cross_entropy, mlp, same
 from torch import nn
 
 import es
-from es.auto import reach
-from es.auto.response import Search
+from es.auto import cautious, reach
+from es.auto.measure import Outlook
+from es.auto.response import Response, Search
 
 AUTO = {"sigma": "auto", "lr": "auto"}
 
@@ -33,8 +35,12 @@ class Units(nn.Module):
         return self.second((self.first(x) / self.factors[0]).tanh()) / self.factors[1]
 
 
+def example_losses(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+
 def trained(strategy, steps=30, **options):
-    trainer = es.Trainer(strategy, lambda f, b: F.cross_entropy(f(b[0]), b[1], reduction="none"), **options)
+    trainer = es.Trainer(strategy, example_losses, **options)
     for step in range(steps):
         trainer.step(classification(step, 32))
     return cross_entropy(strategy.space.module, classification(99, 500)).item()
@@ -90,22 +96,35 @@ def test_measuring_changes_nothing_and_its_result_is_saved():
     assert same(model, third.strategy.space.module)
 
 
-@pytest.mark.parametrize(
-    ("loss", "maximize"),
-    [
-        (lambda model, batch: -cross_entropy(model, batch), True),
-        (lambda model, batch: cross_entropy(model, batch) - cross_entropy(Units((1, 1)), batch), False),
-        (lambda model, batch: cross_entropy(model, batch).item(), False),
-    ],
-    ids=["reward", "zero at the start", "not batched"],
-)
-def test_the_form_of_a_loss_keeps_the_rate_within_reason(loss, maximize):
-    rates = []
-    for function, higher in ((cross_entropy, False), (loss, maximize)):
-        strategy = es.OpenES(Units((1, 1)), maximize=higher, **AUTO)
-        es.Trainer(strategy, function).prepare(classification(0, 32))
-        rates.append(strategy.lr)
-    assert 1 / 12 < rates[1] / rates[0] < 2
+@pytest.mark.parametrize("fine_tunes", [False, True])
+@pytest.mark.parametrize("method", [es.OpenES, es.ActivityES])
+def test_neither_the_zero_of_the_loss_nor_its_unit_matters(method, fine_tunes):
+    def result(factor, added):
+        strategy = method(Units((1, 1)), maximize=factor < 0, **AUTO)
+        trainer = es.Trainer(strategy, lambda model, batch: factor * example_losses(model, batch) + added)
+        trainer._measure(classification(0, 32), Outlook(steps=100, fine_tunes=fine_tunes))
+        for step in range(5):
+            trainer.step(classification(step, 32))
+        return strategy.sigma, strategy.lr, cross_entropy(strategy.space.module, classification(99, 500)).item()
+
+    plain = result(1, 0)
+    for factor, added in ((1, 100), (1, -1.1), (1e-9, 0), (-1e6, 1e6)):
+        assert result(factor, added) == pytest.approx(plain, rel=0.02)
+
+
+def test_the_weights_come_back_if_the_measurement_is_interrupted():
+    model = mlp()
+    before = copy.deepcopy(model)
+
+    def loss(member, batch):
+        if not torch.equal(weights, before[0].weight):
+            raise KeyboardInterrupt
+        return cross_entropy(member, batch)
+
+    weights = model[0].weight.detach()[:]
+    with pytest.raises(KeyboardInterrupt):
+        es.Trainer(es.OpenES(model, **AUTO), loss).prepare(classification())
+    assert same(model, before)
 
 
 def test_a_constant_loss_still_gets_numbers():
@@ -123,10 +142,33 @@ def test_auto_is_refused_where_it_has_no_meaning(subject, options, message):
         es.OpenES(subject, **options)
 
 
+def trials_of(costs_at, scale):
+    """For a loss of 1 that can fall to 0."""
+
+    def response(sigma, members):
+        return Response.of(sigma, costs_at(sigma, members), 1.0)
+
+    return SimpleNamespace(scale=scale, response=response, fall=lambda step: 1.0)
+
+
 def test_a_few_wild_members_do_not_hide_the_reach():
     def costs_at(sigma, members):
         heavy = np.repeat([1.0] * (members // 2 - 1) + [1000.0], 2)
         return 1 + sigma**2 * heavy * np.resize([2.0, 0.0], members)
 
-    chosen = reach.choose(costs_at, 0.1, None, Search(64, "ranks", "adam"), reach.Walk(100, 10))
-    assert "noise of 0.71 makes the loss worse by half" in chosen.reason
+    chosen = reach.choose(trials_of(costs_at, 0.1), None, Search(64, "ranks", "adam"), reach.Walk(100, 10))
+    assert "noise of 0.77 does great harm" in chosen.reason
+
+
+@pytest.mark.parametrize("scale", [0.01, 100])
+def test_the_cautious_rule_follows_the_weights_scale_and_breaks_ties(scale):
+    def chosen(size, step=0.0):
+        def costs_at(sigma, members):
+            noise = np.random.default_rng(0).choice([-1, 1], (members // 2, 1, 50)) * np.array([[1], [-1]])
+            losses = ((1 + sigma / size * noise.reshape(members, 50)) ** 2).mean(1)
+            return np.round(losses / step) * step if step else losses
+
+        return cautious.choose(trials_of(costs_at, size), None, Search(32, "zscore", "adam"))
+
+    assert chosen(scale)[:2] == pytest.approx([scale * value for value in chosen(1)[:2]], rel=0.1)
+    assert chosen(scale, step=0.2).sigma > chosen(scale).sigma

@@ -13,11 +13,12 @@ from es.errors import InputError, NonFiniteError, check_choice, check_integer, c
 from es.evaluation.arithmetic import widened
 from es.noise.population import Population
 from es.space.parameters import Rows, working_dtype
-from es.strategies.parts.optimizers import OptimizerFactory
+from es.strategies.parts.optimizers import Adam, OptimizerFactory
 from es.strategies.stepping import SteppingStrategy
 
 ESTIMATORS = ("local", "full")
 DEFAULT_ESTIMATOR = "local"
+_EPSILON = 1e-16  # Adam's. The gradient has the unit of the loss, and a small one must not shorten the steps.
 Moments = dict[str, dict[str, torch.Tensor]]  # of the inputs of each matrix
 
 
@@ -72,6 +73,8 @@ class ActivityES(SteppingStrategy[Population]):
         self._damping = check_number("damping", damping, zero=True)
         self._moments: Moments = {}
         self._begin_stepping(sigma, optimizer, lr, 4e-3, weight_decay, per_tensor=per_tensor)
+        if isinstance(self._optimizer, Adam):
+            self._optimizer.EPSILON = _EPSILON
 
     def probes(self) -> Probes:
         return Probes(self.seed, self.generation, self._sigma, self._count, self._estimator == "local")

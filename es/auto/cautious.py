@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
-from es.auto.response import Chosen, Costs, Response, Search, rounded, unperturbed_cost
+from es.auto.response import Chosen, Response, Search, rounded
+from es.auto.trials import Trials
 
 _MEMBERS = 16  # in one measurement
 
@@ -20,18 +20,14 @@ _BEND = 0.5  # the bend that is aimed at, as a share of the slope
 _CAUTION = 0.125  # of the step that is best for the measured batch: other batches share only part of its gradient
 
 
-def choose(costs_at: Costs, scale: float, sigma: float | None, search: Search) -> Chosen:
+def choose(trials: Trials, sigma: float | None, search: Search) -> Chosen:
     """A `sigma` that is given stays.
 
     On a quadratic loss, the best step along the mean of n directions is n / trace(Hessian) times the estimated
     gradient. A pair's bend is sigma^2 trace(Hessian) / 2, so the measurement gives that step.
     """
-    unperturbed = unperturbed_cost(costs_at, scale)
-
-    def measure(sigma: float) -> Response:
-        return Response.of(sigma, costs_at(sigma, _MEMBERS), unperturbed)
-
-    found = _search(measure, scale) if sigma is None else measure(sigma)
+    scale = trials.scale
+    found = _search(trials) if sigma is None else trials.response(sigma, _MEMBERS)
     pairs = search.population / 2
     slope_by_bend = 1.0 if found.is_tied else found.slope / max(found.bend, found.slope * 1e-6)
     step = _CAUTION * math.sqrt(pairs) * found.sigma * slope_by_bend / 2  # the root mean square of a weight's move
@@ -42,16 +38,16 @@ def choose(costs_at: Costs, scale: float, sigma: float | None, search: Search) -
     return Chosen(found.sigma, found.rate(min(step, _LARGEST_STEP * scale), search), reason)
 
 
-def _search(measure: Callable[[float], Response], scale: float) -> Response:
+def _search(trials: Trials) -> Response:
     """A sigma that is large enough to break ties, and otherwise no larger than keeps the slope above the bend."""
-    largest = rounded(_LARGEST_SIGMA * scale)
-    found = measure(rounded(_FIRST_SIGMA * scale))
+    largest = rounded(_LARGEST_SIGMA * trials.scale)
+    found = trials.response(rounded(_FIRST_SIGMA * trials.scale), _MEMBERS)
     for _ in range(_MEASUREMENTS - 1):
         factor = _FACTOR if found.is_tied or not found.bend else _BEND * found.slope / found.bend
         sigma = min(rounded(found.sigma * min(max(factor, 1 / _FACTOR), _FACTOR)), largest)
         if 0.5 <= sigma / found.sigma <= 2 and (not found.is_tied or sigma == found.sigma):
             break
-        other = measure(sigma)
+        other = trials.response(sigma, _MEMBERS)
         if other.is_tied and not found.is_tied:
             break
         found = other

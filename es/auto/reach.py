@@ -1,20 +1,21 @@
 """The general rule: a run should move the weights about as far as it takes to change the loss greatly.
 
-That distance is the *reach*. Steps along a noisy estimate are mostly a random walk, so they add up as the root of their
-number. The constants were chosen on the design problems of experiments/auto.
+That distance is the *reach*. A change is great if it is like what a short descent gains, so neither the loss's zero nor
+its unit counts. Steps along a noisy estimate are mostly a random walk, so they add up as the root of their number. The
+constants were chosen on the design problems of experiments/auto.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import cache
+from functools import partial
 from typing import NamedTuple
 
-from es.auto.response import Chosen, Costs, Response, Search, rounded, unperturbed_cost
+from es.auto.response import Chosen, Response, Search, rounded
+from es.auto.trials import Trials
 
 _MEMBERS = 32  # in one measurement
-_HARM = 0.5  # the share of the loss that noise of the reach's size adds to it
+_HARM = 0.6  # what noise of the reach's size adds to the loss, as a share of what the descent takes off
 _DOUBLINGS = 24  # the farthest that the reach is looked for from the weights' scale
 _LEVEL = 1.6  # A loss is bounded if four times the noise has less than so many times the effect.
 _PAST_THE_BOUND = 20.0  # Its reach is then so many times the noise at which it levels off.
@@ -28,38 +29,33 @@ class Walk(NamedTuple):
     length: float  # of a random walk of so many steps, at a rate of 1 under the run's schedule
 
 
-def for_gradients(costs_at: Costs, scale: float, sigma: float, walk: Walk) -> Chosen:
+def for_gradients(trials: Trials, sigma: float, walk: Walk) -> Chosen:
     """The rate of `ActivityES`."""
-    _, reach, reason = _measured(costs_at, scale, walk)
+    reach, reason = _measured(trials, walk)
     return Chosen(sigma, rounded(_WALK_OF_GRADIENTS * reach / walk.length), reason)
 
 
-def choose(costs_at: Costs, scale: float, sigma: float | None, search: Search, walk: Walk) -> Chosen:
+def choose(trials: Trials, sigma: float | None, search: Search, walk: Walk) -> Chosen:
     """For `OpenES`. A `sigma` that is given stays."""
-    measure, reach, reason = _measured(costs_at, scale, walk)
-    found = measure(sigma or rounded(_SIGMA * reach))
+    reach, reason = _measured(trials, walk)
+    found = trials.response(sigma or rounded(_SIGMA * reach), _MEMBERS)
     while sigma is None and found.is_tied and found.sigma < reach / 2:
-        found = measure(rounded(2 * found.sigma))
+        found = trials.response(rounded(2 * found.sigma), _MEMBERS)
     step = _WALK * (search.population / 64) ** 0.25 * reach / walk.length
     return Chosen(found.sigma, found.rate(step, search), reason)
 
 
-def _measured(costs_at: Costs, scale: float, walk: Walk) -> tuple[Callable[[float], Response], float, str]:
-    """A way to measure more, the reach, and the reason for the user."""
-    unperturbed = unperturbed_cost(costs_at, scale)
-
-    @cache
-    def measure(sigma: float) -> Response:
-        return Response.of(sigma, costs_at(sigma, _MEMBERS), unperturbed)
-
-    reach, words = _reach(measure, scale, _HARM * abs(unperturbed))
-    return measure, reach, f"the weights' scale is {scale:.2g}, and {words}; the rate is for {walk.steps:,.0f} steps"
+def _measured(trials: Trials, walk: Walk) -> tuple[float, str]:
+    """The reach, and the reason for the user."""
+    nearly_linear, _ = _reach(trials, harm=0.0)
+    reach, words = _reach(trials, _HARM * trials.fall(nearly_linear / 2))
+    return reach, f"the weights' scale is {trials.scale:.2g}, and {words}; the rate is for {walk.steps:,.0f} steps"
 
 
-def _reach(measure: Callable[[float], Response], scale: float, harm: float) -> tuple[float, str]:
-    """The sigma that does so much `harm`, and how it was found."""
+def _reach(trials: Trials, harm: float) -> tuple[float, str]:
+    """The sigma that does so much `harm`, or whose harm stands out beside its slope if that is larger. And why."""
+    scale, measure = trials.scale, partial(trials.response, members=_MEMBERS)
     low = high = measure(scale)
-    # A loss that happens to be near zero is harmed by anything, so the harm must also stand out beside the slope.
     while low.harm > max(harm, low.usual_slope / 2) and low.sigma > scale / 2**_DOUBLINGS:
         low, high = measure(low.sigma / 2), low
     while high.harm <= max(harm, high.usual_slope / 2):
@@ -72,7 +68,7 @@ def _reach(measure: Callable[[float], Response], scale: float, harm: float) -> t
     reach = low.sigma
     if 0 < low.harm < harm < high.harm < math.inf:
         reach *= 2 ** (math.log(harm / low.harm) / math.log(high.harm / low.harm))
-    return reach, f"noise of {reach:.2g} makes the loss worse by half"
+    return reach, f"noise of {reach:.2g} does great harm to the loss"
 
 
 def _is_level(low: Response, high: Response) -> bool:

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from es.errors import TrainingError
-
-Costs = Callable[[float, int], np.ndarray]  # of so many members, in mirrored pairs, at a sigma. Lower is better.
 _SPREAD = {"zscore": 1.0, "signs": 1.0, "ranks": 12**-0.5}  # of the shaped losses
 
 
@@ -58,13 +54,6 @@ class Response(NamedTuple):
         if search.optimizer == "sgd":
             step *= self.sigma * math.sqrt(search.population / 2) / _SPREAD.get(search.shaping, self.slope or 1.0)
         return rounded(step)
-
-
-def unperturbed_cost(costs_at: Costs, scale: float) -> float:
-    cost = float(costs_at(scale * 1e-20, 2).mean())
-    if not math.isfinite(cost):
-        raise TrainingError("the loss of the first batch is not finite, so auto has nothing to measure")
-    return cost
 
 
 def rounded(value: float) -> float:
