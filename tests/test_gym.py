@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 
 import gymnasium as gym
@@ -182,6 +183,79 @@ def test_a_member_whose_action_is_nan_fails_alone():
     nn.init.zeros_((policy := Fragile(4, 2)).bias)
     trainer = es.Trainer(es.ARS(policy, population=8, maximize=True), es.Episodes("CartPole-v1"))
     assert trainer.step().nonfinite == 4
+
+
+class Thermostat(gym.Env):
+    """The best action lies around `aim`, and follows the observation."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, low, high, aim, unit):
+        self.action_space, self.aim, self.unit = spaces.Box(low, high, (1,), np.float64), aim, unit
+
+    def reset(self, *, seed=None, options=None):
+        self.sign = np.ones(1)
+        return self.sign, {}
+
+    def step(self, action):
+        miss = (action[0] - self.aim) / self.unit - 0.2 * self.sign[0]
+        self.sign = -self.sign
+        return self.sign, -abs(miss), self.sign[0] > 0, False, {}
+
+
+@pytest.mark.parametrize(
+    "box",
+    [
+        *[(15, 25, 22, 5), (-1e4, 1e4, 4e3, 1e4), (0, 1e-6, 3e-7, 5e-7), (1e9, 1e9 + 2, 1e9 + 1.4, 1)],
+        *[(15, np.inf, 22, 15), (-np.inf, -300, -420, 300), (-3.4e38, 3.4e38, 0.4, 1)],
+    ],
+)
+def test_a_policy_learns_within_any_bounds(box):
+    episodes = es.Episodes(lambda: Thermostat(*box))
+    policy = episodes.policy("linear:bias=true")
+    trainer = es.Trainer(es.ARS(policy, population=8, sigma=0.05, maximize=True), episodes)
+    assert episodes.evaluate(policy, 1) < -0.7
+    for _ in range(50):
+        trainer.step()
+    assert episodes.evaluate(policy, 1) > -0.1
+    assert episodes.controller(policy)([1.0]) == pytest.approx(policy(torch.ones(1, 1)).item())
+
+
+def test_a_policy_of_the_users_own_acts_in_the_environments_units():
+    nn.init.constant_((policy := nn.Linear(1, 1, bias=False)).weight, 17)
+    assert es.Episodes(lambda: Thermostat(15, 25, 22, 5)).controller(policy)([1.0]) == 17
+
+
+STORED = PROGRAMS.parent / "stored" / "release_0_2_0" / "search"
+STORED_ACTION = 0.34850439  # of the policies there, for an observation of ones
+
+
+@pytest.mark.filterwarnings("ignore:.*Swimmer-v0 is out of date")
+def test_a_stored_run_with_no_scale_and_plainer_settings_acts_and_goes_on_as_it_did(tmp_path, monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Swimmer-v0", lambda: Thermostat(-1, 9, 2, 1))
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    run = shutil.copytree(STORED / "swimmer", tmp_path / "run")
+    assert es.load_policy(run)([1.0]) == pytest.approx(STORED_ACTION)
+    assert main(["replay", str(run), "--out", str(tmp_path / "again")]) == 0
+    torch.testing.assert_close(*(load_file(one / "model.safetensors") for one in (run, tmp_path / "again")))
+    assert train(run, "--resume", "--steps", 80, "--validate-every", 100)["test"]["return"] > -0.5
+    assert "starts" not in (run / "config.toml").read_text()
+
+    train(tmp_path / "new", "gym:Swimmer-v0", "--steps", 1, "--lr", 0)
+    assert es.load_policy(tmp_path / "new")([1.0]) == 4
+
+
+@pytest.mark.parametrize("is_checkpoint", [False, True])
+def test_stored_weights_with_no_scale_act_as_they_did(is_checkpoint):
+    episodes = es.Episodes(lambda: Thermostat(-1, 9, 2, 1))
+    policy = episodes.policy("linear:bias=true")
+    policy.load_state_dict(dict(policy.named_parameters()), strict=False)
+    assert episodes.controller(policy)([1.0]) == 4
+    if is_checkpoint:
+        es.Trainer(es.ARS(policy, population=4, top=2, maximize=True), episodes).load(STORED / "swimmer/checkpoints")
+    else:
+        policy.load_state_dict(load_file(STORED / "swimmer/model.safetensors"))
+    assert episodes.controller(policy)([1.0]) == pytest.approx(STORED_ACTION)
 
 
 def test_bad_arguments_are_named():

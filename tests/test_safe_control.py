@@ -12,11 +12,12 @@ from gymnasium import spaces
 
 import es
 from es.cli import main
-from es.cli.sweep.plan import plan
 from es.evolution.defaults import with_defaults
 from es.objectives.gym.actions import decoder_of
+from es.objectives.gym.safety import ranked
 from es.settings.evolution import EsSettings
 from es.tasks.kinds import with_task_settings
+from es.tasks.kinds.gym import _BY_ENVIRONMENT
 
 PLANT = '''
 import gymnasium as gym, numpy as np
@@ -68,10 +69,11 @@ def test_each_part_of_a_mixed_action_takes_its_own_outputs():
         b=spaces.MultiBinary([1, 2]),
         c=spaces.MultiDiscrete([2, 3], start=[1, -1]),
     )
-    outputs, decode = pickle.loads(pickle.dumps(decoder_of(space)))
+    outputs, decode, centres, units = pickle.loads(pickle.dumps(decoder_of(space)))
     (action,) = decode(np.array([[0, 1, 0.5, 7, -1, 1, 3, 2, 0, 0, 4]], float))
     assert (outputs, action["a"][0], action["a"][1].tolist()) == (11, 6, [0.5, 1])
     assert (action["b"].tolist(), action["c"].tolist()) == ([[0, 1]], [1, 1])
+    assert (centres.tolist(), units.tolist()) == ([0, 0, 0.5, 0.5, *[0] * 7], [1, 1, 0.5, 0.5, *[1] * 7])
     assert all(map(space.contains, decode(np.random.default_rng(0).normal(size=(30, 11)))))
     with pytest.raises(es.InputError, match="no fixed size"):
         decoder_of(spaces.Tuple([spaces.Text(3)]))
@@ -83,6 +85,24 @@ def test_a_limit_is_kept_by_the_best_policy_and_by_the_target():
     assert (summary["stop_reason"], best["violations"]) == ("steps", 0)
     assert 3.3 < best["return"] <= 3.5  # With no limit it would be 5.
     assert best["cost"] == pytest.approx(best["return"] - 2.5, abs=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 3}, {"centre": True}])
+def test_true_returns_are_reported_under_a_limit(plant, options):
+    def step(**limit):
+        episodes = es.Episodes(plant["Plant"], episodes=2, **limit)
+        policy = episodes.policy(normalise=False)
+        policy.out.weight.detach().fill_(0.6)
+        report = es.Trainer(es.ARS(policy, population=8, maximize=True), episodes, **options).step()
+        return report.loss, policy.out.weight.item() > 0.6
+
+    assert (step(), step(cost_limit=0.1)) == ((pytest.approx(3), True), (pytest.approx(3), False))
+
+
+@pytest.mark.parametrize(("reward", "cost", "limit"), [(1e12, 1, 1), (1, 1e-9, 1), (1, 1e-9, 0), (1, 1e9, 0)])
+def test_a_limit_ranks_alike_in_any_units(reward, cost, limit):
+    returns, costs = reward * np.array([-1.0, -2, 5, 9]), cost * (limit + np.array([0, 0, 0.1, 0.2]))
+    assert (np.diff(ranked(returns, costs, cost * limit).astype(np.float32)) < 0).all()
 
 
 def test_a_limit_needs_costs(plant):
@@ -198,17 +218,10 @@ def test_the_best_of_several_starts_goes_on_with_its_own_buffers_and_survives_a_
     assert strategy.space.module[1].count == 1101
 
 
-def test_starts_are_replayed_and_stored_runs_and_begun_sweeps_keep_the_papers_settings():
+def test_starts_are_replayed():
     train("gym:CartPole-v1 --steps 5 --starts 2 --start-steps 2 --max-steps 20 --observation-norm on")
     assert main(["replay", "r", "--out", "again"]) == 0
     assert Path("again/model.safetensors").read_bytes() == Path("r/model.safetensors").read_bytes()
-
-    Path("plan.toml").write_text('task = "gym:HalfCheetah-v5"\n[es]\nsteps = [30, 60]')
-    short, long = (choices[0].run for choices in plan("plan.toml", {}))
-    assert (short.settings.starts, long.settings.starts, long.settings.max_steps) == (None, 2, 350)
-    stored = long.older.settings
-    assert (stored.population, stored.starts, stored.max_steps) == (64, None, None)
-    assert with_defaults(stored) == stored
 
 
 def test_starts_share_one_rate_and_a_budget_too_short_for_them_gets_a_notice(caplog):
@@ -218,14 +231,31 @@ def test_starts_share_one_rate_and_a_budget_too_short_for_them_gets_a_notice(cap
         assert {json.loads(row)["lr"] for row in Path("r/metrics.jsonl").read_text().splitlines()} == {0.05}
 
 
-def test_the_retuned_defaults_fit_their_budget_and_give_way_to_the_users_settings():
-    def settings(name, **given):
-        return with_defaults(with_task_settings(EsSettings)(task=f"gym:{name}-v5", **given))
+SETTINGS = with_task_settings(EsSettings)
 
-    assert [settings("Swimmer", **budget).starts for budget in ({}, {"steps": 90}, {"seconds": 30})] == [4, 2, None]
-    assert (settings("Hopper").model, settings("Hopper", sigma=0.1).model) == ("linear:bias=true", "linear")
 
-    Path("plan.toml").write_text('task = "gym:LunarLander-v3"\n[es]')
-    ((choice,),) = plan("plan.toml", {})
-    begun = choice.run.older.settings
-    assert (choice.run.settings.max_steps, begun.max_steps, begun.model, begun.population) == (400, None, "mlp", 64)
+def settings(task, **given):
+    return with_defaults(SETTINGS(task=task, **given))
+
+
+def test_the_default_starts_fit_the_budget():
+    budgets = ({}, {"steps": 90}, {"seconds": 30})
+    assert [settings("gym:Swimmer-v5", **budget).starts for budget in budgets] == [4, 2, None]
+
+
+@pytest.mark.parametrize("name", ["CartPole", *_BY_ENVIRONMENT])
+def test_one_flag_changes_one_setting(name):
+    usual = settings(task := f"gym:{name}-v5")
+    for change in ({"lr": 0.07}, {"sigma": 0.07}, {"top": 1}, {"model": "recurrent"}):
+        assert settings(task, **change).table() == usual.table() | change
+    assert settings(f"gym:{name}").table() == usual.table() | {"task": f"gym:{name}"}
+
+
+@pytest.mark.parametrize("method", [{}, *({"method": name} for name in ("openes", "activity", "ars", "cma"))])
+def test_a_flag_that_repeats_its_default_changes_nothing(method):
+    plain = ["digits", "mnist", "a.npz", "a.txt", "a/", "a.py:task", *(f"gym:{name}-v5" for name in _BY_ENVIRONMENT)]
+    prompts = [("a.jsonl", {"model": "m", "objective": name}) for name in ("reward", "likelihood", "choice")]
+    for task, given in [*((task, {}) for task in plain), ("a.csv", {"label": "y"}), *prompts]:
+        usual = settings(task, **given | method)
+        for name in usual.given - {"task"}:
+            assert settings(task, **given | method | {name: getattr(usual, name)}).table() == usual.table(), name

@@ -36,6 +36,8 @@ def make_task(settings: GymSettings, model: str) -> Built:
         policy = user.import_name(model)(episodes.observation_space, episodes.action_space)
     else:
         policy = episodes.policy(model, normalise=settings.observation_norm, seed=settings.seed)
+        if settings.scale_actions is False and hasattr(policy, "scale"):
+            del policy.scale
 
     def evaluate(model: nn.Module, split: str) -> dict[str, float]:
         count = settings.eval_episodes or (10 if split == "validation" else 50)

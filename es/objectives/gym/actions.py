@@ -12,24 +12,45 @@ import numpy as np
 
 from es.errors import InputError
 
+_UNBOUNDED = 1e18  # Environments often write the largest number of their type for no bound.
+_ORDINARY = 3  # Bounds that are -b and b, where b is within this factor of 1, suit the default sigmas as they are.
+
 
 class Decoder(NamedTuple):
     outputs: int
     decode: Callable[[np.ndarray], Any]  # from [actions, outputs] to a sequence of actions
+    centres: np.ndarray  # [outputs]: where a policy should start
+    units: np.ndarray  # [outputs]: a change that matters
+
+
+def _unitless(outputs: int, decode: Callable[[np.ndarray], Any]) -> Decoder:
+    return Decoder(outputs, decode, np.zeros(outputs), np.ones(outputs))
+
+
+def _of_box(space: Any) -> Decoder:
+    """Between two bounds, the middle and half of their distance. With one, the nearest to 0 and the bound's size."""
+    low, high = (np.array(bound, np.float64).ravel() for bound in (space.low, space.high))
+    has_low, has_high = low > -_UNBOUNDED, high < _UNBOUNDED
+    nearest = np.zeros(len(low)).clip(low, high)
+    low, high = np.where(has_low, low, 0), np.where(has_high, high, 0)
+    centres = np.where(has_low & has_high, (low + high) / 2, nearest)
+    units = np.where(has_low & has_high, (high - low) / 2, np.maximum(abs(low + high), 1))
+    is_ordinary = (centres == 0) & (units >= 1 / _ORDINARY) & (units <= _ORDINARY)
+    return Decoder(len(low), partial(_clipped, space), centres, np.where(is_ordinary, 1, units))
 
 
 def decoder_of(space: Any) -> Decoder:
     from gymnasium import spaces
 
     if isinstance(space, spaces.Box):
-        return Decoder(math.prod(space.shape), partial(_clipped, space))
+        return _of_box(space)
     if isinstance(space, spaces.Discrete):
-        return Decoder(int(space.n), partial(_highest, space.start))
+        return _unitless(int(space.n), partial(_highest, space.start))
     if isinstance(space, spaces.MultiBinary):
-        return Decoder(math.prod(space.shape), partial(_switches, space))
+        return _unitless(math.prod(space.shape), partial(_switches, space))
     if isinstance(space, spaces.MultiDiscrete):
         choices = zip(space.nvec.flat, space.start.flat, strict=True)
-        parts = [Decoder(int(count), partial(_highest, start)) for count, start in choices]
+        parts = [_unitless(int(count), partial(_highest, start)) for count, start in choices]
         return _joined(parts, partial(_shaped, space))
     if isinstance(space, spaces.Tuple):
         return _joined(list(map(decoder_of, space.spaces)), list)
@@ -61,7 +82,9 @@ def _clipped(space: Any, outputs: np.ndarray) -> np.ndarray:
 
 def _joined(parts: Sequence[Decoder], join: Callable[[list[tuple[Any, ...]]], Any]) -> Decoder:
     """`join` gets each action as a tuple of its parts."""
-    return Decoder(sum(part.outputs for part in parts), partial(_in_turn, parts, join))
+    centres = np.array([centre for part in parts for centre in part.centres])
+    units = np.array([unit for part in parts for unit in part.units])
+    return Decoder(len(centres), partial(_in_turn, parts, join), centres, units)
 
 
 def _in_turn(parts: Sequence[Decoder], join: Callable[[list[tuple[Any, ...]]], Any], outputs: np.ndarray) -> Any:

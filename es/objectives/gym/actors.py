@@ -14,7 +14,7 @@ from torch import nn
 from es.errors import InputError
 from es.members import from_members, per_member
 from es.objectives.gym.environments import Environments
-from es.objectives.gym.policy import Policy
+from es.objectives.gym.policy import ActionScale, Policy
 
 _HELD_ELEMENTS = 2**20  # observations held back before they are counted
 
@@ -56,6 +56,7 @@ class LeanActor:
         self._norm, self._seen = policy.norm, list[np.ndarray]()
         if policy.norm is not None:
             self._mean, self._gain = policy.norm.mean.cpu().numpy(), policy.norm.gain().cpu().numpy()
+        self._scale = [part.cpu().numpy() for part in policy.scale.buffers()] if hasattr(policy, "scale") else None
         self._depth = len(policy.hidden)
         # By name, [running slots, ...], with vectors as columns. The recurrent state is among them.
         self._arrays = {
@@ -83,7 +84,11 @@ class LeanActor:
                 )
             else:
                 x = np.tanh(x)
-        return self._through("out", x)[:, :, 0]
+        outputs = self._through("out", x)[:, :, 0]
+        if self._scale is None:
+            return outputs
+        centres, units = self._scale
+        return centres + units * outputs
 
     def _through(self, layer: str, x: np.ndarray) -> np.ndarray:
         product: np.ndarray = self._arrays[f"{layer}.weight"] @ x
@@ -99,7 +104,7 @@ class LeanActor:
 
 def make_actor(policy: nn.Module, envs: Environments, members: int, episodes: int) -> TorchActor | LeanActor:
     """The lean path is for a built-in policy that is as it was built."""
-    plain = (Policy, nn.Linear, nn.ModuleList, type(getattr(policy, "norm", None)))
+    plain = (Policy, ActionScale, nn.Linear, nn.ModuleList, type(getattr(policy, "norm", None)))
     untouched = all(type(m) in plain and not (m._forward_hooks or m._forward_pre_hooks) for m in policy.modules())
     return (
         LeanActor(policy, episodes)

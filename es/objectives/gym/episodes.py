@@ -22,7 +22,7 @@ from es.objectives.evaluating import evaluating
 from es.objectives.gym.actors import make_actor
 from es.objectives.gym.controller import Controller
 from es.objectives.gym.environments import Environments
-from es.objectives.gym.policy import Policy
+from es.objectives.gym.policy import ActionScale, Policy
 from es.objectives.gym.safety import Guard, Watch, ranked
 from es.objectives.sizes import build_sized, read_bias, without_biases
 from es.protocols import Objective
@@ -81,6 +81,8 @@ class Episodes(Objective):
         self._by_pair = check_choice("episode_seeds", episode_seeds, ("shared", "pairs")) == "pairs"
         self._envs = Environments(env)
         self._cost_limit = None if cost_limit is None else check_number("cost_limit", cost_limit, zero=True)
+        self.only_ranks = cost_limit is not None
+        self._returns: dict[int, float] = {}  # each member's latest mean
         self._fallback = fallback
         if fallback is not None:
             Guard(fallback, self._envs.action_space)  # refuses what cannot be called
@@ -93,6 +95,7 @@ class Episodes(Objective):
 
         "linear" has no bias and the others have, unless the name says "bias=true" or "bias=false".
         `normalise` starts it with an `ObservationNorm`. That is the default, unless observations are Discrete.
+        Its outputs are in the environment's units, and start in the middle of the actions' bounds.
         """
         name = check_choice("policy", model.partition(":")[0], ("linear", "mlp", "recurrent"))
         inputs, normalise = (
@@ -106,6 +109,8 @@ class Episodes(Objective):
                 policy = build_sized(sized, partial(build, width=0, depth=0))
             else:
                 policy = build_sized(sized, build, width=16, depth=1)
+        if self._envs.centres.any() or (self._envs.units != 1).any():
+            policy.scale = ActionScale(self._envs.centres, self._envs.units).eval()
         return policy if has_bias else without_biases(policy)
 
     def count_examples(self, batch: Any) -> int:
@@ -119,8 +124,12 @@ class Episodes(Objective):
         seeds = np.random.randint(_SEEDS, size=(pairs[-1] + 1, self.episodes))[pairs].tolist()
         returns, costs, *_ = self._play(self._envs, policy, seeds, self._max_steps or self._own_limit, self._bonus)
         if self._cost_limit is not None:
+            self._returns.update(zip(member_numbers(), returns.mean(1), strict=True))
             returns = ranked(returns, costs, self._cost_limit)
         return from_members(torch.from_numpy(returns))
+
+    def reported(self, member: int) -> float:
+        return self._returns[member]
 
     def evaluate(self, policy: nn.Module, episodes: int = 20, *, seed: int = 0) -> np.ndarray:
         """The environment's own returns, in eval mode, on episodes that training never sees."""

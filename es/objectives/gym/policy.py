@@ -3,11 +3,29 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from es.observations import ObservationNorm
+
+
+class ActionScale(nn.Module):
+    """From outputs of about -1 to 1 to the environment's own units."""
+
+    centres: torch.Tensor
+    units: torch.Tensor
+
+    def __init__(self, centres: np.ndarray, units: np.ndarray) -> None:
+        super().__init__()
+        self.register_buffer("centres", torch.tensor(centres))
+        self.register_buffer("units", torch.tensor(units))
+
+    def forward(self, outputs: torch.Tensor) -> torch.Tensor:
+        return (self.centres + self.units * outputs).to(outputs.dtype)
 
 
 class Policy(nn.Module):
@@ -15,7 +33,10 @@ class Policy(nn.Module):
 
     With no hidden layer and no bias it is ARS's linear policy. The last layer starts at zero. If `recurrent`,
     the first hidden layer also reads its own last value, and `forward` takes and returns that state.
+    It ends with `scale`, if it has been given one.
     """
+
+    scale: ActionScale
 
     def __init__(self, inputs: int, outputs: int, *, width: int, depth: int, recurrent: bool, normalise: bool) -> None:
         super().__init__()
@@ -38,4 +59,16 @@ class Policy(nn.Module):
                 x = state = torch.tanh(x if state is None else x + self.feedback(state))
             else:
                 x = torch.tanh(x)
-        return self.out(x) if self.feedback is None else (self.out(x), state)
+        x = self.out(x)
+        x = self.scale(x) if hasattr(self, "scale") else x
+        return x if self.feedback is None else (x, state)
+
+    def match_saved(self, saved: Mapping[str, Any]) -> None:
+        """Weights that were saved with no scale give their actions in the environment's units already."""
+        if hasattr(self, "scale") and "scale.units" not in saved:
+            del self.scale
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if strict or "norm.count" in state_dict:  # Else it may be only the parameters, as a member is.
+            self.match_saved(state_dict)
+        return super().load_state_dict(state_dict, strict, assign)

@@ -11,12 +11,13 @@ import numpy as np
 from es.errors import InputError
 from es.objectives.gym.conforming import as_action
 
-_BREACH = 1e9  # more than any return
+_BREACH = 1e20  # more than any return, and far within the range of float32
+_LEAST_LIMIT = 1e-30  # An excess is measured in limits, which may be 0.
 
 
 def ranked(returns: np.ndarray, costs: np.ndarray, limit: float) -> np.ndarray:
     """Any episode within the limit beats any that is over it, and of those the less costly is better (Deb 2000)."""
-    excess = np.maximum(costs - limit, 0)
+    excess = np.maximum(costs - limit, 0) / max(limit, _LEAST_LIMIT)
     return np.where((excess == 0) | np.isnan(returns), returns, -_BREACH * (1 + np.log1p(excess)))
 
 

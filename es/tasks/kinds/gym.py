@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -53,6 +54,14 @@ class GymSettings(EsSettings):
         "for gym: your own controller, which takes over from the policy",
         anchor=anchor_reference,
     )
+    scale_actions: bool | None = setting(
+        "ON", switch, "whether a built-in policy ends with a scale for the actions", has_flag=False, when_absent=False
+    )
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether they were read from a run. Every run has this setting, and no flag gives it."""
+        return "scale_actions" in self.given
 
     @property
     def environment(self) -> str:
@@ -61,7 +70,7 @@ class GymSettings(EsSettings):
     @property
     def family(self) -> str:
         """The environment's name without its version."""
-        return self.environment.rpartition("-v")[0]
+        return re.sub(r"-v\d+$", "", self.environment)
 
 
 _ANY_ENVIRONMENT = GymSettings(method="ars", validate_every=10, device="cpu")
@@ -79,57 +88,40 @@ class _Tuned(NamedTuple):
 
 
 _LINEAR = GymSettings(model="linear", lr_schedule="constant")
-# The last four are those of ARS V2-t in Mania, Guy and Recht 2018, whose directions are half of our population.
 _BY_ENVIRONMENT = {
     "Pendulum": _Tuned(
         GymSettings(steps=160, episodes=4, max_steps=100),
-        GymSettings(lr=0.5, sigma=0.5, population=32, top=4),
+        GymSettings(population=32, top=4, sigma=0.5, lr=0.5),
     ),
+    "LunarLander": _Tuned(
+        GymSettings(),
+        GymSettings(model="linear:bias=true", population=32, top=8, sigma=0.1, lr=0.05, steps=400, max_steps=400),
+    ),
+    # It falls only from a few starts, and early, so several short episodes teach more than a long one.
     "InvertedDoublePendulum": _Tuned(
         GymSettings(model="linear"),
-        GymSettings(lr=0.05, sigma=0.1),
+        GymSettings(population=32, top=4, sigma=0.1, lr=0.05, steps=150, episodes=4, max_steps=100),
     ),
     "Swimmer": _Tuned(
         _LINEAR | GymSettings(steps=500),
-        GymSettings(lr=0.02, sigma=0.01, population=2, top=1),
+        GymSettings(population=8, top=2, sigma=1.0, lr=0.5, steps=200, starts=4, start_steps=40, validate_every=4),
     ),
     "HalfCheetah": _Tuned(
         _LINEAR | GymSettings(steps=100),
-        GymSettings(lr=0.02, sigma=0.03, population=64, top=4, episode_seeds="pairs"),
-    ),
-    "Hopper": _Tuned(
-        _LINEAR | GymSettings(steps=500, survival_bonus=1.0),
-        GymSettings(lr=0.01, sigma=0.025, population=16, top=4),
-    ),
-    "Walker2d": _Tuned(
-        _LINEAR | GymSettings(steps=500, survival_bonus=1.0),
-        GymSettings(lr=0.03, sigma=0.025, population=80, top=30),
-    ),
-}
-
-# These replace the settings above, unless the user gives any of `_OF_THE_SEARCH`, as every stored run does.
-_RETUNED = {
-    "LunarLander": GymSettings(
-        model="linear:bias=true", population=32, top=8, sigma=0.1, lr=0.05, steps=400, max_steps=400
-    ),
-    # It falls only from a few starts, and early, so several short episodes teach more than a long one.
-    "InvertedDoublePendulum": GymSettings(population=32, top=4, episodes=4, steps=150, max_steps=100),
-    "Swimmer": GymSettings(
-        population=8, top=2, sigma=1.0, lr=0.5, starts=4, start_steps=40, steps=200, validate_every=4
+        GymSettings(population=16, top=3, sigma=0.05, lr=0.02, steps=400, starts=4, start_steps=25)
+        | GymSettings(max_steps=350, episode_seeds="shared"),
     ),
     # Without a bias, the action in the mean state is 0, and about half of all searches settle in a slow gait.
-    "Hopper": GymSettings(model="linear:bias=true", sigma=0.04, lr=0.02),
-    "HalfCheetah": GymSettings(
-        population=16, top=3, sigma=0.05, starts=4, start_steps=25, steps=400, max_steps=350, episode_seeds="shared"
+    "Hopper": _Tuned(
+        _LINEAR | GymSettings(steps=500, survival_bonus=1.0),
+        GymSettings(model="linear:bias=true", population=16, top=4, sigma=0.04, lr=0.02),
+    ),
+    # ARS V2-t in Mania, Guy and Recht 2018, whose directions are half of our population.
+    "Walker2d": _Tuned(
+        _LINEAR | GymSettings(steps=500, survival_bonus=1.0),
+        GymSettings(population=80, top=30, sigma=0.025, lr=0.03),
     ),
 }
-_OF_THE_SEARCH = frozenset({"model", "population", "top", "sigma", "lr"})
-
-
-def _retuned(given: GymSettings) -> GymSettings | None:
-    if given.over(_ANY_ENVIRONMENT).method != "ars" or _OF_THE_SEARCH & given.given:
-        return None
-    return _RETUNED.get(given.family)
 
 
 def _within_budget(tuned: GymSettings, given: GymSettings) -> GymSettings:
@@ -149,7 +141,7 @@ class Gym(Kind[GymSettings]):
     main_metrics = MappingProxyType({"return": True})
     model: str = "mlp"
     steps = 200
-    recorded = GymSettings(confirm_episodes=50)
+    recorded = GymSettings(confirm_episodes=50, scale_actions=True)
     eval_device = "cpu"
     has_gradient = False
     has_batches = False
@@ -178,22 +170,14 @@ class Gym(Kind[GymSettings]):
         layers = [*super().defaults(given), _ANY_ENVIRONMENT]
         if method in _BY_METHOD:
             layers.append(_BY_METHOD[method])
-        if tuned := _BY_ENVIRONMENT.get(given.family):
+        if not given.is_stored and (tuned := _BY_ENVIRONMENT.get(given.family)):
             layers.append(tuned.any_method)
             if method == "ars":
-                layers.append(tuned.ars)
-        if found := _retuned(given):
-            layers.append(_within_budget(found, given))
+                layers.append(_within_budget(tuned.ars, given))
         usual = GymSettings().over(*layers)
         if given.population and usual.population and usual.top:  # ARS uses the same share of another population.
             layers.append(GymSettings(top=max(1, usual.top * given.population // usual.population)))
         return layers
-
-    def as_released(self, given: GymSettings) -> RunSettings | None:
-        if not _retuned(given):
-            return None
-        tuned = _BY_ENVIRONMENT.get(given.family)
-        return GymSettings(model=tuned.any_method.model if tuned else self.model)
 
     def load(self, settings: GymSettings) -> Built:
         from es.tasks.gym import make_task
