@@ -16,7 +16,7 @@ from __future__ import annotations
 import json
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
@@ -279,6 +279,25 @@ class Leader(ABC):
     def next_line(self) -> bytes:
         """The journal's line for the generation that has been settled, and not yet told."""
 
+    @abstractmethod
+    def load(self, state: bytes) -> None:
+        """The inverse of `state`."""
+
+    @abstractmethod
+    def set_controls(self, values: Mapping[str, Any]) -> None: ...
+
+    @abstractmethod
+    def adopt(self, controls: Mapping[str, float], plan: Sequence[Any], graphs: list[str]) -> None:
+        """The inverse of `situation`."""
+
+    @abstractmethod
+    def work(self, batch: Any) -> Work:
+        """Of the present generation."""
+
+    @abstractmethod
+    def redo(self, entry: dict[str, Any], batch: Any) -> None:
+        """Take a step again from its line. A `batch` of ... leaves running statistics alone."""
+
 
 class Transport(ABC):
     """The workers of one run. All must call the methods that communicate, in the same order.
@@ -326,6 +345,10 @@ class Transport(ABC):
 
     def announce(self) -> None:  # noqa: B027
         """The leader is about to make the update for the numbers of the last `run`."""
+
+    def supervise(self, step: Callable[[Any], T], batch: Any) -> T:
+        """Take the leader's `step`. If earlier steps prove to rest on wrong losses, they may be taken again too."""
+        return step(batch)
 
     @abstractmethod
     def run(self, work: Work, checks: Checks, audit: Audit) -> Gathered:

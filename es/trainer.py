@@ -121,7 +121,15 @@ class Trainer:
         self._transport.retry(lambda: align(self._transport, strategy.space.named() | self._unsearched(), settings))
         if self.workers > 1:
             self._take_scales()
-        self._replica = Replica(strategy, self._engine, options, self._unsearched, self._checkpoint_state)
+        self._replica = Replica(
+            strategy,
+            self._engine,
+            options,
+            self._unsearched,
+            self._checkpoint_state,
+            self.load_state_dict,
+            self._prepared,
+        )
         self._transport.lead(self._replica)
         if share_update and self.workers > 1:
             self._share_updates()
@@ -176,6 +184,9 @@ class Trainer:
 
     def step(self, batch: Any = None) -> Report:
         """One generation on `batch`."""
+        return self._transport.supervise(self._step, batch)
+
+    def _step(self, batch: Any) -> Report:
         self._measure(batch, Outlook())
         start = time.perf_counter()
         sent_before = self._transport.bytes_sent
