@@ -6,22 +6,24 @@ So all workers see the same batch, and a resumed run sees those that it would ha
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate
 
-from es.batches import copy_of, map_leaves, row_count, tensors_in
+from es.batches import copy_of, element_count, map_leaves, row_count, tensors_in
 from es.errors import InputError
 from es.noise.generators import seeded
 from es.noise.philox import Key, Stream
 
 _HELD_OUT_ROWS = 256  # that are evaluated at once, unless a loader says otherwise
-_MOST_COLUMNS = 8  # A longer list of tensors is one of examples.
+_KEPT_ELEMENTS = 2**27  # of a held-out stream. A larger one is read anew each time.
+_ARRAYS = (torch.Tensor, np.ndarray)
 _END = object()
 
 
@@ -62,8 +64,12 @@ class Feed(ABC):
     def steps_per_epoch(self, size: int) -> float: ...
 
     @abstractmethod
-    def once(self) -> Iterator[tuple[Any, int]]:
-        """All examples in batches, each with its number of them."""
+    def pieces(self) -> Iterator[tuple[Any, int]]:
+        """All examples once, in pieces that `joined` takes, each with its number of examples."""
+
+    @abstractmethod
+    def joined(self, pieces: list[Any]) -> Any:
+        """One batch. It may raise if there are several pieces, and they do not fit together."""
 
 
 class _Rows(Feed):
@@ -81,63 +87,80 @@ class _Rows(Feed):
     def steps_per_epoch(self, size: int) -> float:
         return max(1.0, self._count / size)
 
-    def once(self) -> Iterator[tuple[Any, int]]:
+    def pieces(self) -> Iterator[tuple[Any, int]]:
         for start in range(0, self._count, _HELD_OUT_ROWS):
             rows = np.arange(start, min(start + _HELD_OUT_ROWS, self._count))
-            yield self._take(rows), len(rows)
+            yield rows, len(rows)
+
+    def joined(self, pieces: list[Any]) -> Any:
+        return self._take(np.concatenate(pieces))
 
 
 class _Loader(Feed):
-    """Its own sampler orders the examples, and its own function collates them."""
+    """A plain `DataLoader`. Its sampler orders the examples and its function collates them, but no others are read."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        samplers = [loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
-        if any(isinstance(sampler, DistributedSampler) for sampler in samplers):
-            raise InputError("every worker needs the whole batch: use shuffle=True in place of a DistributedSampler")
         if loader.num_workers:
             self.notice = "the DataLoader's num_workers is not used, so that each batch follows from the seed"
         self._loader = loader
-        generators = (getattr(sampler, "generator", None) for sampler in samplers)
-        self._generators = [generator for generator in generators if isinstance(generator, torch.Generator)]
-        self.own_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 0)
-        self.begin(0)
+        self.own_size = _batch_size(loader)
+        self._seed = 0
+        self._held_out: list[Any] = []
+        self._rewind()
 
     def begin(self, seed: int) -> None:
-        self._seed = seed
+        if seed != self._seed:  # A sampler may count its own epochs, so none is drawn twice without need.
+            self._seed = seed
+            self._rewind()
+
+    def _rewind(self) -> None:
         self._epoch = -1
         self._steps = range(0)  # of that epoch
         self._indices: list[Any] = []
 
     def __call__(self, step: int, size: int) -> Any:
+        self._reach(step)
+        return self.joined([self._indices[step - self._steps.start]])
+
+    def _reach(self, step: int) -> None:
         if step < self._steps.start:
-            self.begin(self._seed)
+            self._rewind()
         while step >= self._steps.stop:  # A sampler's epochs may differ in length.
             self._epoch += 1
-            self._indices = self._sampled(Key(self._seed, Stream.DATA, self._epoch, parameter=2))
+            with _drawing(self._loader, Key(self._seed, Stream.DATA, self._epoch, parameter=2)):
+                _set_epoch(self._loader, self._epoch)
+                self._indices = self._sampled()
             self._steps = range(self._steps.stop, self._steps.stop + len(self._indices))
-        return self._fetch(self._indices[step - self._steps.start])
 
-    def _sampled(self, key: Key) -> list[Any]:
-        loader = self._loader
-        with seeded(key), _reseeded(self._generators):
-            indices = list(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
-        if not indices:
-            raise InputError("the DataLoader gives no batch: is its batch_size too large for drop_last?")
-        return indices
-
-    def _fetch(self, index: Any) -> Any:
+    def _sampled(self) -> list[Any]:
         loader = self._loader
         if loader.batch_sampler is None:
-            return loader.collate_fn(loader.dataset[index])
-        return loader.collate_fn(_examples(loader.dataset, index))
+            indices = list(loader.sampler)
+        else:
+            indices = [list(rows) for rows in loader.batch_sampler]  # It may fill the same list again.
+        if not indices:
+            raise InputError(
+                "the DataLoader gives no batch: its sampler must start anew for each epoch, "
+                "and with drop_last its batch_size must fit the data"
+            )
+        return indices
 
     def steps_per_epoch(self, size: int) -> float:
-        return len(self._sampled(Key(self._seed, Stream.DATA, parameter=2)))
+        self._reach(0)
+        return len(self._steps)
 
-    def once(self) -> Iterator[tuple[Any, int]]:
-        for index in self._sampled(Key(0, Stream.HELD_OUT)):
-            batch = self._fetch(index)
-            yield batch, len(index) if isinstance(index, list) else row_count(batch) or 1
+    def pieces(self) -> Iterator[tuple[Any, int]]:
+        if not self._held_out:
+            with _drawing(self._loader, Key(0, Stream.HELD_OUT)):
+                self._held_out = self._sampled()
+        for index in self._held_out:
+            yield index, len(index) if isinstance(index, list) else row_count(self.joined([index])) or 1
+
+    def joined(self, pieces: list[Any]) -> Any:
+        loader = self._loader
+        if loader.batch_sampler is None:
+            return _concatenated([loader.collate_fn(loader.dataset[index]) for index in pieces])
+        return loader.collate_fn(_examples(loader.dataset, list(chain(*pieces))))
 
 
 class _Stream(Feed):
@@ -146,16 +169,18 @@ class _Stream(Feed):
     def __init__(self, source: DataLoader[Any] | IterableDataset[Any]) -> None:
         self._source = source
         if isinstance(source, DataLoader):
-            self.own_size = source.batch_size or 0
+            self.own_size = _batch_size(source)
+        self._kept: list[tuple[Any, int]] = []
+        self._counts: list[int] = []  # of the pieces' examples, when they were first read
         self.begin(0)
 
     def begin(self, seed: int) -> None:
         self._seed = seed
-        self._step = -1
+        self._step = self._epoch = -1
         self._batch: Any = None
         self._batches: Iterator[Any] = iter(())
 
-    def _loader(self, size: int) -> Iterable[Any]:
+    def _loader(self, size: int) -> DataLoader[Any]:
         return self._source if isinstance(self._source, DataLoader) else DataLoader(self._source, size)
 
     def __call__(self, step: int, size: int) -> Any:
@@ -163,36 +188,107 @@ class _Stream(Feed):
             self.begin(self._seed)
         while self._step < step:
             self._step += 1
-            with seeded(Key(self._seed, Stream.DATA, self._step)):
+            with _drawing(self._source, Key(self._seed, Stream.DATA, self._step)):
                 if (batch := next(self._batches, _END)) is _END:
+                    self._epoch += 1
+                    _set_epoch(self._source, self._epoch)
                     self._batches = iter(self._loader(size))
                     batch = next(self._batches, _END)
             if batch is _END:
-                raise InputError("the IterableDataset gives nothing: its __iter__ must start anew each time")
+                raise InputError(f"the {type(self._source).__name__} gives nothing: it must start anew for each epoch")
             self._batch = batch
         return copy_of(self._batch)
 
     def steps_per_epoch(self, size: int) -> float:
         try:
-            return len(self._loader(size))  # type: ignore[arg-type]
+            return len(self._loader(size))
         except TypeError:
             raise InputError("epochs needs data that have a length: give steps or seconds") from None
 
-    def once(self) -> Iterator[tuple[Any, int]]:
-        return ((batch, row_count(batch) or 1) for batch in self._loader(_HELD_OUT_ROWS))
+    def pieces(self) -> Iterator[tuple[Any, int]]:
+        """They are kept if there is room, since the stream may not give them again."""
+        if self._kept:
+            yield from self._kept
+            return
+        kept, counts, elements = [], [], 0
+        for batch in self._loader(_HELD_OUT_ROWS):
+            piece = copy_of(batch), row_count(batch) or 1
+            counts.append(piece[1])
+            elements += element_count(batch)
+            if elements <= _KEPT_ELEMENTS:
+                kept.append(piece)
+            yield piece
+        self._kept = kept if elements <= _KEPT_ELEMENTS else []
+        self._counts = self._counts or counts
+        if not counts or len(counts) != len(self._counts):
+            raise InputError(
+                f"the held-out {type(self._source).__name__} gave {len(counts)} batches this time: "
+                "its __iter__ must give all its examples each time"
+            )
+
+    def joined(self, pieces: list[Any]) -> Any:
+        if len(pieces) > 1 and self.own_size and self._counts[0] != self.own_size:
+            raise ValueError("the first dimension of a batch is not that of its examples")
+        return copy_of(_concatenated(pieces))
+
+
+def _parts(source: Any) -> list[Any]:
+    """A loader or a data set, and whatever it draws on."""
+    parts = [source]
+    for part in parts:
+        for name in ("dataset", "sampler", "batch_sampler"):
+            if (inner := getattr(part, name, None)) is not None and all(inner is not known for known in parts):
+                parts.append(inner)
+    return parts
+
+
+def _batch_size(loader: DataLoader[Any]) -> int:
+    return loader.batch_size or getattr(loader.batch_sampler, "batch_size", 0)
+
+
+def _set_epoch(source: Any, epoch: int) -> None:
+    for part in _parts(source):
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
 
 
 @contextmanager
-def _reseeded(generators: list[torch.Generator]) -> Iterator[None]:
-    """From the global generator, for a while."""
-    states = [generator.get_state() for generator in generators]
-    for generator in generators:
-        generator.manual_seed(torch.initial_seed())
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+def _drawing(source: Any, key: Key) -> Iterator[None]:
+    """Seed the global generators, and those of a loader and its samplers, for a while."""
+    owned = (getattr(part, "generator", None) for part in _parts(source) if not isinstance(part, Dataset))
+    states = {generator: generator.get_state() for generator in owned if isinstance(generator, torch.Generator)}
+    with seeded(key):
+        for generator in states:
+            generator.manual_seed(torch.initial_seed())
+        try:
+            yield
+        finally:
+            for generator, state in states.items():
+                generator.set_state(state)
+
+
+def _concatenated(batches: list[Any]) -> Any:
+    """Arrays and lists of plain values go end to end. Anything else is taken from the first batch."""
+    if len(batches) == 1:
+        return batches[0]
+
+    def is_column(value: Any) -> bool:
+        return isinstance(value, list | tuple) and row_count(value) is None
+
+    leaves: list[list[Any]] = [[] for _ in batches]
+    for batch, own in zip(batches, leaves, strict=True):
+        map_leaves(own.append, batch, is_column)
+    columns = zip(*leaves, strict=True)
+
+    def join(first: Any) -> Any:
+        parts = next(columns)
+        if is_column(first):
+            return list(chain(*parts))
+        if not getattr(first, "ndim", 0):
+            return first
+        return torch.cat(parts) if isinstance(first, torch.Tensor) else np.concatenate(parts)
+
+    return map_leaves(join, batches[0], is_column)
 
 
 def _examples(dataset: Any, indices: list[int]) -> Any:
@@ -204,15 +300,30 @@ def _examples(dataset: Any, indices: list[int]) -> Any:
 def feed_of(data: Any, name: str, dtype: torch.dtype) -> Feed:
     """NumPy's floats become `dtype`."""
     if isinstance(data, DataLoader):
-        return _Stream(data) if isinstance(data.dataset, IterableDataset) else _Loader(data)
+        if any(isinstance(part, DistributedSampler) and part.num_replicas > 1 for part in _parts(data)):
+            raise InputError("every worker needs the whole batch: use shuffle=True in place of a DistributedSampler")
+        return _Loader(data) if _is_plain(data) else _Stream(data)
     if isinstance(data, IterableDataset):
         return _Stream(data)
-    if _is_columns(data):
-        columns = map_leaves(partial(_as_tensor, name, dtype), data)
-        counts = sorted({len(column) for column in tensors_in(columns)})
-        if len(counts) != 1 or not counts[0]:
-            raise InputError(f"the tensors of {name} must have the same number of rows, and some, not {counts}")
-        return _Rows(counts[0], lambda rows: map_leaves(lambda column: column[torch.from_numpy(rows)], columns))
+    if isinstance(data, list) and data and all(isinstance(item, _ARRAYS) for item in data):
+        data = _of_arrays(data, name)
+    elif not isinstance(data, (*_ARRAYS, tuple, Mapping)):
+        return _of_examples(data, name)
+    columns = map_leaves(partial(_as_tensor, name, dtype), data)
+    counts = sorted({len(column) for column in tensors_in(columns)})
+    if len(counts) != 1 or not counts[0]:
+        raise InputError(f"the tensors of {name} must have the same number of rows, and some, not {counts}")
+    return _Rows(counts[0], lambda rows: map_leaves(lambda column: column[torch.from_numpy(rows)], columns))
+
+
+def _is_plain(loader: DataLoader[Any]) -> bool:
+    """Whether its batches are just what its sampler, its data set and its `collate_fn` make."""
+    methods = ("__iter__", "_get_iterator", "_index_sampler")
+    is_inherited = all(getattr(type(loader), name) is getattr(DataLoader, name) for name in methods)
+    return is_inherited and not isinstance(loader.dataset, IterableDataset)
+
+
+def _of_examples(data: Any, name: str) -> Feed:
     if not (isinstance(data, Sized) and hasattr(data, "__getitem__")) or isinstance(data, str) or hasattr(data, "iloc"):
         raise InputError(f"{name} must be tensors, a Dataset or a DataLoader, not a {type(data).__name__}")
     if not len(data):
@@ -220,11 +331,16 @@ def feed_of(data: Any, name: str, dtype: torch.dtype) -> Feed:
     return _Rows(len(data), lambda rows: default_collate(_examples(data, rows.tolist())))
 
 
-def _is_columns(data: Any) -> bool:
-    arrays = (torch.Tensor, np.ndarray)
-    if isinstance(data, list):
-        return 0 < len(data) <= _MOST_COLUMNS and all(isinstance(item, arrays) for item in data)
-    return isinstance(data, (*arrays, tuple, Mapping))
+def _of_arrays(arrays: list[Any], name: str) -> Any:
+    """They are examples, and are stacked. If they are too unlike for that, they are columns, as in a tuple."""
+    if len({(array.shape, array.dtype) for array in arrays}) > 1:
+        return arrays
+    if len(arrays) in (2, 3) and arrays[0].ndim:
+        raise InputError(
+            f"{name} is a list of {len(arrays)} arrays of one shape, which could be examples or columns: "
+            "stack examples into one tensor, or put columns in a tuple, as in (x, y)"
+        )
+    return torch.stack(arrays) if isinstance(arrays[0], torch.Tensor) else np.stack(arrays)
 
 
 def _as_tensor(name: str, dtype: torch.dtype, column: Any) -> torch.Tensor:

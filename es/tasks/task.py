@@ -42,7 +42,7 @@ class Task:
         evaluate: `evaluate(model, split)`, giving metrics by name for the split "validation" or "test".
         maximize: whether a higher `loss` is better.
         data: in place of `batch`: a `DataLoader`, a `Dataset`, or tensors with one row an example.
-        validation, test: likewise, in place of `evaluate`. The metric is then their mean loss.
+        validation, test: likewise, in place of `evaluate`. The metric is then the loss of the whole set.
     """
 
     model: nn.Module
