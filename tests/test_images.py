@@ -1,6 +1,8 @@
 """Folders of images, from the files to the predictions."""
 
 import json
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +35,7 @@ def fill(root, count=8):
         Path(root, name).mkdir(parents=True)
         for number in range(count):
             image = picture(name == "top", 24 + 6 * number, 16 + 4 * number).convert(["RGB", "L"][number % 2])
+            image.paste(len(str(root)) * 7 + number * 9, (0, 0, 6, 4))  # no two alike
             image.save(Path(root, name, f"{number}.{['png', 'JPG', 'bmp'][number % 3]}"))
     return Path(root)
 
@@ -43,6 +46,12 @@ def turned(path):
     picture(True).rotate(90, expand=True).save(path, "JPEG", exif=exif, quality=100)
 
 
+def turned_with_text_for_its_resolution(path):
+    tags = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    picture(True).rotate(90, expand=True).save(path, "JPEG", exif=exif, quality=100)
+
+
 def transparent(path):
     alpha = picture(True).point(lambda level: 255 * (level < 255))
     Image.merge("LA", [Image.new("L", alpha.size, 51), alpha]).save(path)
@@ -50,6 +59,8 @@ def transparent(path):
 
 FORMS = {
     "turned": turned,
+    "resolution as text": turned_with_text_for_its_resolution,
+    "damaged EXIF": lambda path: picture(True).save(path, exif=b"Exif\0\0nonsense"),
     "transparent": transparent,
     "16 bits": lambda path: Image.fromarray(np.asarray(picture(True)).astype(np.uint16) * 257).save(path),
     "palette": lambda path: picture(True).convert("RGB").convert("P").save(path, "GIF"),
@@ -65,7 +76,7 @@ def test_an_image_is_read_as_a_viewer_shows_it(form):
     np.testing.assert_allclose(pixels.read(Path("a.png"), (3, 16, 24)), expected, atol=2)
 
 
-def test_given_splits_are_kept_and_strays_and_damage_are_named(caplog):
+def test_given_splits_are_kept_and_strays_and_damage_are_named():
     for part, count in (("Train", 8), ("test", 2), ("val", 1)):
         fill(f"set/{part}", count)
     for stray in ("README.txt", "Train/top/Thumbs.db", "Train/top/._0.png", "Train/top/empty.jpg"):
@@ -74,19 +85,96 @@ def test_given_splits_are_kept_and_strays_and_damage_are_named(caplog):
     cut = Path("set/Train/top/2.bmp")
     cut.write_bytes(cut.read_bytes()[:200])
     examples = folder.read(Path("set"), 12, 1)
-    assert {name: len(rows) for name, rows in examples.splits.items()} == {"train": 16, "validation": 2, "test": 4}
+    assert {name: len(rows) for name, rows in examples.splits.items()} == {"train": 15, "validation": 2, "test": 4}
     assert (examples.recipe.classes, examples.recipe.shape) == (["=bottom", "top"], [3, 8, 12])
     assert examples.notes[1:] == [
-        "left out, as they cannot be read: 'Train/top/empty.jpg'",
+        "left out, as they cannot be read: 'Train/top/empty.jpg', 'Train/top/2.bmp'",
         "left out, as they are not images of a class: 'README.txt', 'Train/top/Thumbs.db'",
     ]
-    assert "2.bmp as an image" in caplog.text
 
     Path("set/test/top").rename("set/test/upper")
     with pytest.raises(InputError, match="has the class 'upper', which"):
         folder.read(Path("set"), None, 1)
     with pytest.raises(InputError, match="needs a sub-folder of images for each class"):
         folder.read(Path("set/val/top"), None, 1)
+
+
+def noise(number, channels=1):
+    return np.random.default_rng(number).integers(0, 1024, (8, 8, channels)).squeeze()
+
+
+def write_all(root, write, count=10):
+    """Image `number` is of the class `number % 2`."""
+    for number in range(2 * count):
+        path = Path(root, f"{number % 2}/{number:02}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(path, number)
+    return [*range(0, 2 * count, 2), *range(1, 2 * count, 2)]  # as they are listed
+
+
+def deep_colour_png(path, samples):
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples)
+    parts = b"IHDR" + struct.pack(">IIBBBBB", 8, 8, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND"
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts)))
+
+
+DEEP = {
+    "10 bits": (1, lambda path, samples: Image.fromarray(samples.astype(np.uint16)).save(path)),
+    "10 bits in colour": (3, deep_colour_png),
+    "floats to 255": (1, lambda path, samples: Image.fromarray(samples.astype(np.float32) / 4).save(path, "TIFF")),
+    "tiny floats": (1, lambda path, samples: Image.fromarray(samples.astype(np.float32) * 1e-9).save(path, "TIFF")),
+    "signed": (1, lambda path, samples: Image.fromarray(samples.astype(np.int32) - 1000).save(path, "TIFF")),
+}
+
+
+@pytest.mark.parametrize("megabytes", [1, 0.001])
+@pytest.mark.parametrize("form", DEEP)
+def test_deep_images_are_scaled_by_the_training_sets_range_in_training_and_in_prediction(form, megabytes):
+    channels, write = DEEP[form]
+    order = write_all("set/train", lambda path, number: write(path, noise(number, channels)))
+    write_all("set/test", lambda path, number: write(path, 2 * noise(50 + number, channels)), 1)
+    examples = folder.read(Path("set"), None, megabytes)
+    samples = [*(noise(number, channels) for number in order), 2 * noise(50, channels), 2 * noise(51, channels)]
+    samples = np.reshape(samples, (22, 8, 8, channels)).transpose(0, 3, 1, 2)
+    trained = samples[examples.splits["train"]]
+    expected = 255 * (samples - trained.min()) / np.ptp(trained)
+    np.testing.assert_allclose(examples.inputs(np.arange(22)), expected, atol=1e-3)
+    (predicted,) = folder.inputs(Path("set/test"), examples.recipe.shape, examples.recipe.levels)
+    np.testing.assert_array_equal(predicted.x, examples.inputs(np.array([20, 21])))
+
+
+def test_floats_that_no_range_is_known_for_are_refused():
+    DEEP["floats to 255"][1](Path("a.tif"), noise(0))
+    with pytest.raises(InputError, match="far outside 0 to 1"):
+        list(folder.inputs(Path("a.tif"), [1, 8, 8], {}))
+
+
+def save_noise(path, number, form="PNG"):
+    Image.fromarray(noise(number, 3).astype(np.uint8)).save(path, form)
+
+
+@pytest.mark.parametrize("megabytes", [1, 0])
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM"])
+def test_images_that_are_cut_short_are_in_no_split(form, megabytes):
+    write_all("set", lambda path, number: save_noise(path, number, form))
+    for path in Path("set/0").iterdir():
+        path.with_stem(f"cut{path.stem}").write_bytes(path.read_bytes()[:-40])
+    examples = folder.read(Path("set"), None, megabytes)
+    assert [len(rows) for rows in examples.splits.values()] == [14, 2, 4]
+    assert len(examples.inputs(np.concatenate(list(examples.splits.values())))) == 20
+    assert "cannot be read: '0/cut00.png', '0/cut02.png', '0/cut04.png' and 7 more" in examples.notes[-1]
+
+
+def test_equal_images_stay_in_one_split_whatever_their_format():
+    write_all("set/train", lambda path, number: save_noise(path, number % 20, ["PNG", "BMP", "TIFF"][number // 20]), 30)
+    write_all("set/test", save_noise, 1)
+    examples = folder.read(Path("set"), None, 1)
+    seen = [{image.tobytes() for image in examples.inputs(rows)} for rows in examples.splits.values()]
+    assert sum(map(len, seen)) == len(set().union(*seen)) == 20
+    assert examples.notes[-1].startswith("left out, as they are in two splits: 'train/0/00.png'")
 
 
 @pytest.mark.parametrize("train", [main, backprop_baseline.cli.main], ids=["es", "baseline"])
