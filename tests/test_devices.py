@@ -2,6 +2,7 @@
 
 import copy
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ import es
 from es.batches import quick_fingerprint
 from es.cli import main
 from es.cluster.resources import pick_device, share_of_threads
+from es.evaluation.arithmetic import exact_cudnn
+from es.evaluation.backends.graph import program
 from es.evaluation.backends.vmap.batched import batched_losses
 from es.methods import MODULE_METHODS
 from es.noise import signs
@@ -259,3 +262,32 @@ def test_a_batch_is_fingerprinted_with_one_small_read():
     with Traffic() as traffic:
         quick_fingerprint([torch.empty(1000, 1000, device="meta"), torch.empty(1000, device="meta")])
     assert (traffic.reads, traffic.elements_read) == (1, 4)
+
+
+def test_a_loss_may_set_cudnns_flags():
+    cudnn = torch.backends.cudnn
+    with exact_cudnn(torch.device("cuda")):
+        with cudnn.flags(enabled=False):
+            assert not cudnn.enabled
+        assert cudnn.deterministic
+        assert not cudnn.allow_tf32
+    assert cudnn.allow_tf32
+    assert not cudnn.deterministic
+
+
+def test_cuda_graphs_share_a_pool_and_a_failed_capture_restores_the_stream(monkeypatch):
+    """With a stand-in for torch.cuda, so it shows only what is asked of torch."""
+    cuda = mock.MagicMock()
+    cuda.MemPool.side_effect = lambda: mock.Mock()
+    monkeypatch.setattr(program, "torch", mock.Mock(cuda=cuda))
+    monkeypatch.setattr(program, "_pools", {})
+    device = torch.device("cuda", 0)
+    for _ in range(2):
+        program.CudaGraph(list, device)
+    with pytest.raises(RuntimeError, match="not permitted"):
+        program.CudaGraph(mock.Mock(side_effect=RuntimeError("not permitted")), device)
+    assert cuda.set_stream.call_args_list == [mock.call(cuda.current_stream())] * 3
+    program.CudaGraph(list, device)
+    first, second, failed, later = (call.kwargs["pool"] for call in cuda.graph.call_args_list)
+    assert first is second is failed
+    assert later is not failed

@@ -82,13 +82,16 @@ def exact_cudnn(device: torch.device) -> Iterator[None]:
         yield
         return
     cudnn: Any = torch.backends.cudnn
-    wanted: list[tuple[Any, str, Any]] = [(cudnn, "deterministic", True), (cudnn, "benchmark", False)]
-    wanted += [(cudnn.conv, "fp32_precision", "ieee"), (cudnn.rnn, "fp32_precision", "ieee")]
-    before = [(home, name, getattr(home, name)) for home, name, _ in wanted]
+    before = cudnn.deterministic, cudnn.benchmark, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
     try:
-        for home, name, value in wanted:
-            setattr(home, name, value)
+        _set_cudnn(True, False, "ieee", "ieee")
         yield
     finally:
-        for home, name, value in before:
-            setattr(home, name, value)
+        _set_cudnn(*before)
+
+
+def _set_cudnn(deterministic: bool, benchmark: bool, convolutions: str, recurrent: str) -> None:
+    cudnn: Any = torch.backends.cudnn
+    cudnn.deterministic, cudnn.benchmark = deterministic, benchmark
+    cudnn.allow_tf32 = convolutions == "tf32"  # `cudnn.flags` raises if this older switch and the newer ones differ.
+    cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = convolutions, recurrent

@@ -13,6 +13,11 @@ from es.evaluation.backends.graph.compiler import Function
 from es.evaluation.backends.graph.segments import Segment
 from es.evaluation.backends.graph.tape import Value
 
+# All graphs use the cuBLAS workspace that the first capture has allocated (pytorch/pytorch#193402). So they share a
+# pool that outlives them. One in which a capture has failed may be left open, and is kept but not used again.
+_pools: dict[torch.device, Any] = {}
+_failed_pools: list[Any] = []
+
 
 class Program:
     """Calls the segments' functions in turn, and drops each tensor after its last use."""
@@ -44,14 +49,23 @@ class Program:
 
 
 class CudaGraph:
-    """A program as one launch. Its results are overwritten by the next launch."""
+    """A program as one launch. Its results are overwritten by the next launch of any graph."""
 
     def __init__(self, program: Program, device: torch.device) -> None:
         """To capture runs nothing, so the program's state stays as it is. It must have run before."""
         self._program = program  # Its inputs must stay alive.
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(device), torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-            self._results = program()
+        with torch.cuda.device(device):
+            stream = torch.cuda.current_stream()
+            pool = _pools[device] = _pools.get(device) or torch.cuda.MemPool()
+            try:
+                with torch.cuda.graph(self._graph, pool=pool.id, capture_error_mode="thread_local"):
+                    self._results = program()
+            except RuntimeError:
+                _failed_pools.append(_pools.pop(device))
+                raise
+            finally:
+                torch.cuda.set_stream(stream)  # After a failed capture, torch stays on the capture's stream.
 
     def __call__(self) -> list[Tensor]:
         self._graph.replay()

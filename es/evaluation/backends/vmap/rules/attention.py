@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from es.evaluation.arithmetic import HALVES
 from es.evaluation.backends.vmap.chunk import Chunk, outside_vmap
+
+_MOST_ROWS = 65_535  # of the batch, in one launch of a fused CUDA kernel
 
 
 def scaled_dot_product_attention(
@@ -49,8 +52,17 @@ def scaled_dot_product_attention(
 
     q, k, v, *mask = (fold(data, batched, index == 3) for index, (data, batched) in enumerate(physical))
     with outside_vmap():
-        out = attend(q, k, v, mask[0] if mask else None, is_causal=is_causal, **options)
+        out = _in_pieces(partial(attend, is_causal=is_causal, **options), q, k, v, *mask)
     return chunk.hidden(out if dimensions < 4 else out.unflatten(0, (chunk.size, count)))
+
+
+def _in_pieces(attend: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """The first operand has the whole batch. A mask may have one row for all."""
+    rows = len(operands[0])
+    if rows <= _MOST_ROWS:
+        return attend(*operands)
+    pieces = [slice(start, start + _MOST_ROWS) for start in range(0, rows, _MOST_ROWS)]
+    return torch.cat([attend(*(item[piece] if len(item) > 1 else item for item in operands)) for piece in pieces])
 
 
 def _autocast(operand: Tensor) -> Tensor:
