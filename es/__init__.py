@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from es.objectives.language.completions import Completions
     from es.observations import ObservationNorm
     from es.protocols import Objective
+    from es.space.unperturbed import unperturbed
     from es.space.variables import Choice, Float, Int
     from es.strategies.ars import ARS
     from es.strategies.cmaes import CMAES
@@ -62,6 +63,7 @@ __all__ = [
     "load_policy",
     "member_numbers",
     "minimize",
+    "unperturbed",
     "volunteer",
 ]
 
@@ -91,6 +93,7 @@ _HOMES = {
     "load_policy": "exporting",
     "member_numbers": "members",
     "minimize": "minimizer",
+    "unperturbed": "space.unperturbed",
     "volunteer": "volunteering",
 }
 

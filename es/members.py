@@ -36,7 +36,14 @@ def running(span: range) -> Iterator[None]:
 
 def member_numbers() -> range:
     """The places in their population of the members whose loss is being computed."""
+    for mode in _get_current_dispatch_mode_stack():
+        if getattr(mode, "is_for_a_compiler", False):
+            mode.refuse("it asks for the members' numbers")  # type: ignore[attr-defined]
     return _spans[-1]
+
+
+def is_in_a_loss() -> bool:
+    return len(_spans) > 1
 
 
 def is_tracing() -> bool:
@@ -83,7 +90,7 @@ def is_compiling() -> bool:
 
 
 @contextmanager
-def repeating_with(handler: Handler) -> Iterator[None]:
+def repeating_with(handler: Handler | None) -> Iterator[None]:
     """Within it, and in this thread only, `repeat` passes its arguments to `handler`."""
     token = _handler.set(handler)
     try:

@@ -58,6 +58,7 @@ class Objective(ABC):
     has_example_losses = True
     evaluations_per_member = 1
     runs_outside_torch = False  # It cannot be traced, so `compile=True` does not try.
+    only_ranks = False  # Its value orders the members, but means nothing to a reader, who is shown `reported`.
     repeats_itself = False  # Only the steps that it hands to `es.members.repeat` are compiled.
 
     def held_bytes(self, model: Any, batch: Any) -> int:
@@ -79,6 +80,10 @@ class Objective(ABC):
     @abstractmethod
     def __call__(self, model: Any, batch: Any) -> Any:
         """A number, or one for each example."""
+
+    def reported(self, member: int) -> float:
+        """If it `only_ranks`: what its latest call for this member of the population has measured."""
+        raise NotImplementedError
 
 
 class Share(NamedTuple):
@@ -142,6 +147,7 @@ class Engine(ABC, Generic[T]):
 
     scores_every_example: ClassVar[bool] = True  # whether every member meets the whole batch
     needs_example_losses: ClassVar[bool] = False
+    has_members: ClassVar[bool] = False  # whether its numbers are the losses of a population
     keeps_numbers: ClassVar[bool] = True  # whether `entry` holds all that an update reads
     team: Team | None = None  # the workers that share the updates of what it asks for
 
@@ -162,6 +168,14 @@ class Engine(ABC, Generic[T]):
     @abstractmethod
     def tell(self, trials: T, losses: np.ndarray) -> int:
         """Update the strategy. Returns the evaluations that went into it."""
+
+    def losses_of(self, gathered: Gathered) -> np.ndarray:
+        """Without the numbers that were gathered only to be reported."""
+        return gathered.numbers
+
+    def reported(self, losses: np.ndarray) -> np.ndarray:
+        """What a report shows of the generation that was settled with these losses."""
+        return losses
 
     def has_tied(self, losses: np.ndarray) -> bool:
         """Whether the trials that gave these losses were all alike, so that they showed no direction."""
@@ -201,6 +215,7 @@ class Plan:
     chunk_size: int
     batched: bool
     batch_elements: int  # the size of the batch that it was made for
+    in_float32: bool = False  # though bfloat16 was asked for, as its rounding drowned the members' differences
 
 
 class Backend(ABC):

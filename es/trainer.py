@@ -21,7 +21,10 @@ from es.cluster.replicas import align
 from es.cluster.teams import team_for
 from es.engines import ENGINES
 from es.errors import InputError, check_number, check_same
+from es.evaluation import precision as rounding
 from es.evaluation.calls import Caller
+from es.evaluation.closures import held_by
+from es.interrupts import uninterrupted
 from es.noise.population import Population
 from es.objectives.function import as_objective
 from es.options import Options, check_together
@@ -113,9 +116,16 @@ class Trainer:
         self._engine: Engine[Any] = engine(strategy, caller)
         if timeout is not None:
             self._transport.timeout = check_number("timeout", timeout)
-        self._autocast = precision != "float32"
-        has_halves = self._autocast or any(tensor.element_size() < 4 for tensor in strategy.space.tensors)
+        self._precision_checked = -1  # the generation in which it last was
+        has_halves = caller.autocasts or any(tensor.element_size() < 4 for tensor in strategy.space.tensors)
         self._audit = Audit(float(audit), _HALF_ROUNDING if has_halves else _ROUNDING)
+
+        module = strategy.space.module
+        if module is not None and any(held is module for held in held_by(loss)):
+            self._notify_once(
+                "the loss holds the searched module, which inside the loss is the member and not the mean: for an "
+                "opponent or a reference, use es.unperturbed(model)"
+            )
 
         settings = strategy.settings() | vars(options) | {"seed": strategy.seed, "chunk_size": None}
         self._transport.retry(lambda: align(self._transport, strategy.space.named() | self._unsearched(), settings))
@@ -147,12 +157,9 @@ class Trainer:
             return
 
         def evaluating(twin: Strategy[Any]) -> Callable[[], np.ndarray]:
-            options = self._caller.options
-            alone = _Trial(
-                twin, self._objective, comm="local", chunk_size=options.chunk_size, precision=options.precision
-            )
+            alone = self._alone(twin, self._caller.options.precision)
             prepared = alone._prepared(batch)
-            return lambda: alone._gather(twin.ask(), batch, prepared).numbers
+            return lambda: alone._engine.losses_of(alone._gather(twin.ask(), batch, prepared))
 
         self._take_scales()
         chosen = self._transport.value_from_first(
@@ -162,6 +169,38 @@ class Trainer:
             setattr(strategy, name, chosen[name])
         in_words = " and ".join(f"{name} {chosen[name]:g}" for name in wanted)
         stages.announce(f"auto chose {in_words}: {chosen['reason']}")
+
+    def _check_precision(self, batch: Any) -> None:
+        """Go on in float32 if bfloat16 drowns the members' differences. Rank 0 measures, and the plan records it."""
+        generation = self.strategy.generation
+        is_due = rounding.is_due(generation) and generation != self._precision_checked
+        if not (is_due and self._caller.autocasts and self._engine.has_members):
+            return
+
+        def first_losses(precision: str) -> np.ndarray:
+            work = self._alone(self.strategy, precision).work(batch)
+            jobs = min(len(work.costs), int(work.edges.searchsorted(rounding.MEMBERS)))
+            return work.run(range(jobs)).numbers[: rounding.MEMBERS]
+
+        def measure() -> float:
+            rounded = first_losses("bfloat16")
+            try:
+                return rounding.agreement(rounded, first_losses("float32"))
+            except RuntimeError:  # The loss cannot run without autocast, so there is no choice.
+                return 1.0
+
+        agreement = self._transport.value_from_first(measure)
+        self._precision_checked = generation
+        if agreement < rounding.LEAST_AGREEMENT:
+            self._caller.in_float32 = True
+            self._notify_once(
+                f"the loss runs in float32 from step {generation + 1}, as bfloat16 rounds away the differences between "
+                f"members: their cosine with the true ones is {agreement:.2f}"
+            )
+
+    def _alone(self, strategy: Strategy[Any], precision: str) -> _Trial:
+        chunk_size = self._caller.options.chunk_size
+        return _Trial(strategy, self._objective, comm="local", chunk_size=chunk_size, precision=precision)
 
     def _share_updates(self) -> None:
         if (size := self.strategy.bytes_to_share()) is None:
@@ -193,15 +232,17 @@ class Trainer:
         waited_before = self._transport.seconds_waited
 
         trials = self._engine.ask()
-        losses = self._losses(trials, batch)
-        evaluated = time.perf_counter()
-        self._transport.announce()
-        evaluations = self._engine.tell(trials, losses)
+        prepared, gathered = self._gathered(trials, batch)
+        with uninterrupted():  # Running statistics and weights move together, or not at all.
+            losses = self._engine.settle(trials, prepared, gathered)
+            evaluated = time.perf_counter()
+            self._transport.announce()
+            evaluations = self._engine.tell(trials, losses)
         self._watch_for_ties(losses)
         self.strategy.space.wait_for_device()
 
         waited = self._transport.seconds_waited - waited_before
-        finite = losses[np.isfinite(losses)]
+        finite = self._engine.reported(losses)[np.isfinite(losses)]
         return Report(
             step=self.strategy.generation,
             loss=float(finite.mean(dtype=np.float64)),
@@ -226,16 +267,19 @@ class Trainer:
     def evaluate(self, population: Population, batch: Any = None) -> torch.Tensor:
         """Every member's loss: [len(population)], on the host, the same on every worker."""
         self.strategy.check_current(population)
-        return torch.from_numpy(self._losses(population, batch))
+        return torch.from_numpy(self._engine.settle(population, *self._gathered(population, batch)))
 
-    def _losses(self, trials: Any, batch: Any) -> np.ndarray:
+    def _gathered(self, trials: Any, batch: Any) -> tuple[Any, Gathered]:
+        """The prepared batch, and what all workers have found on it."""
+        self._check_precision(batch)
         prepared = self._prepared(batch)
-        gathered = self._transport.retry(partial(self._gather, trials, batch, prepared))
-        return self._engine.settle(trials, prepared, gathered)
+        return prepared, self._transport.retry(partial(self._gather, trials, batch, prepared))
 
     def _prepared(self, batch: Any) -> Any:
         strategy = self.strategy
-        occasion = Occasion(strategy.seed, strategy.generation, self._engine.needs_example_losses, self._autocast)
+        occasion = Occasion(
+            strategy.seed, strategy.generation, self._engine.needs_example_losses, self._caller.autocasts
+        )
         return self._objective.precompute(strategy.space.module, self._objective.prepare(batch), occasion)
 
     def _gather(self, trials: Any, batch: Any, prepared: Any) -> Gathered:
@@ -276,6 +320,7 @@ class Trainer:
     def prepare(self, batch: Any = None) -> int | None:
         """Try the loss on `batch` and settle how members are evaluated, as the first step would. Returns chunk_size."""
         self._measure(batch, Outlook())
+        self._check_precision(batch)
         self._engine.work(self._engine.ask(), self._prepared(batch))
         return self.chunk_size
 
@@ -313,9 +358,12 @@ class Trainer:
             state["frozen"] = frozen_weights.digest(frozen)
         return state
 
+    @uninterrupted()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if not isinstance(state, dict) or not {"strategy", "module", "plan"} <= state.keys():
             raise InputError("this is not the state of an es.Trainer")
+        if match_saved := getattr(self.strategy.space.module, "match_saved", None):  # A policy has an optional part.
+            match_saved(state["module"])
         unsearched = self._unsearched()
         if "frozen" in state:
             frozen, unsearched = frozen_weights.split(unsearched)
@@ -325,6 +373,7 @@ class Trainer:
         for name, tensor in unsearched.items():
             tensor.detach().copy_(state["module"][name])
         self._engine.load_state_dict(state)
+        self._precision_checked = -1
         options = self._caller.options
         if options.chunk_size is None and options.min_chunks is None:
             self._caller.min_chunks = state.get("min_chunks", 1)
@@ -345,5 +394,8 @@ class Trainer:
 
 
 class _Trial(Trainer):
+    def work(self, batch: Any) -> Work:
+        return self._engine.work(self._engine.ask(), self._prepared(batch))
+
     def _notify_once(self, message: str) -> None:
         """The real trainer gives the notices that hold for the real sigma."""

@@ -3,9 +3,13 @@
 Most tests hide the C++ compiler, so that the traced graph runs: the guards are the same, and Inductor is slow.
 """
 
+import array
+import collections
 import copy
 import functools
+import io
 import itertools
+import json
 import random
 import time
 import tomllib
@@ -13,6 +17,7 @@ import types
 
 import numpy as np
 import pytest
+import support
 import torch
 import torch.nn.functional as F
 from processes import PROGRAMS, printed
@@ -110,15 +115,13 @@ def test_other_precisions(options, traced_only):
     assert pair.is_compiled
 
 
-def test_the_loss_is_not_called_once_it_is_traced_and_the_missing_compiler_is_named(traced_only, caplog):
-    calls = itertools.count()
-    trainer = es.Trainer(es.OpenES(mlp()), lambda *given: next(calls) * 0 + cross_entropy(*given), compile=True)
-    for step in range(2):
-        trainer.step(classification(step))
-    before = next(calls)
+def test_a_plain_loss_is_not_called_once_it_is_traced_and_the_missing_compiler_is_named(traced_only, caplog, capsys):
+    trainer = es.Trainer(es.OpenES(mlp()), lambda *given: print("called") or cross_entropy(*given), compile=True)
+    trainer.step(classification())
+    assert "called" in capsys.readouterr().out
     for step in range(5):
         trainer.step(classification(step))
-    assert next(calls) == before + 1
+    assert not capsys.readouterr().out
     assert caplog.text.count(NO_COMPILER) == 1
 
 
@@ -175,8 +178,8 @@ def a_nested_container(monkeypatch):
 
 
 def an_array(monkeypatch):
-    array = np.ones(3, np.float32)
-    return lambda model, x: model(x) * torch.tensor(array) + array[0], lambda: array.__iadd__(1)
+    values = np.ones(3, np.float32)
+    return lambda model, x: model(x) * torch.tensor(values) + values[0], lambda: values.__iadd__(1)
 
 
 def a_tensor_in_place(monkeypatch):
@@ -206,7 +209,54 @@ def the_environment(monkeypatch):
     return lambda m, x: m(x) * len(os.environ["SCALE"]), lambda: monkeypatch.setenv("SCALE", os.environ["SCALE"] + "1")
 
 
+def a_scheduler(monkeypatch):
+    class Rising(torch.optim.lr_scheduler.LRScheduler):
+        def get_lr(self):
+            return [1.0 + self.last_epoch]
+
+    schedule = Rising(torch.optim.SGD([torch.zeros(1)]))
+    schedule.optimizer.step()
+    return lambda model, x: model(x) * schedule.get_last_lr()[0], schedule.step
+
+
+def a_user_dict(monkeypatch):
+    table = type("Table", (collections.UserDict,), {})(scale=1.0)
+    return lambda model, x: model(x) * table["scale"], lambda: table.update(scale=table["scale"] + 1)
+
+
+def an_extensions_memory(monkeypatch):
+    hidden = memoryview(bytearray(b"\1"))
+    return lambda model, x: model(x) * hidden[0], lambda: hidden.__setitem__(0, hidden[0] + 1)
+
+
+def a_file(monkeypatch):
+    file = io.StringIO()
+    return lambda model, x: model(x) * (1 + len(file.getvalue())), lambda: file.write(".")
+
+
+def a_librarys_global(monkeypatch):
+    monkeypatch.setattr(torch, "my_scale", 1.0, raising=False)
+    return lambda model, x: model(x) * torch.my_scale, lambda: setattr(torch, "my_scale", torch.my_scale + 1)
+
+
+def a_local_import(monkeypatch):
+    def loss(model, x):
+        import support
+
+        return model(x) * support.SCALE
+
+    monkeypatch.setattr(support, "SCALE", 1.0, raising=False)
+    return loss, lambda: setattr(support, "SCALE", support.SCALE + 1)
+
+
+def a_slight_change(monkeypatch):
+    """No comparison of one member's loss would see it."""
+    hidden = memoryview(array.array("d", [1.0]))
+    return lambda model, x: F.dropout(model(x)) * hidden[0], lambda: hidden.__setitem__(0, hidden[0] + 1e-6)
+
+
 CHANGES = [
+    *(a_scheduler, a_user_dict, an_extensions_memory, a_file, a_librarys_global, a_local_import, a_slight_change),
     *(closure, a_global, an_attribute, a_class_attribute, a_computed_name, a_nested_container, an_array),
     *(a_tensor_in_place, a_tensors_data, a_tensors_item, a_branch, the_environment),
 ]
@@ -216,12 +266,13 @@ CHANGES = [
 def test_a_changed_value_that_the_loss_reads(make, monkeypatch, traced_only):
     loss, change = make(monkeypatch)
     pair, x = Pair(mlp(), loss, chunk_size=4, lr=0), torch.randn(4, 6)
-    for _ in range(3):  # past the first of the occasional new traces, which would hide a missing guard
+    for _ in range(3):
         pair.check(x)
     for _ in range(2):
         change()
         pair.check(x)
         assert pair.is_compiled
+        assert make is a_branch or pair.was_traced_anew == (make is not a_tensor_in_place)
     assert len(pair.graphs.state()) == 1 + (make is a_branch), "a number alone must need no new compilation"
 
 
@@ -277,7 +328,7 @@ def counting():
 @pytest.mark.parametrize(
     ("loss", "reason"),
     [
-        (lambda model, x: model(x) * (time.time() > 0), "time"),
+        (lambda model, x: model(x) + 1e-7 * (time.perf_counter() % 1), "changes by itself"),
         (lambda model, x: model(x) * np.random.rand(), "generator"),
         (lambda model, x: model(x) * random.random(), "generator"),
         (lambda model, x: model(x) * x.tolist()[0][0], "tolist"),
@@ -296,13 +347,46 @@ def test_what_cannot_be_traced_runs_as_before_with_one_notice(loss, reason, trac
     assert [reason in notice for notice in pair.notices] == [True]
 
 
-def test_a_change_that_no_guard_sees_is_found_and_named(traced_only):
-    hidden = memoryview(bytearray(b"\1"))
-    pair, x = Pair(mlp(), lambda model, x: model(x) * hidden[0]), torch.randn(4, 6)
-    pair.check(x)
-    hidden[0] = 2
-    pair.check(x)
-    assert "cannot be watched" in pair.notices[0]
+def test_a_loss_that_counts_its_calls_is_still_called(traced_only):
+    calls = [0]
+
+    def loss(model, x):
+        calls[0] += 1
+        return model(x) * (calls[0] < 30)
+
+    trainer = es.Trainer(es.OpenES(mlp(), population=8), loss, compile=True)
+    losses = [trainer.step(torch.ones(4, 6)).loss for _ in range(30)]
+    assert losses[0] != 0
+    assert losses[-1] == 0
+
+
+TASK = """
+import torch, es
+
+class Scale:
+    def __getitem__(self, _):
+        return float(SCALE[0])
+
+SCALE = {}
+
+def batch(step, size):
+    SCALE[0] = int(step < 3)
+    return torch.ones(size, 2)
+
+task = es.Task(model=torch.nn.Linear(2, 1), loss=lambda model, x: model(x) * Scale()[0], batch=batch)
+"""
+
+
+@pytest.mark.parametrize(("holder", "expected"), [("[1]", "on"), ("memoryview(bytearray(1))", "off")])
+def test_the_command_compiles_only_what_it_can_see_into(holder, expected, tmp_path, traced_only):
+    (tmp_path / "scaled.py").write_text(TASK.format(holder))
+    train = ["train", f"--out={tmp_path / 'run'}", "--lr-schedule=constant"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("es.evolution.compiling._WORTHWHILE_SECONDS", {"cpu": 0})
+        assert main([*train, f"{tmp_path / 'scaled.py'}:task", "--steps=5", "--device=cpu"]) == 0
+    assert compile_setting(tmp_path / "run") == expected
+    rows = map(json.loads, (tmp_path / "run" / "metrics.jsonl").read_text().splitlines())
+    assert [row["loss"] == 0 for row in rows] == [False, False, False, True, True]
 
 
 def test_too_many_shapes_stop_the_compiling_and_a_resume_keeps_the_count(traced_only, monkeypatch, tmp_path):
@@ -386,6 +470,19 @@ def test_cuda_graphs_follow_the_batch_and_sigma(name):
         pair.strategy.sigma *= 2
     assert not pair.compiled._notified
     assert [type(chunk.trace._run).__name__ for chunk in pair.graphs._chosen.values()] == ["CudaGraph"]
+
+
+def test_a_failed_capture_leaves_the_compiled_program_running(traced_only, monkeypatch):
+    def failing(program, device):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr("es.evaluation.backends.graph.trace.CudaGraph", failing)
+    pair = Pair(mlp(), probe, chunk_size=4)
+    pair.check(torch.randn(4, 6))
+    pair.graphs._chosen[4].trace.may_capture = True
+    pair.check(torch.randn(4, 6))
+    assert pair.is_compiled
+    assert "capture failed" in pair.notices[0]
 
 
 def compile_setting(folder):

@@ -54,6 +54,8 @@ def changes(released, present, path):
     if not isinstance(released, dict):
         if str(released).startswith("keyword-only") and "position" in present:  # It may be given by place too now.
             released, present = (words.partition(", ")[2] for words in (released, present))
+        if path.endswith("tolfun"):  # Its default has no units now.
+            return []
         return [] if present == released else [f"{path} was {released} and is now {present}"]
     found = changes(list(released), present, path)
     for key in released.keys() & present.keys():

@@ -3,8 +3,12 @@
 import collections
 import copy
 import dataclasses
+import itertools
+import signal
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -82,6 +86,7 @@ STATES = {
     "tensor": (lambda: torch.zeros(4, 3), lambda state, y: state.add_(y)),
     "large tensor": (lambda: torch.zeros(2**20 + 1), lambda state, y: state.add_(y.mean())[:3] + y),
     "frozen": (lambda: nn.Parameter(torch.zeros(4, 3), False), lambda state, y: state.add_(y)),
+    "large frozen": (lambda: nn.Parameter(torch.zeros(2**15), False), lambda state, y: state.data.add_(1)[:3] + y),
     "cache": (dict, lambda state, y: state.setdefault("y", y.tanh())),
     "list": (list, lambda state, y: state.append(y) or sum(state)),
     "deque": (lambda: collections.deque([1.0], 3), lambda state, y: state.append(y) or sum(state)),
@@ -118,16 +123,75 @@ def test_an_object_with_a_handle_is_not_wound_back():
     assert model.log.lines
 
 
-def test_a_large_tensor_that_is_first_written_later_is_named(caplog):
-    model = Function(lambda self, late: self.weight * (self.table.add_(1) if late else self.table)[0], weight=(1,))
-    model.table = torch.ones(2**20 + 1)
+@pytest.mark.parametrize("hold", [lambda table: table, lambda table: nn.Parameter(table, False), lambda table: [table]])
+def test_no_step_rests_on_a_large_tensor_that_is_first_written_later(hold):
+    model = Function(
+        lambda self, late: self.weight * (self.table[0].add_(1) if late else self.table[0]).sum(), weight=(1,)
+    )
+    model.table = hold(torch.ones(1, 2**20 + 1))
     trainer = es.Trainer(es.OpenES(model, population=4), probe)
     trainer.step(False)
-    trainer.step(True)
-    assert "taken for constant" in caplog.text
-    before = model.table.clone()
-    trainer.step(True)
-    assert torch.equal(model.table, before)
+    before = model.weight.clone()
+    with pytest.raises(es.TrainingError, match="register the tensor as a buffer"):
+        trainer.step(True)
+    assert torch.equal(model.weight, before)
+
+
+def scripted_head(model):
+    return torch.jit.script(model[2])
+
+
+def older_view(model):
+    weight, bias = model[2].weight.detach(), model[2].bias.detach()
+    return lambda x: F.linear(x.double().float(), weight.double().float(), bias)
+
+
+def in_a_thread(model):
+    def head(x):
+        with ThreadPoolExecutor(1) as pool:
+            return x[:, :3] + pool.submit(lambda: model[2].weight.detach().sum()).result()
+
+    return head
+
+
+def writing(model):
+    return lambda x: model[2].weight.clamp_(-0.1, 0.1).sum() + model[2](x)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize(
+    ("make", "beside_the_first"),
+    [*itertools.product([scripted_head, older_view, writing], [False, True]), (in_a_thread, False)],
+)
+def test_a_branch_that_only_later_batches_take(make, beside_the_first, compile, traced_only):
+    model, x = mlp(), torch.randn(4, 6)
+    second_head = make(model)
+
+    def loss(model, is_late):
+        if not is_late:
+            return model(x).square()
+        return (second_head(model[1](model[0](x))) + (model(x) if beside_the_first else 0)).square()
+
+    strategy = es.OpenES(model, population=8, sigma=0.1)
+    trainer = es.Trainer(strategy, loss, compile=compile)
+    plain = es.Trainer(strategy, lambda model, is_late: loss(model, is_late).mean().item())
+    for _ in range(3):
+        trainer.step(False)
+    assert trainer.chunk_size > 1
+    before = copy.deepcopy(model)
+    torch.testing.assert_close(trainer.evaluate(strategy.ask(), True), plain.evaluate(strategy.ask(), True))
+    assert same(model, before)
+
+
+def test_a_faulty_rule_that_only_later_batches_use(monkeypatch, caplog):
+    monkeypatch.setitem(rules.RULES, torch.mv, lambda chunk, matrix, vector: matrix.detach() @ vector)
+    model = Function(lambda self, x: torch.mv(self.weight, x) if x.ndim == 1 else x @ self.weight, weight=(6, 6))
+    strategy = es.OpenES(model, population=8)
+    trainer = es.Trainer(strategy, probe)
+    trainer.step(torch.randn(4, 6))
+    assert len(trainer.evaluate(strategy.ask(), torch.randn(6)).unique()) == 8
+    assert "but on its own" in caplog.text
 
 
 class Tied(nn.Module):
@@ -355,7 +419,7 @@ def test_attention_on_mixed_types_is_batched_under_autocast(dropout, caplog):
         value = x @ self.weight
         return F.scaled_dot_product_attention(value.float(), value.float(), value, dropout_p=dropout)
 
-    trainer = es.Trainer(es.OpenES(Function(attend, weight=(6, 4))), probe, precision="bfloat16")
+    trainer = es.Trainer(es.OpenES(Function(attend, weight=(6, 4)), sigma=0.1), probe, precision="bfloat16")
     assert trainer.step(torch.randn(2, 2, 3, 6)).nonfinite == 0
     assert not caplog.text
 
@@ -368,3 +432,111 @@ def test_losses_are_float32_under_autocast(loss):
     trainer = es.Trainer(strategy, lambda model, x: loss(model(x), target), precision="bfloat16")
     losses = trainer.evaluate(strategy.ask(), x)
     assert (losses != losses.bfloat16()).all()
+
+
+def regression(offset):
+    torch.manual_seed(0)
+    model, x = nn.Linear(4, 1), torch.randn(16, 4)
+    model.bias.data += offset
+    return es.OpenES(model, population=32), (x, offset + x[:, :1])
+
+
+def squared_error(model, batch):
+    return (model(batch[0]) - batch[1]).square()
+
+
+@pytest.mark.parametrize(("offset", "is_widened"), [(0, False), (300, True)])
+def test_bfloat16_gives_way_where_it_drowns_the_differences_and_a_resume_keeps_that(offset, is_widened, tmp_path):
+    strategy, batch = regression(offset)
+    trainer = es.Trainer(strategy, squared_error, precision="bfloat16")
+    trainer.step(batch)
+    trainer.save(tmp_path)
+    resumed = es.Trainer(regression(offset)[0], squared_error, precision="bfloat16")
+    resumed.load(tmp_path)
+    true = es.Trainer(strategy, squared_error).evaluate(strategy.ask(), batch)
+    for one in (trainer, resumed):
+        losses = one.evaluate(one.strategy.ask(), batch)
+        assert torch.equal(losses, true) == is_widened
+        assert F.cosine_similarity(losses[::2] - losses[1::2], true[::2] - true[1::2], 0) > 0.9
+
+
+def test_bfloat16_gives_way_when_outputs_have_grown(caplog):
+    strategy, (x, y) = regression(0)
+    trainer = es.Trainer(strategy, squared_error, precision="bfloat16")
+    trainer.step((x, y))
+    strategy.space.module.bias.data += 300
+    for _ in range(16):
+        trainer.step((x, y + 300))
+    assert "float32 from step 17" in caplog.text
+
+
+def game(first, second, x):
+    return (first(x) - second(x)).square()
+
+
+@pytest.mark.parametrize("path", ["batched", "plain", "compiled"])
+def test_members_play_the_unperturbed_model(path, traced_only, caplog):
+    model, x = mlp(), torch.randn(4, 6)
+    opponent = es.unperturbed(model)
+
+    def loss(member, x):
+        value = game(member, opponent, x).mean()
+        return value.item() if path == "plain" else value
+
+    strategy = es.OpenES(model, population=8, sigma=0.1, lr=0.1)
+    trainer = es.Trainer(strategy, loss, compile=path == "compiled")
+    for _ in range(3):
+        population = strategy.ask()
+        members = [partial(torch.func.functional_call, mlp(), weights) for weights in population]
+        expected = torch.stack([game(member, model, x).mean() for member in members])
+        losses = trainer.evaluate(population, x)
+        torch.testing.assert_close(losses, expected)
+        strategy.tell(population, losses)
+    assert "holds the searched module" not in caplog.text
+    assert (SLOW in caplog.text) == (path == "plain")
+
+
+def test_a_loss_that_holds_the_searched_module_is_told_the_way_out(caplog):
+    model = mlp()
+    for loss in (lambda member, x: game(member, model, x), partial(game, second=model)):
+        caplog.clear()
+        es.Trainer(es.OpenES(model), loss)
+        assert "es.unperturbed(model)" in caplog.text
+    with pytest.raises(es.InputError, match="before training"):
+        es.Trainer(es.OpenES(model), lambda member, x: es.unperturbed(member)(x)).step(torch.ones(6))
+
+
+@pytest.mark.parametrize("where", ["update", "check", "plain"])
+def test_ctrl_c_leaves_all_weights_stepped_or_none(where, monkeypatch):
+    def train(model):
+        loss = cross_entropy if where != "plain" else lambda *given: cross_entropy(*given).item()
+        return es.Trainer(es.OpenES(model, population=8), loss)
+
+    model = mlp()
+    expected = copy.deepcopy(model)
+    if where == "update":
+        train(expected).step(classification())
+    trainer = train(model)
+    home, name = (torch, "_foreach_sub_") if where == "update" else (torch.Tensor, "copy_")
+    write, writes = getattr(home, name), itertools.count()
+
+    def interrupted(target, *rest):
+        result = write(target, *rest)
+        is_weight = where == "update" or target.data_ptr() == model[0].weight.data_ptr()
+        if is_weight and next(writes) == (where != "update"):  # as the first member is taken out again
+            signal.raise_signal(signal.SIGINT)
+        return result
+
+    monkeypatch.setattr(home, name, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.step(classification())
+    assert same(model, expected)
+    assert trainer.strategy.generation == (where == "update")
+
+
+@pytest.mark.parametrize("mask_shape", [None, (5, 5), (3, 1, 5, 5)])
+def test_attention_is_split_where_the_batch_is_over_the_kernels_limit(mask_shape, monkeypatch):
+    monkeypatch.setattr(rules.attention, "_MOST_ROWS", 4)
+    mask = mask_shape and torch.randn(mask_shape).double()
+    model = Function(lambda self, x: F.scaled_dot_product_attention(x @ self.weight, x, x, mask), weight=(6, 6))
+    assert not against_members(model, torch.randn(3, 2, 5, 6))

@@ -21,6 +21,7 @@ from es.observations import ObservationNorm, Tally
 from es.options import Options
 from es.protocols import Objective
 from es.space.parameters import Space
+from es.space.unperturbed import refresh_copies
 
 
 class Trials(Protocol):
@@ -75,7 +76,12 @@ class Caller:
         self.is_first = is_first  # whether this worker is the one that shows progress
         self.chunk_size = 1  # to be named if memory runs out
         self.min_chunks = 1  # that the default chunk size must make. It decides bits, so it is part of a run's state.
-        self._keeper = StateKeeper(space, notify)
+        self.in_float32 = False  # as in a plan
+        self._keeper = StateKeeper(space)
+
+    @property
+    def autocasts(self) -> bool:
+        return self.options.precision == "bfloat16" and not self.in_float32
 
     def tell_of_smaller_chunks(self, size: str) -> None:
         self.notify(
@@ -101,6 +107,8 @@ class Caller:
             finally:
                 if state is not None:
                     state.close()
+            if state is not None:  # A call that failed may not have come to its writes.
+                state.remember_constants()
 
     def advance_buffers(self, trials: Trials, batch: Any) -> None:
         """Let the mean weights update running statistics, if a module in training mode has buffers.
@@ -121,9 +129,10 @@ class Caller:
     def _context(self, trials: Trials, autocast: bool) -> Iterator[Callable[[], None]]:
         """Yields a function that rewinds the global generators."""
         device = self.space.device
+        refresh_copies()
         torch.clear_autocast_cache()  # inside the caller's own autocast it would serve older weights
         generators = seeded(Key(trials.seed, Stream.LOSS, trials.generation), device)
-        is_half = autocast and self.options.precision == "bfloat16"
+        is_half = autocast and self.autocasts
         precision = torch.autocast(device.type, torch.bfloat16) if is_half else nullcontext()
         try:
             with torch.inference_mode(False), torch.no_grad(), exact_cudnn(device), precision, generators as rewind:

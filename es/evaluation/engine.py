@@ -24,11 +24,14 @@ from es.strategies.parts.shaping import centred_by_example
 class PopulationEngine(Engine[Population]):
     """A job is a chunk of consecutive members."""
 
+    has_members = True
+
     def __init__(self, strategy: Strategy[Any], caller: Caller) -> None:
         self._strategy = strategy
         self._caller = caller
         self._evaluator = Evaluator(caller)
         self._losses = np.empty(0)  # of the last generation
+        self._reported = np.empty(0)  # likewise, if the objective only ranks
         self._observed = b""
         self._journalled: list[str] = []  # the signatures of compiled graphs, as the journal last had them
         self._has_new_graphs = False  # in the last generation
@@ -44,6 +47,7 @@ class PopulationEngine(Engine[Population]):
         edges = np.append(np.arange(0, len(trials), plan.chunk_size), len(trials))
         chunks = len(edges) - 1
         numbers_per_member = self._examples(batch) if self._caller.options.centre else 1
+        numbers_per_member += self._caller.objective.only_ranks
 
         def run(jobs: range) -> Share:
             share = range(edges[jobs.start], edges[jobs.stop])
@@ -74,7 +78,19 @@ class PopulationEngine(Engine[Population]):
         reduce: Any = self._caller.mean
         if self._caller.options.centre:
             reduce = partial(self._caller.example_means, self._examples(batch))
-        return self._evaluator.losses(calls, population, share, batch, reduce)
+        losses = self._evaluator.losses(calls, population, share, batch, reduce)
+        if not self._caller.objective.only_ranks:
+            return losses
+        reported = losses.new_tensor([self._caller.objective.reported(member) for member in share])
+        return torch.column_stack([losses, reported])
+
+    def losses_of(self, gathered: Gathered) -> np.ndarray:
+        if not self._caller.objective.only_ranks:
+            return gathered.numbers
+        return gathered.numbers.reshape(self._strategy.settings()["population"], -1)[:, :-1].flatten()
+
+    def reported(self, losses: np.ndarray) -> np.ndarray:
+        return self._reported if self._caller.objective.only_ranks else losses
 
     def _examples(self, batch: Any) -> int:
         listed = len(batch) if isinstance(batch, list | tuple) else 0
@@ -86,7 +102,9 @@ class PopulationEngine(Engine[Population]):
     def settle(self, trials: Population, batch: Any, gathered: Gathered) -> np.ndarray:
         if gathered.refusal is not None:
             self._evaluator.stop_batching(gathered.refusal)
-        losses = gathered.numbers
+        if self._caller.objective.only_ranks:
+            self._reported = gathered.numbers.reshape(len(trials), -1)[:, -1]
+        losses = self.losses_of(gathered)
         if self._caller.options.centre:
             losses = centred_by_example(losses.reshape(len(trials), -1))
         self._losses = losses

@@ -42,6 +42,7 @@ class Evaluator:
         self._make_enough_chunks(self.plan, len(population))
         if self.plan.batched:
             self.plan = self._checked(self.plan, population, batch)
+        self.plan.in_float32 = self.caller.in_float32
         self.caller.chunk_size = self.plan.chunk_size
         if self._fast is not None and self.plan.batched:
             begin = partial(self._fast.begin, population, batch, self.plan)
@@ -59,6 +60,7 @@ class Evaluator:
     def adopt(self, plan: Plan | None) -> None:
         """Go on with a saved plan, unless the user has since asked for another chunk size."""
         self.plan = plan
+        self.caller.in_float32 = plan is not None and plan.in_float32
         if plan is not None and plan.batched:
             plan.chunk_size = self.caller.options.chunk_size or plan.chunk_size
 
@@ -75,7 +77,7 @@ class Evaluator:
     def stop_batching(self, reason: str) -> None:
         """From now on evaluate one member at a time. Every worker must call, in the same generation."""
         self._notify_unbatched(reason)
-        self.plan = Plan(1, False, 0)
+        self.plan = Plan(1, False, 0, self.caller.in_float32)
 
     @contextmanager
     def sharing(self, population: Population) -> Iterator[Calls]:
@@ -114,12 +116,7 @@ class Evaluator:
         assert self._fast is not None
         check = partial(self._fast.fault, population, batch, plan)
         fault, refusal = _either(check, partial(self._try_plainly, population, batch))
-        if fault is not None and self.caller.space.revision == 0:
-            self.caller.notify(
-                f"this run goes on as it began, with losses that are wrong ({fault}): start a new one, which will "
-                "have the right ones"
-            )
-        elif reason := fault or refusal:
+        if reason := fault or refusal:
             self._notify_unbatched(reason)
             return Plan(1, False, plan.batch_elements)
         return plan

@@ -17,14 +17,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from es.errors import TrainingError
+from es.space import unperturbed
 from es.space.parameters import Space
 
 _LARGE_ITEMS, _LARGE_BYTES = 10_000, 2**22  # Past either, a value is probably data, and dear to copy in each step.
+_LARGE_FROZEN_BYTES, _MOST_FROZEN_BYTES = 2**16, 2**25  # one frozen parameter, and all those that are ever copied
 _ATOMS = {bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size}
 _CONTAINERS = {dict, OrderedDict, list, set}
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-HANDLES = (io.IOBase, socket.socket, threading.Thread, logging.Logger, *_LOCKS)
+_HANDLES = (io.IOBase, socket.socket, threading.Thread, logging.Logger, *_LOCKS)
 
 
 class _Saved(Protocol):
@@ -81,13 +84,13 @@ class _Slots:
 
 class _Tensor:
     def __init__(self, live: Tensor) -> None:
-        self._live, self._saved = live, live.detach().clone()
+        self.live, self._saved = live, live.detach().clone()
 
     def differs(self) -> bool:
-        return not (self._live.is_meta or torch.equal(self._live, self._saved))
+        return not (self.live.is_meta or torch.equal(self.live, self._saved))
 
     def restore(self) -> None:
-        live, saved = self._live, self._saved
+        live, saved = self.live, self._saved
         if live.is_cpu and live.dtype == saved.dtype and not self.differs():
             return  # Its memory may be read-only. On a GPU, to compare would be to wait.
         if live.shape != saved.shape or live.dtype != saved.dtype or 0 in live.stride():  # or an expanded view
@@ -125,10 +128,10 @@ class _HoldsHandle(Exception):
 class StateKeeper:
     """Makes a `ModuleState` for each stretch of calls, and remembers which large values the loss leaves alone."""
 
-    def __init__(self, space: Space, notify: Callable[[str], None]) -> None:
-        self.space, self.notify = space, notify
-        self.constant: dict[int, Any] = {}  # by id
-        self.written: dict[int, Tensor] = {}  # large tensors that were taken for constant, and were not
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.constant: dict[int, tuple[Any, list[Tensor]]] = {}  # by id, each with the tensors in it
+        self.written: set[int] = set()  # the ids of large values that are therefore copied in every stretch
         self.has_generators = False
 
     def save(self) -> ModuleState:
@@ -138,8 +141,8 @@ class StateKeeper:
 class ModuleState:
     """All that a module holds besides the searched weights: buffers, and attributes with whatever is in them.
 
-    A large attribute is copied in the first stretch only, unless the loss changes it there. A large frozen parameter
-    is not copied until the loss has been seen to write to it.
+    A large attribute or frozen parameter is copied in the first stretch only, unless the loss changes it there. The
+    frozen weights of a large model are never copied. A write to a tensor that has no copy is an error.
     """
 
     def __init__(self, keeper: StateKeeper) -> None:
@@ -150,12 +153,15 @@ class ModuleState:
         self._watched: list[tuple[Tensor, int]] = []  # large tensors with no copy, and their versions
         self._seen = set(map(id, keeper.space.tensors))
         self._searched_memory = {tensor.untyped_storage()._cdata for tensor in keeper.space.tensors}
+        self._frozen_bytes = 0
         self._size = 0.0  # of all that was saved, where 1 is large
         if keeper.space.module is not None:
-            self._visit(keeper.space.module, inside_object=False)
+            self._visit_all([keeper.space.module, *unperturbed.copies()], inside_object=False)
 
     def restore(self) -> None:
-        self._untouched = [(value, parts) for value, parts in self._untouched if not any(p.differs() for p in parts)]
+        written = self._keeper.written
+        written.update(id(value) for value, parts in self._untouched if any(part.differs() for part in parts))
+        self._untouched = [(value, parts) for value, parts in self._untouched if id(value) not in written]
         for container in filter(None, self._empty):
             container.clear()
         for saved in self._saved:
@@ -164,15 +170,18 @@ class ModuleState:
     def close(self) -> None:
         """Restore for the last time."""
         self.restore()
-        keeper = self._keeper
-        keeper.constant = {id(value): value for value, _ in self._untouched}
         for tensor, version in self._watched:
             if tensor._version != version:
-                keeper.written[id(tensor)] = tensor
-                keeper.notify(
-                    f"the loss wrote to a tensor of shape {list(tensor.shape)} that was taken for constant, so members "
-                    "saw each other's writes. From now on they are undone: make it a buffer to have that from the start"
+                raise TrainingError(
+                    f"the loss wrote to a large tensor of shape {list(tensor.shape)}, of which no copy is kept, so "
+                    "members would see each other's writes. No step was taken: register the tensor as a buffer"
                 )
+
+    def remember_constants(self) -> None:
+        keeper = self._keeper
+        for value, parts in self._untouched:
+            keeper.constant[id(value)] = value, [part.live for part in parts if isinstance(part, _Tensor)]
+        keeper.constant = {key: held for key, held in keeper.constant.items() if key in self._seen}
 
     def _visit(self, value: Any, inside_object: bool) -> None:
         if type(value) in _ATOMS or id(value) in self._seen:
@@ -199,7 +208,7 @@ class ModuleState:
         elif (generator := _as_generator(value)) is not None:
             self._saved.append(generator)
             self._keeper.has_generators = True
-        elif isinstance(value, HANDLES):
+        elif isinstance(value, _HANDLES):
             self._seen.remove(id(value))  # several objects may hold it
             if inside_object:
                 raise _HoldsHandle
@@ -220,33 +229,39 @@ class ModuleState:
                 continue
             if type(value) in _CONTAINERS and not value:
                 self._empty.append(value)
+            elif name == "_parameters" and type(value) in _CONTAINERS:
+                self._visit_parameters(value)
             elif name in ("_buffers", "_parameters", "_modules"):
                 self._visit(value, inside_object=False)
             else:
                 self._visit_attribute(value)
         self._size = size_before  # Its own large values are dealt with.
 
-    def _visit_attribute(self, value: Any) -> None:
-        keeper = self._keeper
-        if id(value) in keeper.constant and id(value) not in keeper.written:
-            self._untouched.append((value, []))
-            if isinstance(value, Tensor):
-                self._watched.append((value, value._version))
+    def _visit_attribute(self, value: Any, is_large: bool = False) -> None:
+        if id(value) in self._keeper.constant:
+            self._seen.add(id(value))
+            self._watched += [(tensor, tensor._version) for tensor in self._keeper.constant[id(value)][1]]
             return
         first, size_before = len(self._saved), self._size
         self._visit(value, inside_object=False)
-        if self._size - size_before > 1:
+        if len(self._saved) > first and (is_large or self._size - size_before > 1):
             self._untouched.append((value, self._saved[first:]))
+
+    def _visit_parameters(self, parameters: dict[str, Any]) -> None:
+        self._saved.append(_Dict(parameters))
+        for parameter in parameters.values():
+            if parameter is None or id(parameter) in self._seen:
+                continue
+            is_large = parameter.numel() * parameter.itemsize > _LARGE_FROZEN_BYTES
+            self._frozen_bytes += parameter.numel() * parameter.itemsize
+            if is_large and self._frozen_bytes > _MOST_FROZEN_BYTES:
+                self._keeper.constant[id(parameter)] = parameter, [] if parameter.is_inference() else [parameter]
+            self._visit_attribute(parameter, is_large)
 
     def _visit_tensor(self, tensor: Tensor) -> None:
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_inference():
             return
-        if not torch._C._has_storage(tensor) or tensor.untyped_storage()._cdata in self._searched_memory:
-            return
-        is_large_weight = isinstance(tensor, nn.Parameter) and tensor.nbytes > _LARGE_BYTES // 64
-        if is_large_weight and id(tensor) not in self._keeper.written:
-            self._watched.append((tensor, tensor._version))
-        else:
+        if torch._C._has_storage(tensor) and tensor.untyped_storage()._cdata not in self._searched_memory:
             self._saved.append(_Tensor(tensor))
             self._size += tensor.nbytes / _LARGE_BYTES
 
@@ -255,7 +270,7 @@ class ModuleState:
         try:
             if isinstance(attributes := getattr(value, "__dict__", None), dict):
                 self._visit(attributes, inside_object=True)
-            if slots := slots_of(type(value)):
+            if slots := _slots_of(type(value)):
                 self._saved.append(saved := _Slots(value, slots))
                 self._visit_all(saved.values, inside_object=True)
         except (_HoldsHandle, RecursionError):
@@ -269,7 +284,7 @@ def _same_objects(first: Any, second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def slots_of(kind: type) -> list[Any]:
+def _slots_of(kind: type) -> list[Any]:
     homes = [base for base in kind.__mro__ if "__slots__" in vars(base)]
     return [slot for base in homes for slot in vars(base).values() if isinstance(slot, types.MemberDescriptorType)]
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from es.batches import tensors_in
+from es.evaluation.backends.graph.watch import Watch
 from es.settings.evolution import EsSettings
 from es.strategies.base import Strategy
 
@@ -22,7 +23,13 @@ _TOKENS_PER_PROMPT = 64
 _PASSES_OF_HOPS = 20  # A step of ActivityES's local estimator takes about as long as so many forward passes.
 
 
-def pays_to_compile(settings: EsSettings, strategy: Strategy[Any], loss: Any, batch: Any) -> bool:
+def compiles_by_default(settings: EsSettings, strategy: Strategy[Any], loss: Any, batch: Any) -> bool:
+    """Only a loss of plain code and values, where every change is seen. Of `Completions` only the model is traced."""
+    traced = [] if getattr(loss, "repeats_itself", False) else [loss, batch]
+    return _pays_to_compile(settings, strategy, loss, batch) and Watch([strategy.space.module, *traced]).is_complete
+
+
+def _pays_to_compile(settings: EsSettings, strategy: Strategy[Any], loss: Any, batch: Any) -> bool:
     space = strategy.space
     has_hops = settings.estimator == "local"
     if space.module is None or getattr(loss, "runs_outside_torch", False):

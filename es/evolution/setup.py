@@ -6,7 +6,7 @@ import math
 
 from es.auto.measure import Outlook
 from es.errors import AUTO
-from es.evolution.compiling import pays_to_compile
+from es.evolution.compiling import compiles_by_default
 from es.evolution.learner import make_strategy, make_trainer
 from es.journalling import JournallingTrainer
 from es.run.job import Job
@@ -27,7 +27,7 @@ def set_up(job: Job[EsSettings]) -> JournallingTrainer:
         job.record(EsSettings(per_tensor=False))
     strategy, chosen = make_strategy(job.settings, task.model, task.maximize)
     job.record(chosen)
-    job.record(EsSettings(compile=pays_to_compile(job.settings, strategy, task.loss, job.first_batch)))
+    job.record(EsSettings(compile=compiles_by_default(job.settings, strategy, task.loss, job.first_batch)))
     settings = job.settings
     trainer = make_trainer(settings, strategy, task.loss, job.group)
     if measured:

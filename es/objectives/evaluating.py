@@ -10,6 +10,7 @@ from torch import nn
 
 from es.noise.generators import seeded
 from es.noise.philox import Key
+from es.space.unperturbed import refresh_copies
 
 
 @contextmanager
@@ -19,6 +20,7 @@ def evaluating(model: nn.Module, key: Key, device: torch.device | None = None) -
     try:
         with torch.no_grad(), seeded(key, device):
             model.eval()
+            refresh_copies()
             yield
     finally:
         for part, training in modes:

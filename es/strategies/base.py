@@ -11,6 +11,7 @@ import torch
 
 from es.batches import copy_of, to_device
 from es.errors import InputError, NonFiniteError, check_integer, check_same
+from es.interrupts import uninterrupted
 from es.noise.philox import MAX_SEED
 from es.noise.population import Population, as_losses
 from es.space.parameters import Space, Vector
@@ -113,7 +114,10 @@ class Strategy(ABC, Generic[P]):
         )
 
     def tell(self, population: P, losses: Any) -> None:
-        """Update from one loss a member, in the population's order. On an error nothing has changed."""
+        """Update from one loss a member, in the population's order. On an error nothing has changed.
+
+        Ctrl-C takes effect once the update is whole.
+        """
         self.check_current(population)
         values = as_losses(losses, len(population))
         finite = np.isfinite(values)
@@ -124,7 +128,7 @@ class Strategy(ABC, Generic[P]):
             )
         sign = -1.0 if self.maximize else 1.0
         costs = np.where(finite, sign * values, np.inf)
-        with self.space.without_autocast():
+        with uninterrupted(), self.space.without_autocast():
             winner = int(costs.argmin())
             best = self._best
             if self.space.module is None and (best is None or costs[winner] < sign * best[1]):
@@ -138,8 +142,8 @@ class Strategy(ABC, Generic[P]):
                     current.attach()
                     self._asked.add(current)
                 raise
-        self._best = best
-        self.generation += 1
+            self._best = best
+            self.generation += 1
 
     def check_current(self, population: Population) -> None:
         """Refuse a population that is not this strategy's, or not of this generation."""
@@ -195,6 +199,7 @@ class Strategy(ABC, Generic[P]):
             "state": self._state(),
         }
 
+    @uninterrupted()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state`, seed included. It must come from a strategy of the same kind, settings and shapes."""
         if not isinstance(state, dict) or not {"settings", "seed", "generation", "mean", "best", "state"} <= set(state):

@@ -8,6 +8,7 @@ import torch
 
 from es.evaluation.arithmetic import float32_losses
 from es.evaluation.calls import Caller, Calls
+from es.interrupts import uninterrupted
 from es.members import running
 from es.noise.population import Population
 from es.protocols import Backend, Reduce
@@ -44,6 +45,7 @@ class ReferenceBackend(Backend):
                 with running(alone):
                     losses.append(loss().to(space.device, copy=True))
             finally:
-                space.assign(mean)
+                with uninterrupted():
+                    space.assign(mean)
         torch.clear_autocast_cache()
         return torch.stack(losses)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,9 +11,11 @@ from torch import Tensor
 
 from es.evaluation.arithmetic import is_autocasting
 from es.evaluation.backends.graph.chunk import TracedChunk, batch_key
+from es.evaluation.backends.graph.dry_run import DryRun
 from es.evaluation.backends.graph.loops import Loops
 from es.evaluation.backends.vmap import verification
 from es.evaluation.backends.vmap.backend import VmapBackend
+from es.evaluation.backends.vmap.batched import Use
 from es.evaluation.calls import Caller, Calls
 from es.members import repeating_with
 from es.noise.population import Population
@@ -24,6 +26,8 @@ from es.protocols import Plan, Reduce
 MOST_COMPILED = 8  # different passes in a run. More would spend the run on compiling.
 _KEPT = 8  # traces
 _RESTLESS = 4  # generations in a row that each needed a new trace
+_DRY_RUN_EVERY = 128  # generations, even if the watch has seen no change
+_GIVEN_UP = "none"  # among the signatures: nothing more is compiled in this run
 
 
 class GraphBackend(VmapBackend):
@@ -56,6 +60,8 @@ class GraphBackend(VmapBackend):
     def begin(self, population: Population, batch: Any, plan: Plan) -> None:
         self._population = None
         self._chosen = {}
+        if _GIVEN_UP in self._signatures:
+            return
         if (obstacle := self._obstacle(population)) is not None:
             self.caller.notify(f"the loss runs uncompiled, as {obstacle}")
             return
@@ -64,8 +70,12 @@ class GraphBackend(VmapBackend):
             self._loops.begin_generation()
             return
         size = min(plan.chunk_size, len(population))
+        dry_run = cache(partial(DryRun, self.caller, population, batch))
         for chunk_size in dict.fromkeys([size, len(population) % size or size]):
-            chunk = self._choose(population, range(chunk_size), batch)
+            chunk = self._choose(population, range(chunk_size), batch, dry_run)
+            if _GIVEN_UP in self._signatures:
+                self._chosen = {}
+                return
             if chunk.is_compiled:
                 self._chosen[chunk_size] = chunk
         is_new = any(chunk.generations == 1 for chunk in self._chosen.values())
@@ -85,50 +95,59 @@ class GraphBackend(VmapBackend):
             return "its members are too large to be the inputs of a graph, or are raced"
         return None
 
-    def _choose(self, population: Population, span: range, batch: Any) -> TracedChunk:
+    def _choose(self, population: Population, span: range, batch: Any, dry_run: Callable[[], DryRun]) -> TracedChunk:
         device = self.caller.space.device
-        settings = torch.get_num_threads(), rounds_products(device), is_autocasting()
+        settings = (
+            torch.get_num_threads(),
+            torch.get_default_dtype(),
+            rounds_products(device),
+            is_autocasting(),
+            self.caller.autocasts,
+        )
         key = len(span), batch_key(batch), settings, self.caller.space.revision
+        trusts_watch = population.generation % _DRY_RUN_EVERY > 0
         for place, (known, chunk) in enumerate(self._traced):
-            if known == key:
-                chunk.load_batch(batch)
-                if chunk.trace.holds():
-                    self._check_now_and_then(chunk, population)
-                    self._traced.insert(0, self._traced.pop(place))
-                    chunk.generations += 1
-                    if chunk.trace.may_capture:  # only now, since a trace may serve a single generation
-                        with self.caller.isolated(population):
-                            chunk.trace.capture()
-                    return chunk
-        buffers = population.buffers(span)
-        with torch.inference_mode(False):
-            chunk = TracedChunk(self.caller, self._values, population, buffers, batch)
-        chunk.generations = 1
-        if (objection := chunk.trace.objection or self._compile(chunk, population, batch)) is not None:
-            self.caller.notify(f"the loss runs uncompiled, as {objection}")
+            if known != key:
+                continue
+            chunk.load_batch(batch)
+            is_vouched_for = trusts_watch and chunk.watch.holds()
+            if chunk.trace.holds() and (is_vouched_for or dry_run().kernels == chunk.dry_run.kernels):
+                self._traced.insert(0, self._traced.pop(place))
+                chunk.generations += 1
+                if chunk.trace.may_capture:  # only now, since a trace may serve a single generation
+                    with self.caller.isolated(population):
+                        chunk.trace.capture()
+                return chunk
+        chunk = self._trace(population, span, batch, dry_run())
         self._traced = [(key, chunk), *self._traced[: _KEPT - 1]]
         return chunk
 
-    def _check_now_and_then(self, chunk: TracedChunk, population: Population) -> None:
-        """Trace again, ever more rarely, in case the loss reads something that no guard can see."""
-        is_due = chunk.generations.bit_count() == 1 and chunk.generations.bit_length() % 4 == 1  # 1, 16, 256...
-        if not (chunk.is_compiled and is_due):
-            return
-        with self.caller.isolated(population) as calls:
-            if chunk.record(calls).is_like(chunk.trace):
-                return
-        chunk.is_compiled = False
-        self.caller.notify(
-            f"the loss runs uncompiled from now on: within the last {chunk.generations} generations it has changed "
-            "by way of something that cannot be watched, and the compiled graph did not follow"
-        )
+    def _trace(self, population: Population, span: range, batch: Any, dry_run: DryRun) -> TracedChunk:
+        uses: set[Use] = set()
+        batched = partial(self._values, uses=uses)
+        with torch.inference_mode(False):
+            chunk = TracedChunk(self.caller, batched, population, population.buffers(span), batch, dry_run)
+        chunk.generations = 1
+        objection = chunk.trace.objection
+        if objection is None:
+            with self.caller.isolated(population) as calls:
+                self._check_if_new(calls, population, batch, len(span), uses)
+            objection = self._compile(chunk, population, batch)
+        if objection is not None:
+            self.caller.notify(f"the loss runs uncompiled, as {objection}")
+            self._signatures.append(_GIVEN_UP)
+        return chunk
 
     def _compile(self, chunk: TracedChunk, population: Population, batch: Any) -> str | None:
-        """Returns why not, if it is not compiled."""
+        """Returns why this loss should never be compiled, if that is so."""
         trace = chunk.trace
         is_known = trace.signature in self._signatures
         if not is_known and len(self._signatures) >= MOST_COMPILED:
-            return f"it has taken over {MOST_COMPILED} forms, and each would be compiled anew: pad batches to one shape"
+            self.caller.notify(
+                f"the loss runs uncompiled, as it has taken over {MOST_COMPILED} forms, and each would be compiled "
+                "anew: pad batches to one shape"
+            )
+            return None
         with self.caller.isolated(population) as calls:
             if not is_known and not chunk.record(calls).is_like(trace):
                 return "two calls of it differ, so it reads something that changes by itself"
@@ -140,18 +159,24 @@ class GraphBackend(VmapBackend):
         chunk.is_compiled = True
         return None
 
+    def _check(self, population: Population, batch: Any, chunk_size: int) -> str | None:
+        with repeating_with(None):  # A plain call has no members to compile a step for.
+            return super()._check(population, batch, chunk_size)
+
     def _miscompiled(
         self, calls: Calls, population: Population, batch: Any, values: Tensor, traced: Tensor | None
     ) -> str | None:
         assert traced is not None
-        tolerance = self._tolerance(self.caller.options.precision != "float32" or self._has_halves)
+        tolerance = self._tolerance(self.caller.autocasts or self._has_halves)
         if values.is_meta or (values - traced).abs().mean() <= tolerance.relative * traced.abs().mean():
             return None
         fast = {member: values[member].clone() for member in {0, len(values) // 2, len(values) - 1}}
         return verification.disagreement(population, fast, partial(self._plain_call, calls, batch), tolerance)
 
-    def _values(self, members: Population, span: range, loss: Callable[[], Any]) -> Tensor:
-        return self._batched(members, span, loss, self.caller.values)
+    def _values(
+        self, members: Population, span: range, loss: Callable[[], Any], uses: set[Use] | None = None
+    ) -> Tensor:
+        return self._batched(members, span, loss, self.caller.values, uses=uses)
 
     def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> Tensor:
         if population is not self._population:

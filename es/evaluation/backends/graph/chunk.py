@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from es.batches import copy_of, outline, tensors_in
+from es.evaluation.backends.graph.dry_run import DryRun
 from es.evaluation.backends.graph.trace import Trace
+from es.evaluation.backends.graph.watch import Watch
 from es.evaluation.calls import Caller, Calls
 from es.noise.population import Population
 
@@ -56,17 +58,26 @@ def batch_key(batch: Any) -> object:
 
 
 class TracedChunk:
-    def __init__(self, caller: Caller, batched: Batched, population: Population, buffers: list[Tensor], batch: Any):
+    def __init__(
+        self,
+        caller: Caller,
+        batched: Batched,
+        population: Population,
+        buffers: list[Tensor],
+        batch: Any,
+        dry_run: DryRun,
+    ):
         self._caller = caller
         self._batched = batched
         self._noise = FixedNoise(population, buffers)
         self._batch = copy_of(batch)
         self._batch_tensors = [tensor.detach() for tensor in tensors_in(self._batch)]
+        self.dry_run = dry_run
         self.is_compiled = False
         self.generations = 0  # in which it has been used
+        self.watch = Watch([caller.objective, caller.space.module, self._batch])  # It sees side effects as changes.
         with caller.isolated(population) as calls:
             self.trace = self.record(calls)
-        self.trace.start_watching([caller.objective, caller.space.module, self._batch])
 
     def record(self, calls: Calls) -> Trace:
         calls.reset()

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch._C import _functorch
 from torch.overrides import _pop_mode_temporarily
+from torch.utils import _python_dispatch
 
 from es.evaluation.arithmetic import is_autocasting
 from es.evaluation.backends.graph.chunk import Batched, FixedNoise
 from es.evaluation.backends.graph.trace import Trace
+from es.evaluation.backends.graph.watch import Watch
 from es.evaluation.backends.vmap.chunk import outside_vmap
 from es.evaluation.calls import Caller
 from es.members import Step, from_members, per_member
@@ -32,6 +34,11 @@ class _Loop:
         self.state = [tensor.clone(memory_format=torch.contiguous_format) for tensor in state]
         self.varies = varies
         self.trace: Trace
+        self.watch: Watch
+
+    def holds(self) -> bool:
+        """A step has no dry run. If the watch cannot vouch for it, it is traced anew."""
+        return self.trace.objection is not None or (self.watch.holds() and self.trace.holds())
 
     def once(self, step: Callable[[list[Tensor]], list[Tensor]]) -> Tensor:
         """Under vmap: take the step, and leave the new state in the place of the old."""
@@ -81,11 +88,11 @@ class Loops:
         """It is called under vmap, for the members `span`."""
         varies = [_functorch.is_batchedtensor(tensor) for tensor in state]
         physical = [per_member(tensor) if own else tensor for tensor, own in zip(state, varies, strict=True)]
-        with _pop_mode_temporarily(), outside_vmap():
+        with _pop_mode_temporarily(), _python_dispatch._pop_mode_temporarily(), outside_vmap():  # the audit too
             forms = tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in physical)
             key = (step, options, len(span), forms, tuple(varies), torch.get_num_threads(), is_autocasting())
             loop = self._loops.get(key)
-            if loop is None or not (key in self._current or loop.trace.holds()):
+            if loop is None or not (key in self._current or loop.holds()):
                 buffers = population.buffers(span)
                 loop = self._loops[key] = _Loop(FixedNoise(population, buffers), physical, varies)
                 self._compile(loop, lambda state: step(model, state, *options), [step, model, options])
@@ -115,7 +122,7 @@ class Loops:
             torch.clear_autocast_cache()
             loop.trace = Trace(self._caller, call, loop.noise.tensors, loop.state)
             torch.clear_autocast_cache()
-            loop.trace.start_watching(roots)
+            loop.watch = Watch(roots)
             if loop.trace.objection is None:
                 loop.trace.compile(before_each_run=lambda: loop.load(start))
                 loop.trace.capture()

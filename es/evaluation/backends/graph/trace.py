@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import hashlib
 import operator
+import pickle
+import random
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from es.errors import first_line, is_out_of_memory
 from es.evaluation.backends.graph.compiler import compile_all
-from es.evaluation.backends.graph.observer import Observer
 from es.evaluation.backends.graph.program import CudaGraph, Program, waits_for_the_gpu
 from es.evaluation.backends.graph.recorder import Recorder
 from es.evaluation.backends.graph.segments import Segment, cut
 from es.evaluation.backends.graph.tape import Source, needed_for
-from es.evaluation.backends.graph.watch import TooMuchToWatch, Watch
 from es.evaluation.calls import Caller
 
 _DTYPE = operator.attrgetter("dtype")
@@ -27,7 +28,7 @@ _DTYPE = operator.attrgetter("dtype")
 class Trace:
     """Records `call`, which reads the fixed tensors `noise` and `state`, and may write to the latter.
 
-    If `objection` is set, the call cannot be replayed. `holds` then says for how long that verdict stands.
+    If `objection` is set, the call cannot be replayed.
     """
 
     def __init__(
@@ -35,8 +36,6 @@ class Trace:
     ) -> None:
         assert caller.space.module is not None
         self._caller = caller
-        self._observer = Observer()
-        self._watch: Watch | None = None
         self._run: Callable[[], list[Tensor]] | None = None
         self._program: Program | None = None
         self.may_capture = False
@@ -45,11 +44,14 @@ class Trace:
         recorder = Recorder(noise, state)
         kept = [recorder.value_of(tensor) for tensor in state]
         self._results = []
-        with self._observer.observing(), recorder.recording(caller.space.module):
+        generators = _generator_states()
+        with recorder.recording(caller.space.module):
             self.result = call()
             self._results = [] if self.result is None else [recorder.value_of(self.result)]
         recorder.protect_inputs()
-        self.objection = recorder.objection or self._observer.objection
+        self.objection = recorder.objection
+        if self.objection is None and _generator_states() != generators:
+            self.objection = "it draws from NumPy's or Python's generator"
 
         kernels = needed_for(recorder.kernels, [*self._results, *kept], with_effects=True)
         self._segments = [] if self.objection else cut(kernels, self._results)
@@ -81,18 +83,9 @@ class Trace:
         pairs: Iterable[Any] = zip(self._constants, other._constants, strict=True)
         return all(a.is_meta or torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs)
 
-    def start_watching(self, roots: Iterable[Any]) -> None:
-        """Call it once the module is as it was before the trace."""
-        try:
-            self._watch = Watch(roots, self._observer)
-        except TooMuchToWatch:
-            self.objection = "it reaches too many Python values to check that none has changed"
-
     def holds(self) -> bool:
-        """Whether to trace the call now would give the same trace. The batch must be in its fixed tensors."""
-        if self._watch is None:
-            return True
-        if self._where_inputs_lie() != self._places or not self._watch.holds():
+        """Whether its tensors lie where they did, and give Python the same numbers. The batch must be loaded."""
+        if self._where_inputs_lie() != self._places:
             return False
         with self._as_recorded():
             return self._reread() == self._readings
@@ -132,11 +125,18 @@ class Trace:
         """From now on run it as a CUDA graph, if it can be one. Call it where the loss would run, for cuDNN's sake."""
         if self.may_capture and self._program is not None:
             self.may_capture = False
-            with self._as_recorded():
-                self._run = CudaGraph(self._program, self._caller.space.device)
+            try:
+                with self._as_recorded():
+                    self._run = CudaGraph(self._program, self._caller.space.device)
+            except RuntimeError as error:  # The program gives the same bits, only with more launches.
+                self._caller.notify(f"the loss is not replayed as a CUDA graph, as capture failed: {first_line(error)}")
 
     def run(self) -> list[Tensor]:
         """The results last until the next run."""
         assert self._run is not None
         with self._as_recorded():
             return self._run()
+
+
+def _generator_states() -> bytes:
+    return pickle.dumps((np.random.get_state(), random.getstate()))

@@ -1,74 +1,65 @@
-"""A guard on Python's state. A trace freezes every value that it saw, so it holds only while those stay the same."""
+"""A quick proof that a loss has not changed, where it reaches nothing but plain Python values.
+
+It only spares a dry run. So it need not understand every loss, and gives up at the first thing that it cannot see into.
+"""
 
 from __future__ import annotations
 
-import array
+import dis
+import enum
 import functools
 import itertools
 import operator
-import os
-import pickle
-import random
 import types
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextvars import ContextVar
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from es.evaluation.backends.graph.observer import Observer, is_library
-from es.evaluation.module_state import HANDLES, slots_of
+from es.evaluation.closures import contents_of, global_names, instructions
 
-_MOST_VALUES = 200_000  # More would take as long to compare as a small generation does.
-_ATOMS = {bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size, range}
-_MISSING = object()
+_LIBRARIES = {"builtins", "math", "typing", "torch", "transformers", "peft", "es"}  # Their code keeps no state.
+_UNSEEN = {"open", "input", "eval", "exec", "globals", "id", "load", "from_file", "__import__"}  # names in users' code
+_ATOMS = (bool, int, float, complex, str, bytes, range, type(None), enum.Enum, torch.dtype, torch.device)
+_DICTS = (dict, OrderedDict, defaultdict)
+_MOST_VALUES = 100_000  # More would take as long to compare as a dry run does.
 
 
-class TooMuchToWatch(Exception):
+class _Opaque(Exception):
     pass
 
 
 class Watch:
-    """All that can be reached from `roots`, and from the globals that the user's code has named.
+    """All that can be reached from `roots`. Tensors are inputs of a trace, so they need only be the same objects."""
 
-    Of the user's own objects, only attributes that the code which ran mentions are followed. Tensors are inputs of the
-    trace, so it is enough that they are the same objects.
-    """
-
-    def __init__(self, roots: Iterable[Any], observer: Observer) -> None:
-        self._names = observer.attribute_names()
-        self._collections: list[Collection[Any]] = []  # live views, all compared in one pass
-        self._readers: list[Callable[[], Any]] = []
-        self._seen: dict[int, Any] = {}
-        self._waiting = list(roots)
-        for scope, names in observer.user_globals():
-            self._follow_keys(scope, names)
-            if {"environ", "getenv"} & set(names):
-                self._readers.append(lambda: tuple(os.environ.items()))
-        while self._waiting:
-            value = self._waiting.pop()
-            if type(value) not in _ATOMS and id(value) not in self._seen:
-                self._seen[id(value)] = value
-                self._visit(value)
-            if len(self._seen) + len(self._waiting) > _MOST_VALUES:
-                raise TooMuchToWatch
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self._collections: list[Collection[Any]] = []  # live views
+        self._readers: list[functools.partial[Any]] = []
+        self._waiting = [*roots, nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+        seen: dict[int, Any] = {}
+        try:
+            while self._waiting:
+                value = self._waiting.pop()
+                if not isinstance(value, _ATOMS) and id(value) not in seen:
+                    seen[id(value)] = value
+                    self._visit(value)
+                if len(seen) + len(self._waiting) > _MOST_VALUES:
+                    raise _Opaque
+        except _Opaque:
+            self.is_complete = False
+            self._collections, self._readers, self._waiting = [], [], []
+        else:
+            self.is_complete = True
         self._lengths = list(map(len, self._collections))
-        self._collections.sort(key=lambda collection: not collection)  # Most are empty, and have only a length.
-        self._lengths.sort(key=operator.not_)
-        self._filled = self._collections[: sum(map(bool, self._lengths))]
+        self._filled = list(filter(None, self._collections))
         self._values = self._read()
 
     def holds(self) -> bool:
-        if list(map(len, self._collections)) != self._lengths:
+        if not self.is_complete or list(map(len, self._collections)) != self._lengths:
             return False
-        now = self._read()
-        if all(map(operator.is_, now, self._values)):
-            return True
-        changed = itertools.compress(zip(now, self._values, strict=True), map(operator.is_not, now, self._values))
-        return all(_is_equal(new, old) for new, old in changed)
+        return all(map(operator.is_, self._read(), self._values))
 
     def _read(self) -> list[Any]:
         return [*itertools.chain.from_iterable(self._filled), *map(operator.call, self._readers)]
@@ -77,89 +68,73 @@ class Watch:
         self._collections.append(collection)
         self._waiting.extend(collection)
 
-    def _follow(self, reader: Callable[[], Any]) -> None:
-        self._readers.append(reader)
-        self._waiting.append(reader())
-
-    def _follow_keys(self, mapping: Mapping[str, Any], names: Iterable[str] | None) -> None:
-        for name in mapping if names is None else mapping.keys() & names:
-            self._follow(functools.partial(mapping.get, name, _MISSING))
+    def _follow(self, read: Any, *arguments: Any) -> None:
+        self._readers.append(functools.partial(read, *arguments))
+        self._waiting.append(read(*arguments))
 
     def _visit(self, value: Any) -> None:
-        if isinstance(value, (torch.Tensor, *HANDLES)):
-            return
-        if isinstance(value, types.ModuleType):
-            if not is_library(value.__name__):
-                self._follow_keys(vars(value), self._names)
-        elif isinstance(value, type):
-            for base in value.__mro__:
-                if not is_library(base.__module__):
-                    self._follow_keys(vars(base), self._names)
-        elif isinstance(value, np.ndarray | bytearray | array.array):
-            self._readers.append(functools.partial(_contents, value))
-        elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
-            self._readers.append(functools.partial(pickle.dumps, value))
-        elif isinstance(value, ContextVar):
-            self._follow(functools.partial(value.get, _MISSING))
-        else:
-            self._visit_contents(value)
-            self._visit_attributes(value)
-
-    def _visit_contents(self, value: Any) -> None:
-        if isinstance(value, dict):
+        kind = type(value)
+        if kind in _DICTS:
             self._follow_all(value.values())
             if value:
-                self._collections.append(value.keys())
-        elif isinstance(value, list | set | deque):
+                self._follow_all(value.keys())
+        elif kind in (list, set):
             self._follow_all(value)
-        elif isinstance(value, tuple | frozenset):
+        elif kind in (tuple, frozenset, torch.Size):
             self._waiting.extend(value)
-        elif isinstance(value, types.FunctionType):
-            self._waiting += [value.__defaults__, value.__kwdefaults__]
-            for cell in value.__closure__ or ():
-                self._follow(functools.partial(_in_cell, cell))
-        elif isinstance(value, types.MethodType):
-            self._waiting += [value.__self__, value.__func__]
-        elif isinstance(value, types.BuiltinMethodType):
-            self._waiting.append(value.__self__)
-        elif isinstance(value, functools.partial):
+        elif kind is types.FunctionType:
+            self._visit_function(value)
+        elif kind in (types.MethodType, staticmethod, classmethod):
+            self._waiting += [getattr(value, "__self__", None), value.__func__]
+        elif kind is functools.partial:
             self._waiting += [value.func, value.args, value.keywords]
-        elif isinstance(value, property):
+        elif kind is property:
             self._waiting.append(value.fget)
+        elif isinstance(value, type):
+            self._visit_class(value)
+        elif kind is types.ModuleType:
+            _require(_is_library(value.__name__))
+        elif kind is types.BuiltinFunctionType:
+            _require(_is_library(value.__module__) and isinstance(value.__self__, types.ModuleType | type | None))
+        else:  # Any other maker may keep state out of sight.
+            _require(isinstance(value, torch.Tensor | types.SimpleNamespace) or kind.__new__ is object.__new__)
+            _require(hasattr(value, "__dict__") and not any(vars(base).get("__slots__") for base in kind.__mro__))
+            self._follow_all(vars(value).values())
+            self._waiting.append(kind)
 
-    def _visit_attributes(self, value: Any) -> None:
-        kind = type(value)
-        self._waiting.append(kind)
-        for slot in slots_of(kind):
-            self._follow(functools.partial(getattr, value, slot.__name__, _MISSING))
-        attributes = getattr(value, "__dict__", None)
-        if not isinstance(attributes, dict):
-            return
-        # A library reads its own objects, such as a model's configuration, in ways that were not observed.
-        is_ours = kind.__module__.startswith("es.")
-        is_bag = isinstance(value, types.SimpleNamespace)
-        if isinstance(value, nn.Module) or (is_library(kind.__module__) and not is_ours and not is_bag):
-            self._follow_all(attributes.values())
-        else:
-            self._follow_keys(attributes, self._names)
-            self._readers.append(attributes.__len__)  # A new attribute could hide one of the class.
+    def _visit_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if not _is_library(base.__module__):
+                self._collections.append(vars(base).values())
+                self._waiting += [item for name, item in vars(base).items() if not _is_bookkeeping(name, item)]
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        is_library = _is_library(function.__globals__.get("__name__"))
+        if is_library and _is_library(function.__module__) and "<locals>" not in function.__qualname__:
+            return  # Else it may wrap something of the user's.
+        self._waiting += [function.__defaults__, function.__kwdefaults__, vars(function)]
+        for cell in function.__closure__ or ():
+            self._follow(contents_of, cell)
+        if not is_library:
+            steps = list(instructions(function.__code__))
+            names = {step.argval for step in steps if step.opcode in dis.hasname}
+            _require(_UNSEEN.isdisjoint(names) and all(step.opname != "IMPORT_NAME" for step in steps))
+            for name in global_names(function):
+                self._follow(function.__globals__.get, name)
+                if isinstance(module := function.__globals__.get(name), types.ModuleType):
+                    for attribute in names & vars(module).keys():
+                        self._follow(vars(module).get, attribute)
 
 
-def _contents(buffer: Any) -> Any:
-    return buffer.tobytes() if isinstance(buffer, np.ndarray) else bytes(buffer)
+def _require(condition: bool) -> None:
+    if not condition:
+        raise _Opaque
 
 
-def _in_cell(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not assigned yet
-        return _MISSING
+def _is_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
 
 
-def _is_equal(new: Any, old: Any) -> bool:
-    """For two different objects."""
-    if type(new) is not type(old):
-        return False
-    if type(new) is tuple:
-        return len(new) == len(old) and all(a is b or _is_equal(a, b) for a, b in zip(new, old, strict=True))
-    return (type(new) in _ATOMS or isinstance(new, np.generic)) and bool(new == old)
+def _is_bookkeeping(name: str, item: Any) -> bool:
+    """What Python itself puts in a class."""
+    return name == "_abc_impl" or (name.startswith("__") and not callable(item))

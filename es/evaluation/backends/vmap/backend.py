@@ -11,7 +11,8 @@ import torch
 from es.errors import TrainingError
 from es.evaluation.backends.vmap import verification
 from es.evaluation.backends.vmap.audit import audit
-from es.evaluation.backends.vmap.batched import Survey, batched_losses
+from es.evaluation.backends.vmap.batched import Survey, Use, batched_losses
+from es.evaluation.backends.vmap.chunk import Unbatchable
 from es.evaluation.backends.vmap.chunking import default_chunk_size, keep_temporaries_in_heap
 from es.evaluation.backends.vmap.flattening import recurrent_layers, without_flattening
 from es.evaluation.backends.vmap.padding import padding_encoders, zeroing_padding
@@ -22,13 +23,16 @@ from es.protocols import Backend, Plan, Reduce
 
 
 class VmapBackend(Backend):
+    """It is checked on the first batch, in each new training mode, and whenever a parameter is used in a new way."""
+
     batches = True
 
     def __init__(self, caller: Caller) -> None:
         super().__init__(caller)
         self._encoders = padding_encoders(caller.space.module)
         self._recurrent = recurrent_layers(caller.space.module)
-        self._checked: set[tuple[bool, ...]] = set()  # the training modes in which the plan has been checked
+        self._checked_modes: set[tuple[bool, ...]] = set()  # each part's `training`
+        self._checked_uses: set[Use] = set()
         self._has_halves = False  # whether the loss uses half precision of its own accord
         keep_temporaries_in_heap()
 
@@ -41,53 +45,87 @@ class VmapBackend(Backend):
         caller = self.caller
         survey = Survey()
         with caller.isolated(population) as calls:
-            audit(caller.space, calls.fresh(batch))
             self._batched(population, range(1), calls.fresh(batch), caller.mean, survey)
         if survey.slow:
             uses = ", ".join(f"{caller.space.names[index]} (in {use})" for index, use in survey.slow.items())
             caller.notify(f"these parameters are copied for each member, as their use has no low-rank rule: {uses}")
-        self._checked.clear()
+        self._checked_modes.clear()
         held = caller.objective.held_bytes(caller.space.module, batch)
         return wanted or default_chunk_size(
             len(population), survey.member_bytes, caller.space.device, survey.products, held, caller.options.compile
         )
 
     def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> torch.Tensor:
+        uses: set[Use] = set()
         with calls.tally.counting():
-            return self._batched(population, span, calls.fresh(batch), reduce)
+            losses = self._batched(population, span, calls.fresh(batch), reduce, uses=uses)
+        self._check_if_new(calls, population, batch, len(span), uses)
+        return losses
+
+    def _check_if_new(self, calls: Calls, population: Population, batch: Any, size: int, uses: set[Use]) -> None:
+        uses = self._with_unread(uses)
+        if not uses <= self._checked_uses:
+            calls.reset()
+            if (fault := self._check(population, batch, size)) is not None:
+                raise Unbatchable(fault)
+            self._checked_uses |= uses
 
     def _batched(
-        self, population: Population, span: range, call: Callable[[], Any], reduce: Reduce, survey: Survey | None = None
+        self,
+        population: Population,
+        span: range,
+        call: Callable[[], Any],
+        reduce: Reduce,
+        survey: Survey | None = None,
+        uses: set[Use] | None = None,
     ) -> torch.Tensor:
         with zeroing_padding(self._encoders), without_flattening(self._recurrent):
-            return batched_losses(population, span, call, reduce, survey)
+            return batched_losses(population, span, call, reduce, survey, uses)
+
+    def _with_unread(self, uses: set[Use]) -> set[Use]:
+        """A parameter that a pass no longer reads may be read out of its sight, as in another thread."""
+        unread = set(range(len(self.caller.space.tensors))).difference(parameter for _, parameter in uses)
+        return uses | {(None, parameter) for parameter in unread}
 
     def fault(self, population: Population, batch: Any, plan: Plan) -> str | None:
         modes = tuple(part.training for part in self.caller.space.parts())
-        if modes in self._checked or self.caller.space.device.type == "meta":  # which has no values to compare
+        if modes in self._checked_modes:
             return None
-        try:
-            fault = self._disagreement(population, batch, plan, autocast=False)  # float32 shows far smaller faults
-        except Exception as error:
-            if isinstance(error, TrainingError) or self.caller.options.precision == "float32":
-                raise
-            fault = self._disagreement(population, batch, plan, autocast=True)  # The loss cannot run without.
-        self._checked.add(modes)
+        fault = self._check(population, batch, plan.chunk_size)
+        self._checked_modes.add(modes)
         return fault
 
-    def _disagreement(self, population: Population, batch: Any, plan: Plan, autocast: bool) -> str | None:
+    def _check(self, population: Population, batch: Any, chunk_size: int) -> str | None:
+        """Compare a few members with plain calls. Returns how they differ, if they do."""
+        caller = self.caller
+        with caller.isolated(population) as calls:
+            audit(caller.space, calls.fresh(batch))  # The plain calls must not write to the weights.
+        if caller.space.device.type == "meta":  # which has no values to compare
+            return None
+        try:
+            return self._disagreement(population, batch, chunk_size, autocast=False)  # float32 shows far smaller faults
+        except Exception as error:
+            if isinstance(error, TrainingError) or not caller.autocasts:
+                raise
+            return self._disagreement(population, batch, chunk_size, autocast=True)  # The loss cannot run without.
+
+    def _disagreement(self, population: Population, batch: Any, chunk_size: int, autocast: bool) -> str | None:
         caller = self.caller
         survey = Survey()
         fast: dict[int, torch.Tensor] = {}
+        uses: set[Use] = set()
         with caller.isolated(population, autocast) as calls:
-            for span in verification.spans_to_check(population, plan.chunk_size):
-                values = self._batched(population, span, calls.fresh(batch), caller.values, survey)
+            for span in verification.spans_to_check(population, chunk_size):
+                values = self._batched(population, span, calls.fresh(batch), caller.values, survey, uses)
                 fast.update(zip(span, values, strict=True))
             if len(fast) == 4:
                 del fast[len(population) - 2]  # A plain call is dear, and its mirror image shows as much.
             self._has_halves = survey.has_halves
             plain = partial(self._plain_call, calls, batch)
-            return verification.disagreement(population, fast, plain, self._tolerance(survey.has_halves))
+            fault = verification.disagreement(population, fast, plain, self._tolerance(survey.has_halves))
+        if fault is None:
+            self._checked_uses |= self._with_unread(uses)
+        return fault
 
     def _plain_call(self, calls: Calls, batch: Any) -> Callable[[], torch.Tensor]:
         call = calls.fresh(batch)

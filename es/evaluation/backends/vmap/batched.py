@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import sys
 import types
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._C import _pop_torch_dispatch_stack, _push_on_torch_dispatch_stack
 from torch.overrides import TorchFunctionMode
 
 from es.batches import tensors_in
 from es.errors import first_line, is_out_of_memory
 from es.evaluation.arithmetic import HALVES, LOSSES, in_float32, is_autocasting
-from es.evaluation.backends.vmap.chunk import Chunk, Unbatchable, without_vmap_warnings
+from es.evaluation.backends.vmap.audit import Audit
+from es.evaluation.backends.vmap.chunk import Chunk, Unbatchable, eagerly, without_vmap_warnings
 from es.evaluation.backends.vmap.chunking import Products
 from es.evaluation.backends.vmap.rules import RULES
+from es.evaluation.backends.vmap.rules.views import DESCRIPTIONS
 from es.members import running
 from es.noise.population import Population
+
+Use = tuple[Any, int | None]  # a torch function, and the number of a parameter that it was given
+_LISTS = (tuple, list)
 
 
 def _opened(function: Any) -> Callable[..., Any]:
@@ -49,32 +53,64 @@ class Survey:
 
 
 class _Intercept(TorchFunctionMode):
-    def __init__(self, chunk: Chunk, survey: Survey | None) -> None:
+    """The audit is on between the loss's calls of torch, where only code that evades this mode launches kernels."""
+
+    def __init__(self, chunk: Chunk, audit: Audit, survey: Survey | None, uses: set[Use]) -> None:
         super().__init__()
-        self._chunk, self._survey = chunk, survey
+        self._chunk, self._audit, self._survey, self._uses = chunk, audit, survey, uses
         self._error: Exception | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in OPENED:
+            with self:
+                return OPENED[func](*args, **(kwargs or {}))
+        audit = self._audit
+        innermost = _pop_torch_dispatch_stack(None)
+        if innermost is not audit:  # The loss has a mode of its own, which must stay on.
+            _push_on_torch_dispatch_stack(innermost)
+        audit.is_paused = True
         try:
-            return self._call(func, args, kwargs or {})
+            if func in DESCRIPTIONS and len(args) == 1 and not kwargs and self._survey is None:
+                return func(args[0])
+            has_weights = self._note_weights(func, args)
+            if kwargs:
+                has_weights |= self._note_weights(func, kwargs.values())
+            return self._call(func, args, kwargs or {}, has_weights)
         except Exception as error:
             operands = tensors_in((args, kwargs))
             if isinstance(error, Unbatchable) or is_out_of_memory(error) or any(map(self._chunk.varies, operands)):
                 self._error = self._error or error
             raise
+        finally:
+            audit.is_paused = False
+            if innermost is audit:
+                _push_on_torch_dispatch_stack(audit)
+
+    def _note_weights(self, func: Any, items: Iterable[Any]) -> bool:
+        """Whether any of a call's arguments stands for the members' weights. An older view of those is refused."""
+        found = False
+        for item in items:
+            if isinstance(item, torch.Tensor):
+                if self._chunk.is_searched(item):
+                    self._uses.add((func, self._chunk.parameter_of(item)))
+                    found = True
+                elif func not in DESCRIPTIONS:
+                    self._audit.check_is_no_weight(item)
+            elif isinstance(item, _LISTS):
+                found |= self._note_weights(func, item)
+            elif type(item) is dict:
+                found |= self._note_weights(func, item.values())
+        return found
 
     def raise_what_was_caught(self) -> None:
         """An error that the loss has handled may be vmap's, or one member's. Its answer cannot stand for all."""
-        if (error := self._error) is not None:
+        if (error := self._audit.objection or self._error) is not None:
             if isinstance(error, Unbatchable) or is_out_of_memory(error):
                 raise error
             raise Unbatchable(f"the loss catches an error that may not be every member's ({first_line(error)})")
 
-    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _call(self, func: Any, args: Any, kwargs: Any, has_weights: bool) -> Any:
         chunk = self._chunk
-        if func in OPENED:
-            with self:
-                return OPENED[func](*args, **kwargs)
         if self._survey is not None:
             chunk.operation = name_of(func)
         if func in LOSSES and is_autocasting():
@@ -87,16 +123,13 @@ class _Intercept(TorchFunctionMode):
             elif (rule := RULES.get(func)) is not None:
                 result = rule(chunk, *args, **kwargs)
         if result is NotImplemented:
-            result = func(*chunk.substitute(args), **chunk.substitute(kwargs))
+            if has_weights or chunk.has_outdated:
+                args, kwargs = chunk.substitute(args), chunk.substitute(kwargs)
+            result = func(*args, **kwargs)
         if self._survey is not None:
             self._survey.member_bytes = max(self._survey.member_bytes, chunk.bytes_per_member(result))
             self._survey.has_halves |= any(tensor.dtype in HALVES for tensor in tensors_in(result))
         return result
-
-
-def eagerly() -> AbstractContextManager[Any]:
-    """Run compiled modules uncompiled, since a compiled graph would hide its calls. Never imports the compiler."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def batched_losses(
@@ -105,14 +138,23 @@ def batched_losses(
     loss: Callable[[], Any],
     reduce: Callable[[Any], torch.Tensor],
     survey: Survey | None = None,
+    uses: set[Use] | None = None,
 ) -> torch.Tensor:
-    """`reduce(loss())` with the module's weights set to each member of `span`: [len(span)], on the device."""
+    """`reduce(loss())` with the module's weights set to each member of `span`: [len(span)], on the device.
+
+    What the loss does with the parameters is added to `uses`.
+    """
 
     def for_all_members(_: torch.Tensor) -> torch.Tensor:
         chunk = Chunk(population, span)
-        intercept = _Intercept(chunk, survey)
-        with intercept:
-            value = loss()
+        audit = Audit(population.space)
+        intercept = _Intercept(chunk, audit, survey, set() if uses is None else uses)
+        try:
+            with intercept, audit:
+                value = loss()
+        except RuntimeError:
+            if audit.objection is None:  # TorchScript wraps one in an error of its own.
+                raise
         intercept.raise_what_was_caught()
         value = chunk.substitute(value)  # the loss may be a parameter itself
         if survey is not None:

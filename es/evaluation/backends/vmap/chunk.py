@@ -6,8 +6,9 @@ custom operator, would send every layer through the dispatcher twice more.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,6 +40,11 @@ def without_vmap_warnings() -> Iterator[None]:
         yield
     finally:
         switch(True)
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Run compiled modules uncompiled, since a compiled graph would hide its calls. Never imports the compiler."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 class Outer(NamedTuple):
@@ -137,6 +143,11 @@ class Chunk:
     def is_searched(self, value: Any) -> bool:
         return id(value) in self._searched
 
+    def parameter_of(self, value: Any) -> int | None:
+        """The number of the parameter that `value` is, or is a known view of."""
+        searched = self._searched.get(id(value))
+        return searched.parameter if isinstance(searched, _Searched) else None
+
     def varies(self, tensor: torch.Tensor) -> bool:
         """Whether it differs between members."""
         return id(tensor) in self._searched or _functorch.is_functorch_wrapped_tensor(tensor)
@@ -174,6 +185,10 @@ class Chunk:
     def outdate(self, *statistics: torch.Tensor | None) -> None:
         """Each member would have written its own values to these tensors, so none may be read any more."""
         self._outdated.update((id(tensor), tensor) for tensor in statistics if tensor is not None)
+
+    @property
+    def has_outdated(self) -> bool:
+        return bool(self._outdated)
 
     def _check_current(self, value: Any) -> None:
         if id(value) in self._outdated:

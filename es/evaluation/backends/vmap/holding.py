@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from es.interrupts import uninterrupted
 from es.noise.population import Factors, Population, spans
 from es.space.parameters import working_dtype
 
@@ -22,26 +23,34 @@ def holding(population: Population, member: int, stretch: float = 1.0) -> Iterat
 
     `stretch` multiplies the member's distance from the mean.
     """
-    span = range(member, member + 1)
-    block = _BLOCK_ELEMENTS * (1 if population.space.device.type == "cpu" else 16)  # A GPU waits once for each.
-    with ExitStack() as undo:
-        for index, parameter in enumerate(population.space.tensors):
-            if index in population.space.ties:
-                continue
-            weight = parameter.detach()
-            factors = population.factors(index, span)
-            if factors is None:
-                undo.callback(weight.copy_, weight.clone())
-                values = population.members(index, span)[0]
-                weight.copy_(values if stretch == 1 else weight.lerp(values, stretch))
-                continue
-            round_member = partial(population.rounded, span=span, dtype=weight.dtype)
-            matrix = _Matrix(weight, Factors(factors.left * stretch, factors.right), round_member)
-            for rows in spans(range(len(weight)), max(1, block // weight[0].numel())):
-                matrix.add_noise(slice(rows.start, rows.stop), undo)
+    undo = ExitStack()
+    try:
+        with uninterrupted():
+            _write(population, range(member, member + 1), stretch, undo)
         torch.clear_autocast_cache()
-        undo.callback(torch.clear_autocast_cache)
         yield
+    finally:
+        with uninterrupted():
+            undo.close()
+        torch.clear_autocast_cache()
+
+
+def _write(population: Population, span: range, stretch: float, undo: ExitStack) -> None:
+    block = _BLOCK_ELEMENTS * (1 if population.space.device.type == "cpu" else 16)  # A GPU waits once for each.
+    for index, parameter in enumerate(population.space.tensors):
+        if index in population.space.ties:
+            continue
+        weight = parameter.detach()
+        factors = population.factors(index, span)
+        if factors is None:
+            undo.callback(weight.copy_, weight.clone())
+            values = population.members(index, span)[0]
+            weight.copy_(values if stretch == 1 else weight.lerp(values, stretch))
+            continue
+        round_member = partial(population.rounded, span=span, dtype=weight.dtype)
+        matrix = _Matrix(weight, Factors(factors.left * stretch, factors.right), round_member)
+        for rows in spans(range(len(weight)), max(1, block // weight[0].numel())):
+            matrix.add_noise(slice(rows.start, rows.stop), undo)
 
 
 class _Matrix:

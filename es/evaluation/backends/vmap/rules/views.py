@@ -77,13 +77,13 @@ def show_members(chunk: Chunk, tensor: Tensor) -> Tensor:
     return data if batched else data.expand(chunk.size, *data.shape)
 
 
-DESCRIPTIONS = [
+DESCRIPTIONS = {
     *map(_getter, ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad", "grad_fn", "is_leaf")),
     *map(_getter, ("is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "is_quantized")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.element_size, Tensor.__len__),
     *(Tensor.is_floating_point, Tensor.is_complex, Tensor.is_contiguous, torch.numel, torch.is_floating_point),
     *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_tensor),
-]
+}
 CONVERSIONS: list[Any] = [Tensor.to, Tensor.type_as, Tensor.float, Tensor.double, Tensor.contiguous]
 ALIASES = [_getter("data"), Tensor.detach]
 TRANSPOSES = [_getter("T"), _getter("mT"), Tensor.t, torch.t, Tensor.transpose, torch.transpose, Tensor.permute]
