@@ -9,16 +9,19 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from stored.release_0_1_0 import machine
 from support import same
 from test_language import WORDS, make_model, make_tokenizer
 
-from es import OpenES, Trainer
+from es import Completions, OpenES, Trainer
 from es.cli import main
 from es.errors import InputError
 from es.settings.prompts import PromptSettings
 from es.store import checkpoint
 from es.tasks.language import lora_sum
 from es.tasks.language.base import load_base
+from es.tasks.language.inputs import read_data
+from es.tasks.language.saved import load_pretrained
 
 TRAIN = "train rows.jsonl --objective likelihood --batch-size 2 --max-new-tokens 1"
 OPENES = "--method openes --population 4 --sigma 0.001 --lr 0.01"
@@ -281,7 +284,7 @@ def test_a_quantized_base_is_small_close_and_batched(kind, share, error, family)
     torch.testing.assert_close(losses(small), losses(plain))
 
 
-def test_a_run_on_a_quantized_base_resumes_and_peft_loads_its_adapter(capsys):
+def test_a_run_on_a_quantized_base_resumes_and_is_evaluated(capsys):
     assert train("--model base --quantize int8") == 2
     assert "add --lora" in capsys.readouterr().err
     assert train("--model base --quantize int8 --lora 2 --steps 2 --out run") == 0
@@ -292,8 +295,87 @@ def test_a_run_on_a_quantized_base_resumes_and_peft_loads_its_adapter(capsys):
     capsys.readouterr()
     assert es("eval run") == 0
     assert json.loads(capsys.readouterr().out) == json.loads(Path("run/summary.json").read_text())["test"]
-    theirs = peft.AutoPeftModelForCausalLM.from_pretrained("run")(TOKENS).logits
-    torch.testing.assert_close(theirs, loaded("run", quantize="int8").model(TOKENS).logits, rtol=0, atol=0.1)
+
+
+@pytest.mark.parametrize("flags", ["--quantize 4bit", "--quantize int8 --dtype bfloat16"])
+def test_a_quantized_run_loads_and_goes_on_as_the_model_that_was_tested(flags):
+    assert train(f"--model base --lora 4 --steps 1 {flags} --out run") == 0
+    tested = json.loads(Path("run/summary.json").read_text())["test"]["log_likelihood"]
+    rows = read_data(PromptSettings(task="rows.jsonl")).splits["test"]
+    model, tokenizer = load_pretrained("run")
+    assert Completions(tokenizer).likelihood(model, rows).mean().item() == pytest.approx(tested, abs=1e-5)
+    if "bfloat16" not in flags:
+        logits = model(TOKENS).logits
+        model.merge_and_unload().save_pretrained("whole")
+        torch.testing.assert_close(transformers.AutoModelForCausalLM.from_pretrained("whole")(TOKENS).logits, logits)
+        assert train("--model run --steps 1 --out next") == 0
+        assert json.loads(Path("next/summary.json").read_text())["before"]["test"]["log_likelihood"] == tested
+
+
+def test_a_stored_run_opens_with_its_own_split_and_labels(tmp_path, capsys):
+    """Release 0.2.0 wrote it, with --lora and --quantize, from a file that has the labels "a" and "A"."""
+    stored = Path(__file__).parent / "stored"
+    shutil.copytree(stored / "release_0_2_0" / "language", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(stored / "release_0_1_0" / "inputs" / "llama", "llama")
+    machine.replace_path(Path("run"), machine.PLACEHOLDER, tmp_path)
+    for file in (Path("run/adapter_config.json"), Path("run/provenance.json")):
+        file.write_text(file.read_text().replace(machine.PLACEHOLDER, str(tmp_path)))
+    summary = json.loads(Path("run/summary.json").read_text())
+
+    assert es("eval run") == 0
+    assert json.loads(capsys.readouterr().out) == pytest.approx(summary["test"], rel=1e-4)
+    model, tokenizer = load_pretrained("run")
+    rows = [{"prompt": sample["prompt"], "answer": sample["prompt"][-1]} for sample in summary["samples"]]
+    values = Completions(tokenizer, objective="choice", choices=list("Aabc"))(model, rows)
+    assert -values.mean().item() == pytest.approx(summary["test"]["loss"], rel=1e-4)
+    assert es("replay run --out replayed") == 0
+    assert same_file("run", "replayed")
+    assert es("train --resume --steps 3 --out run") == 0
+    resumed = json.loads(Path("run/summary.json").read_text())
+    assert [sample["prompt"] for sample in resumed["samples"]] == [row["prompt"] for row in rows]
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["q_proj"]},
+        {"target_modules": ["q_proj", "embed_tokens"]},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"trainable_token_indices": [13, 14]},
+    ],
+    ids=["frozen", "adapted", "saved", "trainable"],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_brings_the_tokens_that_it_has_added(options, is_tied):
+    save(make_model("llama" if is_tied else "untied"), "base")
+    tokenizer, model = make_tokenizer(), transformers.AutoModelForCausalLM.from_pretrained("base")
+    tokenizer.add_tokens(["<x>", "<y>"])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options))
+    model.save_pretrained("adapter")
+    tokenizer.save_pretrained("adapter")
+    tokens = torch.tensor([[4, 13, 14]])
+    saved = None if is_tied else len(WORDS)  # PEFT does not always save the new rows of a head of its own.
+    assert torch.equal(loaded("adapter").model(tokens).logits[..., :saved], model.eval()(tokens).logits[..., :saved])
+
+    if is_tied:
+        assert train("--model adapter --steps 1 --out run") == 0
+        theirs = peft.AutoPeftModelForCausalLM.from_pretrained("run")(tokens).logits
+        assert torch.equal(load_pretrained("run")[0](tokens).logits, theirs)
+        assert not torch.equal(theirs, model(tokens).logits)
+
+
+def test_an_adapter_holds_no_absolute_path_and_finds_a_base_that_has_moved_with_it(tmp_path, monkeypatch):
+    Path("project").mkdir()
+    Path("base").rename("project/base")
+    assert train("--model project/base --lora 2 --steps 1 --out project/first") == 0
+    assert train("--model project/first --steps 1 --out project/second") == 0
+    for file in Path("project/second").glob("*_config.json"):
+        assert str(tmp_path) not in file.read_text()
+    logits = peft.AutoPeftModelForCausalLM.from_pretrained("project/second")(TOKENS).logits
+    monkeypatch.chdir(Path("project").rename("moved"))
+    assert torch.equal(load_pretrained("second")[0](TOKENS).logits, logits)
 
 
 @pytest.mark.parametrize("flags", ["", "--lora 2"])
@@ -306,6 +388,11 @@ def test_encoders_and_encoder_decoders_are_trained_saved_and_evaluated(make, fla
     capsys.readouterr()
     assert es("eval run") == 0
     assert json.loads(capsys.readouterr().out) == summary["test"]
+    model, tokenizer = load_pretrained("run")
+    chosen = Completions(tokenizer, objective="choice", choices=list("abcd"), chat=False).generate(
+        model, summary["samples"]
+    )
+    assert chosen == [sample["text"] for sample in summary["samples"]]
 
 
 def test_a_chunk_adds_its_lora_in_one_trip_with_pefts_own_result(monkeypatch):
@@ -328,10 +415,3 @@ def test_a_chunk_adds_its_lora_in_one_trip_with_pefts_own_result(monkeypatch):
     assert trainer.evaluate(trainer.strategy.ask(), TOKENS).tolist() == pytest.approx(expected, abs=1e-5)
     assert 4 in sums
     assert not trainer._notified
-
-
-def test_labels_that_differ_only_in_white_space_are_refused(capsys):
-    with Path("rows.jsonl").open("a") as file:
-        file.write('{"prompt": "e f", "answer": "a "}\n')
-    assert es("train rows.jsonl --model base --objective choice --out run") != 0
-    assert "'a' and 'a ', which differ only in white space" in capsys.readouterr().err

@@ -22,6 +22,8 @@ from es.tasks.language.task import make_task
 
 ROWS = [{"prompt": prompt, "answer": "a b"} for prompt in ("a", "b c d e f", "c 1 2")]
 WORDS = ["<end>", "<pad>", "<user>", "<bot>", *"abcdef123"]
+ASKED = {"role": "user", "content": "a"}
+CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
 TEMPLATE = (
     "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
     "{% for m in messages %}<user> {{ m.content }} {% endfor %}{% if add_generation_prompt %}<bot>{% endif %}"
@@ -44,7 +46,7 @@ def make_model(kind="llama"):
     else:
         sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "max_position_embeddings": 32}
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-        config = transformers.LlamaConfig(tie_word_embeddings=True, **sizes, **heads, **shared)
+        config = transformers.LlamaConfig(tie_word_embeddings=kind != "untied", **sizes, **heads, **shared)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
@@ -152,6 +154,13 @@ def test_fine_tuning_helps_and_the_result_loads(files, capsys, flags):
     assert json.loads(capsys.readouterr().out) == summary["test"]
 
 
+def test_the_likelihood_decides_which_model_is_best(files, capsys):
+    flags = "--objective likelihood --max-new-tokens 1 --stop 3 --sigma 0.01 --lr 0.0002 --validate-every 2"
+    assert main([*TRAIN, *flags.split(), "--held-out", "10", "--patience", "2", "--steps", "10", "--out", "run"]) == 0
+    summary = json.loads((files / "run" / "summary.json").read_text())
+    assert (summary["validation"]["reward"], summary["steps"], summary["best"]["step"]) == (0, 10, 10)
+
+
 def test_a_reward_that_fails_is_named_and_the_run_resumes_on_two_workers(files, capsys):
     flags = [*TRAIN, "--reward", "mine.py:threes", "--steps", "4", "--temperature", "0.5", "--centre", "on"]
     assert main([*flags, "--out", "whole"]) == 0
@@ -188,6 +197,16 @@ def test_a_reward_that_fails_is_named_and_the_run_resumes_on_two_workers(files, 
         ("", ["--reward", "mine.py:trees"], "did you mean 'threes'"),
         ("", ["--reward", "exacts"], "did you mean 'exact'"),
         ("", ["--reward", "text.py:reward"], "the reward must return a number, not 'good'"),
+        ("", ["--objective", "likelihood", "--target", "0.9"], "--target is a log_likelihood"),
+        ("", ["--objective", "choice", "--reward", "number"], "has no use for --reward"),
+        (json.dumps({"messages": [ASKED, CALL]}), [], 'line 38: the reply has "tool_calls"'),
+        (json.dumps({"prompt": [ASKED], "completion": [CALL | {"content": None}]}), [], 'the reply has "tool_calls"'),
+        (
+            json.dumps({"messages": [ASKED, {"role": "assistant", "content": "b", "thinking": "c"}]}),
+            ["--objective", "likelihood"],
+            'line 38: the reply has "thinking"',
+        ),
+        (json.dumps({"prompt": [ASKED, CALL, ASKED], "answer": 1}), [], 'the chat template leaves out "tool_calls"'),
         ("", ["--method", "activity"], "use ARS or OpenES"),
     ],
 )

@@ -11,12 +11,13 @@ import es
 from es.errors import InputError, TrainingError
 from es.settings.prompts import PromptSettings
 from es.tasks.language import judging
-from es.tasks.language.columns import completed
+from es.tasks.language.columns import check_rendered, completed
 from es.tasks.language.final_number import same_number
 from es.tasks.language.inputs import completions_keywords, read_data
 
 ASKED = {"role": "user", "content": "a"}
 REPLY = {"role": "assistant", "content": "b"}
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f"}}]}
 WRITES_24 = ["<assistant>", "2", "4", "<eot>"]
 
 
@@ -28,6 +29,7 @@ WRITES_24 = ["<assistant>", "2", "4", "<eot>"]
         ({"prompt": [ASKED], "completion": [REPLY]}, None, [ASKED]),
         ({"messages": [ASKED, REPLY]}, None, [ASKED]),
         ({"prompt": "a", "messages": [ASKED, REPLY, ASKED, REPLY]}, None, [ASKED, REPLY, ASKED]),
+        ({"messages": [ASKED, CALL, ASKED, REPLY]}, None, [ASKED, CALL, ASKED]),
         ({"the text": "{x}", "tags": [1, 2], "answer": "b"}, "{the text} {{{tags}}}", "{x} {1, 2}"),
     ],
 )
@@ -92,6 +94,51 @@ def test_no_held_out_prompt_is_trained_on(tmp_path):
         assert len(set.union(*found)) == sum(sizes)
     with pytest.raises(InputError, match="leaves none to train on"):
         prompts(held_out=10)
+
+
+def data_of(path, rows, saved_as="utf-8", **flags):
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding=saved_as)
+    return read_data(PromptSettings(task=str(path), **flags))
+
+
+def test_a_prompt_keeps_its_split_however_it_is_written_and_wherever_it_stands(tmp_path):
+    def places(rows):
+        splits = data_of(tmp_path / "rows.jsonl", rows).splits
+        return {(row["answer"], split) for split, part in splits.items() for row in part}
+
+    rows = [{"prompt": f"Who is {n}?", "answer": n} for n in range(200)]
+    first = places(rows)
+    respelt = [row | {"prompt": f"who  is {row['answer']}?\n"} for row in rows]
+    as_messages = [row | {"prompt": [ASKED | {"content": row["prompt"]}]} for row in rows]
+    assert places([*reversed(rows), *respelt, *as_messages]) == first
+    assert len(first - places([{"prompt": "Who else?", "answer": 200}, *rows])) <= 2
+
+
+@pytest.mark.parametrize(
+    ("one", "other"), [("yes", "Yes"), ("a", "a "), ("no", "no."), (1, 1.0), ("\u00e9", "e\u0301")]
+)
+def test_two_spellings_of_a_label_are_refused_unless_the_choices_name_both(one, other, tmp_path):
+    rows = [{"prompt": str(n), "answer": answer} for n, answer in enumerate([one, other, "maybe"] * 4)]
+    with pytest.raises(InputError, match=r"line 2: the answer .* looks like another spelling"):
+        data_of(tmp_path / "rows.jsonl", rows, objective="choice")
+    choices = [str(one), str(other), "maybe"]
+    assert (
+        data_of(tmp_path / "rows.jsonl", [row | {"choices": choices} for row in rows], objective="choice").labels
+        == choices
+    )
+
+
+def test_tools_that_the_model_would_not_see_are_refused():
+    row = {"prompt": [ASKED], "tools": [{"name": "f"}]}
+    check_rendered(row, "{{ tools }}", options={"tools": row["tools"]})
+    with pytest.raises(InputError, match="--chat-option tools=JSON"):
+        check_rendered(row, "{{ tools }}", options={})
+
+
+def test_a_file_is_read_in_the_encoding_that_is_given(tmp_path):
+    rows = [{"prompt": str(n), "answer": "\u0434\u0430"} for n in range(10)]
+    data = data_of(tmp_path / "rows.jsonl", rows, saved_as="cp1251", encoding="cp1251")
+    assert list(data.files[0].rows.values()) == rows
 
 
 @pytest.mark.parametrize(("stops", "text"), [((), "24\n:a"), ((r"\n:",), "24"), (("a", "4"), "2")])

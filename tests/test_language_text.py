@@ -1,6 +1,7 @@
 """What is scored and decoded is what the tokenizer and its chat template mean."""
 
 import itertools
+import json
 
 import pytest
 import tokenizers
@@ -8,10 +9,12 @@ import torch
 import transformers
 
 import es
+from es.cli import main
 from es.errors import InputError
+from es.tasks.language.saved import load_pretrained
 
 SPECIAL = ["</s>", "<pad>", "<user>", "<assistant>", "<eot>", "<think>", "</think>"]
-PIECES = [*SPECIAL, *"▁\n:#ab24", "▁a", "▁b"]
+PIECES = [*SPECIAL, *"▁\n:#abcdef24", "▁a", "▁b"]
 TURNS = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content | trim }}<eot>\n{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -32,11 +35,16 @@ def make_tokenizer(template=None):
     )
 
 
-def make_model(chain=()):
-    """A Llama with no layers, in which each token of `chain` is followed by the next."""
+def make_model(chain=(), depth=0):
+    """A Llama whose layers do next to nothing, in which each token of `chain` is followed by the next."""
     size = 2 * len(PIECES)
     config = transformers.LlamaConfig(
-        vocab_size=len(PIECES), hidden_size=size, num_hidden_layers=0, num_attention_heads=1, eos_token_id=0
+        vocab_size=len(PIECES),
+        hidden_size=size,
+        intermediate_size=4,
+        num_hidden_layers=depth,
+        num_attention_heads=1,
+        eos_token_id=0,
     )
     model = transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
     model.model.embed_tokens.weight.copy_(torch.eye(len(PIECES), size))
@@ -53,7 +61,7 @@ def make_model(chain=()):
         (None, "a ", "b", "▁a ▁", "b </s>"),
         (TURNS, "a", "4 ", "<user> a <eot> \n <assistant>", "4 <eot>"),
         (TURNS, BEGUN, " 4", "<user> a <eot> \n <assistant> b :", "▁ 4 <eot>"),
-        (TURNS.replace("<eot>", "##"), "a", "4", "<user> a # # \n <assistant>", "4 # #"),
+        (TURNS.replace("<eot>", "##"), "a", "4", "<user> a # # \n <assistant>", "4 # # </s>"),
         (TURNS.replace("<eot>", ""), "a", "4", "<user> a \n <assistant>", "4 </s>"),
         (SPACED, "a", "b", "▁a :", "▁b </s>"),
     ],
@@ -71,6 +79,33 @@ def test_the_tokens_that_the_likelihood_scores(template, prompt, answer, read, s
 def test_the_reward_sees_all_but_the_end_and_the_padding():
     model = make_model(["<assistant>", "<think>", "4", "<pad>", "</think>", "<eot>", "a", "</s>"])
     assert es.Completions(make_tokenizer(TURNS)).generate(model, [{"prompt": "a"}]) == ["<think>4</think>"]
+
+
+def test_a_turn_ends_at_the_templates_text_if_it_has_no_token():
+    model = make_model(["<assistant>", "4", "#", "#"])
+    assert es.Completions(make_tokenizer(TURNS.replace("<eot>", "##"))).generate(model, [{"prompt": "a"}]) == ["4"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "written"), [([], "2 4 <eot>"), (["--lora", "1"], "2 4 <eot>"), (["--stop", "2"], "2")]
+)
+def test_a_saved_model_stops_where_training_did(flags, written, tmp_path):
+    def new_tokens(model, **options):
+        prompt = tokenizer.apply_chat_template(BEGUN[:1], add_generation_prompt=True, return_tensors="pt")
+        tokens = model.generate(**prompt, **options)[0, prompt.input_ids.shape[1] :]
+        return " ".join(PIECES[token] for token in tokens)
+
+    model, tokenizer = make_model(["<assistant>", "2", "4", "<eot>", "a", "a"], depth=1), make_tokenizer(TURNS)
+    model.generation_config.suppress_tokens = [PIECES.index("2")] if flags else None
+    base, rows, run = (tmp_path / name for name in ("base", "rows.jsonl", "run"))
+    model.save_pretrained(base)
+    tokenizer.save_pretrained(base)
+    rows.write_text("".join(json.dumps({"prompt": "a" * n, "answer": "24"}) + "\n" for n in range(1, 11)))
+    train = ["train", rows, "--model", base, "--steps", 1, "--population", 2, "--sigma", 1e-4, "--lr", 1e-9]
+    assert main([*map(str, train), *flags, "--out", str(run)]) == 0
+    assert new_tokens(load_pretrained(run)[0], tokenizer=tokenizer) == written
+    if not flags:
+        assert new_tokens(transformers.AutoModelForCausalLM.from_pretrained(run), max_new_tokens=9) == written
 
 
 def test_the_assistants_last_message_is_continued():

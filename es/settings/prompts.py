@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import string
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from es.errors import InputError, check_choice
+from es.settings import tables
 from es.settings.base import setting
-from es.settings.data import CacheSettings
+from es.settings.data import CacheSettings, EncodingSettings, SplitSettings
 from es.settings.paths import anchor_path, anchor_reference, is_reference
 from es.settings.pretrained import PretrainedSettings
 from es.settings.readers import any_number, choice, integer, number, switch, text, texts
@@ -89,7 +92,7 @@ def _template(name: str, value: object) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PromptSettings(CacheSettings, PretrainedSettings):
+class PromptSettings(EncodingSettings, CacheSettings, SplitSettings, PretrainedSettings):
     prompt_template: str | None = setting(
         "TEXT", _template, r"for prompts: make each from a row's columns, such as 'Q: {question}\nA:'"
     )
@@ -130,5 +133,26 @@ class PromptSettings(CacheSettings, PretrainedSettings):
         return self.objective == "choice" or self.samples is not None
 
     @property
+    def is_vetted(self) -> bool:
+        """Whether doubtful input is refused. A run that splits by position has taken its input, and must still open."""
+        return self.splits_by_content
+
+    @property
     def rewards(self) -> tuple[str, ...]:
         return self.reward if isinstance(self.reward, tuple) else (self.reward or "exact",)
+
+    @property
+    def stops(self) -> list[str]:
+        return [with_newlines(stop) for stop in self.stop or ()]
+
+    @property
+    def chat_options(self) -> dict[str, Any]:
+        return chat_keywords(self.chat_option or ())
+
+
+def run_in(folder: Path) -> PromptSettings | None:
+    """The settings of the run that has written a model's folder, if one has."""
+    config = folder / "config.toml"
+    if not os.path.isfile(config) or "format" not in tables.read_table(config):  # noqa: PTH113 - it takes any name
+        return None
+    return tables.from_file(config, PromptSettings, strict=False)

@@ -34,6 +34,7 @@ from es.objectives.language.trust import Trust
 from es.protocols import Objective, Occasion
 
 OBJECTIVES = ("reward", "likelihood", "choice")
+MAX_NEW_TOKENS = 32
 _SAMPLING = 3  # its place in the stream of the data's random numbers
 
 
@@ -82,7 +83,7 @@ class Completions(Objective):
         objective: str = "reward",
         choices: Sequence[str] | None = None,
         samples: int | None = None,
-        max_new_tokens: int = 32,
+        max_new_tokens: int = MAX_NEW_TOKENS,
         stop: str | Sequence[str] = (),
         temperature: float = 0.0,
         chat: bool | None = None,
@@ -242,7 +243,8 @@ class Completions(Objective):
         return [Item(tuple(self._encoding.prompt(model, row, self._limit))) for row in rows]
 
     def _ending(self, model: Any) -> Ending:
-        return Ending(self._tokenizer, self._encoding.ends(model), self._stops, self._encoding.wrapping(model))
+        stops = [*self._stops, *self._encoding.stops()]
+        return Ending(self._tokenizer, self._encoding.ends(model), stops, self._encoding.wrapping(model))
 
     def _texts(self, model: Any, rows: Sequence[Row]) -> list[Written | None]:
         """Of one model. vmap refuses to read a chunk's tokens as one member's."""

@@ -43,12 +43,16 @@ class Encoding:
         self._labels: dict[tuple[str, ...], list[list[int]]] = {}  # by the end of the prompt, and the labels
 
     def ends(self, model: Any) -> list[int]:
-        """The tokens that end a text. A chat template's is known once a prompt has been encoded."""
+        """The tokens that end a text."""
         configured = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         if not isinstance(configured, list | tuple):
             configured = [configured]
         ends = [self._tokenizer.eos_token_id, *configured, self._prompter.end_of_turn]
-        return [end for end in ends if end is not None]
+        return [end for end in dict.fromkeys(ends) if end is not None]
+
+    def stops(self) -> list[str]:
+        """The texts that end a turn of the chat template."""
+        return [closing] if (closing := self._prompter.closing_text) else []
 
     def wrapping(self, model: Any) -> list[int]:
         """The tokens that an encoder-decoder writes around every text."""

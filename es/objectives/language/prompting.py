@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from array import array
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from es.errors import InputError, first_line
@@ -32,23 +33,31 @@ class Prompter:
         self._tokenizer = tokenizer
         self._chat = chat
         self._options = _checked_options(options or {}, tokenizer, chat)
-        self._closing: _Closing | None = None  # found with the first conversation
+        self._closing: _Closing | None = None
+        if chat:
+            with suppress(InputError):  # A template that rejects this shows its closing with the first conversation.
+                self._closing = self._find_closing([{"role": "user", "content": "?"}])
         self._cache: dict[Hashable, array[int]] = {}
         self._room = _CACHE_BYTES
 
     @property
     def end_of_turn(self) -> int | None:
-        """The template's token for it. It is known once a prompt has been encoded."""
+        """The template's token for it."""
         return None if self._closing is None else self._closing.token
 
+    @property
+    def closing_text(self) -> str:
+        """What ends a turn, if the template has no token for that."""
+        return "" if self._closing is None or self._closing.token is not None else self._closing.spoken
+
     def encode(self, prompt: Any, answer: str | None, end_of_text: list[int]) -> tuple[list[int], list[int]]:
-        """The tokens of the prompt, and of the answer, if any, with its end of turn or else `end_of_text`."""
+        """The tokens of the prompt, and of the answer, if any, with its end-of-turn token or else `end_of_text`."""
         key = prompt if isinstance(prompt, str) else (repr(prompt),)
         tokens = self._cached(key, lambda: self._prompt_tokens(prompt))
         if answer is None:
             return tokens, []
         answer_tokens = self._cached((key, answer), lambda: self._answer_tokens(prompt, answer))
-        if self._closing is not None and self._closing.spoken:
+        if self.end_of_turn is not None:
             return tokens, answer_tokens
         return tokens, answer_tokens + end_of_text
 

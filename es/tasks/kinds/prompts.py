@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from es.errors import InputError
 from es.settings.common import RunSettings
-from es.settings.prompts import PromptSettings
+from es.settings.data import BY_CONTENT
+from es.settings.prompts import PromptSettings, run_in
 from es.tasks.kinds.kind import FileKind
 
 if TYPE_CHECKING:
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
 class Prompts(FileKind[PromptSettings]):
     form = "FILE.jsonl"
     settings = PromptSettings
-    main_metrics = MappingProxyType({"accuracy": True, "reward": True})
+    main_metrics = MappingProxyType({"accuracy": True, "log_likelihood": True, "reward": True})
+    recorded = BY_CONTENT
     fine_tunes = True
 
     def check(self, given: PromptSettings) -> None:
@@ -31,9 +33,18 @@ class Prompts(FileKind[PromptSettings]):
             raise InputError(
                 f"give one --reward-weight for each --reward, not {len(given.reward_weight)} for {len(given.rewards)}"
             )
+        if given.is_vetted and given.objective == "choice" and given.reward is not None:
+            raise InputError("--objective choice scores the choices themselves, and has no use for --reward: drop one")
+        if given.is_vetted and given.objective == "likelihood" and (given.target or 0) > 0:
+            raise InputError(
+                f"under --objective likelihood, --target is a log_likelihood, which never reaches {given.target}: "
+                "give a negative number"
+            )
 
     def defaults(self, given: PromptSettings) -> list[RunSettings]:
         general = PromptSettings(batch_size=8, steps=200, validate_every=20, checkpoint_seconds=600.0, reuse=True)
+        if given.is_vetted and (earlier := run_in(Path(str(given.model)))) is not None:
+            general |= PromptSettings(quantize=earlier.quantize)  # Its adapter is for the rounded base.
         if not given.shares_passes:
             return [general]
         last = given.last if given.trains_a_part or given.freeze else "mlp"

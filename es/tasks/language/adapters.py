@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import json
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,7 @@ import torch
 from torch import nn
 
 from es.errors import InputError, check_same, first_line
+from es.settings.prompts import run_in
 from es.space.parameters import layout
 from es.tasks.language import encoders, pretrained
 
@@ -39,18 +42,22 @@ class Saved:
 
     @property
     def base_name(self) -> str:
-        base = self.config.base_model_name_or_path
-        return str(Path(base).resolve()) if Path(base).is_dir() else base
+        return _base_of(self.name)
 
     @property
     def tokenizer_name(self) -> str:
         return self.name if _file(self.name, "tokenizer_config.json") else self.base_name
 
+    @property
+    def labels(self) -> list[str] | None:
+        """Those of its head, if it names them."""
+        path = _file(self.name, _LABELS)
+        return None if path is None else json.loads(path.read_bytes())
+
     def ordered(self, labels: list[str]) -> list[str]:
         """`labels` in the order of the outputs of its head."""
-        if (path := _file(self.name, _LABELS)) is None:
+        if (own := self.labels) is None:
             return labels
-        own = json.loads(path.read_bytes())
         if (ordered := encoders.in_order_of(own, labels)) is None:
             raise InputError(f"its head is for the labels {own}, not {labels}: start from its base, with --lora")
         return ordered
@@ -71,10 +78,33 @@ def find(name: str) -> Saved | None:
     return Saved(name, config, safetensors.torch.load_file(path))
 
 
+def _base_of(name: str) -> str:
+    """A run names a base folder from where it was started, for PEFT. Its own settings lead there from anywhere."""
+    base = _import_peft().PeftConfig.from_pretrained(name).base_model_name_or_path
+    if base.startswith(".") and (run := run_in(Path(name))) is not None:
+        start = Path(name, str(run.model)).resolve()
+        found = Path(_base_of(str(start))) if (start / "adapter_config.json").is_file() else start
+        if found.name == Path(base).name and found.is_dir():
+            return str(found)
+    return str(Path(base).resolve()) if base.startswith(".") or Path(base).is_dir() else base
+
+
 def _file(name: str, file: str) -> Path | None:
     transformers = pretrained.import_transformers()
     found = transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
     return None if found is None else Path(found)
+
+
+def fit_vocabulary(model: Any, saved: Saved, tokenizer: Any) -> None:
+    """Give a base the embeddings of the tokens that its adapter has added. It draws from torch's global generator."""
+    embeddings = model.get_input_embeddings()
+    name = next(name for name, part in model.named_modules() if part is embeddings)
+    own = re.compile(rf"\.{re.escape(name)}(\.base_layer|\.token_adapter\.base_layer)?\.weight$")
+    sizes = [len(tensor) for key, tensor in saved.weights.items() if own.search(key)]
+    if not sizes and any("trainable_tokens" in key for key in saved.weights):
+        sizes = [max(len(tokenizer), len(embeddings.weight))]
+    if sizes and sizes[0] != len(embeddings.weight):
+        model.resize_token_embeddings(sizes[0], mean_resizing=False)
 
 
 def with_saved(model: Any, saved: Saved) -> Any:
@@ -150,7 +180,9 @@ def write_companions(model: Any, tokenizer: Any, labels: list[str] | None, folde
             setattr(config, name, sorted(value))
     if modules := getattr(config, "modules_to_save", None):
         config.modules_to_save = sorted(set(modules))  # PEFT adds a classifier's names each time that it loads one.
+    if Path(base := config.base_model_name_or_path).is_absolute():
+        config.base_model_name_or_path = os.path.join(os.curdir, os.path.relpath(base))  # noqa: PTH118 - Path drops the dot
     config.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    pretrained.write_text_settings(model, tokenizer, folder)
     if labels is not None:
         (folder / _LABELS).write_text(json.dumps(labels, ensure_ascii=False) + "\n", encoding="utf-8")

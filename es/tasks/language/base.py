@@ -12,11 +12,12 @@ from es.errors import InputError
 from es.noise.generators import seeded
 from es.noise.philox import Key, Stream
 from es.objectives.language.anatomy import labels_of, unwrapped
+from es.objectives.language.encoding import Encoding
 from es.settings.prompts import PromptSettings
 from es.tasks.language import adapters, encoders, last, lora_sum, pretrained, quantizing
 from es.tasks.task import Adapter, Pretrained
 
-_HEAD, _LORA = 1, 2  # their places in the stream of a model's random numbers
+_HEAD, _LORA, _TOKENS = 1, 2, 3  # their places in the stream of a model's random numbers
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,14 @@ def load_base(settings: PromptSettings, labels: list[str] | None = None) -> Base
             tokenizer = pretrained.load_tokenizer(saved.tokenizer_name)
 
     is_encoder = encoders.is_encoder(model.config)
+    if not is_encoder:
+        _set_ends(model, encoding_of(tokenizer, settings))
     head = list(encoders.head_of(model)) if is_encoder else []
     picked = last.picked(model, settings.last)
     adapter = None
     if saved is not None:
-        with pretrained.loading(name, dtype):
+        with pretrained.loading(name, dtype), seeded(Key(settings.seed, Stream.MODEL, parameter=_TOKENS)):
+            adapters.fit_vocabulary(model, saved, tokenizer)
             model = adapters.with_saved(model, saved)
         with_embeddings = adapters.has_embeddings(model, saved.weights)
         adapter = Adapter(partial(adapters.weights, with_embeddings=with_embeddings), adapters.load_weights)
@@ -79,6 +83,18 @@ def load_base(settings: PromptSettings, labels: list[str] | None = None) -> Base
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"the adapter {name} has no weights in the part that --last {settings.last} picks: use all")
     return Base(name, model, tokenizer, labels_of(model.config) if is_encoder else None, adapter)
+
+
+def encoding_of(tokenizer: Any, settings: PromptSettings) -> Encoding:
+    return Encoding(tokenizer, settings.chat, settings.chat_options)
+
+
+def _set_ends(model: Any, encoding: Encoding) -> None:
+    """So that the saved model stops where training does, also at an end of turn that its base does not know."""
+    ends = encoding.ends(model)
+    own = model.generation_config.eos_token_id
+    if set(ends) - set(own if isinstance(own, list) else [own]):
+        model.generation_config.eos_token_id = ends
 
 
 def _load_whole(name: str, settings: PromptSettings, labels: list[str] | None, saved: adapters.Saved | None) -> Any:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import json
 import math
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from es.errors import InputError
 
 PROMPTS = ("prompt", "question", "problem", "messages")  # The first that a row has counts.
 ANSWERS = ("answer", "completion", "solution")
+_CALLS = ("tool_calls", "function_call")
+_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 
 
 def completed(row: dict[str, Any], needs_answer: bool, template: str | None = None) -> dict[str, Any]:
@@ -45,6 +47,31 @@ def completed(row: dict[str, Any], needs_answer: bool, template: str | None = No
     return found
 
 
+def check_reply(row: Mapping[str, Any], imitated: bool) -> None:
+    """Only a reply's "content" becomes the answer, so one that says more is refused."""
+    match row.get(_first(row, ANSWERS) or "messages"):
+        case [*_, {"role": "assistant"} as reply]:
+            for key in (*_CALLS, *(_THOUGHTS if imitated else ())):
+                if reply.get(key):
+                    raise InputError(
+                        f'the reply has "{key}", and only its "content" is learnt: write there what the model is to '
+                        "say, and remove that key"
+                    )
+
+
+def check_rendered(row: Mapping[str, Any], template: str, options: Container[str]) -> None:
+    """Refuse a conversation of which the chat `template` would be given, or would show, only a part."""
+    if not isinstance(row["prompt"], list):
+        return
+    if row.get("tools") and "tools" in template and "tools" not in options:
+        raise InputError(
+            'a row\'s "tools" are not shown to the model: give them for all rows, as --chat-option tools=JSON'
+        )
+    for key in _CALLS:
+        if key not in template and any(message.get(key) for message in row["prompt"]):
+            raise InputError(f'the chat template leaves out "{key}": write the call in "content", and remove that key')
+
+
 def _first(row: Mapping[str, Any], keys: Sequence[str]) -> str | None:
     """A table that was exported has null in the columns that a row does not use."""
     return next((key for key in keys if row.get(key) is not None), None)
@@ -61,16 +88,20 @@ def _keys(row: Mapping[str, Any]) -> str:
 
 
 def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
-        for message in value
-    )
+    return isinstance(value, list) and all(map(_is_message, value))
+
+
+def _is_message(value: Any) -> bool:
+    """One that calls a tool needs no content."""
+    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
+        return False
+    return isinstance(value.get("content"), str) or (value.get("content") is None and bool(value.get("tool_calls")))
 
 
 def _parted(messages: Any) -> tuple[Any, str | None]:
     """All but a final message by the assistant, and that message's text."""
     if messages and _is_chat(messages) and messages[-1]["role"] == "assistant":
-        return messages[:-1], messages[-1]["content"]
+        return messages[:-1], messages[-1].get("content")
     return messages, None
 
 

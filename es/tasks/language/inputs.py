@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import zlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,12 @@ from es import stages
 from es.errors import InputError
 from es.objectives.language.rewards import Reward, exact_match, named
 from es.settings.paths import is_reference
-from es.settings.prompts import PromptSettings, chat_keywords, with_newlines
+from es.settings.prompts import PromptSettings, with_newlines
 from es.tasks import user
-from es.tasks.language import rows
+from es.tasks.language import columns, rows
 from es.tasks.language.arithmetic import countdown_reward
 from es.tasks.language.final_number import final_number, same_number
-from es.tasks.language.labels import shared_labels
+from es.tasks.language.labels import check_spellings, shared_labels
 from es.tasks.language.splits import Rows, splits_of
 
 _REWARDS: dict[str, Reward] = {"exact": exact_match, "number": same_number, "countdown": countdown_reward}
@@ -44,18 +45,22 @@ def read_data(settings: PromptSettings) -> Data:
     files = []
     checksum = 0
     for path in map(Path, filter(None, [settings.task, settings.test])):
-        written = rows.parse(path)
+        written = rows.parse(path, settings.encoding)
+        if needs_answer and settings.is_vetted:
+            written.check(partial(columns.check_reply, imitated=settings.objective == "likelihood"))
         checksum = zlib.crc32(json.dumps(list(written.rows.values()), sort_keys=True).encode(), checksum)
         files.append(written.completed(needs_answer, template))
     train, *others = (list(file.rows.values()) for file in files)
     if others == [[]]:
         raise InputError(f"{settings.test} has no rows")
-    splits = splits_of(train, files[0].path, others[0] if others else None, settings.held_out)
+    splits = splits_of(train, others[0] if others else None, settings)
     if "number" in rewards:
         for file in files:
             file.check(_check_has_number)
     elif settings.reward is None and settings.objective != "choice" and "\n#### " in str(train[0]["answer"]):
         stages.announce("the reward asks for the whole answer: add --reward number to compare only what follows ####")
+    if settings.objective == "choice" and settings.is_vetted:
+        check_spellings(files[0])
     labels = shared_labels(files) if settings.objective == "choice" else None
     return Data(files, splits, labels, checksum)
 
@@ -72,6 +77,6 @@ def completions_keywords(settings: PromptSettings) -> dict[str, Any]:
     return settings.keywords(["objective", "samples", "max_new_tokens", "temperature", "chat", "reuse"]) | {
         "reward": named(names, functions),
         "reward_weights": settings.reward_weight,
-        "stop": [with_newlines(stop) for stop in settings.stop or ()],
-        "chat_options": chat_keywords(settings.chat_option or ()),
+        "stop": settings.stops,
+        "chat_options": settings.chat_options,
     }

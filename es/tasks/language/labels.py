@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,14 +46,30 @@ def _answers(file: File) -> list[str]:
             f"{file.path} has {len(answers):,} different answers, and over {MAX_LABELS} are hardly labels to choose "
             'from: add "choices" to each row, or use --objective likelihood'
         )
-    spellings: dict[str, str] = {}
-    for answer in answers:
-        if (twin := spellings.setdefault(answer.strip(), answer)) != answer:
-            raise InputError(
-                f"{file.path} has the answers {twin!r:.40} and {answer!r:.40}, which differ only in white space: "
-                "write them alike"
-            )
     return answers
+
+
+def check_spellings(file: File) -> None:
+    """Where the answers make the choices, two spellings of one would compete as two."""
+    if all(row.get("choices") is not None for row in file.rows.values()):
+        return
+    spellings: dict[str, str] = {}
+
+    def check(row: dict[str, Any]) -> None:
+        answer = str(row["answer"])
+        if (twin := spellings.setdefault(_meaning(answer), answer)) != answer:
+            raise InputError(
+                f"the answer {answer!a:.40} looks like another spelling of {twin!a:.40}: write them alike, or give "
+                'every row its "choices" if they do differ'
+            )
+
+    file.check(check)
+
+
+def _meaning(answer: str) -> str:
+    """Without its case, its spacing, its form in Unicode, a final full stop, or a final .0."""
+    words = unicodedata.normalize("NFKC", answer).casefold().split()
+    return re.sub(r"(?<=\d)\.0+$|(?<=\w)\.$", "", " ".join(words))
 
 
 def _check_choices(row: dict[str, Any]) -> None:

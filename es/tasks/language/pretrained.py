@@ -88,6 +88,11 @@ def load_tokenizer(name: str) -> Any:
 
 def write_companions(model: Any, tokenizer: Any, folder: Path) -> None:
     model.config.save_pretrained(folder)
+    write_text_settings(model, tokenizer, folder)
+
+
+def write_text_settings(model: Any, tokenizer: Any, folder: Path) -> None:
+    """How texts become tokens, and where they end."""
     if (settings := getattr(model, "generation_config", None)) is not None:
         settings.to_json_file(folder / "generation_config.json")  # save_pretrained refuses some published ones
     tokenizer.save_pretrained(folder)

@@ -70,3 +70,10 @@ def quantize(model: Any, kind: str) -> None:
         raise InputError("--quantize finds no linear layer in this model's blocks: drop the flag")
     for layer in layers:
         parametrize.register_parametrization(layer, "weight", rounding(layer.get_parameter("weight")), unsafe=True)
+
+
+def expand(model: Any) -> None:
+    """Make ordinary parameters of the rounded matrices, so that an adapter can be merged into them."""
+    for layer in [layer for layer in model.modules() if parametrize.is_parametrized(layer, "weight")]:
+        parametrize.remove_parametrizations(layer, "weight")
+        layer.weight = nn.Parameter(layer.weight, requires_grad=False)

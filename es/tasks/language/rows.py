@@ -61,10 +61,10 @@ def read(path: Path, needs_answer: bool) -> dict[int, dict[str, Any]]:
     return parse(path).completed(needs_answer).rows
 
 
-def parse(path: Path) -> File:
+def parse(path: Path, encoding: str | None = None) -> File:
     """The rows as they are written. Blank lines are skipped."""
     rows = {}
-    lines = read_text(path, MAX_BYTES).split("\n")  # splitlines() also cuts at U+2028
+    lines = read_text(path, MAX_BYTES, encoding).split("\n")  # splitlines() also cuts at U+2028
     for number, line in enumerate(stages.counted(f"reading {path.name}", lines), 1):
         if line := line.strip().removeprefix("\ufeff"):  # files that were joined keep their marks
             try:

@@ -2,41 +2,52 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from es.errors import InputError
 from es.noise.philox import Key, Stream
+from es.settings.prompts import PromptSettings
 
 Rows = list[dict[str, Any]]
 _MIN_PROMPTS, _MAX_VALIDATION, _MAX_TEST = 10, 100, 500
 _SPLIT = Key(0, Stream.DATA, parameter=1)
 
 
-def splits_of(all_rows: Rows, path: Path, test: Rows | None = None, held_out: int | None = None) -> dict[str, Rows]:
-    """Rows with equal prompts stay together, and those with a prompt of `test` go, so none held out is trained on."""
+def splits_of(all_rows: Rows, test: Rows | None, settings: PromptSettings) -> dict[str, Rows]:
+    """Rows with equal prompts stay together, and those with a prompt of `test` go, so none held out is trained on.
+
+    The prompts are ordered by their hashes, so sorting a file changes nothing, and adding rows moves few of the others.
+    """
+    key = _hash if settings.splits_by_content else _as_written
     by_prompt: dict[str, Rows] = {}
     for row in all_rows:
-        by_prompt.setdefault(_key(row), []).append(row)
+        by_prompt.setdefault(key(row), []).append(row)
     for row in test or ():
-        by_prompt.pop(_key(row), None)
-    groups = list(by_prompt.values())
-    edges = np.cumsum(_held_out_sizes(len(groups), path, test is not None, held_out))
-    own_test, validation, train = (
-        [row for index in part for row in groups[index]] for part in np.split(_SPLIT.permutation(len(groups)), edges)
-    )
+        by_prompt.pop(key(row), None)
+    keys = list(by_prompt)
+    keys = sorted(keys) if settings.splits_by_content else [keys[index] for index in _SPLIT.permutation(len(keys))]
+    tested, validated = _held_out_sizes(len(keys), settings.task, test is not None, settings.held_out)
+    parts = keys[:tested], keys[tested : tested + validated], keys[tested + validated :]
+    own_test, validation, train = ([row for one in part for row in by_prompt[one]] for part in parts)
     return {"train": train, "validation": validation, "test": test or own_test}
 
 
-def _key(row: dict[str, Any]) -> str:
+def _as_written(row: dict[str, Any]) -> str:
     return json.dumps(row["prompt"], sort_keys=True)
 
 
-def _held_out_sizes(count: int, path: Path, has_test: bool, held_out: int | None) -> Sequence[int]:
+def _hash(row: dict[str, Any]) -> str:
+    """Of the prompt's words, whatever their spacing and case, and whether they are a text or messages."""
+    prompt = row["prompt"]
+    if isinstance(prompt, list):
+        prompt = " ".join(message.get("content") or str(message.get("tool_calls")) for message in prompt)
+    return hashlib.sha256(" ".join(prompt.casefold().split()).encode()).hexdigest()
+
+
+def _held_out_sizes(count: int, path: str, has_test: bool, held_out: int | None) -> Sequence[int]:
     """How many of `count` prompts go to the test, and how many to validation."""
     has = f"{path} has {count:,} different prompts" + (" that are not in --test" if has_test else "")
     if held_out is None:

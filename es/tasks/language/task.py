@@ -11,7 +11,7 @@ from es.objectives.language.rewards import Row
 from es.settings.prompts import PromptSettings
 from es.tasks.feeds import Shuffled
 from es.tasks.frequency import Frequencies
-from es.tasks.language import judging
+from es.tasks.language import columns, judging
 from es.tasks.language.base import load_base
 from es.tasks.language.inputs import completions_keywords, read_data
 from es.tasks.task import Built, Task
@@ -28,6 +28,9 @@ def make_task(settings: PromptSettings) -> Built:
     completions = Completions(base.tokenizer, choices=data.labels, **keywords)
     for file in data.files:
         file.check(partial(judging.check_row, completions, model), "tokenising")
+        if settings.is_vetted:
+            template = str(base.tokenizer.chat_template)
+            file.check(partial(columns.check_rendered, template=template, options=settings.chat_options))
     train = splits["train"]
     shuffled = Shuffled(len(train), settings.seed)
 
