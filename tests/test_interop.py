@@ -170,6 +170,18 @@ def test_scipys_constraints_hold(constraints):
     assert result.x == pytest.approx([0.5, 0.5], abs=1e-3)
 
 
+@pytest.mark.parametrize("unit", [1e-12, 1e12])
+def test_scipy_solves_in_any_units(unit):
+    equal = {"type": "eq", "fun": lambda x: unit * (x.sum() - 1)}
+    result = optimize.minimize(lambda x: unit * (x @ x), [2, -3], method=method, constraints=equal)
+    assert (result.success, result.x) == (True, pytest.approx([0.5, 0.5], abs=1e-3))
+
+
+def test_scipy_succeeds_on_a_valley_of_minima():
+    result = optimize.minimize(lambda x: (x.sum() - 1) ** 2, [0, 0], method=method)
+    assert (result.success, result.fun < 1e-15) == (True, True)
+
+
 def test_scipy_is_told_of_constraints_that_cannot_hold():
     never = {"type": "ineq", "fun": lambda x: -1 - x @ x}
     result = optimize.minimize(sum, [1], method=method, constraints=never, options={"restarts": "ipop", "maxfev": 2000})
@@ -201,6 +213,24 @@ def test_optuna_converges_and_goes_on_from_its_storage():
     parts.sampler = Sampler(seed=1)
     parts.optimize(negated, 30, catch=ValueError)
     assert [trial.params for trial in parts.trials] == [trial.params for trial in whole.trials[:60]]
+
+
+@pytest.mark.parametrize(("direction", "sign"), [("minimize", 1), ("maximize", -1)])
+def test_optunas_constraints_are_honoured(direction, sign):
+    import optuna
+
+    from es.interop.optuna import Sampler
+
+    def objective(trial):
+        x, y = (trial.suggest_float(name, -5, 5) for name in "xy")
+        trial.set_constraint("sum", 1e-6 * (4 - x - y))
+        if y > 3:
+            trial.set_constraint("only sometimes", y - 4)
+        return sign * (x * x + y * y)
+
+    study = optuna.create_study(sampler=Sampler(seed=0), direction=direction)
+    study.optimize(objective, 250)
+    assert study.best_params == pytest.approx({"x": 2, "y": 2}, abs=0.05)
 
 
 def test_optuna_jobs_get_different_points():

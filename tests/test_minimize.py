@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.optimize import rosen
 
 import es
 from es.methods import METHODS
@@ -90,6 +91,32 @@ def test_restarts_solve_what_one_run_does_not(restarts):
     assert (once.fun > 0.9, once.message, once.restarts) == (True, "tolfun", 0)
     again = es.minimize(rastrigin, np.full(4, 3.0), restarts=restarts, **options)
     assert (again.message, again.restarts > 0) == ("target", True)
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "snes"}, {"constraints": lambda x: x[0] - 0.5}, {"noisy": True}])
+def test_the_units_of_the_function_do_not_change_a_search(options):
+    def found(unit):
+        result = es.minimize(lambda x: unit * rosen(x), [0, 0], restarts=None, max_evaluations=900, **options)
+        return result.x.tolist(), result.nfev, result.message
+
+    assert found(2.0**-60) == found(1) == found(2.0**60)
+
+
+@pytest.mark.parametrize("method", ["cma", "lq"])
+@pytest.mark.parametrize(
+    ("factor", "offset", "unit", "start"),
+    [(1e-18, 0, 1, 0), (1, 1e9, 1, 0), (1, 0, 1e-18, -1), (1, 0, 1e18, -1), (1, 0, 1e18, 0), (1, 0, [1e-9, 1e3], -1)],
+)
+def test_a_run_ends_at_the_optimum_in_any_units(method, factor, offset, unit, start):
+    x0 = np.full(2, start) * np.array(unit, float)
+    result = es.minimize(lambda x: factor * rosen(x / unit) + offset, x0, method=method, restarts=None)
+    assert result.x / unit == pytest.approx([1, 1], abs=2e-3 if offset else 1e-5)
+    assert result.message != "max_evaluations"
+
+
+def test_neither_huge_first_values_nor_a_huge_sigma_end_a_run_early():
+    assert es.minimize(lambda x: np.cosh(x).sum() - 2, [100, 100], restarts=None).fun < 1e-10
+    assert es.minimize(lambda x: sphere(x / 1e-14 - 1), [0, 0], restarts=None).fun < 1e-10
 
 
 def test_bounds_maximize_and_tensors():

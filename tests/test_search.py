@@ -1,11 +1,13 @@
 """`minimize` on expensive problems: the surrogate, constraints, noise, the log and warm starts."""
 
 import base64
+import contextlib
 import dataclasses
 import json
 import math
 import re
 import shutil
+from functools import partialmethod
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from scipy.optimize import rosen
 
 import es
 from es.cli import main
+from es.search.plan import Plan
 
 SPACE = {"rate": es.Float(1e-5, 1e-1, log=True), "layers": es.Int(1, 8), "act": es.Choice(["relu", "tanh"])}
 
@@ -167,6 +170,7 @@ def steady_noise(point):
     return loss(point) + math.sin(1e9 * point["rate"])
 
 
+RECHECKED = 2  # evaluations that a resumed search spends on making sure of its function
 CALLS = {
     "vector": (rosen, [0, 0, 0], {"restarts": "bipop", "tolfun": 0.1}),
     "lq": (rosen, [0, 0, 0], {"method": "lq"}),
@@ -182,13 +186,13 @@ def test_an_interrupted_search_pays_for_nothing_twice_and_ends_the_same(name, tm
     whole, paid = es.minimize(f, start, **options), 0
     for fatal in (3, 100, 294):
         with pytest.raises(KeyboardInterrupt):
-            es.minimize(Counted(f, fatal), start, out=tmp_path, **options)
+            es.minimize(Counted(f, fatal + RECHECKED * (paid > 0)), start, out=tmp_path, **options)
         paid += fatal
         assert len(lines(tmp_path / "evaluations.jsonl")) == paid
         with (tmp_path / "evaluations.jsonl").open("a") as log:
             log.write('{"index": 7, "x"')
-    assert plain(es.minimize(Counted(f, 3), start, out=tmp_path, **options)) == plain(whole)
-    assert plain(es.minimize(Counted(f, 0), start, out=tmp_path, **options)) == plain(whole)
+    assert plain(es.minimize(Counted(f, 3 + RECHECKED), start, out=tmp_path, **options)) == plain(whole)
+    assert plain(es.minimize(Counted(f, RECHECKED), start, out=tmp_path, **options)) == plain(whole)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["best"], summary["value"]) == (plain(whole).x, whole.fun)
 
@@ -197,13 +201,13 @@ def test_an_interrupted_search_pays_for_nothing_twice_and_ends_the_same(name, tm
 def test_a_finished_search_can_be_given_more(name, tmp_path):
     f, start, options = CALLS[name]
     es.minimize(f, start, out=tmp_path, max_evaluations=101, **options)
-    longer = es.minimize(Counted(f, 199), start, out=tmp_path, max_evaluations=300, **options)
+    longer = es.minimize(Counted(f, 199 + RECHECKED), start, out=tmp_path, max_evaluations=300, **options)
     assert plain(longer) == plain(es.minimize(f, start, max_evaluations=300, **options))
 
 
 def test_a_folder_is_never_given_to_another_search(tmp_path):
     es.minimize(loss, SPACE, out=tmp_path, max_evaluations=30)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    before = contents(tmp_path)
     for words, start, options in [
         ("seed was 0 and is now 1", SPACE, {"seed": 1}),
         ("the variable layers was", SPACE | {"layers": es.Int(1, 9)}, {}),
@@ -211,7 +215,7 @@ def test_a_folder_is_never_given_to_another_search(tmp_path):
     ]:
         with pytest.raises(es.InputError, match=words):
             es.minimize(loss, start, out=tmp_path, **options)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert contents(tmp_path) == before
     with pytest.raises(es.InputError, match="another job"):
         es.minimize(loss, SPACE, out=tmp_path, callback=lambda _: es.minimize(loss, SPACE, out=tmp_path))
     es.minimize(loss, SPACE, out=tmp_path, max_evaluations=30)
@@ -220,16 +224,85 @@ def test_a_folder_is_never_given_to_another_search(tmp_path):
         es.minimize(loss, SPACE, out=tmp_path)
 
 
-@pytest.mark.parametrize(("line", "words"), [("nonsense", "damaged in line 4"), ("moved", "not at the point")])
-def test_a_damaged_log_is_refused(line, words, tmp_path):
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_damaged_log_is_refused(tmp_path):
     es.minimize(rosen, [0, 0], out=tmp_path, max_evaluations=30)
     rows = (tmp_path / "evaluations.jsonl").read_text().splitlines()
-    rows[3] = json.dumps(json.loads(rows[3]) | {"x": [5, 5]}) if line == "moved" else line
-    (tmp_path / "evaluations.jsonl").write_text("\n".join(rows) + "\n")
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.raises(es.InputError, match=words):
+    (tmp_path / "evaluations.jsonl").write_text("\n".join([*rows[:3], "nonsense", *rows[4:]]) + "\n")
+    before = contents(tmp_path)
+    with pytest.raises(es.InputError, match="damaged in line 4"):
         es.minimize(rosen, [0, 0], out=tmp_path, max_evaluations=40)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert contents(tmp_path) == before
+
+
+def bowl(x):
+    return float(x @ x)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({}, {"f": lambda x: bowl(x - 6)}),
+        ({}, {"f": lambda x: 2 * bowl(x)}),
+        ({}, {"f": lambda x: bowl(x) if x.any() else 1.0}),
+        ({}, {"f": lambda x: math.nan}),
+        ({"f": lambda x: 1e-18 * bowl(x)}, {"f": lambda x: 1e-18 * bowl(x - 6)}),
+        ({"f": lambda x: 1e9 + bowl(x)}, {"f": lambda x: 1e9 + bowl(x - 1)}),
+        ({"constraints": lambda x: x[0] - 1}, {"constraints": lambda x: x[0] + 1}),
+        ({"constraints": lambda x: x[0] - 1}, {"constraints": lambda x: x - 1}),
+    ],
+)
+@pytest.mark.parametrize("budget", [60, 90], ids=["finished", "given more"])
+def test_the_folder_of_another_function_is_refused(before, after, budget, tmp_path):
+    call = {"f": bowl, "x0": [0, 0], "out": tmp_path}
+    es.minimize(**call | before, max_evaluations=60)
+    stored = contents(tmp_path)
+    with pytest.raises(es.InputError, match="another function: a point that gave"):
+        es.minimize(**call | after, max_evaluations=budget)
+    assert contents(tmp_path) == stored
+
+
+@pytest.mark.parametrize("noisy", [False, True], ids=["undeclared", "declared"])
+def test_noise_and_rounding_are_no_change_of_the_function(noisy, tmp_path):
+    random = np.random.default_rng(0)
+    call = {"x0": [2, 2], "noisy": noisy, "max_evaluations": 120, "constraints": lambda x: x[0] - 9, "out": tmp_path}
+    first = es.minimize(lambda x: bowl(x) + random.normal(), **call)
+    call["constraints"] = lambda x: (x[0] - 9) * (1 + 1e-7)
+    for _ in range(10):
+        assert plain(es.minimize(lambda x: bowl(x) + random.normal(), **call)) == plain(first)
+    with pytest.raises(es.InputError, match="another function"):
+        es.minimize(lambda x: bowl(x - 3) + random.normal(), **call)
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("paid", [150, 297, 300])
+def test_a_search_that_departs_from_its_log_goes_on_from_it(name, paid, tmp_path, monkeypatch):
+    f, start, options = CALLS[name]
+    call = options | {"x0": start, "max_evaluations": 300, "out": tmp_path}
+    with monkeypatch.context() as elsewhere, contextlib.suppress(KeyboardInterrupt):
+        elsewhere.setattr("es.search.plan.Plan.strategy", partialmethod(Plan.strategy, seed=7))
+        first = es.minimize(Counted(f, paid), **call)
+    earlier = lines(tmp_path / "evaluations.jsonl")
+    result = es.minimize(Counted(f, 300 - paid + RECHECKED), **call)
+    assert (lines(tmp_path / "evaluations.jsonl")[:paid], result.nfev) == (earlier, 300)
+    if paid == 300:
+        assert plain(result) == plain(first)
+    if name != "noisy":
+        assert result.fun <= min(one["value"] for one in earlier if max(one.get("constraints", [0])) <= 0)
+    assert plain(es.minimize(Counted(f, RECHECKED), **call)) == plain(result)
+
+
+def test_a_stored_search_that_stopped_too_soon_goes_on_to_the_optimum(tmp_path):
+    folder = shutil.copytree(PROGRAMS.parent / "stored" / "release_0_2_0" / "search" / "tiny", tmp_path / "tiny")
+    earlier = lines(folder / "evaluations.jsonl")
+    f = Counted(lambda x: 1e-18 * rosen(x))
+    result = es.minimize(f, [0, 0], out=folder, max_evaluations=700)
+    assert result.x == pytest.approx([1, 1], abs=1e-4)
+    assert len(f.points) == 700 - len(earlier) + RECHECKED
+    assert not any(x.tolist() == one["x"] for x in f.points[RECHECKED:] for one in earlier)
 
 
 def test_a_warm_start_takes_what_still_fits(tmp_path):
@@ -268,7 +341,7 @@ def test_a_stored_search_goes_on(name, tmp_path):
     f, start, options = CALLS[name]
     folder = shutil.copytree(PROGRAMS.parent / "stored" / "searches" / name, tmp_path / name)
     stored = json.loads((folder / "summary.json").read_text())
-    result = es.minimize(Counted(f, 0), start, out=folder, max_evaluations=stored["evaluations"], **options)
+    result = es.minimize(Counted(f, RECHECKED), start, out=folder, max_evaluations=stored["evaluations"], **options)
     assert result.fun == stored["value"]
 
 

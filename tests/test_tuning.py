@@ -86,6 +86,14 @@ def test_a_broken_program_stops_the_search_and_may_be_mended(tune, capsys):
     assert summary()["failures"] == 0
 
 
+def test_the_folder_of_a_program_that_was_edited_is_refused(tune, capsys):
+    arguments = ["--max-evaluations", 8, "--", "sh", "program.sh", "{x}", "{n}"]
+    for script, status in [("echo $2", 0), ("echo $2 # the same", 0), ("echo 1$2", 2), ("exit 4", 2)]:
+        Path("program.sh").write_text(script)
+        assert tune(*arguments) == status
+    assert "now gives no value, as the program exited with status 4" in capsys.readouterr().err
+
+
 def test_a_slow_evaluation_holds_up_no_other_of_its_generation(tune):
     wait_for_the_rest = "until [ $(wc -l < run/evaluations.jsonl) -ge 5 ]; do sleep 0.02; done"
     script = f'if [ "$1 $2" = "0.0 2" ]; then {wait_for_the_rest}; fi; echo $1'
@@ -112,7 +120,9 @@ def test_a_stopped_search_resumes_on_any_number_of_workers(tune, how):
     Path("trap").unlink()
     Path("calls").unlink()
     assert tune("--workers", 2, *arguments) == 0
-    assert Path("calls").read_text().count("\n") <= 40 - finished + 3  # A killed search's programs may still write.
+    assert (
+        Path("calls").read_text().count("\n") <= 40 - finished + 2 + 3
+    )  # two are checked, and a killed search's may still write
     resumed = [row["x"] for row in logged()]
     Path("run").rename("resumed")
     assert tune("--workers", 4, *arguments) == 0

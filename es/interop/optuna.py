@@ -10,6 +10,7 @@ import numpy as np
 
 from es.errors import InputError, check_integer
 from es.noise.philox import MAX_SEED, Key, Stream
+from es.search.lagrangian import Lagrangian
 from es.space.variables import Choice, Float, Int
 from es.strategies.cmaes import CMAES
 
@@ -30,6 +31,7 @@ class Sampler(optuna.samplers.BaseSampler):
 
     It learns from the finished trials alone, in the order that they ended, whoever proposed them. So it works with
     several jobs, enqueued trials and a study that is loaded again. Failed and pruned trials rank worst.
+    What trials give to `set_constraint` is treated as the constraints of `es.minimize` are.
     """
 
     def __init__(self, *, seed: int | None = None) -> None:
@@ -59,9 +61,10 @@ class Sampler(optuna.samplers.BaseSampler):
             usable = [one for one in ended if _fits(one, search_space)]
             usable.sort(key=lambda one: (one.datetime_complete, one.number))
             maximize = study.direction == optuna.study.StudyDirection.MAXIMIZE
-            identity = study.study_name, maximize, search_space
+            constraints = sorted({name for one in usable for name in _constraints(one)})
+            identity = study.study_name, maximize, search_space, constraints
             if self._learner is None or not self._learner.follows(identity, usable):
-                self._learner = _Learner(identity, search_space, maximize)
+                self._learner = _Learner(identity, search_space, constraints, maximize)
             self._learner.learn(usable)
             point = self._learner.draw(self._seed_of(trial, 0))
         return {name: _parameter(search_space[name], value) for name, value in point.items()}
@@ -70,10 +73,12 @@ class Sampler(optuna.samplers.BaseSampler):
 class _Learner:
     """A strategy that is told trials as injected points, and restarts with twice the population when it stops."""
 
-    def __init__(self, identity: Any, distributions: Distributions, maximize: bool) -> None:
-        self._identity, self._distributions, self._maximize = identity, distributions, maximize
+    def __init__(self, identity: Any, distributions: Distributions, constraints: list[str], maximize: bool) -> None:
+        self._identity, self._distributions, self._constraints = identity, distributions, constraints
+        self._sign = -1 if maximize else 1
         self._space = {name: _variable(distribution) for name, distribution in distributions.items()}
-        self._strategy = CMAES(self._space, maximize=maximize)
+        self._strategy = CMAES(self._space)
+        self._lagrangian = Lagrangian(len(self._space))
         self._told: list[tuple[int, Any]] = []
 
     def follows(self, identity: Any, trials: list[FrozenTrial]) -> bool:
@@ -85,21 +90,34 @@ class _Learner:
         while len(trials) - len(self._told) >= (size := self._strategy.settings()["population"]):
             generation = trials[len(self._told) :][:size]
             self._told += [(one.number, one.datetime_complete) for one in generation]
-            values = [one.value if one.state == TrialState.COMPLETE else None for one in generation]
-            costs = np.array(values, float)
-            if not np.isfinite(costs).any():
+            measures = self._measures(generation)
+            if not np.isfinite(measures).any():
                 continue
             for one in generation:
                 self._strategy.inject(
                     {name: _value(kind, one.params[name]) for name, kind in self._distributions.items()}
                 )
-            self._strategy.tell(self._strategy.ask(), costs)
+            self._strategy.tell(self._strategy.ask(), self._lagrangian.costs(measures))
+            self._lagrangian.adapt(measures)
             if self._strategy.stop():
-                self._strategy = CMAES(self._space, maximize=self._maximize, population=2 * size)
+                self._strategy = CMAES(self._space, population=2 * size)
+                self._lagrangian = Lagrangian(len(self._space))
+
+    def _measures(self, trials: list[FrozenTrial]) -> np.ndarray:
+        """Each one's cost and constraints. As in Optuna, a constraint that a trial has not set holds."""
+        values = np.array([one.value if one.state == TrialState.COMPLETE else None for one in trials], float)
+        limits = [[_constraints(one).get(name, 0.0) for name in self._constraints] for one in trials]
+        measures = np.column_stack([self._sign * values, np.nan_to_num(limits, posinf=np.inf, neginf=0.0)])
+        measures[~np.isfinite(measures).all(1)] = np.inf
+        return measures
 
     def draw(self, seed: int) -> dict[str, Any]:
         self._strategy.seed = seed
         return self._strategy.ask()[0]
+
+
+def _constraints(trial: FrozenTrial) -> dict[str, float]:
+    return getattr(trial, "constraints", {})  # Optuna 4 has none.
 
 
 def _fits(trial: FrozenTrial, distributions: Distributions) -> bool:

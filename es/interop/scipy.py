@@ -18,8 +18,10 @@ from es.methods import SEARCH_METHODS, options_of
 from es.minimizer import Result, minimize
 
 __all__ = ["method"]
+Ranged = tuple[Callable[[np.ndarray], Any], Any, Any]  # a function, and the ends that its values must lie between
 _CONVERGED = {"target", "tolfun", "tolx", "noeffect", "flat", "converged"}
-_EQUAL = 1e-6  # An equality holds within this.
+_EQUAL = 1e-6  # An equality holds within this, and within this share of its size around the start.
+_ROUNDING = 1e-12  # But no less than this share is allowed.
 
 
 def method(
@@ -47,11 +49,11 @@ def method(
     if any(derivative is not None for derivative in (jac, hess, hessp)):
         warnings.warn("Seedwise uses no derivatives, so jac, hess and hessp are not used", RuntimeWarning, stacklevel=3)
     options = _known(options, tol)
-    if constraints:
-        options["constraints"] = _as_one_function(constraints)
     if bounds is not None:
         options["lower"], options["upper"] = _ends(bounds, len(x0))
         x0 = np.clip(x0, options["lower"], options["upper"])
+    if constraints:
+        options["constraints"] = _as_one_function(constraints, _around(x0, options))
     generations = _limit("maxiter", maxiter, 0)
     if generations == 0:
         options["max_evaluations"] = 1
@@ -81,7 +83,8 @@ def method(
         message = "maxiter"
     # A search that restarts ends by its budget, so it has succeeded if a run has finished.
     finished_a_run = result.restarts > 0 and "target" not in options and not interrupted
-    success = bool(_CONVERGED & set(message.split(", "))) or (finished_a_run and result.feasible)
+    in_a_valley = message == "condition" and not np.array_equal(result.x, x0)  # whose points are all as good
+    success = bool(_CONVERGED & set(message.split(", "))) or in_a_valley or (finished_a_run and result.feasible)
     return OptimizeResult(vars(result), message=message, success=success, status=int(not success))
 
 
@@ -105,25 +108,38 @@ def _known(options: dict[str, Any], tol: float | None) -> dict[str, Any]:
     return known
 
 
-def _as_one_function(constraints: Any) -> Callable[[np.ndarray], np.ndarray]:
+def _around(x0: Any, options: dict[str, Any]) -> np.ndarray:
+    """The start, and a first generation."""
+    strategy = es.SepCMAES(x0, **{name: options.get(name) for name in ("sigma", "lower", "upper")})
+    return np.array([x0, *strategy.ask()], float)
+
+
+def _as_one_function(constraints: Any, samples: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """From any of SciPy's forms to numbers that must be at most 0."""
     several = constraints if isinstance(constraints, list | tuple) else [constraints]
-    ranged = [_as_range(constraint) for constraint in several]
+    ranged = [_with_slack(*_as_range(constraint), samples) for constraint in several]
 
     def limits(x: np.ndarray) -> np.ndarray:
         parts = []
         for function, lower, upper in ranged:
             values, low, high = np.broadcast_arrays(np.ravel(function(x.copy())), lower, upper)
-            slack = _EQUAL * (low == high)
-            parts += [(low - slack)[low > -math.inf] - values[low > -math.inf]]
-            parts += [values[high < math.inf] - (high + slack)[high < math.inf]]
+            parts += [low[low > -math.inf] - values[low > -math.inf], values[high < math.inf] - high[high < math.inf]]
         return np.concatenate(parts) if sum(map(len, parts)) else np.zeros(1)
 
     return limits
 
 
-def _as_range(constraint: Any) -> tuple[Callable[[np.ndarray], Any], Any, Any]:
-    """A function, and the ends that its values must lie between."""
+def _with_slack(function: Callable[[np.ndarray], Any], lower: Any, upper: Any, samples: np.ndarray) -> Ranged:
+    """Equal ends are moved apart, in the function's own units."""
+    if not np.any(is_equality := np.equal(lower, upper)):
+        return function, lower, upper
+    sizes = np.nan_to_num([abs(np.ravel(function(x.copy()))) for x in samples], posinf=0).max(0)
+    sizes = np.where(sizes > 0, sizes, 1)
+    slack = is_equality * np.clip(_EQUAL, _ROUNDING * sizes, _EQUAL * sizes)
+    return function, lower - slack, upper + slack
+
+
+def _as_range(constraint: Any) -> Ranged:
     if isinstance(constraint, LinearConstraint | NonlinearConstraint):
         if np.any(constraint.keep_feasible):
             raise InputError("keep_feasible cannot be honoured: only bounds hold at every point that is evaluated")

@@ -11,6 +11,7 @@ Costs = Callable[[np.ndarray], np.ndarray]  # of rows of coordinates
 
 _WIDTH = 0.05  # of a difference, in roots of the precision
 _LONGEST_STEP = 3
+_OF_THE_WAY = 0.01  # A step may also be this share of the way so far, since the unit may be far too small.
 _LEAST_GAIN = 1e-9  # of the latest steps, as a share of all steps'
 _OPTIMISM = 1e6  # BFGS soon mends a curvature that it took for too low, and is slow to mend one that is too high.
 _TRIES = 10  # of a line search
@@ -23,7 +24,7 @@ def descend(costs: Costs, x: np.ndarray, precision: float) -> Iterator[float]:
     Differences are one-sided until their error stalls the search, and central from then on.
     """
     n, cost = len(x), float(costs(x[None])[0])
-    history = [cost]
+    start, history = x, [cost]
     inverse: np.ndarray | None = None  # of the Hessian
     before: tuple[np.ndarray, np.ndarray] | None = None  # the last point, and its slope
     is_central = False
@@ -42,7 +43,8 @@ def descend(costs: Costs, x: np.ndarray, precision: float) -> Iterator[float]:
         if before is not None:
             inverse = _updated(inverse, x - before[0], slope - before[1])
         direction = -slope * math.sqrt(n / (slope @ slope)) if inverse is None else -inverse @ slope
-        direction /= max(1, math.sqrt(direction @ direction / n) / _LONGEST_STEP)
+        longest = max(_LONGEST_STEP, _OF_THE_WAY * abs(x - start).max())
+        direction /= max(1, math.sqrt(direction @ direction / n) / longest)
         length, cost = _line_search(costs, x, cost, direction, float(slope @ direction))
         before, x = (x, slope), x + length * direction
         history.append(cost)

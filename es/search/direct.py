@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from es.errors import NonFiniteError
+from es.noise.philox import MAX_SEED
 from es.noise.population import Population
 from es.search.lagrangian import Lagrangian
 from es.search.ledger import Ledger
@@ -18,6 +19,7 @@ from es.search.loop import Course
 from es.search.outcome import Evaluator
 from es.search.plan import Callback, Plan, Result, as_rows
 from es.search.trained import start_of
+from es.search.warm import around
 from es.strategies.gaussian import GaussianStrategy
 
 _log = logging.getLogger("seedwise")
@@ -26,11 +28,21 @@ _log = logging.getLogger("seedwise")
 class Direct(Course):
     def __init__(self, plan: Plan, evaluate: Evaluator, logbook: Logbook | None, callback: Callback | None) -> None:
         super().__init__(plan)
+        self._generations_before = self._restarts_before = 0
+        if logbook is not None and logbook.inherited:
+            self._go_on_from(logbook)
         remembers = not plan.noisy and (plan.variables is not None or plan.method == "lq")
         self.ledger = Ledger(plan, evaluate, logbook, remembers)
         self._logbook, self._callback = logbook, callback
         self._lowest = math.inf  # of the costs in all runs. The start has no say in when they end.
         self._begin_run()
+
+    def _go_on_from(self, logbook: Logbook) -> None:
+        """The first run is a warm start. A new seed keeps the restarts from repeating those that were logged."""
+        self.plan = plan = dataclasses.replace(self.plan, seed=(self.plan.seed + logbook.inherited) % MAX_SEED)
+        self.strategy = around(plan, [plan.labels_of(row) for row, _ in logbook.ranked(logbook.inherited)]).strategy()
+        if before := logbook.inherited_generations:
+            self._generations_before, self._restarts_before = len(before), before[-1]["restarts"]
 
     def _begin_run(self) -> None:
         self.lagrangian = Lagrangian(self.plan.space.size)
@@ -41,6 +53,8 @@ class Direct(Course):
         self._begin_run()
 
     def begin(self) -> Result | None:
+        if self.ledger.inherited is not None:
+            return self.result(0, 0)
         if self.plan.variables is not None:  # In the first generation, the start leaves no worker idle.
             self.strategy.inject(self.strategy.mean)
             return None
@@ -75,6 +89,7 @@ class Direct(Course):
         standing, self.row = self.ledger.best
         value = self.plan.sign * standing.cost
         point = self.plan.points_of(self.row)
+        generations, restarts = self._generations_before + generations, self._restarts_before + restarts
         return Result(point, value, self.ledger.count, generations, restarts, "running", standing.violation == 0)
 
     def _why_all_failed(self) -> str:

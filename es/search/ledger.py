@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -43,6 +44,17 @@ class Ledger:
         self._combinations = math.inf if plan.variables is None else plan.variables.combinations()
         self._repeats = 0
         self._width: int | None = None
+        self.inherited: tuple[np.ndarray, np.ndarray] | None = None  # rows, and their measures
+        if logbook is not None and logbook.inherited:
+            self._inherit(logbook)
+
+    def _inherit(self, logbook: Logbook) -> None:
+        points, outcomes = zip(*logbook.inheritance(), strict=True)
+        rows = np.array(points)
+        measures = self._entered(rows, outcomes)
+        self.count, self.inherited = logbook.inherited, (rows, measures)
+        if self._known is not None:
+            self._known.update(zip((row.tobytes() for row in rows), measures, strict=True))
 
     @property
     def is_exhausted(self) -> bool:
@@ -65,6 +77,10 @@ class Ledger:
     def _measure_anew(self, rows: np.ndarray) -> np.ndarray:
         outcomes = self._outcomes(rows[: self.budget - self.count])
         self.count += len(outcomes)
+        return self._entered(rows, outcomes)
+
+    def _entered(self, rows: np.ndarray, outcomes: Sequence[Outcome]) -> np.ndarray:
+        """The measures of `rows`, of which the first have these outcomes."""
         self._width = self._width or 1 + len(outcomes[0].constraints)
         measures = np.full((len(rows), self._width), math.inf)
         for row, measured, outcome in zip(rows, measures, outcomes, strict=False):

@@ -1,7 +1,7 @@
 """Writing a search's folder.
 
 A search is a function of its settings and of the values that it is given. So no state is saved: to resume, it starts
-again and is given the logged values.
+again and is given the logged values. If it then asks for other points, as on other hardware, it inherits the log whole.
 """
 
 from __future__ import annotations
@@ -19,8 +19,9 @@ import numpy as np
 from es.errors import InputError, check_same
 from es.files import write_atomically
 from es.search import records
-from es.search.outcome import Outcome
+from es.search.outcome import Evaluator, Outcome
 from es.search.plan import Plan
+from es.search.recheck import Logged, difference
 from es.settings.tables import FORMAT
 from es.store.locking import locked
 from es.store.places import CONFIG, SUMMARY
@@ -37,24 +38,67 @@ def _line(record: dict[str, Any]) -> bytes:
     return json.dumps(record, allow_nan=False).encode() + b"\n"
 
 
-class Logbook(ExitStack):
-    """It holds the folder until it is closed. `plan.workers` becomes what it was when the search began."""
+class Departure(Exception):
+    """A resumed search has asked for another point than the log has."""
 
-    def __init__(self, folder: Path, plan: Plan, command: list[str] | None) -> None:
+
+class Logbook(ExitStack):
+    """It holds the folder until it is closed. `plan.workers` becomes what it was when the search began.
+
+    The evaluations before the index `inherited` are not replayed: the search goes on from them, as a warm start.
+    """
+
+    def __init__(self, folder: Path, plan: Plan, evaluate: Evaluator, command: list[str] | None) -> None:
         super().__init__()
         self.folder, self._plan = folder, plan
-        settings = json.loads(json.dumps(plan.describe() | ({} if command is None else {"command": command})))
+        self._settings = json.loads(json.dumps(plan.describe() | ({} if command is None else {"command": command})))
+        self.inherited = 0
         with ExitStack() as opening:
             opening.callback(os.close, locked(folder, patience=0))
-            self._logged = self._earlier_evaluations(settings)
+            self._logged = self._earlier_evaluations()
             log = folder / records.EVALUATIONS
             if not self._logged:
                 log.unlink(missing_ok=True)
-                self._write(records.SEARCH, {"settings": settings, "workers": plan.workers})
+                self._write_settings()
+            elif change := difference(self.ranked(self._end), evaluate):
+                raise InputError(
+                    f"{folder} holds the search of another function: {change}. To go on from it, {_ADVICE}"
+                )
             self._evaluations = opening.enter_context(log.open("ab"))
             self._evaluations.truncate(log.read_bytes().rfind(b"\n") + 1)
             self.push(opening.pop_all())
+        self._rewind()
+
+    @property
+    def _end(self) -> int:
+        return max(self._logged) + 1
+
+    def _write_settings(self) -> None:
+        record = {"settings": self._settings, "workers": self._plan.workers, "inherited": self.inherited}
+        self._write(records.SEARCH, record)
+
+    def _rewind(self) -> None:
+        """Keep the inherited generations. The search will record the others again."""
+        logged = records.read_lines(self.folder / records.GENERATIONS) if self.inherited else []
+        self.inherited_generations = [one for one in logged if one["evaluations"] <= self.inherited]
         self._generations: IO[bytes] = io.BytesIO()
+        self._generations.writelines(map(_line, self.inherited_generations))
+
+    def inherit(self) -> None:
+        """After a `Departure`."""
+        self.inherited = self._end
+        self._write_settings()
+        self._rewind()
+
+    def ranked(self, end: int) -> Logged:
+        """The successes before the index `end`, from the best to the worst."""
+        early = (one for index, one in self._logged.items() if index < end)
+        return [(self._plan.row_of(one["x"]), _outcome(one)) for one in records.ranked(early, self._plan.maximize)]
+
+    def inheritance(self) -> Logged:
+        """In order, with the failures."""
+        early = (self._logged[index] for index in sorted(self._logged) if index < self.inherited)
+        return [(self._plan.row_of(one["x"]), _outcome(one)) for one in early]
 
     def _take_over(self) -> None:
         """Until something is new, a resumed search may still be refused, so the earlier files stay as they are."""
@@ -63,7 +107,7 @@ class Logbook(ExitStack):
             self._generations = self.enter_context((self.folder / records.GENERATIONS).open("wb"))
             self._generations.write(replayed.getvalue())
 
-    def _earlier_evaluations(self, settings: dict[str, Any]) -> dict[int, dict[str, Any]]:
+    def _earlier_evaluations(self) -> dict[int, dict[str, Any]]:
         """By index. If all of them failed, the cause has presumably been mended, and they are dropped."""
         folder, plan = self.folder, self._plan
         stored = records.read_object(folder / records.SEARCH)
@@ -76,14 +120,14 @@ class Logbook(ExitStack):
         if not any(map(records.has_succeeded, evaluations)):
             return {}
         try:
-            check_same(f"{folder} holds another search", _flat(stored["settings"]), _flat(settings))
+            check_same(f"{folder} holds another search", _flat(stored["settings"]), _flat(self._settings))
         except InputError as error:
             raise InputError(f"{error}. To go on from it, {_ADVICE}") from None
         if plan.budget < len(evaluations):
             raise InputError(
                 f"{folder} has {len(evaluations):,} evaluations, more than the {plan.budget:,} allowed now"
             )
-        plan.workers = stored["workers"]
+        plan.workers, self.inherited = stored["workers"], stored.get("inherited", 0)
         return {evaluation["index"]: evaluation for evaluation in evaluations}
 
     def _write(self, name: str, record: dict[str, Any]) -> None:
@@ -97,18 +141,13 @@ class Logbook(ExitStack):
         """
         found = {}
         for place, row in enumerate(rows):
-            if (logged := self._logged.pop(first + place, None)) is None:
+            if (logged := self._logged.get(first + place)) is None:
                 continue
             earlier = self._plan.row_of(logged["x"])
             if not np.allclose(earlier, row, rtol=1e-6, atol=1e-9 * abs(row).max()):  # Hardware may round otherwise.
-                raise InputError(
-                    f"evaluation {first + place} in {self.folder} is not at the point that the search asks for now, "
-                    f"as may happen with other hardware or libraries: {_ADVICE}"
-                )
+                raise Departure
             row[:] = earlier
-            numbers = [logged["value"], *logged.get("constraints", ())]
-            value, *constraints = (math.nan if number is None else number for number in numbers)
-            found[place] = Outcome(value, constraints, logged.get("seconds", 0.0), logged.get("error"))
+            found[place] = _outcome(logged)
         return found
 
     def record(self, index: int, row: np.ndarray, outcome: Outcome) -> None:
@@ -131,6 +170,12 @@ class Logbook(ExitStack):
     def record_summary(self, record: dict[str, Any]) -> None:
         self._take_over()
         self._write(SUMMARY, record)
+
+
+def _outcome(logged: dict[str, Any]) -> Outcome:
+    numbers = [logged["value"], *logged.get("constraints", ())]
+    value, *constraints = (math.nan if number is None else number for number in numbers)
+    return Outcome(value, constraints, logged.get("seconds", 0.0), logged.get("error"))
 
 
 def _flat(settings: dict[str, Any]) -> dict[str, Any]:

@@ -41,13 +41,18 @@ class Noisy(Direct):
     _earlier: Recommendation | None = None  # the best of the runs that have ended
     _present: Recommendation | None = None
 
-    def begin(self) -> None:
+    def begin(self) -> Result | None:
         budget = self.plan.budget
         if budget < 2 * _FEWEST_REPEATS:
             raise InputError(f"a noisy function needs at least {2 * _FEWEST_REPEATS} evaluations, not {budget}")
         self._reserved = min(max(budget // 20, _FEWEST_REPEATS), _MOST_REPEATS)
         self.ledger.budget -= self._reserved
-        self.strategy.inject(self.strategy.mean)
+        if self.ledger.inherited is None:
+            self.strategy.inject(self.strategy.mean)
+            return None
+        result = self.result(0, 0)
+        self.row = self.ledger.inherited[0][-1]  # It stays if the budget is spent: the estimate was of this point.
+        return result
 
     def _begin_run(self) -> None:
         super()._begin_run()
@@ -111,10 +116,12 @@ class Noisy(Direct):
     def finish(self, result: Result) -> Result:
         """The value is measured afresh, by evaluations that had no say in the choice of the point."""
         ledger = self.ledger
-        ledger.budget = ledger.count + self._reserved
-        measures = ledger.measure(self.row[None])
-        if not _is_feasible(measures)[0]:
-            self.row, measures = self._fallback(), measures[:0]
+        measures = self._inherited_estimate()
+        ledger.budget = min(ledger.count + self._reserved, self.plan.budget)
+        if not len(measures):
+            measures = ledger.measure(self.row[None])
+            if not _is_feasible(measures)[0]:
+                self.row, measures = self._fallback(), measures[:0]
         measures = np.concatenate([measures, ledger.measure(np.tile(self.row, (ledger.budget - ledger.count, 1)))])
         measures = measures[np.isfinite(measures[:, 0])]
         if len(measures) < 2:
@@ -129,6 +136,14 @@ class Noisy(Direct):
             standard_error=statistics.stdev(measures[:, 0].tolist()) / math.sqrt(len(measures)),
         )
         return super().finish(estimated)
+
+    def _inherited_estimate(self) -> np.ndarray:
+        """The measures of the recommended point, if the search that was inherited had come so far."""
+        ledger = self.ledger
+        if ledger.inherited is None or ledger.count <= ledger.budget:
+            return np.zeros(0)
+        rows, measures = (part[ledger.budget - ledger.count :] for part in ledger.inherited)
+        return measures[(rows == self.row).all(1)]
 
     def _fallback(self) -> np.ndarray:
         """For a mean that fails or is infeasible: the nearest member that did not."""

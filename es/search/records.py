@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,13 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 def has_succeeded(evaluation: dict[str, Any]) -> bool:
     return evaluation["value"] is not None and None not in evaluation.get("constraints", ())
+
+
+def ranked(evaluations: Iterable[dict[str, Any]], maximize: bool) -> list[dict[str, Any]]:
+    """Those that have succeeded, from the best to the worst."""
+    sign = -1 if maximize else 1
+    successes = filter(has_succeeded, evaluations)
+    return sorted(successes, key=lambda one: (violation_of(one), sign * one["value"], one["index"]))
 
 
 def violation_of(evaluation: dict[str, Any]) -> float:

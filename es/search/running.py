@@ -8,7 +8,7 @@ from pathlib import Path
 from es.errors import InputError
 from es.protocols import Transport
 from es.search.direct import Direct
-from es.search.logbook import Logbook
+from es.search.logbook import Departure, Logbook
 from es.search.loop import search
 from es.search.modelled import Modelled
 from es.search.noisy import Noisy
@@ -31,7 +31,12 @@ def run(
 
     def lead(evaluate: Evaluator, callback: Callback | None) -> Result:
         kind = Noisy if plan.noisy else Modelled if plan.method == "lq" else Direct
-        with nullcontext() if out is None else Logbook(out, plan, command) as logbook:
+        with nullcontext() if out is None else Logbook(out, plan, evaluate, command) as logbook:
+            try:
+                return search(kind(plan, evaluate, logbook, callback), progress)
+            except Departure:
+                assert logbook is not None
+                logbook.inherit()
             return search(kind(plan, evaluate, logbook, callback), progress)
 
     if group.size > 1:

@@ -22,28 +22,26 @@ _NARROWEST = 0.2  # of the default sigma
 
 
 def warmed(plan: Plan, folder: Path) -> Plan:
-    """A `sigma` that the plan has is kept."""
-    points = _best_points(folder)
+    if (search := records.read_object(folder / records.SEARCH)) is None:
+        raise InputError(f"{folder} is not the folder of a search, so it gives no warm start")
+    ranked = records.ranked(records.read_lines(folder / records.EVALUATIONS), search["settings"].get("maximize"))
+    if not ranked:
+        raise InputError(f"no evaluation in {folder} has succeeded, so it gives no warm start")
+    points = [one["x"] for one in ranked]
+    if (summary := records.read_object(folder / SUMMARY)) is not None:
+        points[0] = summary["best"]
     if isinstance(points[0], dict) != (plan.variables is not None):
         raise InputError(f"the warm start in {folder} cannot be used: only one of the two searches has named variables")
+    return around(plan, points)
+
+
+def around(plan: Plan, ranked: list[Any]) -> Plan:
+    """`ranked` are points as labels, from the best to the worst. A `sigma` that the plan has is kept."""
+    points = ranked[: max(2, int(_BEST_SHARE * len(ranked)))]
     subject, sigma = _of_vectors(plan, points) if plan.variables is None else _of_variables(plan.variables, points)
     return dataclasses.replace(
         plan, subject=subject, options=({} if sigma is None else {"sigma": sigma}) | plan.options
     )
-
-
-def _best_points(folder: Path) -> list[Any]:
-    """As labels, with the search's result first."""
-    if (search := records.read_object(folder / records.SEARCH)) is None:
-        raise InputError(f"{folder} is not the folder of a search, so it gives no warm start")
-    sign = -1 if search["settings"].get("maximize") else 1
-    evaluations = list(filter(records.has_succeeded, records.read_lines(folder / records.EVALUATIONS)))
-    if not evaluations:
-        raise InputError(f"no evaluation in {folder} has succeeded, so it gives no warm start")
-    evaluations.sort(key=lambda one: (records.violation_of(one), sign * one["value"], one["index"]))
-    points = [one["x"] for one in evaluations[: max(2, int(_BEST_SHARE * len(evaluations)))]]
-    summary = records.read_object(folder / SUMMARY)
-    return points if summary is None else [summary["best"], *points[1:]]
 
 
 def _narrowed(default: Any, coordinates: np.ndarray) -> np.ndarray:

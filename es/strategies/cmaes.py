@@ -19,6 +19,7 @@ from es.strategies.parts.recombination import Recombination, cumulate
 
 MAX_DIMENSION = 10_000
 _MAX_CONDITION = 1e14
+_UNLIKE_UNITS = 1e10  # the ratio of two coordinates' variances
 _BAND = 96
 
 
@@ -131,7 +132,18 @@ class CMAES(GaussianStrategy):
         if self._updates % self._lag == 0:
             self._decompose()
 
+    def _take_out_units(self) -> None:
+        """Move C's diagonal into the scales, so that coordinates with unlike units do not use up its condition."""
+        deviations = self._covariance.diagonal().sqrt()
+        self._covariance = self._covariance / deviations / deviations[:, None]
+        self._covariance_path = self._covariance_path / deviations
+        self._set_deviations(self._sigma * self._scale * deviations)
+
     def _decompose(self) -> None:
+        if self._condition > _UNLIKE_UNITS and self.space.module is None:
+            variances = lean(self._covariance).diagonal()
+            if variances.max() > _UNLIKE_UNITS * variances.min() > 0:
+                self._take_out_units()
         values, vectors = self._xp.linalg.eigh(lean(self._covariance))
         smallest, largest = float(values[0]), float(values[-1])
         self._condition = largest / smallest if smallest > 0 else math.inf

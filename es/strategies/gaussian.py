@@ -16,12 +16,16 @@ from es.errors import InputError, NonFiniteError, check_integer, check_number
 from es.noise.gaussian import GaussianPopulation, Transform
 from es.protocols import Domain
 from es.space.domains import make_domain
-from es.space.parameters import working_dtype
+from es.space.parameters import Space, working_dtype
 from es.strategies.base import MAX_POPULATION, Strategy, check_pairs
 from es.strategies.parts.arrays import lean, tensor
-from es.strategies.parts.history import History
+from es.strategies.parts.history import FLAT_GENERATIONS, History
 
 _GROWTH_LIMIT = 1e20
+_NARROW = 1e-6  # of the search's extent
+_NARROWEST = 1e-30  # No units differ so much, so the coordinates that are still wide have no effect.
+_MOST_STARTS = 100  # the default sigma, in sizes of the start
+_WIDENING = 4  # of sigma, in a generation that shows nothing
 
 
 class GaussianStrategy(Strategy[GaussianPopulation]):
@@ -30,11 +34,11 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
     Args:
         subject: a module, whose parameters with `requires_grad` are searched in place, or a start vector.
         population: members a generation.
-        sigma: the standard deviation at the start: one number, or one a coordinate. By default 0.5 for a vector
-            and 0.02 for a module. With bounds, at most a third of their distance is used.
+        sigma: the standard deviation at the start: one number, or one a coordinate. By default 0.02 for a module
+            and 0.5 for a vector of ordinary size. With bounds, at most a third of their distance is used.
         lower, upper: bounds: one number or one a coordinate, and may be infinite or equal.
-        tolfun: stop when recent losses differ by less than this.
-        tolx: stop when every standard deviation has shrunk by this factor.
+        tolfun: stop when recent losses differ by less than this. By default, a rule that holds in any units.
+        tolx: stop when every standard deviation is this share of the first, and of the way that the mean has gone.
 
     A subclass implements `_adapt`, and names what it learns in `_STATE`: docs/extending.md has an example.
     State tensors are replaced, never written to, because populations keep references to them.
@@ -54,14 +58,14 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         sigma: Any = None,
         lower: Any = None,
         upper: Any = None,
-        tolfun: float = 1e-11,
+        tolfun: float | None = None,
         tolx: float = 1e-11,
         maximize: bool = False,
         seed: int = 0,
     ) -> None:
         super().__init__(subject, seed=seed, maximize=maximize)
         space = self.space
-        sigmas = space.each("sigma", (0.5 if space.module is None else 0.02) if sigma is None else sigma)
+        sigmas = space.each("sigma", _default_sigma(space) if sigma is None else sigma)
         if not (sigmas.isfinite() & (sigmas > 0)).all():
             raise InputError("sigma must be finite and above 0 in every coordinate; equal bounds hold one fixed")
         self._seen = space.flat()  # the weights as we last left them
@@ -74,11 +78,13 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         if self._MIRRORED:
             check_pairs(self._size)
         self._centre = self._centre_for(self._seen.to(dtype))
+        self._origin = self._centre if space.module is None else None
         sigmas = sigmas.to(space.device, dtype)[self._box.free]
         self._start_deviations = sigmas if self._box.widest is None else sigmas.minimum(self._box.widest)
         self._set_deviations(self._start_deviations)
         self._tolx = check_number("tolx", tolx, zero=True)
-        self._history = History(self._n, self._size, check_number("tolfun", tolfun, zero=True))
+        tolfun = None if tolfun is None else check_number("tolfun", tolfun, zero=True)
+        self._history = History(self._n, self._size, tolfun)
         self._begin()
 
     def _make_domain(self, lower: Any, upper: Any, sigmas: torch.Tensor, dtype: torch.dtype) -> Domain:
@@ -148,12 +154,15 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         population.given = points, z * (longest / z.norm(dim=1, keepdim=True)).clamp_(max=1)
 
     def _state(self) -> dict[str, Any]:
-        return super()._state() | ({"waiting points": list(self._waiting_points)} if self._waiting_points else {})
+        waiting = {"waiting points": list(self._waiting_points)} if self._waiting_points else {}
+        return super()._state() | waiting | ({} if self._origin is None else {"origin": self._origin})
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._box = copy.copy(self._box)  # Populations keep the one that they were drawn from.
         super()._restore(state)
         self._waiting_points = tuple(point.to(self.space.device) for point in state.get("waiting points", ()))
+        if "origin" in state:
+            self._origin = state["origin"].to(self.space.device, copy=True)
 
     def _set_deviations(self, deviations: torch.Tensor) -> None:
         deviations = deviations.clamp(*_limits(deviations.dtype))
@@ -195,6 +204,7 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
     def _move_distribution(self, population: GaussianPopulation, costs: np.ndarray) -> None:
         if costs.min() == costs.max():
             self._history.add(costs)
+            self._widen_if_blind()
             return
         before = self._centre
         attributes = dict(vars(self))
@@ -211,20 +221,40 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         self._history.add(costs)
         least, most = _limits(before.dtype)
         self._sigma = min(max(self._sigma, least), most)
-        if self._box.widest is not None:
-            self._scale = self._scale.minimum(tensor(lean(self._box.widest) / (self._sigma * self._shape_deviations())))
-            if torch.equal(before, self._centre):  # the round trip through the box would move the last bits
-                return
+        self._widen_if_blind()
+        self._keep_within_the_box()
+        if self._box.widest is not None and torch.equal(before, self._centre):
+            return  # The round trip through the box would move the last bits.
         self.space.assign_flat(self._box.to_points(self._centre))
         if self.space.module is not None:
             self._seen = self.space.flat()
 
+    def _keep_within_the_box(self) -> None:
+        if self._box.widest is not None:
+            self._scale = self._scale.minimum(tensor(lean(self._box.widest) / (self._sigma * self._shape_deviations())))
+
+    def _widen_if_blind(self) -> None:
+        """Until a function of a vector has shown any difference, sigma may be far too small for its units."""
+        is_blind = not self._history.first_range and self.generation < FLAT_GENERATIONS
+        if is_blind and self.space.module is None and "sigma" not in self.controls():
+            self._sigma *= _WIDENING
+            self._keep_within_the_box()
+
+    def _travelled(self) -> float:
+        """How far the mean has gone, in first deviations, up to 1. Less means that they were too large."""
+        if self._origin is None:
+            return 1.0
+        way = abs(lean(self._centre) - lean(self._origin)) / lean(self._start_deviations)
+        return min(max(float(way.max()), 1 / _GROWTH_LIMIT), 1.0)
+
     def stop(self) -> dict[str, float]:
-        reasons = self._history.reasons()
         centre, deviations = lean(self._centre), self.coordinate_deviations()
-        growth = float((deviations / lean(self._start_deviations)).max())
-        if growth < self._tolx:
-            reasons["tolx"] = growth
+        growths, travelled = deviations / lean(self._start_deviations), self._travelled()
+        growth = float(growths.max())
+        width = growth / travelled
+        reasons = self._history.reasons(is_narrow=width < _NARROW or float(growths.min()) / travelled < _NARROWEST)
+        if width < self._tolx:
+            reasons["tolx"] = width
         if growth > _GROWTH_LIMIT:
             reasons["diverged"] = growth
         if (centre + 0.2 * deviations == centre).all():
@@ -233,6 +263,16 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"population": self._size, "checksum of the bounds": self._bounds}
+
+
+def _default_sigma(space: Space) -> Any:
+    """For a vector 0.5, unless the start is so small that this would dwarf it, or so large that it is rounded away."""
+    if space.module is not None:
+        return 0.02
+    start = space.flat()
+    sizes = start.double().abs()
+    usual = min(0.5, _MOST_STARTS * float(sizes.max()) or 0.5)
+    return (sizes * torch.finfo(working_dtype(start.dtype)).eps ** 0.5).clamp(min=usual)
 
 
 @cache
