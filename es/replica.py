@@ -34,8 +34,8 @@ class Replica(Leader):
         options: Options,
         unsearched: Callable[[], dict[str, torch.Tensor]],
         state: Callable[[bool], dict[str, Any]],
-        load: Callable[[dict[str, Any]], None] = print,
-        prepared: Callable[[Any], Any] = print,
+        load: Callable[[dict[str, Any]], None],
+        prepared: Callable[[Any], Any],
     ) -> None:
         self._strategy = strategy
         self._engine = engine

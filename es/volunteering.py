@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -43,7 +42,7 @@ def volunteer(
         invitation: its file, or the line in it.
         strategy, loss: made as the host made them. The weights need not be the same.
         batches: `batches(n)` is the batch that the host steps on when its strategy's `generation` is n.
-        name: by which the host credits this volunteer. By default it is the machine's.
+        name: by which the host credits this volunteer. By default it is a random one.
         timeout: seconds for which a host that is lost is dialled again.
     """
     if not callable(batches):
@@ -58,7 +57,7 @@ def serve(invitation: Invitation, build: Build, name: str | None, timeout: float
     from es.cluster.swarm import messages
     from es.cluster.swarm.client import Client
 
-    name = socket.gethostname()[:64] if name is None else name
+    name = f"volunteer-{os.urandom(4).hex()}" if name is None else name
     if not isinstance(name, str) or not 0 < len(name) <= 64 or not name.isprintable():
         raise InputError(f"a name must have 1 to 64 printable characters, not {name!r:.100}")
     hello = messages.Hello(messages.VERSION, os.urandom(16), name)

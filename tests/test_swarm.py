@@ -150,10 +150,10 @@ def test_the_commands_survive_a_killed_host_and_credit_a_name_as_text(tmp_path, 
     host = start("-m", "es", *flags, "--steps=100000", "--listen", ADDRESS, "--out", out)
     until(lambda: (out / "invitation").exists() or host.poll())
     without_a_copy = start("-m", "es", "join", out / "invitation")
-    helper = start("-m", "es", "join", out / "invitation", "--data", tmp_path / "mine.py", "--name", name)
+    helper = start("-m", "es", "join", out / "invitation", "--data", tmp_path / "mine.py:task", "--name", name)
     assert ending(without_a_copy) == (
         2,
-        "es: error: the run reads 'task.py': name your own copy with --data, once for each\n",
+        "es: error: the run reads 'task.py:task': name your own copy with --data, once for each\n",
     )
     until(lambda: any(row["workers"] == 2 for row in rows(out)))
     host.kill()

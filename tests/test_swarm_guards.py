@@ -14,7 +14,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 import es
-from es.cli import portable
+from es.cli import main, portable
 from es.cluster.swarm import judging, messages, server
 from es.cluster.swarm.invitation import Invitation
 from es.observations import Tally
@@ -211,12 +211,22 @@ def test_settings_travel_without_the_hosts_paths_and_use_the_volunteers_copies(t
     given = {"task": "/home/host/rows.jsonl", "test": "/home/host/test.jsonl", "model": "/home/host/base.v2"}
     table = portable.to_travel(with_task_settings(EsSettings)(**given, reward=rewards, listen=ADDRESS))
     assert ("home" in str(table), "listen" in table) == (False, False)
-    own = [tmp_path / name for name in ("test.jsonl", "my rows.jsonl", "score.py", "model")]
-    for path in own[:3]:
+    own = [tmp_path / name for name in ("test.jsonl", "my rows.jsonl", "score.py:b", "mine.py:a", "model")]
+    for path in own[:2]:
         path.touch()
-    own[3].mkdir()
+    own[4].mkdir()
     arrived = portable.on_arrival(table, own, [])
-    assert [arrived.test, arrived.task, arrived.reward[2].removesuffix(":b"), arrived.model] == list(map(str, own))
+    assert [arrived.test, arrived.task, *arrived.reward[:0:-1], arrived.model] == list(map(str, own))
+
+
+def test_only_the_name_that_the_volunteer_gave_is_called(tmp_path, capsys):
+    table = {"task": "/file-0/t.py:main"}
+    assert portable.on_arrival(table, [tmp_path / "t.py:task"], []).task == f"{tmp_path}/t.py:task"
+    rewards = {"task": "/file-0/a.jsonl", "reward": ["/file-1/b.py:f", "/file-2/b.py:g"]}
+    with pytest.raises(es.InputError, match=r"the run reads 'b\.py:g'"):
+        portable.on_arrival(rewards, [tmp_path / "a.jsonl", tmp_path / "b.py:f"], [])
+    assert main(["join", f"seedwise://{'0' * 32}@127.0.0.1:1/{'0' * 64}", "--data", "t.py"]) == 2
+    assert "write --data t.py:NAME" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

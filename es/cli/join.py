@@ -23,20 +23,22 @@ HELP = "help a run that has --listen"
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("invitation", metavar="INVITATION", help="its file, or the line in it")
     parser.add_argument(
-        "--data", metavar="PATH", action="append", help="your copy of a file or folder that the run reads"
+        "--data", metavar="PATH", action="append", help="your copy of a file, folder or FILE.py:NAME of the run"
     )
     parser.add_argument("--package", metavar="NAME", action="append", help="let the run use this package's environment")
     parser.add_argument("--device", metavar="D", default="auto", help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--threads", metavar="N", help="by default the run's, if there are as many cores")
-    parser.add_argument("--name", help="by which you are credited; by default this machine's")
+    parser.add_argument("--name", help="by which you are credited; by default a random one")
     parser.add_argument("--timeout", metavar="S", help="how long a host that is lost is dialled again")
 
 
 def run(flags: argparse.Namespace) -> int:
     invitation = Invitation.read(flags.invitation)
-    files = (text.rpartition(":")[0] if is_reference(text) else text for text in flags.data or [])
-    own = [Path(file).expanduser() for file in files]
-    if missing := [path for path in own if not path.exists()]:
+    own = [Path(text).expanduser() for text in flags.data or []]
+    if bare := [path for path in own if path.suffix == ".py"]:
+        raise InputError(f"say what the run may use from {bare[0]}: write --data {bare[0]}:NAME, once for each name")
+    files = (Path(str(path).rpartition(":")[0]) if is_reference(path.name) else path for path in own)
+    if missing := [path for path in files if not path.exists()]:
         raise InputError(f"there is no file or folder {missing[0]}")
     threads = None if flags.threads is None else integer(1, 4096)("--threads", flags.threads)
     timeout = None if flags.timeout is None else number()("--timeout", flags.timeout)

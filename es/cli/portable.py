@@ -6,36 +6,18 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from es.errors import InputError
 from es.settings import tables
 from es.settings.base import Table
 from es.settings.evolution import EsSettings
-from es.settings.paths import is_reference
+from es.settings.paths import is_reference, with_paths
 from es.tasks.kinds import kind_of, with_task_settings
 
 _OF_THE_MACHINE = ("listen", "advertise", "workers", "device", "tensorboard", "timeout", "share_update", "audit")
 _STAND_IN = re.compile(r"/file-\d+/[^/]*")  # for a path
 _GYM = "gym:"
-
-
-def _with_paths(table: Table, change: Callable[[str], str]) -> Table:
-    """`change` is applied to each absolute path. One may follow `gym:`, and end in `:NAME` or a slash."""
-
-    def changed(text: Any) -> Any:
-        if not isinstance(text, str):
-            return [changed(item) for item in text] if isinstance(text, list) else text
-        before = _GYM if text.startswith(_GYM) else ""
-        path = text.removeprefix(before)
-        after = path[path.rindex(":") :] if is_reference(path) else "/" * path.endswith("/")
-        path = path.removesuffix(after)
-        return before + change(path) + after if Path(path).is_absolute() else text
-
-    names = {
-        setting.name for setting in with_task_settings(EsSettings).declared() if setting.anchor or setting.anchor_each
-    }
-    return {name: changed(value) if name in names else value for name, value in table.items()}
+_SETTINGS = with_task_settings(EsSettings)
 
 
 def to_travel(settings: EsSettings) -> Table:
@@ -44,11 +26,11 @@ def to_travel(settings: EsSettings) -> Table:
     def stand_in(path: str) -> str:
         return paths.setdefault(path, f"/file-{len(paths)}/{Path(path).name}")
 
-    return _with_paths(settings.without(*_OF_THE_MACHINE).table(), stand_in)
+    return with_paths(settings.without(*_OF_THE_MACHINE).table(), _SETTINGS, stand_in)
 
 
 def on_arrival(table: Table, own: Sequence[Path], packages: Sequence[str]) -> EsSettings:
-    """With the volunteer's `own` files in place of the host's. Only those, and only these `packages`, can be used."""
+    """With the volunteer's `own` files and FILE.py:NAME in place of the host's. Only those and `packages` are used."""
     settings = _read(table).without(*_OF_THE_MACHINE)
     needed: dict[str, None] = {}
 
@@ -58,29 +40,32 @@ def on_arrival(table: Table, own: Sequence[Path], packages: Sequence[str]) -> Es
         needed[path] = None
         return path
 
-    _with_paths(settings.table(), note)
+    with_paths(settings.table(), _SETTINGS, note)
     model = settings.model or ""
     if kind_of(settings.task).fine_tunes and model not in needed and os.path.lexists(model):
         raise InputError(f"the run's model {model!r} is also the name of a file here: join from another folder")
     package, colon, _ = settings.task.removeprefix(_GYM).partition(":")
     if settings.task.startswith(_GYM) and colon and not is_reference(settings.task) and package not in packages:
         raise InputError(f"the run's environment is in the package {package!r}: to let it run here, add --package")
-    return _read(_with_paths(settings.table(), _matched(list(needed), own).__getitem__))
+    return _read(with_paths(settings.table(), _SETTINGS, _matched(list(needed), own).__getitem__))
 
 
 def _read(table: Table) -> EsSettings:
     """This makes every path absolute, so one that the host has left relative is then seen as well."""
-    settings_class = with_task_settings(EsSettings)
-    return settings_class(**tables.checked_values(table, settings_class.declared(), Path("/")))
+    return _SETTINGS(**tables.checked_values(table, _SETTINGS.declared(), Path("/")))
 
 
 def _matched(needed: list[str], own: Sequence[Path]) -> dict[str, str]:
-    """By name, in order. What is then left is matched by its suffix, or else as a folder."""
+    """By name, in order. What is then left is matched by its suffix, or else as a folder.
+
+    Code is matched only with a FILE.py:NAME, so the host never chooses what is called.
+    """
     left, copies = list(own), {}
     tests: list[Callable[[Path, Path], bool]] = [
         lambda theirs, ours: theirs.name == ours.name,
-        lambda theirs, ours: theirs.suffix.lower() == ours.suffix.lower() and ours.is_file(),
-        lambda theirs, ours: theirs.suffix != ".py" and ours.is_dir(),
+        lambda theirs, ours: theirs.suffix.lower() == ours.suffix.lower() and not ours.is_dir(),
+        lambda theirs, ours: is_reference(theirs.name) and is_reference(ours.name),
+        lambda theirs, ours: not is_reference(theirs.name) and ours.is_dir(),
     ]
     for fits in tests:
         for path in needed:

@@ -1,10 +1,17 @@
-"""Settings that name files. Paths are made absolute, so that a run can be resumed and evaluated from anywhere."""
+"""Settings that name files. In memory a path is absolute. In a file it is relative to that file's folder."""
 
 from __future__ import annotations
 
+import os
+import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+from es.settings.base import Settings, Table
 
 USER_MODULE = "_seedwise_user_"  # begins the name of the module that a reference's file is run as
+_PATH = re.compile(r"(gym:)?(\.{0,2}/.*?)(/?)", re.DOTALL)  # what comes before it, the path, and a last slash
 
 
 def is_reference(text: str) -> bool:
@@ -28,3 +35,27 @@ def anchor_model(model: str, folder: Path) -> str:
     if is_reference(model) or model.startswith((".", "~")) or has_config:
         return anchor_path(model, folder)
     return model
+
+
+def relative_path(path: str, folder: Path) -> str:
+    """The inverse of `anchor_path`. It begins with a dot, so that it is not taken for a name."""
+    relative = os.path.relpath(path, folder.resolve())
+    return relative if relative.startswith("../") else f"./{relative}"
+
+
+def with_paths(table: Table, kind: type[Settings], change: Callable[[str], str]) -> Table:
+    """A table of this `kind` of settings, with `change` applied to each path. A reference keeps its :NAME for that."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, list):
+            return [changed(item) for item in value]
+        match = _PATH.fullmatch(value) if isinstance(value, str) else None
+        return value if match is None else (match[1] or "") + change(match[2]) + match[3]
+
+    names = {setting.name for setting in kind.declared() if setting.anchor or setting.anchor_each}
+    return {name: changed(value) if name in names else value for name, value in table.items()}
+
+
+def portable_table(settings: Settings, folder: Path) -> Table:
+    """As a file in `folder` holds them."""
+    return with_paths(settings.table(), type(settings), lambda path: relative_path(path, folder))
