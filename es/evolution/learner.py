@@ -97,7 +97,8 @@ class EsLearner(Learner):
         if self._settings.optimizer == "muon":
             header["roles"] = [role.value for role in roles_of(model, strategy.space.tensors)]
         if (base := self._task.pretrained) is not None:
-            header["base"] = {"name": base.name, "sha256": journal.weights_hash(model)}
+            name = Path(base.name).name if Path(base.name).is_absolute() else base.name
+            header["base"] = {"name": name, "sha256": journal.weights_hash(model)}
             if base.labels is not None:
                 header["base"]["labels"] = base.labels
         return header

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import math
 import os
@@ -18,7 +19,8 @@ from torch import nn
 from es.errors import InputError, check_same
 from es.files import partial_of, replacing, toml_bytes, write_atomically
 from es.settings.base import Settings, Table
-from es.settings.tables import FORMAT
+from es.settings.paths import portable_table
+from es.settings.tables import FORMAT, read_table
 from es.space.parameters import layout
 from es.store import best, checkpoint, journal, ownership, remarks, stored, tensor_files
 from es.store.locking import locked
@@ -130,10 +132,12 @@ class RunFolder:
         os.close(self._lock)
 
     def write_config(self, settings: Settings) -> None:
-        write_atomically(self.path / CONFIG, toml_bytes({"format": FORMAT, **settings.table()}))
+        write_atomically(self.path / CONFIG, toml_bytes({"format": FORMAT, **portable_table(settings, self.path)}))
 
     def write_provenance(self, provenance: Provenance) -> None:
-        write_atomically(self.path / PROVENANCE, provenance.to_bytes())
+        """With the settings of the configuration, which must have been written."""
+        provenance = dataclasses.replace(provenance, settings=read_table(self.path / CONFIG))
+        write_atomically(self.path / PROVENANCE, provenance.to_bytes(self.path))
 
     def cut(self, step: int) -> None:
         """Keep the metrics and the journal of the first `step` steps: later ones will be written again."""

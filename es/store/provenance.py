@@ -12,7 +12,7 @@ from es.errors import InputError, first_line
 from es.files import checksum, read_bytes
 from es.settings.base import Setting, Table
 from es.settings.common import RunSettings
-from es.settings.paths import anchor_path, is_reference
+from es.settings.paths import anchor_path, is_reference, relative_path
 from es.settings.tables import FORMAT
 from es.store import stored
 from es.store.places import CHECKPOINTS, CONFIG, PROVENANCE
@@ -28,13 +28,15 @@ class Provenance:
     settings: Table | None = None
     data: int | None = None  # of a built-in task's data
     samples: list[int] = field(default_factory=list)  # of a Python task's first batch, and of the data that it holds
-    machine: str = ""  # where the samples were taken
+    losses: list[float] = field(default_factory=list)  # of a Python task on its first batch, near the start weights
+    machine: str = ""  # where the samples and the losses were taken
     files: dict[str, int] = field(default_factory=dict)  # the user's code and prompts, by path
     optimizer_weights: int | None = None
     companions: dict[str, int] = field(default_factory=dict)  # what a fine-tune writes beside its weights, by name
 
-    def to_bytes(self) -> bytes:
-        return (json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=2) + "\n").encode()
+    def to_bytes(self, folder: Path) -> bytes:
+        files = {relative_path(name, folder): crc for name, crc in self.files.items()}
+        return (json.dumps({"format": FORMAT, **dataclasses.asdict(self), "files": files}, indent=2) + "\n").encode()
 
 
 def read(folder: Path) -> Provenance:
@@ -45,9 +47,10 @@ def read(folder: Path) -> Provenance:
         return Provenance(data=next((run["data_checksum"] for run in runs if "data_checksum" in run), None))
     data = read_bytes(path, _MAX_BYTES)
     try:
-        table = json.loads(data)
+        table = {"losses": []} | json.loads(data)
+        table["files"] = {anchor_path(name, folder): crc for name, crc in table["files"].items()}
         return Provenance(**{known.name: table[known.name] for known in dataclasses.fields(Provenance)})
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged or is not a run's ({first_line(error)}): move it away") from None
 
 
@@ -73,7 +76,7 @@ def _meaning(table: Table, setting: Setting) -> Any:
     kind = kind_of(table["task"])
     if is_reference(value):
         return kind.form, Path(value).name
-    if setting.name == "task" and Path(value).is_absolute():
+    if setting.name == "task" and value.startswith(("/", "./", "../")):
         return kind.form
     if setting.anchor is anchor_path or (setting.name == "model" and kind.fine_tunes):
         return "a file"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,9 +10,10 @@ from es.errors import AUTO, InputError
 from es.settings import tables
 from es.settings.common import BUDGET, RunSettings
 from es.settings.evolution import EsSettings
-from es.store import ownership, provenance
-from es.store.places import CONFIG
+from es.store import ownership, provenance, remarks
+from es.store.places import BEST, CONFIG, MODEL, START
 from es.tasks.kinds import implied, with_task_settings
+from es.tasks.kinds.own_data import TableSettings
 
 _WRITERS = {"method": "es", "parallel": "backprop-baseline"}  # by the key that only its runs have
 S = TypeVar("S", bound=RunSettings)
@@ -70,4 +72,13 @@ def _read(folder: Path, settings_class: type[S], strict: bool) -> S:
     saved = tables.from_file(folder / CONFIG, settings_class, strict)
     if isinstance(saved, EsSettings) and saved.method == "activity" and saved.estimator is None:
         saved |= EsSettings(estimator="full")  # The run is older than this setting.
-    return implied(settings_class, saved.task) | saved
+    return _with_recipe(folder, implied(settings_class, saved.task) | saved)
+
+
+def _with_recipe(folder: Path, settings: S) -> S:
+    """A table that was split by position is read as the run's weights say, since its columns were judged otherwise."""
+    if settings.seen_as(TableSettings).splits_by_content:
+        return settings
+    recipes = (remarks.read(folder / name).get("recipe") for name in (START, MODEL, BEST))
+    recipe = next((recipe for recipe in recipes if recipe and recipe["table"]), None)
+    return settings | TableSettings(recipe=json.dumps(recipe)) if recipe else settings

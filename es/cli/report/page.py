@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import statistics
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -109,7 +110,7 @@ def _credit(volunteer: dict[str, Any]) -> str:
     return f"{volunteer.get('name')}: {volunteer.get('chunks')} chunks" + ", evicted" * bool(volunteer.get("evicted"))
 
 
-def _section(section: Section, target: float | None) -> list[Markup]:
+def _section(section: Section, target: float | None, seen_from: Path) -> list[Markup]:
     from es.cli.report.figures import draw
     from es.cli.report.heat import of_section
 
@@ -123,7 +124,10 @@ def _section(section: Section, target: float | None) -> list[Markup]:
     parts += [_table(section, target), *_heat_maps(of_section(section))]
     for title, svg in draw(section):
         parts += picture(title, svg, section.title)
-    folders = [tag("li", f"{one.label}: {', '.join(str(r.folder) for r in one.records)}") for one in section.series]
+    folders = []
+    for series in section.series:
+        places = (os.path.relpath(record.folder, seen_from) for record in series.records)
+        folders.append(tag("li", f"{series.label}: {', '.join(places)}"))
     if helpers := [tag("li", _credit(one)) for record in records for one in _volunteers(record)]:
         parts.append(tag("details", tag("summary", "Volunteers"), tag("ul", *helpers)))
     return [*parts, tag("details", tag("summary", "Run folders"), tag("ul", *folders))]
@@ -157,7 +161,7 @@ def _check_free(out: Path) -> None:
                 raise InputError(f"{out} exists and is not a report: choose another --out")
 
 
-def _readable(places: Sequence[Path]) -> tuple[list[Record], list[Markup], list[str]]:
+def _readable(places: Sequence[Path], seen_from: Path) -> tuple[list[Record], list[Markup], list[str]]:
     """The training runs, the page's parts for trials and searches, and what is wrong with the other folders."""
     from es.cli.report.searches import show_search
 
@@ -167,7 +171,7 @@ def _readable(places: Sequence[Path]) -> tuple[list[Record], list[Markup], list[
             if (folder / SEARCH).exists():
                 searches += show_search(folder)
             else:
-                records.append(read_run(folder))
+                records.append(read_run(folder, seen_from))
         except InputError as error:
             faults.append(str(error))
     if not records and not searches:
@@ -187,13 +191,14 @@ def write_report(
     """A run that cannot be read is named, on the page too, and left out."""
     try:
         _check_free(out)
-        records, others, faults = _readable(places)
+        records, others, faults = _readable(places, out.parent)
         parts = [tag("h1", "Seedwise report")] + [tag("p", _METHOD)] * bool(records)
         for fault in faults:
             print(f"es: left out: {fault}", file=sys.stderr)
             parts.append(tag("p", tag("strong", "Left out:"), fault))
         found = sections(records)
-        parts += [part for section in found for part in _section(section, target)] + _trials(tunings) + others
+        parts += [part for section in found for part in _section(section, target, out.parent)]
+        parts += _trials(tunings) + others
         out.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(out, f"{_HEAD}{_STYLE}{''.join(parts)}</body></html>\n".encode(errors="backslashreplace"))
     except OSError as error:

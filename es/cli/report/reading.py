@@ -124,8 +124,8 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
                 yield json.loads(line)
 
 
-def read_run(folder: Path) -> Record:
-    setup = read_setup(folder)
+def read_run(folder: Path, seen_from: Path = Path()) -> Record:
+    setup = read_setup(folder, seen_from)
     summary = read_summary(folder)
     training: list[Point] = []
     validation: list[Point] = []

@@ -10,10 +10,12 @@ from typing import Any
 from es.errors import AUTO, InputError
 from es.methods import MODULE_METHODS, work_of
 from es.settings.evolution import EsSettings
+from es.settings.paths import anchor_path, relative_path, with_paths
 from es.settings.tables import FORMAT, read_table
 from es.store.places import CONFIG
-from es.tasks.kinds import implied
+from es.tasks.kinds import implied, with_task_settings
 
+_SETTINGS = with_task_settings(EsSettings)
 _SCHEMES = {"ddp": "DDP", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
 
 
@@ -38,8 +40,13 @@ class Setup:
         return work_of(self.method)
 
 
-def read_setup(folder: Path) -> Setup:
-    table = read_table(folder / CONFIG)
+def read_setup(folder: Path, seen_from: Path) -> Setup:
+    """Its paths are relative to the folder that it is `seen_from`."""
+
+    def rebased(path: str) -> str:
+        return relative_path(anchor_path(path, folder), seen_from)
+
+    table = with_paths(read_table(folder / CONFIG), _SETTINGS, rebased)
 
     def value(key: str, *types: type) -> Any:
         return table[key] if type(table.get(key)) in types else None

@@ -12,10 +12,11 @@ from es.cli.sweep.naming import folder_name
 from es.cli.sweep.plan import Run
 from es.errors import InputError
 from es.settings.common import RunSettings
+from es.settings.evolution import EsSettings
 from es.settings.tables import read_table
-from es.store import provenance
+from es.store import provenance, saved_settings
 from es.store.places import CONFIG
-from es.tasks.kinds import kind_of, own_settings
+from es.tasks.kinds import kind_of, own_settings, with_task_settings
 
 _DIGEST = re.compile(r"(?<=-)[0-9a-f]{8}(?=-|$)")
 
@@ -37,13 +38,16 @@ class Folders:
     def find(self, run: Run) -> Path:
         """One that has the same run on the same data, which may have moved since, or else a new one."""
         if run.identity not in self._found:
-            self._found[run.identity] = self._search(run) or self._parent / folder_name(run, self.shown)
+            portable = run.seen_from(self._parent / "run")
+            found = self._search(run, portable) or self._search(run, run)
+            self._found[run.identity] = found or self._parent / folder_name(portable, self.shown)
             self._name_edits(self._found[run.identity])
         return self._found[run.identity]
 
-    def _search(self, run: Run) -> Path | None:
-        alike = [folder for folder in self._existing[run.digest] if _could_hold(folder, run)]
-        if own := next((folder for folder in alike if folder.name.endswith(run.ending)), None):
+    def _search(self, run: Run, stored: Run) -> Path | None:
+        """`stored` is the run as its folder has it, with relative or absolute paths."""
+        alike = [folder for folder in self._existing[stored.digest] if _could_hold(folder, run)]
+        if own := next((folder for folder in alike if folder.name.endswith(stored.ending)), None):
             if self._has_same_data(run, own) is False:
                 raise InputError(
                     f"{own} was trained on other data than {run.settings.data or run.settings.task} now holds: "
@@ -52,7 +56,7 @@ class Folders:
             return own
         for folder in alike if run.settings.data is not None else ():
             same = self._has_same_data(run, folder)
-            if same or (same is None and read_table(folder / CONFIG).get("data") == run.settings.data):
+            if same or (same is None and read_table(folder / CONFIG).get("data") == stored.settings.data):
                 return folder
         return None
 
@@ -82,11 +86,10 @@ def _could_hold(folder: Path, run: Run) -> bool:
 def _source(settings: RunSettings, folder: Path) -> RunSettings:
     """The settings that decide what data are read. Those with no flag are as the run in `folder` has stored them."""
     kind = kind_of(settings.task)
-    stored = read_table(folder / CONFIG)
+    stored = saved_settings.read_either(folder, with_task_settings(EsSettings))
     values = settings.keywords(["task", "data"])
     for setting in own_settings(kind):
-        planned = getattr(settings, setting.name)
-        values[setting.name] = planned if setting.has_flag else stored.get(setting.name, setting.when_absent)
+        values[setting.name] = getattr(settings if setting.has_flag else stored, setting.name)
     source: RunSettings = kind.settings(**values)
     return source.without("curriculum")  # It changes the batches alone.
 

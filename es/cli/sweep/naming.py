@@ -31,7 +31,9 @@ def differing(runs: Iterable[Run]) -> set[str]:
 def values_of(run: Run, names: Collection[str]) -> Table:
     """Of a path, only its end."""
     chosen = {name: value for name, value in run.settings.table().items() if name in names and name in run.named}
-    return {name: Path(value).name if str(value).startswith("/") else value for name, value in chosen.items()}
+    return {
+        name: Path(value).name if str(value).startswith(("/", "./", "../")) else value for name, value in chosen.items()
+    }
 
 
 def folder_name(run: Run, names: Collection[str]) -> str:

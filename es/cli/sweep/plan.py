@@ -22,9 +22,10 @@ from es.methods import work_of
 from es.settings.base import Setting, Table, flag_of
 from es.settings.common import BUDGET, RunSettings
 from es.settings.evolution import SHARING, EsSettings
+from es.settings.paths import portable_table
 from es.settings.readers import switch
 from es.settings.tables import checked_values, read_table
-from es.tasks.kinds import kind_of, with_task_settings
+from es.tasks.kinds import with_task_settings
 
 PRESETS = ("quick", "full")
 MAX_RUNS = 20_000  # trials included
@@ -61,6 +62,12 @@ class Run:
         """Among thousands of runs, two digests may be equal."""
         return self.label, self.settings.workers, self.settings.seed, self.ending
 
+    def seen_from(self, folder: Path) -> Run:
+        """With relative paths, so that its digest stays the same when a sweep is moved with its data."""
+        own, portable = self.settings.table(), portable_table(self.settings, folder)
+        paths = {name: path for name, path in portable.items() if path != own[name]}
+        return dataclasses.replace(self, settings=self.settings | type(self.settings)(**paths))
+
     def arguments(self) -> list[str]:
         flags = []
         for name, value in self.settings.without("task").table().items():
@@ -83,9 +90,6 @@ def _digest(data: bytes) -> str:
 def _es_run(given: EsSettings) -> Run:
     settings = defaults.with_defaults(given)
     run = Run("es", settings.method, work_of(settings.method), settings)
-    kind = kind_of(given.task)
-    if released := kind.as_released(given.seen_as(kind.settings)):
-        return dataclasses.replace(run, older=_es_run(given | released))
     if settings.method != "activity" or "estimator" in given.given:
         return run
     full = defaults.with_defaults(given | EsSettings(estimator="full"))

@@ -83,10 +83,6 @@ class Kind(ABC, Generic[S]):
         """Layers, of which a later beats an earlier."""
         return [RunSettings(model=self.model, steps=self.steps)]
 
-    def as_released(self, given: S) -> RunSettings | None:
-        """Where the defaults have changed: settings that bring back the first release's, for a sweep that has begun."""
-        return None
-
     def breach(self, metrics: Mapping[str, float]) -> float:
         """How far a model is from keeping a hard limit. Of two models, that counts before the main metric."""
         return metrics.get(VIOLATIONS, 0.0) if self.plays_episodes else 0.0
