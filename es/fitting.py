@@ -55,8 +55,8 @@ def fit(
         loss: `loss(model, batch)`, as for `Trainer`.
         data: a `DataLoader`, a `Dataset`, or a tensor or a tuple or dict of tensors with one row an example.
         steps, epochs, seconds: the budget, by default 1,000 steps. The rate falls to zero over it.
-        validation: likewise. The model then ends with the weights that had the best mean loss on it.
-        out: a run folder. If it holds a run, that goes on, unless `overwrite` is set.
+        validation: likewise. The model then ends with the weights that did best on it, which may be the start's.
+        out: a run folder. If it holds this run, that goes on. Another is refused, unless `overwrite` is set.
         progress: "bar", "lines" or "none".
         options: those of `es train`, such as `method`, `population`, `batch_size` and `patience`. Sigma and the rate
             are "auto" unless they are given.

@@ -7,7 +7,10 @@ import torch
 from safetensors.torch import load_file
 
 import backprop_baseline.cli
+import es
 from es.cli import main
+from es.run.champion import Champion
+from es.tasks.task import LoadedTask
 
 # Training takes the weight past 0.35, which is what validation wants.
 TASK = """
@@ -78,6 +81,32 @@ def test_a_users_own_file_of_that_name_is_never_touched(tmp_path, capsys, caplog
     assert "best" not in summary(tmp_path)
     assert main(["eval", "run", "--best"]) == 2
     assert "has no best model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", [main, backprop_baseline.cli.main], ids=["es", "baseline"])
+def test_the_start_is_the_best_if_no_step_beats_it(tmp_path, command):
+    (tmp_path / "overshoot.py").write_text(TASK.replace("- 0.35", "+ 0.35"))
+    assert train("--steps 50 --patience 2", command) == 0
+    found = summary(tmp_path)
+    assert (found["steps"], found["best"]["step"], found["best"]["test"]["loss"]) == (4, 0, 1.35)
+    assert load_file("run/best.safetensors")["weight"].item() == 0
+
+
+def test_fit_never_hands_back_a_worse_model_than_it_got():
+    model, x = torch.nn.Linear(3, 1), torch.randn(40, 3)
+    y = model(x).detach()
+    summary = es.fit(model, lambda f, b: (f(b[0]) - b[1]).abs(), (x, y), validation=(x, y), steps=4, lr=0.1, sigma=0.1)
+    assert summary["validation"]["loss"] > summary["best"]["validation"]["loss"] == 0
+    assert torch.equal(model(x), y)
+
+
+@pytest.mark.parametrize(("main_metrics", "winner"), [({"accuracy": True}, 1), ({"accuracy": True, "loss": False}, 2)])
+def test_in_a_tie_a_higher_loss_wins_only_if_it_is_the_tasks_reward(main_metrics, winner):
+    task = es.Task(model=torch.nn.Linear(1, 1), loss=print, maximize=True)
+    champion = Champion(LoadedTask(task, "", 0, 0, torch.device("cpu"), main_metrics), 0)
+    for step, loss in enumerate([0.5, 0.4, 0.6]):
+        champion.is_beaten(step, {"accuracy": 0.5, "loss": loss})
+    assert champion.best.step == winner
 
 
 def test_patience_needs_a_metric(tmp_path, capsys):

@@ -58,14 +58,14 @@ def save_arrays(order=slice(None)):
 
 
 @pytest.mark.parametrize("has_provenance", [True, False])
-def test_data_in_another_order_are_named_by_eval_and_refused_by_resume(train, capsys, has_provenance):
+def test_data_in_another_order_are_refused_by_eval_and_resume(train, capsys, has_provenance):
     save_arrays()
     assert train("d.npz", *SMALL, "--progress", "none", "--out", "run") == 0
     if not has_provenance:
         Path("run/provenance.json").unlink()
     assert (es("eval", "run"), capsys.readouterr().err) == (0, "")
     save_arrays(slice(None, None, -1))
-    assert (es("eval", "run"), train("--resume", "--out", "run")) == (0, 2)
+    assert (es("eval", "run"), train("--resume", "--out", "run")) == (2, 2)
     assert capsys.readouterr().err.count("data have changed") == 2
 
 
@@ -122,15 +122,20 @@ def test_the_budget_and_the_place_of_the_data_may_be_edited(train):
     assert json.loads(Path("run/summary.json").read_text())["steps"] == 6
 
 
-def test_a_python_tasks_edited_code_is_named_and_its_changed_data_refused(train, capsys, caplog):
+def test_a_python_tasks_edits_are_named_and_another_loss_or_other_data_refused(train, capsys, caplog):
     rows = np.ones((99, 2), np.float32)
     np.save("rows.npy", rows)
     Path("mine.py").write_text(TASK)
     Path("changes_helper.py").write_text("SCALE = 1")
     assert train("mine.py:task", "--steps", 2, "--out", "run") == 0
     assert (train("--resume", "--steps", 3, "--out", "run"), "changed" in caplog.text) == (0, False)
-    edit("mine.py", "square", "abs")
-    edit("changes_helper.py", "1", "20")
+    for old, new in [("square", "abs"), ("* SCALE", "* SCALE * 1.01"), ("loss=loss", "loss=loss, maximize=True")]:
+        Path("mine.py").write_text(TASK.replace(old, new))
+        for threads in (1, 2):
+            assert train("--resume", "--steps", 4, "--threads", threads, "--out", "run") == 2
+            assert "the loss, the model or maximize has changed" in capsys.readouterr().err
+    Path("mine.py").write_text(TASK + "# a remark")
+    edit("changes_helper.py", "1", "1.0")
     assert train("--resume", "--steps", 4, "--out", "run") == 0
     assert all(f"{name}.py has changed" in caplog.text for name in ("mine", "changes_helper"))
     rows[50] = 2  # in no batch so far
@@ -203,7 +208,7 @@ def test_two_data_sets_are_two_runs_of_a_sweep_and_two_sections_of_a_report(caps
     first, second = (choices[0].run for choices in plan("plan.toml", {}))
     folders = [
         Path("out", f"openes-{first.digest}"),
-        Path("out", f"openes-data=b-{second.ending}"),
+        Path("out", f"openes-data=b-{second.seen_from(Path('out/run')).ending}"),
     ]  # The first is as older sweeps left it.
 
     def left():
@@ -216,7 +221,7 @@ def test_two_data_sets_are_two_runs_of_a_sweep_and_two_sections_of_a_report(caps
     assert (str(folders[1]) in command, "--resume" in command) == (True, False)
     assert es(*second.arguments()[3:], "--out", folders[1]) == 0
     titles = [section.title for section in sections(list(map(read_run, folders)))]
-    assert titles == [f"mnist, linear, {Path(name).resolve()}" for name in "ab"]
+    assert titles == [f"mnist, linear, ./{name}" for name in "ab"]
 
     Path("a").rename("moved")
     edit("plan.toml", '"a"', '"moved"')

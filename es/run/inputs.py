@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import json
+import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
 from es import hardware
 from es.batches import fingerprint
 from es.files import checksum
 from es.settings.common import RunSettings
+from es.store import tensor_files
+from es.store.places import ADAPTER_CONFIG, BEST, MODEL, START, SUMMARY
 from es.store.provenance import Provenance, edited_files
 from es.tasks.held import held_checksums
 from es.tasks.kinds import kind_of
 from es.tasks.task import LoadedTask, Pretrained
 
+_LIMITS = ("steps", "seconds", "patience", "target")
+
 
 def survey(settings: RunSettings, task: LoadedTask, first_batch: Any) -> Provenance:
-    """Of a task that has not been trained on yet. The settings are left for the caller, who may still add to them."""
+    """Of a task that has not been trained on yet."""
     kind = kind_of(settings.task)
     files = kind.input_files(settings.seen_as(kind.settings))
     found = Provenance(data=task.data_checksum)
@@ -54,5 +63,27 @@ def doubts(began: Provenance, now: Provenance) -> Iterator[str]:
     if _samples_differ(began, now) and began.machine != now.machine:
         yield "the task's data are not those that the run began with, if only by rounding on other hardware or threads"
     for name, crc in now.companions.items():
-        if began.companions.get(name, crc) != crc:
+        if name != ADAPTER_CONFIG and began.companions.get(name, crc) != crc:  # That one says where the base is.
             yield f"the base model's {name} has changed since the run last used it"
+
+
+def has_ended(folder: Path, began: Provenance, settings: RunSettings) -> bool:
+    """Whether the run in `folder` would take no step under these settings."""
+    if not (folder / SUMMARY).is_file():
+        return False
+    summary = json.loads((folder / SUMMARY).read_bytes())
+    has_same_limits = all((began.settings or {}).get(name) == getattr(settings, name) for name in _LIMITS)
+    return (has_same_limits and summary["stop_reason"] != "signal") or summary["steps"] >= (settings.steps or math.inf)
+
+
+def has_had_weights(folder: Path, model: nn.Module) -> bool:
+    """Whether the model is the run's first, last or best, but for the rounding of other hardware."""
+
+    def are_its(weights: dict[str, torch.Tensor]) -> bool:
+        pairs = ((weights.get(name), own) for name, own in model.named_parameters())
+        return all(
+            saved is not None and saved.shape == own.shape and torch.allclose(saved.to(own), own, 1e-4, 1e-6)
+            for saved, own in pairs
+        )
+
+    return any(are_its(tensor_files.load(folder / name)) for name in (START, MODEL, BEST) if (folder / name).is_file())

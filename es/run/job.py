@@ -19,7 +19,7 @@ from es.batches import fingerprint
 from es.cluster.join import join
 from es.cluster.resources import is_crowded, pick_device, share_of_threads
 from es.errors import InputError
-from es.run import inputs
+from es.run import inputs, trial_losses
 from es.run.command_line import INTERRUPTED, Request, S, until_exit
 from es.run.keeper import Keeper
 from es.run.learner import Learner
@@ -28,7 +28,7 @@ from es.run.progress import Progress, in_words
 from es.settings.common import RunSettings
 from es.store import checkpoint, journal, ownership, provenance, stored, tensor_files
 from es.store.folder import logged_steps, rows_after
-from es.store.places import CHECKPOINTS, JOURNAL, METRICS, PROVENANCE
+from es.store.places import CHECKPOINTS, JOURNAL, METRICS, PROVENANCE, START
 from es.tasks.feeds import Feed
 from es.tasks.kinds import kind_of
 from es.tasks.load import load_task
@@ -63,6 +63,9 @@ class Job(Generic[S]):
         self._provenance = inputs.survey(self.settings, self.task, self.first_batch)
         if self.task.pretrained is not None:
             self._provenance.companions = inputs.companion_checksums(self.task.pretrained)
+        self._has_another_loss = False
+        if kind.is_user_code:
+            self._try_the_loss()
 
     def record(self, defaults: RunSettings) -> None:
         """Fill in settings that could not be chosen sooner. All workers must choose alike.
@@ -70,6 +73,22 @@ class Job(Generic[S]):
         They are stored with the run. What the user gave, or a resumed run has stored, stays as it is.
         """
         self.settings = self.settings.over(defaults)
+
+    def _try_the_loss(self) -> None:
+        """Before a trainer takes the model over. The start weights are the run's, as a script may draw others."""
+        start = self._out / START if self.resumes and (self._out / START).is_file() else None
+        trial = self.task, self.first_batch, start
+        self._provenance.losses = trial_losses.measure(*trial)
+
+        def has_changed() -> bool:
+            began = provenance.read(self._out)
+            if began.machine == self._provenance.machine:
+                return trial_losses.have_changed(began.losses, *trial, rounding=1e-6)
+            # Other hardware draws other dropout, and can lead a simulation elsewhere.
+            is_edited = bool(provenance.edited_files(began, self._provenance))
+            return is_edited and trial_losses.have_changed(began.losses, *trial, rounding=1e-3)
+
+        self._has_another_loss = self.resumes and self.group.value_from_first(has_changed)
 
     def _follow_the_loader(self) -> None:
         feed = self.task.task.batch
@@ -125,10 +144,10 @@ class Job(Generic[S]):
                 stages.announce("trying the loss on the first batch")
             about = learner.prepare(self._batch(totals.steps) if totals else self.first_batch)
             del self.first_batch
-            if settings.target is not None:
-                run.validate()
-            elif settings.patience is not None:
+            if settings.patience is not None:
                 task.require_main_metric(run.validate(), "--patience")
+            elif settings.target is not None or totals is None:
+                run.validate()
             if request.out is None:
                 keeper.make_new()
                 self._out = keeper.path
@@ -176,6 +195,18 @@ class Job(Generic[S]):
             way_out = f", or remove {out / PROVENANCE} to go on with these" if began.samples else ""
             raise InputError(
                 f"cannot resume {out}: the task's data have changed since the run began: restore them{way_out}"
+            )
+        if self._has_another_loss:
+            raise InputError(
+                f"cannot resume {out}: the loss, the model or maximize has changed, as the first batch now has another "
+                f"loss: restore it, start a new run, or remove {out / PROVENANCE} to go on with this one"
+            )
+        # A script that sets no seed draws new weights each time, and must still be able to go on.
+        is_idle = bool(now.samples) and (out / START).is_file() and inputs.has_ended(out, began, self.settings)
+        if is_idle and not inputs.has_had_weights(out, self.task.task.model):
+            raise InputError(
+                f"cannot resume {out}: it has ended, and began from other weights than this model's. To train these, "
+                "start a new run. For that run's result, seed torch as it did, or load its weights"
             )
         if began.optimizer_weights not in (None, now.optimizer_weights):
             raise InputError(f"cannot resume {out}: {self.settings.optimizer_file} has changed: restore it")

@@ -76,14 +76,14 @@ class Run:
         self._bytes_sent = 0  # by this worker, not yet in the totals
 
     def begin(self, fresh: bool, provenance: Provenance) -> None:
-        """Make the folder ready for the next step. Only a `fresh` run may clear it."""
+        """Make the folder ready for the next step. Only a `fresh` run may clear it, and must have been validated."""
 
         def prepare(folder: RunFolder) -> None:
             if fresh:
                 folder.clear()
             folder.remove_unfinished()
             folder.write_config(self._settings)
-            folder.write_provenance(dataclasses.replace(provenance, settings=self._settings.table()))
+            folder.write_provenance(provenance)
             folder.cut(self._totals.steps)
             if fresh and (header := self._learner.journal_header()) is not None:
                 if self._task.pretrained is None:
@@ -95,6 +95,7 @@ class Run:
         if fresh:
             if self._task.pretrained is not None:
                 self._totals.before = self._from_first(LoadedTask.showing)
+            self._keep_if_best(self._validation)
             self.save()
 
     def _surely(self, action: Callable[[RunFolder], object]) -> None:
