@@ -1,6 +1,7 @@
 """ActivityES: its estimate against autograd, and what it does with awkward modules."""
 
 import copy
+import itertools
 import json
 
 import pytest
@@ -33,6 +34,12 @@ def estimate(model, loss, batch, probes, estimator=None):
     trainer = es.Trainer(strategy, loss)
     trainer.step(batch)
     return {name: before[name] - p.detach() for name, p in model.named_parameters()}, " ".join(trainer._notified)
+
+
+def gradients(model, loss, batch, precision="float32", **options):
+    trainer = es.Trainer(es.ActivityES(model, **options), loss, precision=precision)
+    trainer._gathered(trainer._engine.ask(), batch)
+    return trainer.strategy._gradients(trainer._engine._estimates, None)
 
 
 def misses(model, loss, batch, probes, estimator=None):
@@ -151,6 +158,51 @@ def test_the_local_estimate_reaches_the_gradient(name):
 def test_a_probe_for_every_unit_gives_the_gradient_itself():
     x, y = classification()
     assert max(misses(mlp(), errors, (x.double(), y), 64, "full")[0].values()) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        *itertools.product(["linear", "in-place sum", "conv2d, pooled", "batch norm, first"], ["autocast", "weights"]),
+        ("weight noise", "autocast"),
+    ],
+)
+def test_bfloat16_does_not_round_the_full_estimators_probes(name, how):
+    build, shape = CASES.get(name, (lambda: Function(lambda m, x: F.linear(x + m.a, m.b), a=(3, 4), b=(2, 4)), TOKENS))
+    model, x = build().bfloat16(), torch.randn(shape).bfloat16()
+    exact = gradients(copy.deepcopy(model).float(), each_example, x.float(), estimator="full", sigma=1e-3)
+    if how == "autocast":
+        found = gradients(model.float(), each_example, x.float(), "bfloat16", estimator="full", sigma=1e-3)
+    else:
+        found = gradients(model, each_example, x, estimator="full", sigma=1e-3)
+        assert torch.float32 not in {buffer.dtype for buffer in model.buffers()}
+    assert min(F.cosine_similarity(found[i].flatten(), exact[i].flatten(), 0) for i in exact) > 0.99
+
+
+def test_a_loss_that_casts_to_half_precision_does_not_round_the_probes():
+    model, x = nn.Linear(1, 1), torch.zeros(4, 1)
+    model.bias.detach().fill_(6)
+    found = gradients(model, lambda model, x: model(x).bfloat16().float().square(), x, estimator="full")
+    assert found[1].item() == pytest.approx(12, rel=0.01)
+
+
+@pytest.mark.parametrize("estimator", ["local", "full"])
+@pytest.mark.parametrize(
+    "later",
+    [lambda each: each.sum(1), lambda each: each + each.roll(-1, 1), lambda each: each + each.roll(1, 0)],
+    ids=["by example", "earlier tokens", "other examples"],
+)
+def test_probes_are_planned_anew_when_the_loss_changes(later, estimator):
+    def loss(model, x):
+        each = F.binary_cross_entropy_with_logits(model(x)[..., 0], x[..., 0].sigmoid(), reduction="none")
+        return later(each) if has_changed else each
+
+    model, x = nn.Linear(4, 1), torch.randn(8, 5, 4)
+    trainer, fresh = (es.Trainer(es.ActivityES(model, lr=0, estimator=estimator), loss) for _ in range(2))
+    for has_changed in (False, False, True):  # noqa: B007
+        trainer.step(x)
+    fresh.step(x)
+    assert trainer._engine._prober.routes == fresh._engine._prober.routes
 
 
 def test_token_losses_are_used_and_a_shared_embedding_gets_weight_noise():

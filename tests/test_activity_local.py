@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from support import Function, classification, mlp, same
-from test_activity import each_example, errors, estimate, misses
+from test_activity import each_example, errors, estimate, gradients, misses
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -69,7 +69,7 @@ def problem(name):
 def cosines(model, loss, batch, probes, sigma=1e-3, precision="float32"):
     """Of each matrix's estimate with autograd's gradient. No layer may need a pass to the loss, or weight noise."""
     trainer = es.Trainer(es.ActivityES(model, probes=probes, sigma=sigma), loss, precision=precision)
-    trainer._losses(trainer._engine.ask(), batch)
+    trainer._gathered(trainer._engine.ask(), batch)
     assert not trainer._notified
     assert not trainer._engine._prober.jobs
     found = trainer.strategy._gradients(trainer._engine._estimates, None)
@@ -184,6 +184,32 @@ def test_targets_in_the_millions_do_not_round_the_probes_away(loss):
         return loss(model(x) * 1e5 + 1e6, x[:, :3] * 1e5 + 1e6, reduction="none")
 
     assert min(cosines(mlp(), priced, torch.randn(32, 6), 16, sigma=0.01).values()) > 0.99
+
+
+NEAR_THE_EDGE = {
+    "log1p": lambda z: -torch.log1p(-z.sigmoid()),
+    "logit": lambda z: z.sigmoid().logit(),
+    "a tiny probability": lambda z: (-8 * z).sigmoid().log(),
+    "a clamped probability": lambda z: (1 - z.sigmoid().clamp(1e-7, 1 - 1e-7)).log(),
+    "acos": lambda z: (z / 2).tanh().acos(),
+    "xlogy": lambda z: torch.xlogy(torch.ones_like(z), (-3 * z).sigmoid()),
+    "lgamma": lambda z: (-z).sigmoid().lgamma(),
+    "an exponent near 0": lambda z: 2 ** (z - 6),
+    "a high power": lambda z: z.sigmoid() ** 1000,
+    "small corners": lambda z: (z * 1e-5).relu().abs() * 1e5,
+    "a small Huber loss": lambda z: F.smooth_l1_loss(z * 1e-4, torch.zeros_like(z), reduction="none", beta=1e-5),
+    "a large constant": lambda z: torch.lerp(1e6 - z, torch.full_like(z, 1e6), 0.5),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_THE_EDGE)
+@pytest.mark.parametrize("z", [6.0, 11.0])
+def test_credit_is_right_where_a_function_bends_within_sigma(name, z):
+    model, x = nn.Linear(1, 1), torch.zeros(4, 1)
+    model.bias.detach().fill_(z)
+    NEAR_THE_EDGE[name](model(x)).mean().backward()
+    found = gradients(model, lambda model, x: NEAR_THE_EDGE[name](model(x)), x)
+    assert found[1].item() == pytest.approx(model.bias.grad.item(), rel=0.02)
 
 
 def test_a_scale_that_starts_at_zero_is_not_taken_for_a_shut_gate():

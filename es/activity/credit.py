@@ -10,6 +10,7 @@ from torch import Tensor
 
 from es.noise.philox import Key, Stream
 
+_KEY = Key(0, Stream.PROBES, parameter=2**32)
 _UNMOVED = 1e-4  # of the largest change
 _LAG_COST = 4.0  # see `Layout.spread`
 
@@ -19,6 +20,13 @@ class Layout(NamedTuple):
 
     interleaved: bool  # rows cycle through the examples, as in [tokens, examples, units]; else each has a run of them
     tokens: str  # a row reaches only its "own" token's loss, those of "later" tokens too, or "all" of its example's
+
+    def suits(self, rows: int, clean: Tensor) -> bool:
+        """Whether so many rows in all can be laid out so, for the losses `clean` [examples, tokens]."""
+        examples, tokens = clean.shape
+        if self.tokens == "all":
+            return rows % examples == 0
+        return tokens > 2 and rows in (examples * tokens, examples * (tokens + 1))  # The last token may have no loss.
 
     def gather(self, z: Tensor, channel: int, examples: int) -> Tensor:
         """[examples, rows, units]."""
@@ -46,32 +54,43 @@ class Layout(NamedTuple):
         return changes @ ((lag >= 0) * probes / (probes + _LAG_COST * lag.square())).to(changes)
 
 
-def measure(z: Tensor, channel: int, clean: Tensor, losses_with: Callable[[Tensor], Tensor]) -> Layout | None:
-    """Shake some examples' rows hard, and see which of the losses `clean` [examples, tokens] move.
+class Trial:
+    """Shakes some rows of a layer's output `z` hard, to see which of the losses `clean` [examples, tokens] move."""
 
-    None if other examples' losses do, as they will behind a batch norm or if all examples share the output.
-    """
-    examples, tokens = clean.shape
-    rows, rest = divmod(z.numel() // z.shape[channel], examples)
-    if rest:
+    def __init__(self, z: Tensor, channel: int, clean: Tensor, losses_with: Callable[[Tensor], Tensor]) -> None:
+        self._z, self._channel, self._clean, self._losses_with = z, channel, clean, losses_with
+        self._all_rows = z.numel() // z.shape[channel]
+        self._rows = self._all_rows // len(clean)  # of an example
+        self._chosen = torch.from_numpy(_KEY.permutation(len(clean)) % 2 == 0).to(clean.device)
+        self._middle = clean.shape[1] // 2
+
+    def layout(self) -> Layout | None:
+        """None if other examples' losses move, as they will behind a batch norm or if all examples share the output."""
+        for layout in (Layout(False, "all"), Layout(True, "all"))[: 1 + (self._rows > 1)]:
+            if not (layout.suits(self._all_rows, self._clean) and self.bears_out(layout)):
+                continue
+            if (by_token := layout._replace(tokens="own")).suits(self._all_rows, self._clean):
+                reached = self._moved(by_token).any(0)
+                if reached.any() and not reached[: self._middle].any():
+                    return layout._replace(tokens="later") if reached[self._middle + 1 :].any() else by_token
+            return layout
         return None
-    key = Key(0, Stream.PROBES, parameter=2**32)
-    chosen = torch.from_numpy(key.permutation(examples) % 2 == 0).to(clean.device)
-    size = float(z.nan_to_num(0, 0, 0).square().mean().sqrt()) or 1.0
-    noise = torch.from_numpy(key.words(0, z.numel()) / 2.0**63 - 1).to(z).view(examples, rows, -1) * 2 * size
 
-    def moved(layout: Layout, where: Tensor) -> Tensor:
-        shaken = z.clone().add_(layout.scatter(noise * where.to(z.device), channel, z))
-        change = (losses_with(shaken).view_as(clean) - clean).abs().nan_to_num(1e30, 1e30) * clean.isfinite()
+    def bears_out(self, layout: Layout) -> bool:
+        """Whether only those losses move that the layout allows. It takes one pass."""
+        moved = self._moved(layout)
+        allowed = {"all": slice(None), "later": slice(self._middle, None), "own": slice(self._middle, self._middle + 1)}
+        moved[self._chosen, allowed[layout.tokens]] = False
+        return not moved.any()
+
+    def _moved(self, layout: Layout) -> Tensor:
+        """Shakes half of the examples: all their rows, or if the layout is by token, the middle one."""
+        z, clean = self._z, self._clean
+        shaken_rows = torch.zeros(len(clean), self._rows, 1).to(z)
+        shaken_rows[self._chosen, slice(None) if layout.tokens == "all" else self._middle] = 1
+        size = float(z.nan_to_num(0, 0, 0).square().mean().sqrt()) or 1.0
+        by_unit = torch.from_numpy(_KEY.words(0, z.shape[self._channel] * self._rows) / 2.0**63 - 1).to(z)
+        noise = shaken_rows * (2 * size * by_unit.view(self._rows, -1))
+        shaken = z.clone().add_(layout.scatter(noise, self._channel, z))
+        change = (self._losses_with(shaken).view_as(clean) - clean).abs().nan_to_num(1e30, 1e30) * clean.isfinite()
         return change > _UNMOVED * change.max()
-
-    for layout in (Layout(False, "all"), Layout(True, "all"))[: 1 + (rows > 1)]:
-        if moved(layout, chosen[:, None, None])[~chosen].any():
-            continue
-        if tokens > 2 and rows in (tokens, tokens + 1):  # a language model's last token may have no loss
-            middle = tokens // 2
-            reached = moved(layout, (torch.arange(rows) == middle)[:, None]).any(0)
-            if reached.any() and not reached[:middle].any():
-                return layout._replace(tokens="later" if reached[middle + 1 :].any() else "own")
-        return layout
-    return None

@@ -18,7 +18,7 @@ from es.activity.layers import Layer
 from es.activity.local import plan as local
 from es.activity.local.sweep import sweep
 from es.activity.local.team import Team
-from es.activity.passes import Passes
+from es.activity.passes import Passes, in_float32
 from es.activity.probes import MOST_PROBES, Estimate, Part, Probes
 from es.activity.record import record
 from es.activity.site import Site
@@ -71,11 +71,12 @@ class Prober:
             with self.tally.counting():
                 self._trace = trace = record(self._space, loss(), taped=probes.is_local)
             self._clean = clean = self._by_example(trace.value, batch)
-            # A layer that starts at zero hides what lies behind it, so the trials are repeated, ever more rarely.
+            passes = Passes(self._space, trace, clean, loss)
+            # A layer that starts at zero hides what lies behind it, so all trials are repeated, ever more rarely.
             due = probes.generation > 0 and math.log(probes.generation, 4) % 1 == 0
             self._make_plan()
-            if self.routes is None or due or not self.routes.fit(self._space, trace, len(clean), self._plan):
-                self._adopt(routes.find(Passes(self._space, trace, clean, loss), probes))
+            if self.routes is None or due or not self.routes.fit(passes, self._plan, probes.generation):
+                self._adopt(routes.find(passes, probes))
                 self._make_plan()
                 if self._plan is not None:
                     for notice in notices.of_bars(self._space, trace, self._plan):
@@ -102,6 +103,7 @@ class Prober:
         if not jobs:
             return torch.empty(0, dtype=self._space.loss_dtype).numpy()
         with self._caller.isolated(self._probes) as calls:
+            calls.reset()  # The module's state must be saved in its own precision, before any pass widens it.
             self._passes = Passes(self._space, self._trace, self._clean, partial(calls.fresh, self._batch))
             found = [self.jobs[job].run().flatten().to(self._clean.device) for job in jobs]
             del self._passes
@@ -239,7 +241,9 @@ class Prober:
 
     def _weight_losses(self, evaluator: Evaluator, span: range) -> Tensor:
         with evaluator.sharing(self._members) as calls:
-            return evaluator.losses(calls, self._members, span, self._batch, evaluator.caller.mean)
+            calls.reset()  # as in `run`
+            with in_float32(self._space, self._trace):
+                return evaluator.losses(calls, self._members, span, self._batch, evaluator.caller.mean)
 
 
 def _remaining_costs(trace: Trace, losses: int) -> tuple[list[float], list[int]]:

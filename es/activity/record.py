@@ -17,8 +17,10 @@ from es.activity.tape import Operand, Tape
 from es.activity.trace import Step, Trace, Walk
 from es.activity.written_out import unseen
 from es.batches import tensors_in
+from es.evaluation.arithmetic import HALVES
 from es.evaluation.backends.graph.recorder import HIDDEN_READS
-from es.evaluation.backends.vmap.batched import eagerly, name_of
+from es.evaluation.backends.vmap.batched import name_of
+from es.evaluation.backends.vmap.chunk import eagerly
 from es.space.parameters import Space
 
 
@@ -26,6 +28,12 @@ class _Record(Walk):
     def __init__(self, space: Space, tape: Tape | None) -> None:
         super().__init__(space, tape)
         self.trace = Trace(tape=tape)
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = super()._call(func, args, kwargs)
+        if isinstance(result, Tensor) and result.dtype in HALVES:
+            self.trace.has_halves = True
+        return result
 
     def _step(self, func: Any, args: Any, kwargs: Any, layer: Layer | None) -> Tensor:
         if layer is None:

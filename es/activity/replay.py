@@ -12,8 +12,8 @@ from torch import Tensor
 from es.activity.layers import Layer
 from es.activity.trace import Trace, Walk
 from es.batches import tensors_in
-from es.evaluation.backends.vmap.batched import eagerly
-from es.evaluation.backends.vmap.chunk import Chunk, without_vmap_warnings
+from es.evaluation.arithmetic import widened
+from es.evaluation.backends.vmap.chunk import Chunk, eagerly, without_vmap_warnings
 from es.evaluation.backends.vmap.rules import attention, losses, normalisation
 from es.space.parameters import Space
 
@@ -53,7 +53,8 @@ class _Replay(Walk):
             return args[0].copy_(step.output)
         reader = step.only_reader
         unread = reader is not None and reader <= self._entry and not self._steps[reader].in_place
-        return step.output if unread else step.output.clone()
+        output = widened(step.output)  # A probe may be added to it in place.
+        return output if unread else output.clone()
 
 
 def replay(

@@ -37,13 +37,21 @@ class Routes:
     loose: dict[int, str]  # parameters that get weight noise, and why
     mixed: list[int] = field(default_factory=list)  # for a plan: the steps that cannot be tops
 
-    def fit(self, space: Space, trace: Trace, examples: int, plan: Plan | None) -> bool:
+    def fit(self, passes: Passes, plan: Plan | None, generation: int) -> bool:
+        """The same calls may come to reach other losses. So one layer's layout is tried, another in each generation."""
+        space, trace, examples = passes.space, passes.trace, len(passes.clean)
         if self.calls != _calls(trace) or examples >= 2 * self.examples:
             return False
         if plan is not None and plan.tops.keys() != self.by_step.keys():
             return False
-        has_rows = all(_rows(trace, index) % examples == 0 for index in self.by_step)
-        return has_rows and _unreached(space, trace, plan).keys() <= self.loose.keys()
+        if not all(route.layout.suits(_rows(trace, index), passes.clean) for index, route in self.by_step.items()):
+            return False
+        if not _unreached(space, trace, plan).keys() <= self.loose.keys():
+            return False
+        if not self.by_step:
+            return True
+        index = sorted(self.by_step)[generation % len(self.by_step)]
+        return _trial(passes, index).bears_out(self.by_step[index].layout)
 
     def to_state(self) -> dict[str, Any]:
         return vars(self) | {"by_step": {i: [*route.layout, *route[1:]] for i, route in self.by_step.items()}}
@@ -101,7 +109,7 @@ def _settled_plan(passes: Passes, probes: Probes, layouts: dict[int, credit.Layo
         if plan.tops.keys() <= layouts.keys():
             return plan
         for index in sorted(plan.tops.keys() - layouts.keys()):
-            if (layout := _layout(passes, index)) is None:
+            if (layout := _trial(passes, index).layout()) is None:
                 mixed.append(index)
             else:
                 layouts[index] = layout
@@ -117,21 +125,21 @@ def _layouts_of_all(passes: Passes, loose: dict[int, str]) -> dict[int, credit.L
     layouts = {}
     for index, step in enumerate(steps):
         if step.output.numel() and is_wanted(index):
-            if (layout := _layout(passes, index)) is not None:
+            if (layout := _trial(passes, index).layout()) is not None:
                 layouts[index] = layout
             else:
                 loose |= {part.parameter: _MIXED for part in step.parts if part.parameter not in loose}
     return {index: layout for index, layout in layouts.items() if is_wanted(index)}
 
 
-def _layout(passes: Passes, index: int) -> credit.Layout | None:
+def _trial(passes: Passes, index: int) -> credit.Trial:
     step = passes.trace.steps[index]
     assert isinstance(step.call, Layer)
 
     def losses_with(z: Tensor) -> Tensor:
         return passes.losses(index, z.unsqueeze(0))
 
-    return credit.measure(widened(step.output), step.call.channel, passes.clean, losses_with)
+    return credit.Trial(widened(step.output), step.call.channel, passes.clean, losses_with)
 
 
 def _fastest(passes: Passes, index: int, layout: credit.Layout, probes: Probes) -> Route:

@@ -87,7 +87,8 @@ class Site:
         clean = widened(self._steps[self.entry].output)
         if self._dense is not None:  # Each probe touches only its own columns, so together they cost one product.
             columns = self._grouped(self._dense.matrix)[picked].mT.to(clean.dtype)
-            out = torch.baddbmm(clean.reshape(-1, clean.shape[-1]), change[picked], columns)
+            with torch.autocast(clean.device.type, enabled=False):
+                out = torch.baddbmm(clean.reshape(-1, clean.shape[-1]), change[picked], columns)
             return out.view(len(groups), *clean.shape)
         group = torch.arange(self._units, device=clean.device) // self._groups.width
         mask = (group == torch.arange(groups.start, groups.stop, device=clean.device).unsqueeze(1)).to(clean.dtype)

@@ -17,7 +17,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from es.activity.layers import Layer
 from es.activity.written_out import WRITTEN_OUT, unseen
-from es.evaluation.arithmetic import widened
 from es.evaluation.backends.graph.tape import found_in, replaced, written_by
 
 aten = torch.ops.aten
@@ -72,12 +71,14 @@ class Node:
         return self.function(*replaced(self.args, Operand, value_of), **named)
 
     def moved(self, source: Operand, value: Tensor) -> Any:
-        """The call's result with `value` for one operand, in at least float32. It may overwrite `value`."""
+        """The call's result with `value` for one operand, in at least its precision. It may overwrite `value`."""
 
         def value_of(operand: Operand) -> Tensor:
             if operand is source:
                 return value
-            clean = widened(operand.value)
+            clean = operand.value
+            if clean.is_floating_point():
+                clean = clean.to(torch.promote_types(clean.dtype, value.dtype))
             return clean.clone() if self.writes and operand is self.args[0] else clean
 
         return self.again(value_of)

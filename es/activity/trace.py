@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from es.activity.probes import Estimate, Part
 from es.activity.tape import Tape
 from es.activity.written_out import unseen
 from es.batches import tensors_in
-from es.evaluation.arithmetic import HALVES, widened
+from es.evaluation.arithmetic import widened
 from es.evaluation.backends.vmap.batched import OPENED
 from es.evaluation.backends.vmap.rules import views
 from es.members import from_members, per_member
@@ -72,10 +72,7 @@ class Trace:
     stray: dict[int, str] = field(default_factory=dict)  # parameters that a call with no rule read, and its name
     value: Any = None  # what the loss returned
     tape: Tape | None = None
-
-    @cached_property
-    def has_halves(self) -> bool:
-        return any(step.output.dtype in HALVES for step in self.steps)
+    has_halves: bool = False  # whether any call gave half precision
 
 
 class Walk(TorchFunctionMode):

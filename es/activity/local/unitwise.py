@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection
 from functools import cache
 from typing import Any
@@ -23,10 +24,21 @@ _PLAIN = {aten.add.Tensor, aten.add_.Tensor, *SHIFTS, *_DIFFERENCES, *_COPIES}
 _TOTALS = {aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim}
 _POOLS = {aten.max_pool2d_with_indices.default: 2, aten.max_pool3d_with_indices.default: 3}  # and their dimensions
 _MOVES = {aten.cat, aten.stack, aten.index, aten.index_select, aten.gather, aten.roll, aten.flip, aten.repeat}
-_STEEP_AT_ZERO = {"div", "pow", "sqrt", "rsqrt", "log", "log2", "log10", "reciprocal"}  # moved by a share of each value
-_LEAST_STEP = 2**10  # in a value's last places, so that a large one is moved at all
 _UNTAGGED = {"hardswish", "hardsigmoid", "mish", "softplus", "elu", "leaky_relu", "hardtanh", "fill", "zero"}
 _UNREDUCED_LOSSES = {aten.mse_loss.default, aten.smooth_l1_loss.default, aten.huber_loss.default}
+
+_STEPPED = {  # Only a move as long as sigma crosses their steps.
+    *("sign", "sgn", "copysign", "heaviside", "hardshrink", "threshold"),
+    *("round", "floor", "ceil", "trunc", "frac", "floor_divide", "fmod", "remainder"),
+}
+# These two kinds run on the largest tensors, and a fixed move suits them. Any other function has its move searched for.
+_BEND_ONLY_AT_ZERO = {"relu", "leaky_relu", "div"}  # moved by a share of each value
+_BEND_GENTLY = {"mul", "masked_fill", "where", "exp", "gelu", "silu", "tanh", "sigmoid"}
+_LEVEL_OFF = {"tanh", "sigmoid"}  # Near 1, float32 would round their change away.
+_MOST_POWER = 8  # of a power that counts as bending only at zero
+_LEAST_STEP = 2**10  # in a value's last places, so that a large one is moved at all
+_MOST_BEND = 0.01  # of the change over a move, for that move to be short enough
+_SHORTENINGS, _SHORTER = 6, 1 / 64
 
 
 class Unitwise(Hop):
@@ -116,7 +128,7 @@ class Pool(Unitwise):
 
 
 class Pointwise(Unitwise):
-    """Two probes move all units, up and down by sigma, and each unit is scored by its own output."""
+    """Two probes move all units, up and down, and each unit is scored by its own output."""
 
     def __init__(self, node: Node, place: int, probes: Probes) -> None:
         super().__init__(node, place, probes)
@@ -132,20 +144,41 @@ class Pointwise(Unitwise):
         """The change in the output for each unit of change in `source`."""
         if source not in self._responses:
             x = widened(source.value)
-            step = self._step(x)
-            change = self.node.moved(source, x + step).sub_(self.node.moved(source, x - step))
-            self._responses[source] = change.div_(step.mul_(2)).nan_to_num_(0, 0, 0)
+            self._responses[source] = self._slopes(source, x).to(x.dtype).nan_to_num_(0, 0, 0)
         return self._responses[source]
 
-    def _step(self, x: Tensor) -> Tensor:
-        """Sigma may be large, to cross the steps of a function. Plain arithmetic has none, and needs a short one."""
-        name, numbers = plain_name(self.node.function), torch.finfo(x.dtype)
-        if name in _STEEP_AT_ZERO and not self.node.kwargs.get("rounding_mode"):
-            return x.abs().mul_(self.smooth_step).clamp_(min=numbers.tiny**0.5)
-        size = x.abs()
-        if self.node.function in _UNREDUCED_LOSSES:  # They round as the larger of a prediction and its target does.
-            size = torch.maximum(*(widened(operand.value).abs() for operand in self.node.args[:2]))
-        return size.mul_(_LEAST_STEP * numbers.eps).clamp_(min=self.smooth_step if name == "exp" else self.probes.sigma)
+    def _slopes(self, source: Operand, x: Tensor) -> Tensor:
+        node, name = self.node, plain_name(self.node.function)
+        is_low_power = node.function is aten.pow.Tensor_Scalar and abs(node.args[1]) <= _MOST_POWER
+        if name in _STEPPED or node.kwargs.get("rounding_mode"):
+            step = _step_of_at_least(self.probes.sigma, x)
+        elif name in _BEND_ONLY_AT_ZERO or is_low_power:
+            step = x.abs().mul_(self.smooth_step).clamp_(min=torch.finfo(x.dtype).tiny ** 0.8)
+        elif name in _BEND_GENTLY:
+            x = x.double() if name in _LEVEL_OFF else x
+            step = _step_of_at_least(self.smooth_step, x)
+        else:
+            return self._slopes_over_short_steps(source, x.double())
+        return node.moved(source, x + step).sub_(node.moved(source, x - step)).div_(step.mul_(2))
+
+    def _slopes_over_short_steps(self, source: Operand, x: Tensor) -> Tensor:
+        """Each unit's step is shortened until the function is straight over it, so that it meets no pole or corner.
+
+        `x` is float64, in which a step can be shorter than the way from a probability of float32 to 1.
+        """
+        step = _step_of_at_least(self.smooth_step, x)
+        clean = self.node.moved(source, x.clone())
+        rounding = clean.abs().mul_(8 * torch.finfo(x.dtype).eps)
+        for _ in range(_SHORTENINGS):
+            up, down = (self.node.moved(source, moved).sub_(clean) for moved in (x + step, x - step))
+            slopes = (up - down).div_(2 * step)
+            bend = (up + down).abs_().nan_to_num_(math.inf, math.inf)
+            is_bent = bend.sub_(rounding) > (up - down).abs_().nan_to_num_(0, 0, 0).mul_(_MOST_BEND)
+            if not is_bent.any():
+                break
+            shorter = torch.where(x == 0, step, step.minimum(x.abs())).mul_(_SHORTER)
+            step = torch.where(is_bent.sum_to_size(x.shape) > 0, shorter, step)
+        return slopes
 
     def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
         for source in wanted:
@@ -153,6 +186,10 @@ class Pointwise(Unitwise):
             scores = self.response(source).mul_(credit)
             del self._responses[source]
             yield source, scores.sum_to_size(source.tensor.shape)
+
+
+def _step_of_at_least(least: float, x: Tensor) -> Tensor:
+    return x.abs().mul_(_LEAST_STEP * torch.finfo(x.dtype).eps).clamp_(min=least)
 
 
 @cache
