@@ -32,21 +32,51 @@ def forget_the_end(folder):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_replay_rebuilds_any_step_without_the_task(tmp_path, method):
+def test_replay_rebuilds_any_step_with_its_running_statistics(tmp_path, method, capsys):
     shutil.copy(PROGRAMS / "hazards.py", tmp_path)
     flags = ["train", f"{tmp_path / 'hazards.py'}:task", "--method", method, "--lr-schedule", "constant"]
     for steps in (3, 6):
         assert es(*flags, "--population", 8, "--steps", steps, "--out", tmp_path / f"run{steps}") == 0
-    (tmp_path / "hazards.py").unlink()
     shutil.rmtree(tmp_path / "run6" / "checkpoints")
     assert es("replay", tmp_path / "run6", "--step", 3, "--out", tmp_path / "again3") == 0
+    (tmp_path / "hazards.py").unlink()
     assert es("replay", tmp_path / "run6", "--out", tmp_path / "again6") == 0
-    for steps in (3, 6):  # A batch norm's statistics need the data.
-        found, expected = (model(tmp_path / f"{kind}{steps}") for kind in ("again", "run"))
-        assert same(
-            *({k: t for k, t in both.items() if not k.startswith(("2.run", "2.num"))} for both in (found, expected))
-        )
+    assert es("replay", tmp_path / "run6", "--step", 2, "--out", tmp_path / "again2") == 2
+    assert "this step needs the task" in capsys.readouterr().err
+    for steps in (3, 6):
+        assert same(model(tmp_path / f"again{steps}"), model(tmp_path / f"run{steps}"))
     assert not same(model(tmp_path / "again3"), model(tmp_path / "again6"))
+
+
+AVERAGING_TASK = """
+import torch, es
+
+class Averaging(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(3, 2)
+        self.register_buffer("level", torch.ones(3))
+
+    def forward(self, x):
+        self.level.lerp_(x.mean(0), RATE)
+        return super().forward(x - self.level)
+
+def task():
+    return es.Task(model=Averaging(), loss=lambda f, x: f(x).square(), batch=lambda step, size: torch.randn(size, 3))
+"""
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_replay_needs_the_runs_own_data_only_if_a_buffer_moves(tmp_path, rate, capsys):
+    source = tmp_path / "averaging.py"
+    source.write_text(AVERAGING_TASK.replace("RATE", str(rate)))
+    flags = ["train", f"{source}:task", "--lr-schedule", "constant", "--population", 8, "--freeze", "bias"]
+    for steps in (2, 4):
+        assert es(*flags, "--steps", steps, "--out", tmp_path / f"run{steps}") == 0
+    assert es("replay", tmp_path / "run4", "--step", 2, "--out", tmp_path / "again") == 0
+    assert same(model(tmp_path / "again"), model(tmp_path / "run2"))
+    source.write_text(source.read_text().replace("randn(size, 3)", "randn(size, 3) + 1"))
+    assert es("replay", tmp_path / "run4", "--step", 2, "--out", tmp_path / "other") == (2 if rate else 0)
+    assert ("data have changed" in capsys.readouterr().err) == bool(rate)
 
 
 @pytest.mark.parametrize("method", ["openes", "cma", "activity"])

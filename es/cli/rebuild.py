@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import json
+import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -11,21 +13,31 @@ from typing import Any
 import torch
 from torch import nn
 
+from es.cluster.resources import pick_device
 from es.engines import ENGINES
-from es.errors import InputError
+from es.errors import InputError, check_same
 from es.evolution.learner import make_strategy
+from es.files import read_text
 from es.journalling import JournallingTrainer
 from es.methods import strategy_class
 from es.muon import WithRoles
 from es.observations import ObservationNorm
+from es.run import inputs
 from es.settings.evolution import EsSettings
 from es.settings.prompts import PromptSettings
+from es.space.parameters import layout
 from es.space.ties import Tie
 from es.store import journal, provenance, remarks, tensor_files
 from es.store.folder import RunFolder, rows_after
-from es.store.places import JOURNAL, MODEL, START, check_free
+from es.store.places import JOURNAL, MODEL, START, SUMMARY, check_free
 from es.strategies.stepping import SteppingStrategy
+from es.tasks.kinds import kind_of
 from es.tasks.language.base import load_base
+from es.tasks.load import load_task
+from es.tasks.task import LoadedTask
+
+Tensors = dict[str, torch.Tensor]
+_MAX_SUMMARY_BYTES = 2**26
 
 
 def rebuild(folder: Path, settings: EsSettings, step: int | None, out: Path) -> None:
@@ -52,20 +64,31 @@ def rebuild(folder: Path, settings: EsSettings, step: int | None, out: Path) -> 
         tensors = dict(base.model.state_dict())
     else:
         tensors = tensor_files.load(folder / START)
-    stand_in = _stand_in(header, tensors)
-    strategy, chosen = make_strategy(settings, stand_in, header["maximize"])
+    entries = entries[:step]
+    module = _stand_in(header, tensors)
+    task = None
+    if entries and kind_of(settings.task).is_user_code:  # Our own models keep no statistics but the observations'.
+        if (buffers := _known_buffers(folder, header, tensors, len(entries))) is not None:
+            tensors |= buffers
+        else:
+            task = _task_at_the_start(folder, settings, header, tensors)
+            module = task.task.model
+    strategy, chosen = make_strategy(settings, module, header["maximize"])
     settings = settings.over(chosen)
-    trainer = JournallingTrainer(strategy, lambda *_: 0.0, comm="local")
+    loss = (lambda *_: 0.0) if task is None else task.task.loss
+    trainer = JournallingTrainer(strategy, loss, comm="local", **settings.keywords(["precision"]))
     space = strategy.space
     space.follow_revision(header.get("revision", 0))
     space.ties = {index: Tie(*tie) for index, tie in header.get("views", [])}
     space.padding_rows = dict(header.get("padding_rows", []))
     if isinstance(strategy, SteppingStrategy):
         strategy.scales = header.get("scales")
-    for entry in entries[:step]:
-        trainer.redo(entry)
+    for done, entry in enumerate(entries):
+        trainer.redo(entry, ... if task is None else task.batch(done, settings.batch_size or 0))
     for index, tie in space.ties.items():  # In the start weights a view has memory of its own.
         space.tensors[index].detach().copy_(tie.of(space.tensors[tie.owner].detach().unsqueeze(0))[0])
+    if task is not None:
+        tensors = module.state_dict()
     steps = trainer.strategy.generation
 
     with closing(RunFolder(out, 0)) as result:
@@ -81,7 +104,47 @@ def rebuild(folder: Path, settings: EsSettings, step: int | None, out: Path) -> 
     print(f"step {steps} is in {out}" + (": the journal is damaged after it" if dropped and step is None else ""))
 
 
-def _stand_in(header: dict[str, Any], tensors: dict[str, torch.Tensor]) -> nn.Module:
+def _known_buffers(folder: Path, header: dict[str, Any], start: Tensors, step: int) -> Tensors | None:
+    """The tensors that the journal does not rebuild, at `step`. None if only the data can tell.
+
+    They are known at the run's last step, and at any step if they ended as they began.
+    """
+    rebuilt = {name for names in header["searched"] for name in names}
+    rebuilt |= {prefix + key for prefix in header["norms"] for key in ObservationNorm(1).state_dict()}
+    if not (names := start.keys() - rebuilt):
+        return {}
+    if not ((folder / SUMMARY).exists() and (folder / MODEL).exists()):
+        return None
+    end = tensor_files.load(folder / MODEL)
+    check_same(f"{folder / MODEL} is of another model", layout(end), layout(start))
+    is_last = step == json.loads(read_text(folder / SUMMARY, _MAX_SUMMARY_BYTES))["steps"]
+    if is_last or all(torch.equal(end[name], start[name]) for name in names):
+        return {name: end[name] for name in names}
+    return None
+
+
+def _task_at_the_start(folder: Path, settings: EsSettings, header: dict[str, Any], start: Tensors) -> LoadedTask:
+    why = "the model's buffers, such as a batch norm's statistics, are not in the journal, so this step needs the task"
+    try:
+        task = load_task(settings, pick_device(settings.device, 0))
+    except InputError as error:
+        raise InputError(f"{why}, or else {MODEL} and {SUMMARY} of a run that stopped at it: {error}") from None
+    began, now = provenance.read(folder), inputs.survey(settings, task, task.batch(0, settings.batch_size or 0))
+    if inputs.data_have_changed(began, now):
+        raise InputError(f"{why}. Its data have changed since the run began: restore them")
+    for doubt in inputs.doubts(began, now):
+        print(f"seedwise: {doubt}", file=sys.stderr)
+    model = task.task.model
+    own = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
+    check_same(f"{folder / START} is of another model", layout(start), layout(own))
+    model.load_state_dict(start, strict=False)
+    searched = {names[0] for names in header["searched"]}
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name in searched)
+    return task
+
+
+def _stand_in(header: dict[str, Any], tensors: Tensors) -> nn.Module:
     """A module with no forward pass, over the memory of the searched tensors and the observation statistics."""
     parameters, norms = nn.ParameterList(), nn.ModuleList()
     try:

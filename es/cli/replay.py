@@ -1,4 +1,4 @@
-"""`es replay`: the parameters of any step, from the start weights and the journal alone."""
+"""`es replay`: the model of any step, from the start weights and the journal."""
 
 from __future__ import annotations
 
