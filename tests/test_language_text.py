@@ -11,7 +11,9 @@ import transformers
 import es
 from es.cli import main
 from es.errors import InputError
+from es.settings.prompts import PromptSettings
 from es.tasks.language.saved import load_pretrained
+from es.tasks.language.task import make_task
 
 SPECIAL = ["</s>", "<pad>", "<user>", "<assistant>", "<eot>", "<think>", "</think>"]
 PIECES = [*SPECIAL, *"▁\n:#abcdef24", "▁a", "▁b"]
@@ -106,6 +108,15 @@ def test_a_saved_model_stops_where_training_did(flags, written, tmp_path):
     assert new_tokens(load_pretrained(run)[0], tokenizer=tokenizer) == written
     if not flags:
         assert new_tokens(transformers.AutoModelForCausalLM.from_pretrained(run), max_new_tokens=9) == written
+
+
+def test_by_default_there_is_room_to_write_the_longest_answer(tmp_path):
+    make_model(["<assistant>", "2", "2"]).save_pretrained(tmp_path)
+    make_tokenizer(TURNS).save_pretrained(tmp_path)
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text("".join(json.dumps({"prompt": "a" * n, "answer": "2" * 40}) + "\n" for n in range(1, 11)))
+    built = make_task(PromptSettings(task=str(rows), model=str(tmp_path)))
+    assert built.pretrained.samples()[0]["text"].startswith("2" * 40)
 
 
 def test_the_assistants_last_message_is_continued():

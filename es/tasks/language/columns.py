@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import string
+import unicodedata
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -45,6 +46,11 @@ def completed(row: dict[str, Any], needs_answer: bool, template: str | None = No
     if needs_answer:
         _check_answer(answer_key or "answer", found["answer"])
     return found
+
+
+def folded(text: str) -> str:
+    """Without its case, its spacing or its form in Unicode."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def check_reply(row: Mapping[str, Any], imitated: bool) -> None:

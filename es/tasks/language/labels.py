@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 from es.errors import InputError
 from es.objectives.language.encoding import checked_choices, place_of_answer
+from es.tasks.language.columns import folded
 from es.tasks.language.rows import File
 
 MAX_LABELS = 200
+_IDLE_END = re.compile(r"(?<=\d)\.0+$|(?<=\w)\.$")  # as in 1.0 and "no."
 
 
 def shared_labels(files: Sequence[File]) -> list[str] | None:
@@ -57,19 +58,13 @@ def check_spellings(file: File) -> None:
 
     def check(row: dict[str, Any]) -> None:
         answer = str(row["answer"])
-        if (twin := spellings.setdefault(_meaning(answer), answer)) != answer:
+        if (twin := spellings.setdefault(_IDLE_END.sub("", folded(answer)), answer)) != answer:
             raise InputError(
-                f"the answer {answer!a:.40} looks like another spelling of {twin!a:.40}: write them alike, or give "
-                'every row its "choices" if they do differ'
+                f"the answer {answer!r:.40} looks like another spelling of {twin!r:.40}, in case, spacing or Unicode "
+                'form: write them alike, or give every row its "choices" if they do differ'
             )
 
     file.check(check)
-
-
-def _meaning(answer: str) -> str:
-    """Without its case, its spacing, its form in Unicode, a final full stop, or a final .0."""
-    words = unicodedata.normalize("NFKC", answer).casefold().split()
-    return re.sub(r"(?<=\d)\.0+$|(?<=\w)\.$", "", " ".join(words))
 
 
 def _check_choices(row: dict[str, Any]) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 from es.errors import InputError
 from es.objectives.language.anatomy import labels_of, unwrapped
-from es.objectives.language.completions import MAX_NEW_TOKENS
 from es.settings.prompts import PromptSettings, run_in
 from es.tasks.language import adapters, pretrained, quantizing
 from es.tasks.language.base import encoding_of, load_base
@@ -44,7 +43,7 @@ def _decoding(model: Any, tokenizer: Any, settings: PromptSettings) -> Any:
         eos_token_id=own.eos_token_id,
         pad_token_id=tokenizer.pad_token_id,
         decoder_start_token_id=own.decoder_start_token_id,
-        max_new_tokens=settings.max_new_tokens or MAX_NEW_TOKENS,
+        max_new_tokens=settings.max_new_tokens,
         stop_strings=[*settings.stops, *encoding_of(tokenizer, settings).stops()] or None,
         **({"do_sample": True, "temperature": settings.temperature, "top_k": 0} if samples else {}),
     )

@@ -10,6 +10,7 @@ from typing import Any
 from es.errors import InputError
 from es.noise.philox import Key, Stream
 from es.settings.prompts import PromptSettings
+from es.tasks.language.columns import folded
 
 Rows = list[dict[str, Any]]
 _MIN_PROMPTS, _MAX_VALIDATION, _MAX_TEST = 10, 100, 500
@@ -40,11 +41,11 @@ def _as_written(row: dict[str, Any]) -> str:
 
 
 def _hash(row: dict[str, Any]) -> str:
-    """Of the prompt's words, whatever their spacing and case, and whether they are a text or messages."""
+    """Of the prompt's words, however they are spelt, and whether they are a text or messages."""
     prompt = row["prompt"]
     if isinstance(prompt, list):
         prompt = " ".join(message.get("content") or str(message.get("tool_calls")) for message in prompt)
-    return hashlib.sha256(" ".join(prompt.casefold().split()).encode()).hexdigest()
+    return hashlib.sha256(folded(prompt).encode()).hexdigest()
 
 
 def _held_out_sizes(count: int, path: str, has_test: bool, held_out: int | None) -> Sequence[int]:

@@ -6,7 +6,7 @@ from collections import Counter
 from functools import partial
 from typing import Any
 
-from es.objectives.language.completions import Completions
+from es.objectives.language.completions import MAX_NEW_TOKENS, Completions
 from es.objectives.language.rewards import Row
 from es.settings.prompts import PromptSettings
 from es.tasks.feeds import Shuffled
@@ -19,12 +19,20 @@ from es.tasks.task import Built, Task
 _SAMPLES = 5
 
 
+def _room_for_answers(tokenizer: Any, rows: list[dict[str, Any]]) -> int:
+    """An answer that is cut short never matches. One token is for its end, and one for a space before it."""
+    answers = tokenizer(list({str(row["answer"]) for row in rows}), add_special_tokens=False, verbose=False).input_ids
+    return max(MAX_NEW_TOKENS, max(map(len, answers)) + 2)
+
+
 def make_task(settings: PromptSettings) -> Built:
     keywords = completions_keywords(settings)
     data = read_data(settings)
     splits = data.splits
     base = load_base(settings, data.labels)
     model = base.model
+    if settings.is_vetted and settings.objective in (None, "reward") and "exact" in settings.rewards:
+        keywords.setdefault("max_new_tokens", _room_for_answers(base.tokenizer, splits["train"]))
     completions = Completions(base.tokenizer, choices=data.labels, **keywords)
     for file in data.files:
         file.check(partial(judging.check_row, completions, model), "tokenising")
