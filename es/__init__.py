@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from es.strategies.pgpe import PGPE
     from es.strategies.sepcmaes import SepCMAES
     from es.strategies.snes import SNES
+    from es.tasks.language.saved import load_pretrained
     from es.tasks.task import Task
     from es.trainer import Trainer
     from es.volunteering import volunteer
@@ -61,6 +62,7 @@ __all__ = [
     "TrainingError",
     "fit",
     "load_policy",
+    "load_pretrained",
     "member_numbers",
     "minimize",
     "unperturbed",
@@ -91,6 +93,7 @@ _HOMES = {
     "Trainer": "trainer",
     "fit": "fitting",
     "load_policy": "exporting",
+    "load_pretrained": "tasks.language.saved",
     "member_numbers": "members",
     "minimize": "minimizer",
     "unperturbed": "space.unperturbed",
