@@ -205,6 +205,14 @@ def test_probes_are_planned_anew_when_the_loss_changes(later, estimator):
     assert trainer._engine._prober.routes == fresh._engine._prober.routes
 
 
+def test_a_mixing_that_one_choice_of_examples_hides_is_found():
+    strategy = es.ActivityES(nn.Linear(4, 1), estimator="full")
+    trainer = es.Trainer(strategy, lambda model, x: model(x).flip(0) * x[:, :1])
+    for _ in range(3):
+        trainer.step(torch.randn(8, 4))
+    assert "reaches other examples' losses" in " ".join(trainer._notified)
+
+
 def test_token_losses_are_used_and_a_shared_embedding_gets_weight_noise():
     model, _ = for_text("transformer:width=4,depth=1,heads=1,context=4")
     windows = torch.randint(4, (3, 5))

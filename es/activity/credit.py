@@ -10,7 +10,6 @@ from torch import Tensor
 
 from es.noise.philox import Key, Stream
 
-_KEY = Key(0, Stream.PROBES, parameter=2**32)
 _UNMOVED = 1e-4  # of the largest change
 _LAG_COST = 4.0  # see `Layout.spread`
 
@@ -57,11 +56,14 @@ class Layout(NamedTuple):
 class Trial:
     """Shakes some rows of a layer's output `z` hard, to see which of the losses `clean` [examples, tokens] move."""
 
-    def __init__(self, z: Tensor, channel: int, clean: Tensor, losses_with: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, z: Tensor, channel: int, clean: Tensor, losses_with: Callable[[Tensor], Tensor], generation: int
+    ) -> None:
         self._z, self._channel, self._clean, self._losses_with = z, channel, clean, losses_with
+        self._key = Key(0, Stream.PROBES, generation, parameter=2**32)  # One choice of examples may hide a mixing.
         self._all_rows = z.numel() // z.shape[channel]
         self._rows = self._all_rows // len(clean)  # of an example
-        self._chosen = torch.from_numpy(_KEY.permutation(len(clean)) % 2 == 0).to(clean.device)
+        self._chosen = torch.from_numpy(self._key.permutation(len(clean)) % 2 == 0).to(clean.device)
         self._middle = clean.shape[1] // 2
 
     def layout(self) -> Layout | None:
@@ -89,7 +91,7 @@ class Trial:
         shaken_rows = torch.zeros(len(clean), self._rows, 1).to(z)
         shaken_rows[self._chosen, slice(None) if layout.tokens == "all" else self._middle] = 1
         size = float(z.nan_to_num(0, 0, 0).square().mean().sqrt()) or 1.0
-        by_unit = torch.from_numpy(_KEY.words(0, z.shape[self._channel] * self._rows) / 2.0**63 - 1).to(z)
+        by_unit = torch.from_numpy(self._key.words(0, z.shape[self._channel] * self._rows) / 2.0**63 - 1).to(z)
         noise = shaken_rows * (2 * size * by_unit.view(self._rows, -1))
         shaken = z.clone().add_(layout.scatter(noise, self._channel, z))
         change = (self._losses_with(shaken).view_as(clean) - clean).abs().nan_to_num(1e30, 1e30) * clean.isfinite()

@@ -51,7 +51,7 @@ class Routes:
         if not self.by_step:
             return True
         index = sorted(self.by_step)[generation % len(self.by_step)]
-        return _trial(passes, index).bears_out(self.by_step[index].layout)
+        return _trial(passes, index, generation).bears_out(self.by_step[index].layout)
 
     def to_state(self) -> dict[str, Any]:
         return vars(self) | {"by_step": {i: [*route.layout, *route[1:]] for i, route in self.by_step.items()}}
@@ -95,7 +95,7 @@ def find(passes: Passes, probes: Probes) -> Routes:
         except Unbatchable as error:
             loose |= dict.fromkeys(watched, first_line(error))
     if plan is None:
-        layouts = _layouts_of_all(passes, loose)
+        layouts = _layouts_of_all(passes, loose, probes.generation)
     by_step = {
         index: _fastest(passes, index, layouts[index], probes) for index in sorted(plan.tops if plan else layouts)
     }
@@ -109,13 +109,13 @@ def _settled_plan(passes: Passes, probes: Probes, layouts: dict[int, credit.Layo
         if plan.tops.keys() <= layouts.keys():
             return plan
         for index in sorted(plan.tops.keys() - layouts.keys()):
-            if (layout := _trial(passes, index).layout()) is None:
+            if (layout := _trial(passes, index, probes.generation).layout()) is None:
                 mixed.append(index)
             else:
                 layouts[index] = layout
 
 
-def _layouts_of_all(passes: Passes, loose: dict[int, str]) -> dict[int, credit.Layout]:
+def _layouts_of_all(passes: Passes, loose: dict[int, str], generation: int) -> dict[int, credit.Layout]:
     """For the layers that have a parameter to probe for. Those that turn out to be mixed are added to `loose`."""
     steps = passes.trace.steps
 
@@ -125,21 +125,21 @@ def _layouts_of_all(passes: Passes, loose: dict[int, str]) -> dict[int, credit.L
     layouts = {}
     for index, step in enumerate(steps):
         if step.output.numel() and is_wanted(index):
-            if (layout := _trial(passes, index).layout()) is not None:
+            if (layout := _trial(passes, index, generation).layout()) is not None:
                 layouts[index] = layout
             else:
                 loose |= {part.parameter: _MIXED for part in step.parts if part.parameter not in loose}
     return {index: layout for index, layout in layouts.items() if is_wanted(index)}
 
 
-def _trial(passes: Passes, index: int) -> credit.Trial:
+def _trial(passes: Passes, index: int, generation: int) -> credit.Trial:
     step = passes.trace.steps[index]
     assert isinstance(step.call, Layer)
 
     def losses_with(z: Tensor) -> Tensor:
         return passes.losses(index, z.unsqueeze(0))
 
-    return credit.Trial(widened(step.output), step.call.channel, passes.clean, losses_with)
+    return credit.Trial(widened(step.output), step.call.channel, passes.clean, losses_with, generation)
 
 
 def _fastest(passes: Passes, index: int, layout: credit.Layout, probes: Probes) -> Route:
