@@ -18,10 +18,10 @@ from es.cli import main
 from es.errors import InputError
 from es.settings.prompts import PromptSettings
 from es.store import checkpoint
+from es.store.pretrained import load_pretrained
 from es.tasks.language import lora_sum
 from es.tasks.language.base import load_base
 from es.tasks.language.inputs import read_data
-from es.tasks.language.saved import load_pretrained
 
 TRAIN = "train rows.jsonl --objective likelihood --batch-size 2 --max-new-tokens 1"
 OPENES = "--method openes --population 4 --sigma 0.001 --lr 0.01"
@@ -310,6 +310,16 @@ def test_a_quantized_run_loads_and_goes_on_as_the_model_that_was_tested(flags):
         torch.testing.assert_close(transformers.AutoModelForCausalLM.from_pretrained("whole")(TOKENS).logits, logits)
         assert train("--model run --steps 1 --out next") == 0
         assert json.loads(Path("next/summary.json").read_text())["before"]["test"]["log_likelihood"] == tested
+
+
+@pytest.mark.parametrize("part", ["--lora 2", "--last 1"])
+def test_the_best_model_loads_too(part):
+    assert (
+        es(f"{TRAIN} --model base {part} --method openes --population 2 --sigma 0.01 --lr 9 --steps 1 --out run") == 0
+    )
+    start = loaded().model(TOKENS).logits
+    assert torch.equal(load_pretrained("run", best=True)[0](TOKENS).logits, start)
+    assert not torch.allclose(load_pretrained("run")[0](TOKENS).logits, start)
 
 
 def test_a_stored_run_opens_with_its_own_split_and_labels(tmp_path, capsys):

@@ -12,7 +12,7 @@ import es
 from es.cli import main
 from es.errors import InputError
 from es.settings.prompts import PromptSettings
-from es.tasks.language.saved import load_pretrained
+from es.store.pretrained import load_pretrained
 from es.tasks.language.task import make_task
 
 SPECIAL = ["</s>", "<pad>", "<user>", "<assistant>", "<eot>", "<think>", "</think>"]

@@ -9,12 +9,13 @@ from typing import Any
 from es.errors import InputError
 from es.objectives.language.anatomy import labels_of, unwrapped
 from es.settings.prompts import PromptSettings, run_in
+from es.store.folder import load_weights
 from es.tasks.language import adapters, pretrained, quantizing
 from es.tasks.language.base import encoding_of, load_base
 
 
-def load_pretrained(folder: str | os.PathLike[str]) -> tuple[Any, Any]:
-    """The last model of a run of `es train FILE.jsonl`, and its tokenizer. An adapter gives a PEFT model.
+def load_pretrained(folder: str | os.PathLike[str], *, best: bool = False) -> tuple[Any, Any]:
+    """The last or `best` model of a run of `es train FILE.jsonl`, and its tokenizer. An adapter gives a PEFT model.
 
     The base is rounded as `--quantize` rounded it, and `generate` decodes and stops as the run's test did.
     """
@@ -27,6 +28,8 @@ def load_pretrained(folder: str | os.PathLike[str]) -> tuple[Any, Any]:
         adapter = adapters.find(str(path))
         labels = labels_of(pretrained.read_config(str(path))) if adapter is None else adapter.labels
     base = load_base(settings, labels)
+    if best:
+        load_weights(path, base.model, base.as_pretrained(samples=list), the_best=True)
     if settings.quantize is not None:
         quantizing.expand(base.model)
     if base.labels is None:
