@@ -110,6 +110,12 @@ def test_a_constrained_optimum_is_found_in_any_units(method, unit):
     assert result.fun == pytest.approx(0.5, abs=1e-4)
 
 
+@pytest.mark.parametrize("method", ["cma", "lq"])
+def test_a_constraint_that_says_only_yes_or_no_is_met_from_far_inside_the_forbidden(method):
+    result = es.minimize(bowl, [0, 0], constraints=lambda x: float(x.sum() < 4), method=method, max_evaluations=600)
+    assert (result.feasible, result.fun < 9) == (True, True)
+
+
 def test_batched_constraints_give_the_same_search():
     alone = es.minimize(lambda x: (x**2).sum(), [2, 2], constraints=lambda x: 1 - x, max_evaluations=200)
     options = {"constraints": lambda x: 1 - x, "max_evaluations": 200, "batched": True}
@@ -275,6 +281,8 @@ def test_noise_and_rounding_are_no_change_of_the_function(noisy, tmp_path):
         assert plain(es.minimize(lambda x: bowl(x) + random.normal(), **call)) == plain(first)
     with pytest.raises(es.InputError, match="another function"):
         es.minimize(lambda x: bowl(x - 3) + random.normal(), **call)
+    with pytest.raises(es.InputError, match="another function"):
+        es.minimize(lambda x: bowl(x - 6) * random.lognormal(), **call)
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -40,7 +40,7 @@ class Direct(Course):
     def _go_on_from(self, logbook: Logbook) -> None:
         """The first run is a warm start. A new seed keeps the restarts from repeating those that were logged."""
         self.plan = plan = dataclasses.replace(self.plan, seed=(self.plan.seed + logbook.inherited) % MAX_SEED)
-        self.strategy = around(plan, [plan.labels_of(row) for row, _ in logbook.ranked(logbook.inherited)]).strategy()
+        self.strategy = around(plan, logbook.inherited_points()).strategy()
         if before := logbook.inherited_generations:
             self._generations_before, self._restarts_before = len(before), before[-1]["restarts"]
 

@@ -15,6 +15,11 @@ _FAR = 0.6  # deviations of a constraint, between the best member and its bounda
 _WEAK = 5
 
 
+def _are_all_lost(limits: np.ndarray) -> bool:
+    """Whether all break the constraints alike. Their costs would only draw the search to an infeasible optimum."""
+    return bool((limits == limits[0]).all() and (limits[0] > 0).any())
+
+
 class Lagrangian:
     """Turns measures into costs. Without constraints, the costs stay as they are."""
 
@@ -26,6 +31,8 @@ class Lagrangian:
         costs = measures[:, 0].copy()
         if measures.shape[1] > 1 and (usable := np.isfinite(costs)).any():
             if not len(self._penalties):
+                if _are_all_lost(measures[usable, 1:]):
+                    return np.where(usable, 0.0, costs)
                 self._begin(measures[usable])
             limits = np.maximum(measures[usable, 1:], -self._multipliers / self._penalties)
             costs[usable] += limits @ self._multipliers + limits**2 @ self._penalties / 2
@@ -40,7 +47,7 @@ class Lagrangian:
 
     def adapt(self, measures: np.ndarray) -> None:
         """A penalty grows while the best member is far from its boundary, or while it hardly affects the ranking."""
-        if measures.shape[1] == 1:
+        if not len(self._penalties):
             return
         measures = measures[np.isfinite(measures[:, 0])]
         costs = self.costs(measures)

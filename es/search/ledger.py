@@ -49,7 +49,7 @@ class Ledger:
             self._inherit(logbook)
 
     def _inherit(self, logbook: Logbook) -> None:
-        points, outcomes = zip(*logbook.inheritance(), strict=True)
+        points, outcomes = zip(*logbook.inherited_outcomes(), strict=True)
         rows = np.array(points)
         measures = self._entered(rows, outcomes)
         self.count, self.inherited = logbook.inherited, (rows, measures)

@@ -10,6 +10,7 @@ import io
 import json
 import math
 import os
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
@@ -21,13 +22,13 @@ from es.files import write_atomically
 from es.search import records
 from es.search.outcome import Evaluator, Outcome
 from es.search.plan import Plan
-from es.search.recheck import Logged, difference
+from es.search.recheck import Logged, Recheck
 from es.settings.tables import FORMAT
 from es.store.locking import locked
 from es.store.places import CONFIG, SUMMARY
 
 _WORTH_A_SYNC = 0.05  # seconds of an evaluation
-_ADVICE = "choose another folder, and give this one as the warm start"
+_ADVICE = "To go on from it, choose another folder, and give this one as the warm start"
 
 
 def _number(value: float) -> float | None:
@@ -60,18 +61,21 @@ class Logbook(ExitStack):
             if not self._logged:
                 log.unlink(missing_ok=True)
                 self._write_settings()
-            elif change := difference(self.ranked(self._end), evaluate):
-                raise InputError(
-                    f"{folder} holds the search of another function: {change}. To go on from it, {_ADVICE}"
-                )
+            else:
+                self._check_function(evaluate)
             self._evaluations = opening.enter_context(log.open("ab"))
             self._evaluations.truncate(log.read_bytes().rfind(b"\n") + 1)
             self.push(opening.pop_all())
         self._rewind()
 
-    @property
-    def _end(self) -> int:
-        return max(self._logged) + 1
+    def _check_function(self, evaluate: Evaluator) -> None:
+        successes = list(filter(records.has_succeeded, self._logged.values()))
+        best = successes.index(records.ranked(successes, self._plan.maximize)[0])
+        if change := Recheck(self._read(successes), evaluate).difference(best, self._plan.noisy):
+            raise InputError(f"{self.folder} holds the search of another function: {change}. {_ADVICE}")
+
+    def _read(self, evaluations: Iterable[dict[str, Any]]) -> Logged:
+        return [(self._plan.row_of(one["x"]), _outcome(one)) for one in evaluations]
 
     def _write_settings(self) -> None:
         record = {"settings": self._settings, "workers": self._plan.workers, "inherited": self.inherited}
@@ -86,19 +90,19 @@ class Logbook(ExitStack):
 
     def inherit(self) -> None:
         """After a `Departure`."""
-        self.inherited = self._end
+        self.inherited = max(self._logged) + 1
         self._write_settings()
         self._rewind()
 
-    def ranked(self, end: int) -> Logged:
-        """The successes before the index `end`, from the best to the worst."""
-        early = (one for index, one in self._logged.items() if index < end)
-        return [(self._plan.row_of(one["x"]), _outcome(one)) for one in records.ranked(early, self._plan.maximize)]
+    def _inherited(self) -> list[dict[str, Any]]:
+        return [self._logged[index] for index in sorted(self._logged) if index < self.inherited]
 
-    def inheritance(self) -> Logged:
-        """In order, with the failures."""
-        early = (self._logged[index] for index in sorted(self._logged) if index < self.inherited)
-        return [(self._plan.row_of(one["x"]), _outcome(one)) for one in early]
+    def inherited_outcomes(self) -> Logged:
+        return self._read(self._inherited())
+
+    def inherited_points(self) -> list[Any]:
+        """As labels, from the best to the worst."""
+        return [one["x"] for one in records.ranked(self._inherited(), self._plan.maximize)]
 
     def _take_over(self) -> None:
         """Until something is new, a resumed search may still be refused, so the earlier files stay as they are."""
@@ -122,7 +126,7 @@ class Logbook(ExitStack):
         try:
             check_same(f"{folder} holds another search", _flat(stored["settings"]), _flat(self._settings))
         except InputError as error:
-            raise InputError(f"{error}. To go on from it, {_ADVICE}") from None
+            raise InputError(f"{error}. {_ADVICE}") from None
         if plan.budget < len(evaluations):
             raise InputError(
                 f"{folder} has {len(evaluations):,} evaluations, more than the {plan.budget:,} allowed now"
