@@ -1,6 +1,7 @@
 """Folders of images, from the files to the predictions."""
 
 import json
+import shutil
 import struct
 import zlib
 from pathlib import Path
@@ -167,6 +168,11 @@ def test_images_that_are_cut_short_are_in_no_split(form, megabytes):
     assert len(examples.inputs(np.concatenate(list(examples.splits.values())))) == 20
     assert "cannot be read: '0/cut00.png', '0/cut02.png', '0/cut04.png' and 7 more" in examples.notes[-1]
 
+    for path in Path("set").glob("*/[01]*"):
+        path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(InputError, match=r"has 0 images that can be read.*cannot read set/0/00\.png as an image"):
+        folder.read(Path("set"), None, megabytes)
+
 
 def test_equal_images_stay_in_one_split_whatever_their_format():
     write_all("set/train", lambda path, number: save_noise(path, number % 20, ["PNG", "BMP", "TIFF"][number // 20]), 30)
@@ -202,3 +208,16 @@ def test_a_volunteer_puts_its_own_folder_in_place_of_the_hosts():
     own = fill("mine", 1)
     table = portable.to_travel(EsSettings(task="/hosts/photos/"))
     assert portable.on_arrival(table, [own], []).task == f"{own.resolve()}/"
+
+
+def test_a_stored_run_without_levels_keeps_its_scale_and_its_split(capsys):
+    shutil.copytree(Path(__file__).parent / "stored/release_0_2_0/loaders", ".", dirs_exist_ok=True)
+    config = Path("run/config.toml")
+    config.write_text(config.read_text().replace("@INPUTS@", str(Path.cwd())))
+    assert main(["predict", "run", "set", "--out", "now.jsonl"]) == main(["eval", "run"]) == 0
+    now, then = ([*map(json.loads, Path(name).read_text().splitlines())] for name in ("now.jsonl", "predicted.jsonl"))
+    assert now == [pytest.approx(row, abs=2e-4) for row in then]
+    output = capsys.readouterr()
+    assert json.loads(output.out) == pytest.approx(json.loads(Path("run/summary.json").read_text())["test"])
+    assert "changed" not in output.err
+    assert main(["train", "--resume", "--out=run", "--steps=6"]) == 0

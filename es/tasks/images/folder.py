@@ -39,6 +39,7 @@ class _Store:
         self._held = np.empty((min(len(paths), room), *shape), dtype)
         self.is_streamed = len(self._held) < len(paths)
         self.is_sound = np.ones(len(paths), bool)
+        self.unreadable: dict[Path, str] = {}  # and why
         self.digests = np.zeros(len(paths), np.uint64)
         self._extremes = np.zeros((len(paths), 2))
         self.levels: Levels = {}
@@ -48,8 +49,9 @@ class _Store:
     def _take_in(self, number: int) -> None:
         try:
             image = self._decoded(number)
-        except InputError:
+        except InputError as error:
             self.is_sound[number] = False
+            self.unreadable[self._paths[number]] = str(error)
             return
         self.digests[number] = int.from_bytes(hashlib.blake2b(image.tobytes(), digest_size=8).digest())
         self._extremes[number] = image.min(), image.max()
@@ -97,31 +99,32 @@ def read(root: Path, side: int | None, megabytes: float, is_measured: bool = Tru
         for path in images
     ]
 
-    paths, y, outlines, unreadable = [], [], [], []
+    paths, y, outlines = [], [], []
+    unreadable: dict[Path, str] = {}
     checksum = 0
     for part, number, path in stages.counted("looking at the images", listed):
         try:
             outlines.append(pixels.outline(path))
-        except InputError:
-            unreadable.append(path)
+        except InputError as error:
+            unreadable[path] = str(error)
             continue
         paths.append(path)
         y.append(number)
         counts[part] += 1
         checksum = zlib.crc32(path.stat().st_size.to_bytes(8) + first_bytes(path, _CHECKED_BYTES), checksum)
-    _check_count(root, counts["train"])
+    _check_count(root, counts["train"], unreadable)
 
     shape = _shape(outlines[: counts["train"]], side)
     store = _Store(paths, [outline.depth if is_measured else None for outline in outlines], shape, megabytes)
-    unreadable += itertools.compress(paths, ~store.is_sound)
-    _check_count(root, int(store.is_sound[: counts["train"]].sum()))
+    unreadable |= store.unreadable
+    _check_count(root, int(store.is_sound[: counts["train"]].sum()), unreadable)
     splits = _split(store, list(counts.values()), is_measured)
     store.measure_levels(splits.values())
     unused = np.setdiff1d(np.flatnonzero(store.is_sound), np.concatenate(list(splits.values())))
 
     notes = [f"{shape[2]} x {shape[1]} pixels, {'grey' if shape[0] == 1 else 'in colour'}"]
     notes += ["read from disk as they are needed"] * store.is_streamed
-    notes += _left_out("cannot be read", unreadable, root)
+    notes += _left_out("cannot be read", list(unreadable), root)
     notes += _left_out("are in two splits", [paths[number] for number in unused], root)
     notes += _left_out("are not images of a class", listing.strays, root)
     labels = np.array(y, np.int64)
@@ -130,9 +133,10 @@ def read(root: Path, side: int | None, megabytes: float, is_measured: bool = Tru
     return Examples(store, labels, splits, recipe, checksum, notes)
 
 
-def _check_count(root: Path, count: int) -> None:
+def _check_count(root: Path, count: int, unreadable: dict[Path, str]) -> None:
     if count < MIN_EXAMPLES:
-        raise InputError(f"{root} has {count} images that can be read, and training needs {MIN_EXAMPLES}")
+        cause = f"; {next(iter(unreadable.values()))}" if unreadable else ""
+        raise InputError(f"{root} has {count} images that can be read, and training needs {MIN_EXAMPLES}{cause}")
 
 
 def _split(store: _Store, counts: list[int], is_measured: bool) -> dict[str, np.ndarray]:

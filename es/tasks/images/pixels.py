@@ -19,8 +19,10 @@ SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", "
 USUAL_WHITE = {"integer": 65_535, "float": 1}  # by depth
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # Pillow would run a program for some others.
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error)  # as Pillow reports it
+_UNKNOWN = "it is not one, or its pixels are of a type that Pillow lacks, such as float64 or floats in colour"
 _DEPTHS = {"I;16": "integer", "I;16B": "integer", "I;16L": "integer", "I": "integer", "F": "float"}
 _OTHER_BYTE = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if sys.byteorder == "little" else ";16L"}
+_PLANES = "RGB;16, in separate planes"
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 _SIDEWAYS = (5, 6, 7, 8)  # the orientations that swap width and height
 _TURNS = {
@@ -47,7 +49,7 @@ def _opened(path: Path) -> Iterator[ImageFile]:
         with Image.open(path, formats=_FORMATS) as image:
             yield image
     except (*_DAMAGE, Image.DecompressionBombError) as error:
-        cause = "it is not one" if isinstance(error, UnidentifiedImageError) else first_line(error)
+        cause = _UNKNOWN if isinstance(error, UnidentifiedImageError) else first_line(error)
         raise InputError(f"cannot read {path} as an image: {cause}") from None
 
 
@@ -70,6 +72,9 @@ def _layout(image: ImageFile) -> str:
     """How the samples of a PNG or a TIFF are stored, such as "RGB;16B"."""
     if image.format not in ("PNG", "TIFF") or not image.tile:
         return ""
+    tags = getattr(image, "tag_v2", {})
+    if tags.get(ExifTags.Base.PlanarConfiguration) == 2 and tags.get(ExifTags.Base.BitsPerSample, ())[:3] == (16,) * 3:
+        return _PLANES
     arguments = image.tile[0].args
     return str(arguments[0] if isinstance(arguments, tuple) else arguments)
 
@@ -125,7 +130,8 @@ def read_deep(path: Path, shape: Sequence[int]) -> np.ndarray:
 def _low_bytes(path: Path) -> np.ndarray:
     """Of 16-bit colour, Pillow keeps only the high bytes. Told the other byte order, it keeps only the low ones."""
     with _opened(path) as image:
-        layout = _layout(image)
+        if (layout := _layout(image)) == _PLANES:
+            raise ValueError("Pillow misreads 16-bit colours in separate planes, so save them interleaved")
         swapped = layout[:-4] + _OTHER_BYTE[layout[-4:]]
         image.tile = [
             tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
