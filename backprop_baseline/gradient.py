@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from backprop_baseline import means
 from backprop_baseline.messages import gather_json
@@ -34,6 +35,20 @@ class Gradient:
         self._group = scheme.group
         self._said: set[str] = set()
 
+    def plan(self, batch: Any, is_first: bool) -> None:
+        """Decide how the step's batch is cut, and say why if it is not shared out."""
+        scheme = self._scheme
+        scheme.plan(batch, is_first)
+        if self._group.size > 1 and (name := scheme.batch_norm()) is not None:
+            self._say_unshared(f"the batch norm {name!r} needs all rows. A group norm would not, nor nn.SyncBatchNorm")
+
+    def probe(self, batch: Any, whole_copy: nn.Module | None) -> None:
+        """Try whether the planned cut would change the loss. A collective."""
+        with torch.enable_grad():
+            objections = gather_json(self._group, self._scheme.probe(batch, whole_copy))
+        if any(objections):
+            self._object(next(filter(None, objections)), batch)
+
     def compute(self, batch: Any, step: int, measure: Callable[[], None] | None) -> float:
         """Leave the gradient in the parameters, and return the loss. After an error the model is as it was.
 
@@ -54,10 +69,13 @@ class Gradient:
         scheme = self._scheme
         generators = Generators(scheme.device) if measure else None
         agreed = self._differentiate(batch, measure)
-        if generators is not None:
-            self._review(snapshot, generators)
-        if agreed.tally.uneven and agreed.tally.mixed:
-            self._object("the loss adds terms that are means over different counts, which vary within the batch")
+        objection = None if generators is None else self._review(snapshot, generators)
+        if agreed.tally.uneven and agreed.tally.mixed and scheme.parts > 1:
+            objection = "the loss adds terms that are means over different counts, which vary within the batch"
+        if objection is not None:
+            self._undo(snapshot)
+            self._object(objection, batch)
+            agreed = self._differentiate(batch, measure)
         elif agreed.tally.uneven and not scheme.by_count:  # From now on. Until now, weights would only have rounded.
             self._undo(snapshot)
             scheme.by_count = True
@@ -88,25 +106,33 @@ class Gradient:
         tally = means.merged([means.Tally(*header[:-4]) for header in headers])
         return _Agreed(tally, all(finites), all(missed))
 
-    def _review(self, snapshot: Snapshot, generators: Generators) -> None:
-        """Look for what would make the step depend on how the batch was cut."""
-        cutting = self._scheme.cutting()
-        objection = self._scheme.objection
-        if cutting and (changed := snapshot.changed_buffers()):
-            objection = f"each forward pass changes the buffer {changed[0]}"
-        everyone = gather_json(self._group, [objection, generators.have_moved()])
-        objections, draws = zip(*everyone, strict=True)
-        if any(objections):
-            self._object(next(filter(None, objections)))
+    def _review(self, snapshot: Snapshot, generators: Generators) -> str | None:
+        """What in the passes just made would let the step depend on how the batch was cut, if anything."""
+        scheme = self._scheme
+        cutting, changed = scheme.cutting(), snapshot.changed_buffers()
+        everyone = gather_json(self._group, [changed, generators.have_moved()])
+        buffers, draws = zip(*everyone, strict=True)
+        if cutting and any(buffers):
+            return f"each forward pass changes the buffer {next(name for own in buffers for name in own)}"
         if cutting and any(draws):
             self._say(f"with {cutting[0]}, dropout and other noise have the same distribution but other values")
+        if scheme.data_size > 1 and scheme.has_equal_weights:
+            for name in sorted(set().union(*buffers)):
+                if any(own.get(name) != changed.get(name) for own in buffers):
+                    return f"the buffer {name} follows the rows that it sees"
+        return None
 
-    def _object(self, reason: str) -> None:
-        """Data parallelism is known to give each worker a loss of its own, so that alone gets only a notice."""
+    def _object(self, reason: str, batch: Any) -> None:
+        """Workers can each take the whole batch. Microbatches cannot, as they are there to save memory."""
         if cutting := self._scheme.cutting():
             cause, way_out = cutting
             raise InputError(f"{cause} would change the result, as {reason}. Change that, or {way_out}")
-        self._say(f"each worker takes the loss of its own rows, and the result depends on their number, as {reason}")
+        self._scheme.objection = reason
+        self._scheme.plan(batch, is_first=False)
+        self._say_unshared(reason)
+
+    def _say_unshared(self, reason: str) -> None:
+        self._say(f"every worker takes the whole batch, so more workers are no faster, as {reason}")
 
     def _say(self, message: str) -> None:
         if message not in self._said:

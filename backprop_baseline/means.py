@@ -6,13 +6,11 @@ Parts with equal rows can have unequal counts: of tokens that are not padding, s
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from es.errors import InputError
 
 _MEAN = 1  # in torch's numbering of reductions
 _KEEP_THE_COUNT = ("NegBackward0", "MulBackward0", "MulBackward1", "ToCopyBackward0", "CloneBackward0")
@@ -98,24 +96,3 @@ def merged(tallies: Sequence[Tally]) -> Tally:
         most=max(one.most for one in tallies),
         mixed=any(one.mixed for one in tallies),
     )
-
-
-def objection(loss_of: Callable[[slice], Tensor], half: int, dtype: torch.dtype) -> str | None:
-    """Why the loss is no mean over examples, from trying it on `2 * half` rows and on their halves. Else None."""
-    try:
-        whole = loss_of(slice(0, 2 * half)).item()
-        halves = [Part(loss_of(slice(start, start + half))) for start in (0, half)]
-        repeated = loss_of(slice(0, 2 * half)).item()
-    except InputError:
-        raise
-    except Exception:  # It may rightly need a microbatch's number of rows. The step raises any other error again.
-        return None
-    both = tally(halves)
-    if both.total == 0 or (both.uneven and both.mixed):  # The step looks at the counts itself.
-        return None
-    joined = both.weighted / both.total
-    size = max(abs(part.loss.item()) for part in halves)
-    tolerance = max(1e-3, 8 * torch.finfo(dtype).eps) * size + 1e-6
-    if repeated == whole and abs(whole - joined) > tolerance:
-        return f"the loss is no mean over examples: {2 * half} rows give {whole:.5g}, and their halves {joined:.5g}"
-    return None

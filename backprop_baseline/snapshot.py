@@ -46,13 +46,14 @@ class Snapshot:
             if _differ(buffer, value):
                 buffer.data = value.clone()
 
-    def changed_buffers(self) -> list[str]:
-        """Of those that a state dict holds. The others are caches."""
-        return [
-            f"{type(part).__name__}.{name}"
-            for part, name, _, value in self._buffers
-            if name not in part._non_persistent_buffers_set and _differ(part._buffers.get(name), value)
-        ]
+    def changed_buffers(self) -> dict[str, list[int]]:
+        """Their present checksums, by class and name. Only of those that a state dict holds: the others are caches."""
+        changed: dict[str, list[int]] = {}
+        for part, name, _, value in self._buffers:
+            now = part._buffers.get(name)
+            if name not in part._non_persistent_buffers_set and _differ(now, value):
+                changed.setdefault(f"{type(part).__name__}.{name}", []).append(fingerprint(now))
+        return changed
 
     @contextmanager
     def revisited(self) -> Iterator[None]:

@@ -44,6 +44,7 @@ _SCHEMES = {
     "expert": "expert.ExpertParallel",
 }
 _SETTLED = 2  # Steps before the one that is measured. DDP and PowerSGD act otherwise until then.
+_PROBED = {4**power for power in range(2, 16)}  # A loss may gain a term later, or show its nature only when trained.
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class Trainer:
 
     @property
     def data_rank(self) -> int:
-        return self._scheme.data_rank
+        return self._scheme.data_rank if self._scheme.is_shared_out else 0
 
     def seed_generators(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
@@ -123,6 +124,7 @@ class Trainer:
 
     def prepare(self, batch: Any) -> None:
         """Refuse now a batch that the first step would refuse."""
+        self._gradient.plan(batch, is_first=True)
         self._scheme.own_rows(batch)
 
     def step(self, batch: Any) -> Report:
@@ -134,9 +136,9 @@ class Trainer:
         measured = self._taken <= _SETTLED
         if measured and self.workers > 1:
             self._check_batch(batch)
-        if self._taken == 0:
-            with torch.enable_grad():
-                scheme.probe(batch)
+        self._gradient.plan(batch, is_first=self.steps == 0)
+        if (self._taken == 0 or self.steps in _PROBED) and (scheme.parts > 1 or scheme.probes_a_copy):
+            self._gradient.probe(batch, self.whole_model() if scheme.probes_a_copy else None)
         sent = self._meter.total() if self._meter else 0
         counter = traffic.Computed() if measured and self.workers > 1 and not self._meter else None
         with counter or nullcontext():
@@ -219,7 +221,8 @@ class Trainer:
         from backprop_baseline import shards
 
         files = shards.write(self._flat_state(self._scheme.to_save()), folder, self._group)
-        return {"steps": self.steps, "lr": self.lr, "files": files, "by_count": self._scheme.by_count}
+        found = {"by_count": self._scheme.by_count, "objection": self._scheme.objection}
+        return {"steps": self.steps, "lr": self.lr, "files": files} | found
 
     def read_shards(self, state: dict[str, Any], folder: Path) -> None:
         from backprop_baseline import shards
@@ -229,6 +232,7 @@ class Trainer:
         shards.read(self._flat_state(self._scheme.tensors()), state["files"], folder, self._group)
         self._scheme.discard()
         self._scheme.by_count = state.get("by_count", False)
+        self._scheme.objection = state.get("objection")
         self.steps, self.lr = state["steps"], state["lr"]
 
     def _flat_state(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

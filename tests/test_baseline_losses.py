@@ -10,11 +10,19 @@ from processes import PROGRAMS, Mpi
 WHOLE = ["ddp", "accumulated", "powersgd", "local", "zero1"]
 SPLIT = ["zero2", "zero3", "tensor", "hybrid", "expert"]
 ALL = [*WHOLE, *SPLIT, "pipeline"]
+UNSHARED = [  # Every worker takes the whole batch.
+    *(f"{scheme} contrastive" for scheme in ("ddp", "powersgd", "local", "zero2", "hybrid", "expert")),
+    *(f"{scheme} {case}" for scheme in ("ddp", "zero3") for case in ("time_first", "batch_norm", "running_mean")),
+    *(f"ddp {loss}" for loss in ("summed", "padded_with_a_penalty", "sized")),
+]
 EXACT = [
     *(f"{scheme} {loss}" for scheme in WHOLE + SPLIT for loss in ("method", "submodules")),
     *(f"{scheme} padded" for scheme in ALL if scheme != "powersgd"),  # whose second step would be compressed
     *(f"{scheme} {loss}" for scheme in ("ddp", "accumulated", "zero1") for loss in ("penalty", "routed")),
     "ddp inner_layer",
+    *(f"{scheme} short_batch" for scheme in ("ddp", "accumulated", "zero3")),
+    "tensor contrastive",
+    *UNSHARED,
 ]
 REFUSED = {
     **{f"{scheme} penalty": "the loss uses a parameter" for scheme in SPLIT},
@@ -25,8 +33,10 @@ REFUSED = {
     "pipeline denoising": "draws random numbers before it calls the model",
     "pipeline summed": "no mean over examples",
     "accumulated summed": "no mean over examples",
+    "pipeline time_first": "another gradient than their halves",
+    "accumulated time_first": "another gradient than their halves",
 }
-OTHERS = ["ddp summed", "ddp unused_decay", "zero3 full_disk", *(f"{scheme} bad_gradient" for scheme in ALL)]
+OTHERS = ["ddp unused_decay", "zero3 full_disk", *(f"{scheme} bad_gradient" for scheme in ALL)]
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +61,7 @@ def test_every_scheme_takes_one_process_step_or_says_why_not(job):
     assert {case: results[case] for case in wrong} == {}
 
     assert results["ddp unused_decay"] == 0
-    assert job.stderr.count("each worker takes the loss of its own rows") == 1
+    assert job.stderr.count("every worker takes the whole batch") == len(UNSHARED)
     assert ["File too large" in message for message in results["zero3 full_disk"]] == [True, True]
     assert job.returncode != 0
     assert (job.stderr.count("Traceback"), job.stderr.count("KeyError: 'only on rank 1'")) == (1, 1), job.stderr

@@ -95,6 +95,7 @@ MEANS = {
     "selected values": lambda model, batch: each(model, batch)[batch["kept"]],
     "their scaled mean": lambda model, batch: 2 * each(model, batch)[batch["kept"]].mean(),
     "a masked sum": lambda model, batch: (each(model, batch) * batch["kept"]).sum() / batch["kept"].sum(),
+    "no gradient": lambda model, batch: F.cross_entropy(model(batch["x"]), model(batch["x"]).softmax(1).detach()),
     "a penalty": lambda model, batch: each(model, batch).mean() + penalty(model),
 }
 
@@ -138,6 +139,42 @@ def test_what_microbatches_would_change_is_refused_by_name(layer, loss, message)
         Trainer(model, loss, microbatches=2).step(labelled(0))
     assert same(model, before)
     assert all(part.training for part in model.modules())
+
+
+def noisy(model, x):
+    return F.normalize(model(x + 0.3 * torch.randn_like(x)))
+
+
+def contrastive(model, x):
+    return F.cross_entropy(5 * noisy(model, x) @ noisy(model, x).T, torch.arange(len(x)))
+
+
+@pytest.mark.parametrize("loss", [contrastive, lambda model, x: noisy(model, x).abs().sum()])
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_does_not_hide_a_loss_that_is_no_mean(loss, seed):
+    torch.manual_seed(seed)
+    with pytest.raises(es.InputError, match="no mean over examples"):
+        Trainer(around(), loss, microbatches=8).step(torch.randn(48, 6))
+
+
+@pytest.mark.parametrize("noise", [lambda x: torch.randn_like(x), lambda x: 5 * torch.rand(()).round()])
+def test_a_noisy_mean_is_not_refused(noise):
+    torch.manual_seed(0)
+    trainer = Trainer(around(), lambda model, x: model(x + noise(x)).square(), microbatches=2, lr=0.02)
+    losses = [trainer.step(torch.randn(8, 6)).loss for _ in range(70)]
+    assert sum(losses[-10:]) < sum(losses[:10]) / 2
+
+
+def test_a_term_that_couples_examples_only_later_is_refused_then():
+    def loss(model, x):
+        return contrastive(model, x) if trainer.steps > 9 else model(x).square()
+
+    torch.manual_seed(0)
+    trainer = Trainer(around(), loss, microbatches=2)
+    for _ in range(16):
+        trainer.step(torch.randn(16, 6))
+    with pytest.raises(es.InputError, match="no mean over examples"):
+        trainer.step(torch.randn(16, 6))
 
 
 def test_microbatches_take_a_frozen_batch_norm_and_say_that_dropout_draws_other_masks(caplog):

@@ -212,8 +212,8 @@ def test_a_volunteer_puts_its_own_folder_in_place_of_the_hosts():
 
 def test_a_stored_run_without_levels_keeps_its_scale_and_its_split(capsys):
     shutil.copytree(Path(__file__).parent / "stored/release_0_2_0/loaders", ".", dirs_exist_ok=True)
-    config = Path("run/config.toml")
-    config.write_text(config.read_text().replace("@INPUTS@", str(Path.cwd())))
+    for path in (Path("run/config.toml"), Path("run/provenance.json")):
+        path.write_text(path.read_text().replace("@INPUTS@", str(Path.cwd())))
     assert main(["predict", "run", "set", "--out", "now.jsonl"]) == main(["eval", "run"]) == 0
     now, then = ([*map(json.loads, Path(name).read_text().splitlines())] for name in ("now.jsonl", "predicted.jsonl"))
     assert now == [pytest.approx(row, abs=2e-4) for row in then]

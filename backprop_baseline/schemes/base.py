@@ -11,15 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 
 from backprop_baseline import means, precision
+from backprop_baseline.messages import gather_json
 from backprop_baseline.options import Options
+from backprop_baseline.probe import Probe, steadied
 from backprop_baseline.sharded import is_sharded
-from backprop_baseline.snapshot import Generators, Snapshot
 from es import protocols
 from es.batches import copy_of, row_count, rows_of
 from es.errors import InputError, first_line
+from es.noise.generators import seeded
+from es.noise.philox import Key, Stream
 from es.protocols import Occasion, Transport
 
 Loss = Callable[[Any, Any], Any]
@@ -48,6 +50,8 @@ class Scheme:
     whole_gradients = True  # whether every worker holds the whole gradient that it steps with
     runs_on_a_shared_gpu = True  # whether gloo has all its messages for tensors on a GPU
     whole_model = True  # whether the module can be used as it is, on any one worker
+    has_equal_weights = True  # whether all workers compute one function in every step
+    probes_a_copy = False  # whether no worker can run the loss, so that rank 0 must be given the whole model
 
     def __init__(self, model: nn.Module, loss: Loss, options: Options, group: Transport, device: torch.device) -> None:
         self.model, self.loss, self.options, self.group, self.device = model, loss, options, group, device
@@ -56,12 +60,14 @@ class Scheme:
         self.modules = list(model.modules())
         self._norms = {name: part for name, part in model.named_modules() if isinstance(part, _BatchNorm)}
         self.by_count = False  # whether each part's loss is multiplied by its count
-        self.objection: str | None = None  # to cutting up this loss's batches, as `probe` has found
+        self.objection: str | None = None  # to sharing out this loss's batches.
+        self._loss_size = 0.0
         self.unreached: set[Tensor] = set()  # the parameters to which this worker's loss gave no gradient
-        self.data_rank, self.data_size = group.rank, group.size  # which part of a batch is this worker's
+        self.data_rank, self.data_size = group.rank, group.size  # `plan` may lower the size for a step.
         self.microbatches = options.microbatches or 1
         self.occasion = Occasion(seed=0, step=0)  # The trainer sets it for each step.
         self.check()
+        self._most_shares, self._usual_microbatches = self.data_size, self.microbatches
 
     def check(self) -> None:
         pass
@@ -84,32 +90,56 @@ class Scheme:
         return 1 if sharded else self.group.size
 
     @property
+    def is_shared_out(self) -> bool:
+        """Whether a batch may be. Else every worker takes all its rows."""
+        return self.objection is None and self.batch_norm() is None
+
+    @property
     def parts(self) -> int:
         """Into how many a global batch is cut."""
         return self.data_size * self.microbatches
 
     def cutting(self) -> tuple[str, str] | None:
         """What cuts up a worker's own rows, if anything does, and the way to do without it."""
-        if self.microbatches == 1:
+        if self._usual_microbatches == 1:
             return None
-        return f"microbatches={self.microbatches}", "save memory with recompute instead"
+        return f"microbatches={self._usual_microbatches}", "save memory with recompute instead"
 
-    def _batch_statistics(self) -> list[str]:
-        return [name for name, norm in self._norms.items() if norm.training or norm.running_mean is None]
+    def batch_norm(self) -> str | None:
+        """The name of one that would take its statistics from a part of the batch."""
+        for name, norm in self._norms.items():
+            spans_workers = isinstance(norm, nn.SyncBatchNorm) and not self.cutting()
+            if (norm.training and not spans_workers) or norm.running_mean is None:
+                return name
+        return None
 
-    def _check_norms(self) -> None:
-        if (cutting := self.cutting()) and (names := self._batch_statistics()):
+    def plan(self, batch: Any, is_first: bool) -> None:
+        """Decide how a batch is cut. A later one that does not divide, such as an epoch's last, is cut as it can be."""
+        if (cutting := self.cutting()) and (name := self.batch_norm()) is not None:
             cause, way_out = cutting
             raise InputError(
-                f"{cause} would change the statistics of the batch norm {names[0]!r}: "
+                f"{cause} would change the statistics of the batch norm {name!r}: "
                 f"put it in eval mode, use a group norm, or {way_out}"
             )
+        self.data_size = self._most_shares if self.is_shared_out else 1
+        self.microbatches = self._usual_microbatches
+        if is_first or self.parts == 1 or (count := self._count(batch)) % self.parts == 0:
+            return
+        self.data_size = 1 if count % self.data_size else self.data_size
+        rows = count // self.data_size
+        self.microbatches = next((number for number in range(self.microbatches, rows) if rows % number == 0), rows)
 
     def lists_examples(self, batch: Any) -> bool:
         """Whether it is a list of dicts, for an objective that gives each of them one value."""
         if not isinstance(self.loss, protocols.Objective) or not self.loss.has_example_losses:
             return False
         return isinstance(batch, list) and all(isinstance(row, Mapping) for row in batch)
+
+    def _count(self, batch: Any) -> int:
+        count = len(batch) if self.lists_examples(batch) else row_count(batch)
+        if count is None:
+            raise InputError("to be shared out or cut into microbatches, a batch needs tensors with a row an example")
+        return count
 
     def _cut(self, batch: Any, place: int, size: int, count: int) -> Any:
         """One of the runs of `size` rows, in a batch of `count`."""
@@ -118,13 +148,10 @@ class Scheme:
 
     def own_rows(self, batch: Any, data_rank: int | None = None) -> tuple[Any, int | None]:
         """This worker's part of the global batch, or another's, and its length if the batch is cut at all."""
-        self._check_norms()
         parts = self.parts
         if parts == 1:
             return batch, None
-        count = len(batch) if self.lists_examples(batch) else row_count(batch)
-        if count is None:
-            raise InputError("to be shared out or cut into microbatches, a batch needs tensors with a row an example")
+        count = self._count(batch)
         if count % parts:
             nearest = sorted({max(parts, count - count % parts), count - count % parts + parts})
             raise InputError(
@@ -132,7 +159,8 @@ class Scheme:
                 f"use {' or '.join(map(str, nearest))}"
             )
         size = count // self.data_size
-        return self._cut(batch, self.data_rank if data_rank is None else data_rank, size, count), size
+        place = self.data_rank % self.data_size if data_rank is None else data_rank
+        return self._cut(batch, place, size, count), size
 
     def microbatch(self, batch: Any, index: int, data_rank: int | None = None) -> Any:
         """Of the global `batch`."""
@@ -195,32 +223,37 @@ class Scheme:
         for name, part in inner.items():
             part.register_forward_pre_hook(partial(check, name), prepend=True)
 
-    def probe(self, batch: Any) -> None:
-        """Before the first step, set `objection`, and leave no trace. A collective."""
+    def probe(self, batch: Any, model: nn.Module | None) -> str | None:
+        """Why this batch must not be cut as planned, if so. It leaves no trace. A collective.
+
+        `model` is a whole copy, on rank 0, if the scheme `probes_a_copy`.
+        """
         _, size = self.own_rows(batch)
-        if size is None or self._batch_statistics() or self.lists_examples(batch):
-            return
+        if size is None or self.lists_examples(batch):
+            return None
+        count, step = size * self.data_size, self.occasion.step
+        objective = self.objective if model is None else Objective(model)
+        is_collective = model is None and not self.whole_gradients
 
         def loss_of(rows: slice) -> Tensor:
-            part = copy_of(rows_of(batch, rows, size * self.data_size))
-            return self.objective(partial(self.mean_loss, self.model, self.prepared(part)))
+            part = copy_of(rows_of(batch, rows, count))
+            return objective(partial(self.mean_loss, objective.model, self.prepared(part)))
 
-        snapshot = Snapshot(self.modules)
-        for module in self.modules:
-            if isinstance(module, _DropoutNd):
-                module.eval()
+        def agreed(numbers: list[float]) -> list[float]:
+            everyone = gather_json(self.group, numbers) if is_collective else [numbers]
+            return [sum(column) / len(column) for column in zip(*everyone, strict=True)]
+
+        probe = Probe(objective.model, agreed, self._loss_size)
         try:
-            self.objection = self.try_halves(loss_of, max(1, size // self.microbatches // 2))
+            with steadied(objective.model), seeded(Key(0, Stream.HELD_OUT, step), self.device):
+                return probe.objection(loss_of, size // self.microbatches, count, is_first=step == 0)
         finally:
-            snapshot.restore()
+            self._loss_size = probe.size
+            self.forget_passes()
 
-    def try_halves(self, loss_of: Callable[[slice], Tensor], half: int) -> str | None:
-        generators = Generators(self.device)
-        found = means.objection(loss_of, half, next(self.model.parameters()).dtype)
-        if generators.have_moved():  # A random loss cannot be compared with itself.
-            generators.restore()
-            return None
-        return found
+    def forget_passes(self) -> None:
+        """Undo what forward and backward passes have left behind."""
+        self.model.zero_grad()
 
     def autocast(self) -> AbstractContextManager[Any]:
         return precision.autocast(self.options.precision, self.device)
@@ -254,7 +287,7 @@ class Scheme:
 
     def discard(self) -> None:
         """Forget the gradient of a step that is not taken."""
-        self.model.zero_grad()
+        self.forget_passes()
 
     def after_step(self, steps: int) -> int:
         """Returns the bytes that it sent, as computed."""

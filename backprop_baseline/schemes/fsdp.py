@@ -81,17 +81,11 @@ class FSDP(Scheme):
 
         return lambda: self._lockstep.run(own, otherwise=of_all_workers)
 
-    def probe(self, batch: Any) -> None:
-        try:
-            super().probe(batch)
-        finally:
-            self.discard()
-
-    def discard(self) -> None:
+    def forget_passes(self) -> None:
         """A forward pass with no backward pass leaves weights gathered."""
         for module in self.objective.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
-        super().discard()
+        super().forget_passes()
         for parameter in self._shards:
             parameter.grad = None

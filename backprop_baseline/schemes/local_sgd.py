@@ -11,6 +11,7 @@ from backprop_baseline.schemes.base import Scheme
 
 class LocalSGD(Scheme):
     whole_model = False  # between averages it is this worker's own
+    has_equal_weights = False
 
     def _averages(self) -> dict[str, Tensor]:
         trained = {name: p.detach() for name, p in self.model.named_parameters() if p.requires_grad}

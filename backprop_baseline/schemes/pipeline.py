@@ -69,6 +69,7 @@ class Pipeline(Scheme):
 
     whole_gradients = whole_model = False
     runs_on_a_shared_gpu = False
+    probes_a_copy = True
 
     def check(self) -> None:
         options, workers = self.options, self.group.size
@@ -110,7 +111,6 @@ class Pipeline(Scheme):
                 fsdp.shard(module, self._mesh["data"], reshard=False)
             self._modules[stage] = module
         self._shape: tuple[int, ...] | None = None
-        self._outputs: dict[int, Tensor] | None = None  # kept for `probe`
         self._events: list[tuple[str, int, int, float, float]] = []
 
     def copies(self, tensor: Tensor) -> int:
@@ -119,6 +119,10 @@ class Pipeline(Scheme):
     def cutting(self) -> tuple[str, str]:
         """Even with one microbatch, a schedule runs the layers once more to learn their shapes."""
         return "a pipeline", "use zero3 instead"
+
+    def plan(self, batch: Any, is_first: bool) -> None:
+        """A schedule has one number of microbatches, so every batch must divide."""
+        super().plan(batch, is_first=True)
 
     def _input(self, batch: Any) -> Tensor:
         try:
@@ -130,7 +134,7 @@ class Pipeline(Scheme):
             raise _refusal("gives it other arguments") from None
         raise _refusal("does not call the model that it is given")
 
-    def _loss_from(self, output: Tensor, rows: slice) -> Tensor:
+    def _loss_from(self, output: Tensor, batch: Any) -> Tensor:
         answers = [output]
 
         def answer(_: Tensor) -> Tensor:
@@ -138,34 +142,27 @@ class Pipeline(Scheme):
                 raise _refusal("calls it twice")
             return answers.pop()
 
-        return self.mean_loss(_StandIn(answer), rows_of(self._batch, rows, self._count))
+        return self.mean_loss(_StandIn(answer), batch)
 
     def _tail(self, output: Tensor, rows: Tensor) -> Tensor:
         first = int(rows[0])
-        loss = self._loss_from(output, slice(first, first + len(rows)))
-        if self._outputs is not None and first <= len(rows):
-            self._outputs[first] = output.detach().clone()
+        loss = self._loss_from(output, rows_of(self._batch, slice(first, first + len(rows)), self._rows))
         self._parts[first] = part = Part(loss)  # A schedule's own trial of a microbatch comes before the real one.
         return loss * part.count() if self.by_count else loss
 
-    def probe(self, batch: Any) -> None:
-        """Only the last stage can try the loss, so it does that in the step, on the first microbatches' outputs."""
+    def probe(self, batch: Any, model: nn.Module | None) -> str | None:
+        rows = self.microbatch(batch, 0)
         generators = Generators(self.device)
-        self._input(copy_of(self.own_rows(batch)[0]))
-        self._draws_first = generators.have_moved()
-        generators.restore()
-        self._outputs = {}
-
-    def _try_tail(self, outputs: Tensor) -> str | None:
-        def loss_of(rows: slice) -> Tensor:
-            return self._loss_from(outputs[rows].float().requires_grad_().clone(), rows)
-
-        if self._draws_first:
-            everything = slice(0, len(outputs))
-            with Generators(self.device).revisited():
-                if loss_of(everything).item() != loss_of(everything).item():
+        with generators.revisited():
+            x = self._input(copy_of(rows))
+            draws_first = generators.have_moved()
+            if model is None:
+                return None
+            if draws_first:
+                output = model(x)
+                if self._loss_from(output.clone(), copy_of(rows)) != self._loss_from(output.clone(), copy_of(rows)):
                     return "the loss draws random numbers before it calls the model, and would use others after"
-        return self.try_halves(loss_of, len(outputs) // 2)
+        return super().probe(batch, model)
 
     def _build(self) -> None:
         """A schedule learns its tensors' shapes in its first step, so another batch shape needs another."""
@@ -192,19 +189,16 @@ class Pipeline(Scheme):
     def differentiate(self, batch: Any, after_forward: Callable[[], None]) -> list[Part]:
         (self._batch, count), self._after_forward = self.own_rows(batch), after_forward
         x = self._input(self._batch).contiguous()  # Torch 2.11 refuses a microbatch with gaps between its rows.
-        self._count = count or len(x)
+        self._rows = count or len(x)
         if self._shape != x.shape:
             self._build()
             self._shape = x.shape
         self._parts: dict[int, Part] = {}
-        last = {"target": torch.arange(self._count)} if self._place == self._depth - 1 else {}
+        last = {"target": torch.arange(self._rows)} if self._place == self._depth - 1 else {}
         self._events, self._began = [], time.monotonic()
         with self.autocast():
             self._schedule.step(*([x] if self._place == 0 else []), return_outputs=False, **last)
         self._ended = time.monotonic()
-        if self._outputs:
-            self.objection = self._try_tail(torch.cat([self._outputs[first] for first in sorted(self._outputs)]))
-        self._outputs = None
         return [self._parts[first] for first in sorted(self._parts)]
 
     def measurements(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import sys
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from backprop_baseline import Trainer
 from backprop_baseline.messages import gather_json
@@ -92,7 +93,7 @@ def routed(model, batch):
 
 
 def summed(model, batch):
-    return model(batch["x"]).square().sum()
+    return model(batch["x"]).square().sum() * 1e-3
 
 
 def denoising(model, batch):
@@ -100,20 +101,70 @@ def denoising(model, batch):
     return entropy(model((batch["x"] + noise) % 256), noise)
 
 
+def contrastive(model, batch):
+    features = F.normalize(model(batch["x"]).flatten(1))
+    return F.cross_entropy(features @ features.T, torch.arange(len(features)))
+
+
+def padded_with_a_penalty(model, batch):
+    return padded(model, batch) + model(batch["x"]).square().mean()
+
+
+def sized(model, batch):
+    return plain(model, batch) * torch.ones(8).dot(torch.tensor(batch["rows"]).float()) / 28
+
+
 def weights(model):
-    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+    return torch.cat([tensor.flatten() for tensor in model.state_dict().values()])
 
 
-def against_a_plain_loop(scheme, loss):
-    """Two steps, as PowerSGD compresses from the third."""
-    model = make_model(scheme)
+class Recurrent(nn.Module):
+    """In torch's default layout. With a head of zeros, its first loss is the same for any input."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(4, 4), nn.Linear(4, 4, bias=False)
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, x):
+        return self.head(self.lstm(x)[0])
+
+
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(4))
+
+    def forward(self, x):
+        self.seen += x.detach().flatten(0, -2).mean(0)
+        return x
+
+
+MIDDLES = {
+    "time_first": Recurrent,
+    "batch_norm": lambda: nn.BatchNorm1d(6),
+    "running_mean": Averaging,
+    "short_batch": nn.Tanh,
+}
+
+
+def of_sequences(scheme, name):
+    """Batches are [8, 6, 4], but for a short one."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), MIDDLES[name](), nn.Linear(4, 4))
+    sizes = (8, 7, 6, 8) if name == "short_batch" else (8, 8)
+    batches = [{"x": torch.randn(size, 6, 4), "y": torch.randint(4, (size, 6))} for size in sizes]
+    return against_a_plain_loop(scheme, plain, model, batches)
+
+
+def against_a_plain_loop(scheme, loss, model, batches):
     alone = copy.deepcopy(model)
     trainer = Trainer(model, loss, optimizer="sgd", momentum=0, lr=0.3, **SCHEMES[scheme])
     gaps = []
-    for step in range(2):
-        reported = trainer.step(make_batch(scheme, step)).loss
+    for batch in batches:
+        reported = trainer.step(batch).loss
         alone.zero_grad()
-        expected = loss(alone, make_batch(scheme, step)).mean()
+        expected = loss(alone, batch).mean()
         expected.backward()
         torch.optim.SGD(alone.parameters(), 0.3).step()
         gaps.append(abs(reported - expected.item()))
@@ -175,7 +226,10 @@ def run(scheme, name):
         return globals()[name](scheme)
     if name == "full_disk":
         return full_disk()
-    return outcome(against_a_plain_loop, scheme, globals()[name])
+    if name in MIDDLES:
+        return outcome(of_sequences, scheme, name)
+    batches = [make_batch(scheme, step) for step in range(2)]  # PowerSGD compresses from the third.
+    return outcome(against_a_plain_loop, scheme, globals()[name], make_model(scheme), batches)
 
 
 def fails_on_rank_1(model, batch):
