@@ -30,6 +30,7 @@ from es.cluster.replicas import align
 from es.errors import InputError, TrainingError, check_choice, check_number
 from es.muon import roles_of
 from es.protocols import Occasion
+from es.space import unperturbed
 from es.store import checkpoint
 
 _SCHEMES = {
@@ -82,6 +83,10 @@ class Trainer:
         if self.workers > 1 or chosen.parallel != "ddp":  # One worker runs plain, but refuses what several would.
             scheme = getattr(importlib.import_module(f"backprop_baseline.schemes.{home}"), kind)(*arguments)
             self._scheme = scheme if self.workers > 1 else self._scheme
+        if not self._scheme.whole_gradients and unperturbed.copies():
+            raise InputError(
+                f"es.unperturbed copies the whole model in each step, and {chosen.parallel} splits it: use ddp or zero1"
+            )
         shared_gpu = process_group.shares_a_gpu(self._group, self._device)
         if shared_gpu and not self._scheme.runs_on_a_shared_gpu:
             raise InputError(
@@ -133,6 +138,7 @@ class Trainer:
         start = time.perf_counter()
         lr = None if self.lr is None else check_number("lr", self.lr, zero=True)
         scheme.occasion = Occasion(self._seed, self.steps, autocast=self._options.precision != "float32")
+        unperturbed.refresh_copies()
         measured = self._taken <= _SETTLED
         if measured and self.workers > 1:
             self._check_batch(batch)

@@ -37,6 +37,7 @@ REFUSED = {
     "accumulated time_first": "another gradient than their halves",
 }
 OTHERS = ["ddp unused_decay", "zero3 full_disk", *(f"{scheme} bad_gradient" for scheme in ALL)]
+OTHERS += ["zero3 self_play"]
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +62,7 @@ def test_every_scheme_takes_one_process_step_or_says_why_not(job):
     assert {case: results[case] for case in wrong} == {}
 
     assert results["ddp unused_decay"] == 0
+    assert "es.unperturbed copies the whole model" in results["zero3 self_play"]
     assert job.stderr.count("every worker takes the whole batch") == len(UNSHARED)
     assert ["File too large" in message for message in results["zero3 full_disk"]] == [True, True]
     assert job.returncode != 0

@@ -177,6 +177,14 @@ def test_a_term_that_couples_examples_only_later_is_refused_then():
         trainer.step(torch.randn(16, 6))
 
 
+def test_an_unperturbed_copy_follows_the_weights():
+    model = mlp()
+    opponent = es.unperturbed(model)
+    trainer = Trainer(model, lambda model, batch: model(batch[0]) - opponent(batch[0]), lr=0.1)
+    assert [trainer.step(classification(step)).loss for step in range(3)] == [0, 0, 0]
+    assert not same(model, opponent)
+
+
 def test_microbatches_take_a_frozen_batch_norm_and_say_that_dropout_draws_other_masks(caplog):
     start = around(nn.BatchNorm1d(16).eval())
     whole = trained(start, cross_entropy)

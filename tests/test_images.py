@@ -217,7 +217,7 @@ def test_a_stored_run_without_levels_keeps_its_scale_and_its_split(capsys):
     assert main(["predict", "run", "set", "--out", "now.jsonl"]) == main(["eval", "run"]) == 0
     now, then = ([*map(json.loads, Path(name).read_text().splitlines())] for name in ("now.jsonl", "predicted.jsonl"))
     assert now == [pytest.approx(row, abs=2e-4) for row in then]
-    output = capsys.readouterr()
-    assert json.loads(output.out) == pytest.approx(json.loads(Path("run/summary.json").read_text())["test"])
+    output, summary = capsys.readouterr(), json.loads(Path("run/summary.json").read_text())
+    assert json.loads(output.out.splitlines()[-1]) == pytest.approx(summary["test"])
     assert "changed" not in output.err
     assert main(["train", "--resume", "--out=run", "--steps=6"]) == 0

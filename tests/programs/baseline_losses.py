@@ -14,7 +14,7 @@ from torch import nn
 
 from backprop_baseline import Trainer
 from backprop_baseline.messages import gather_json
-from es import InputError, TrainingError
+from es import InputError, TrainingError, unperturbed
 from es.cluster.join import join
 from es.tasks.models import for_arrays, for_text
 
@@ -214,6 +214,12 @@ def full_disk():
     return gather_json(group, message)
 
 
+def self_play(scheme):
+    model = make_model(scheme)
+    unperturbed(model)
+    return outcome(lambda: Trainer(model, plain, **SCHEMES[scheme]))
+
+
 def outcome(function, *arguments):
     try:
         return function(*arguments)
@@ -222,7 +228,7 @@ def outcome(function, *arguments):
 
 
 def run(scheme, name):
-    if name in ("bad_gradient", "unused_decay"):
+    if name in ("bad_gradient", "unused_decay", "self_play"):
         return globals()[name](scheme)
     if name == "full_disk":
         return full_disk()
