@@ -128,7 +128,8 @@ def _task_at_the_start(folder: Path, settings: EsSettings, header: dict[str, Any
     try:
         task = load_task(settings, pick_device(settings.device, 0))
     except InputError as error:
-        raise InputError(f"{why}, or else {MODEL} and {SUMMARY} of a run that stopped at it: {error}") from None
+        way_out = f"The last step of a run that has stopped needs only its {MODEL} and {SUMMARY}"
+        raise InputError(f"{why} ({error}). {way_out}") from None
     began, now = provenance.read(folder), inputs.survey(settings, task, task.batch(0, settings.batch_size or 0))
     if inputs.data_have_changed(began, now):
         raise InputError(f"{why}. Its data have changed since the run began: restore them")
