@@ -21,9 +21,8 @@ class JournallingTrainer(Trainer):
 
     def redo(self, entry: dict[str, Any], batch: Any = ...) -> None:
         """Take a step again from its `entry`. Without the `batch`, running statistics stay as they are."""
-        for name in self.strategy.controls():
-            setattr(self.strategy, name, entry[name])
-        if not self._engine.keeps_numbers:
-            self.step(batch)
+        if self._engine.keeps_numbers:
+            self._replica.redo(entry, batch)
         else:
-            self._engine.redo(entry, batch if batch is ... else self._prepared(batch))
+            self._replica.set_controls(entry)
+            self.step(batch)

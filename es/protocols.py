@@ -280,7 +280,7 @@ class Leader(ABC):
         """What a follower must have alike from the start, as plain values."""
 
     @abstractmethod
-    def situation(self) -> tuple[dict[str, float], tuple[int, bool, int], list[str]]:
+    def situation(self) -> tuple[dict[str, float], tuple[int, bool, int, bool], list[str]]:
         """What it must have alike in this generation: the controls, the plan and the back end's state."""
 
     @abstractmethod

@@ -65,7 +65,7 @@ class Replica(Leader):
             "revision": strategy.space.revision,
         }
 
-    def situation(self) -> tuple[dict[str, float], tuple[int, bool, int], list[str]]:
+    def situation(self) -> tuple[dict[str, float], tuple[int, bool, int, bool], list[str]]:
         state = self._engine.state_dict()
         return self._strategy.controls(), tuple((state["plan"] or {}).values()), state.get("graphs", [])
 

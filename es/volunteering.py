@@ -163,15 +163,14 @@ class Follower(JournallingTrainer):
         if lease.generation != self.strategy.generation:
             return Proof(-1, [], ""), 0.0, shares
         self._was_lent = True
+        plan = Plan(*lease.plan)
+        if self._replica.situation()[1] != lease.plan:
+            self._ready = None  # The plan decides in which precision a batch is prepared.
+        with _from_the_host("lease"):
+            self._replica.adopt(lease.controls, lease.plan, lease.graphs)
         checksum, batch = self._batch()
         if checksum != lease.batch:
             raise InputError(f"the batch of step {lease.generation + 1} is not the host's: both need the same data")
-        plan = Plan(*lease.plan)
-        with _from_the_host("lease"):
-            for name in self.strategy.controls():
-                setattr(self.strategy, name, lease.controls[name])
-            if self._replica.situation()[1:] != (lease.plan, lease.graphs):
-                self._engine.load_state_dict({"plan": vars(plan), "graphs": lease.graphs})
         work = self._engine.work(self._engine.ask(), batch)
         if work.plan != plan or max(lease.jobs, default=0) >= len(work.costs):
             raise TrainingError("this machine cannot evaluate the members in the same chunks as the host")

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import runpy
 import signal
 import stat
@@ -16,6 +17,9 @@ from support import same
 
 import es
 from es.cli import main
+from es.cli.hosting import HostingLearner
+from es.cluster.swarm import audit_log, server
+from es.cluster.swarm.volunteers import Credit, Volunteer
 
 SHARED = runpy.run_path(str(PROGRAMS / "swarm.py"))
 ADDRESS = "127.0.0.1:0"
@@ -54,6 +58,12 @@ def until(condition, action=lambda: time.sleep(0.02)):
         action()
 
 
+def step(trainer, generation):
+    if hasattr(trainer.strategy, "lr"):
+        trainer.strategy.lr = 0.02 / (1 + generation % 3)
+    return trainer.step(SHARED["batch"](generation))
+
+
 class Host:
     def __init__(self, swarm, method="OpenES"):
         self.swarm, self.method = swarm, method
@@ -61,7 +71,9 @@ class Host:
         self.longest = 0
 
     def step(self):
-        report = self.trainer.step(SHARED["batch"](self.trainer.strategy.generation))
+        generation = self.trainer.strategy.generation
+        report = step(self.trainer, generation)
+        assert report.step == generation + 1
         self.longest = max(self.longest, report.seconds["gather"])
 
     def credit(self, name):
@@ -70,7 +82,7 @@ class Host:
     def has_the_bits_of_one_worker(self):
         alone = es.Trainer(SHARED["strategy"](self.method), SHARED["loss"], chunk_size=2)
         for generation in range(self.trainer.strategy.generation):
-            alone.step(SHARED["batch"](generation))
+            step(alone, generation)
         return same(alone.strategy.space.module, self.trainer.strategy.space.module)
 
 
@@ -107,6 +119,59 @@ def test_volunteers_that_lie_sleep_or_die_change_no_bit(tmp_path, start, caplog)
     assert "is not the host's: both need the same data" in ending(jobs["other data"])[1]
     assert caplog.text.count("is evicted") == 2
     assert host.longest < 10  # The sleeper would have kept it for 600 s.
+    assert host.has_the_bits_of_one_worker()
+
+
+@pytest.fixture
+def audits(monkeypatch):
+    """The share of chunks that the host checks once a volunteer is trusted. It is 0 until a test sets it.
+
+    However busy the machine is, volunteers count as quick, and are waited for.
+    """
+    monkeypatch.setattr(Volunteer, "seconds_for", lambda _, jobs: 1e-3 * jobs)
+    monkeypatch.setattr("es.cluster.swarm.round._SLACK", 1e4)
+    share = [0]
+    monkeypatch.setattr(Credit, "audit_share", lambda *_: share[0])
+    monkeypatch.setattr(audit_log, "SAVE_EVERY", 3)
+    return share
+
+
+def lies_used(hosting, generation):
+    """Whether returns have been used unchecked since a little after this generation."""
+    return any(last > generation + 4 for last in hosting._log.last_used.values())
+
+
+@pytest.mark.parametrize("fate", ["is audited", "leaves", "stays to the end"])
+def test_the_steps_that_rested_on_a_liar_are_redone(tmp_path, start, audits, caplog, fate):
+    batches = SHARED["batch"] if fate == "leaves" else None
+    with es.Swarm(ADDRESS, tmp_path / "invitation", batches=batches) as swarm:
+        host = Host(swarm)
+        strategy = host.trainer.strategy
+        liar = start(PROGRAMS / "swarm.py", tmp_path / "invitation", "OpenES", "cheats")
+        until(lambda: host.credit("cheats")["chunks"] > 20, host.step)
+        (tmp_path / "cheat").touch()
+        turned = strategy.generation
+        until(lambda: lies_used(swarm.hosting, turned), host.step)
+        assert not host.has_the_bits_of_one_worker()
+        if fate == "leaves":
+            liar.kill()
+        if fate != "stays to the end":
+            audits[0] = fate == "is audited"
+            until(lambda: "is redone" in caplog.text, host.step)
+        end = strategy.generation
+    assert (host.credit("cheats")["evicted"], strategy.generation) == (True, end)
+    assert int(re.search(r"step (\d+) rested on wrong returns", caplog.text)[1]) > turned
+    assert host.has_the_bits_of_one_worker()
+
+
+def test_an_honest_volunteer_is_not_blamed_when_the_host_has_changed(tmp_path, start, audits, caplog):
+    with es.Swarm(ADDRESS, tmp_path / "invitation") as swarm:
+        host = Host(swarm)
+        start(PROGRAMS / "swarm.py", tmp_path / "invitation", "OpenES", "honest")
+        until(lambda: swarm.hosting._log.last_used, host.step)
+        host.trainer.strategy.space.module.eval()
+    assert "cannot be checked" in caplog.text
+    assert not host.credit("honest")["evicted"]
     assert host.has_the_bits_of_one_worker()
 
 
@@ -175,6 +240,69 @@ def test_the_commands_survive_a_killed_host_and_credit_a_name_as_text(tmp_path, 
     assert (out / "model.safetensors").read_bytes() == (tmp_path / "alone/model.safetensors").read_bytes()
     assert main(["report", str(out), "--out", str(tmp_path / "report.html")]) == 0
     assert "&lt;b&gt;=1+1&lt;/b&gt;" in (tmp_path / "report.html").read_text()
+
+
+# Lies lead away from the training loss's optimum, and so to better validations, which must not stay the best.
+CHEATED = """
+import pathlib, time, torch, es
+
+def loss(model, x):
+    time.sleep(0.003 * __file__.endswith("host.py"))
+    lies = __file__.endswith("liar.py") and pathlib.Path(__file__).with_name("cheat").exists()
+    return model(x).mean() + 100 * lies * (model.bias - 1).abs().sum()
+
+def evaluate(model, split):
+    return {"loss": -model.bias.item() + 1e-3 * model.weight.sum().item()}
+
+task = es.Task(model=torch.nn.Linear(4, 1), batch=lambda step, size: torch.randn(size, 4), loss=loss, evaluate=evaluate)
+"""
+
+
+def test_a_run_that_was_lied_to_and_killed_ends_as_if_it_had_been_alone(tmp_path, start, audits, monkeypatch, caplog):
+    for copy in ("host", "liar", "honest", "alone"):
+        (tmp_path / f"{copy}.py").write_text(CHEATED)
+    out, flags = tmp_path / "run", ["--population=16", "--chunk-size=2", "--lr-schedule=constant", "--validate-every=2"]
+    take_step, jobs, marks = HostingLearner.step, {}, {}
+
+    class Killed(BaseException):
+        pass
+
+    def directed(learner, batch, factor):
+        hosting, generation = learner._hosting, learner._trainer.strategy.generation
+        assert time.monotonic() < marks.setdefault("deadline", time.monotonic() + TIMEOUT)
+        for name in {"liar", "honest"} - jobs.keys():
+            jobs[name] = start("-m", "es", "join", out / "invitation", "--data", tmp_path / f"{name}.py:task")
+        if len(hosting._log.last_used) == 2 and "turned" not in marks:
+            marks["turned"] = generation
+            (tmp_path / "cheat").touch()
+        if min(hosting._log.last_used.values(), default=0) > marks.get("turned", generation) + 8:
+            jobs["liar"].kill()
+            raise Killed
+        return take_step(learner, batch, factor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(HostingLearner, "step", directed)
+        with pytest.raises(Killed):
+            main(
+                ["train", f"{tmp_path}/host.py:task", *flags, "--steps=1000000", f"--listen={ADDRESS}", f"--out={out}"]
+            )
+    assert (out / "invitation.key").exists()
+    steps = f"--steps={len(rows(out)) + 5}"
+    monkeypatch.setattr(server, "LONGEST_PAUSE", -1)
+    assert main(["train", "--resume", steps, f"--out={out}"]) == 0
+    assert int(re.search(r"step (\d+) rested on wrong returns", caplog.text)[1]) > marks["turned"]
+
+    alone = tmp_path / "alone"
+    assert main(["train", f"{alone}.py:task", *flags, steps, f"--out={alone}"]) == 0
+    for name in ("model.safetensors", "best.safetensors", "journal.log"):
+        assert (out / name).read_bytes() == (alone / name).read_bytes()
+    found, expected = ([(row["loss"], row.get("validation")) for row in rows(folder)] for folder in (out, alone))
+    assert found == expected
+    summary, lone = (json.loads((folder / "summary.json").read_text()) for folder in (out, alone))
+    assert all(summary[key] == lone[key] for key in ("steps", "evaluations", "best", "test"))
+    (liar,) = (one for one in summary["volunteers"] if one["evicted"])
+    assert re.fullmatch("volunteer-[0-9a-f]{8}", liar["name"])
+    assert sorted(path.name for path in out.iterdir()) == sorted(path.name for path in alone.iterdir())
 
 
 @pytest.mark.parametrize(

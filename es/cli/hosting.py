@@ -13,7 +13,7 @@ from es.evolution.learner import EsLearner
 from es.journalling import JournallingTrainer
 from es.settings.evolution import EsSettings
 from es.store import journal
-from es.store.places import INVITATION, JOURNAL
+from es.store.places import AUDIT, BEST, INVITATION, JOURNAL
 from es.tasks.task import LoadedTask
 
 
@@ -34,6 +34,19 @@ class HostingLearner(EsLearner):
     def begin(self, folder: Path, is_fresh: bool) -> None:
         entries, _ = journal.following(folder / JOURNAL, 0)
         self._hosting.invite(folder / INVITATION, is_fresh, map(journal.to_line, entries))
+        self._log = self._hosting.keep_log(folder / AUDIT, self._batch, [folder / BEST])
         print(
             f"volunteers can dial {self._hosting.address}: es join {folder / INVITATION}", file=sys.stderr, flush=True
         )
+
+    def _batch(self, step: int) -> Any:
+        return self._task.batch(step, self._settings.batch_size or 0)
+
+    def sound_steps(self, is_last: bool) -> int | None:
+        return self._hosting.sound_steps(is_last)
+
+    def revisit(self, step: int) -> None:
+        self._log.revisit(step)
+
+    def end(self) -> None:
+        self._hosting.close(has_ended=True)

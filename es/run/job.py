@@ -270,8 +270,7 @@ class Job(Generic[S]):
 
         for entry, row in group.value_from_first(later):
             learner.redo(entry, self._batch(totals.steps))
-            totals.count(row)
-            totals.seconds, totals.bytes_sent = row["train_seconds"], totals.bytes_sent + row["bytes_sent"]
+            totals.recount(row)
         return totals
 
 

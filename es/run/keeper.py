@@ -75,6 +75,14 @@ class Keeper:
         if self._tensorboard:
             self.write(lambda _: self._draw(row))
 
+    def cut(self, step: int) -> None:
+        """The steps after this one will be logged again."""
+        self.write(lambda folder: folder.cut(step))
+        self._recent.clear()
+        if self._curves is not None:
+            self._curves.close()
+            self._curves = None
+
     def _draw(self, row: dict[str, Any]) -> None:
         self._curves = self._curves or Curves(self.path / CURVES, row["step"])
         self._curves.add(row)

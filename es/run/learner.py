@@ -21,6 +21,17 @@ class Learner(ABC):
     def begin(self, folder: Path, is_fresh: bool) -> None:  # noqa: B027
         """The run's folder is ready, and the steps are about to start."""
 
+    def end(self) -> None:  # noqa: B027
+        """The run is over, and its model is written. A signal does not end a run."""
+
+    def sound_steps(self, is_last: bool) -> int | None:
+        """How many steps stand, if the next has proved to rest on wrong losses. Then `revisit` must work."""
+        return None
+
+    def revisit(self, step: int) -> None:
+        """Go back to the state after `step`."""
+        raise NotImplementedError
+
     @abstractmethod
     def step(self, batch: Any, lr_factor: float) -> dict[str, Any]:
         """A row of metrics, with at least `loss`, `evaluations`, `bytes_sent` and `phase_seconds`.

@@ -24,8 +24,8 @@ from es.run.learner import Learner
 from es.run.progress import Progress, in_words
 from es.settings.common import RunSettings
 from es.settings.schedules import SCHEDULES
-from es.store import journal
-from es.store.folder import RunFolder, load_weights
+from es.store import checkpoint, journal
+from es.store.folder import RunFolder, load_weights, rows_through
 from es.store.places import CHECKPOINTS, START
 from es.store.provenance import Provenance
 from es.tasks.task import LoadedTask
@@ -49,6 +49,12 @@ class Totals:
         self.evaluations += row["evaluations"]
         for phase, seconds in row["phase_seconds"].items():
             self.phase_seconds[phase] = self.phase_seconds.get(phase, 0.0) + seconds
+
+    def recount(self, row: dict[str, Any]) -> None:
+        """A step that was logged earlier."""
+        self.count(row)
+        self.seconds = row["train_seconds"]
+        self.bytes_sent += row["bytes_sent"]
 
 
 class Run:
@@ -121,13 +127,15 @@ class Run:
         with self._stop_on_signals():
             try:
                 with closing(progress):
-                    reason = self._loop(progress)
+                    while (reason := self._loop(progress)) is None:
+                        pass
             except NonFiniteError:
                 self._finish("nonfinite", crowded)
                 raise
             return self._finish(reason, crowded)
 
-    def _loop(self, progress: Progress) -> str:
+    def _loop(self, progress: Progress) -> str | None:
+        """The reason to stop. None if the run has had to go back."""
         settings = self._settings
         totals = self._totals
         group = self._group
@@ -136,7 +144,13 @@ class Run:
         origin = 0.0
         group.own_status = lambda: Status(time.perf_counter() - origin, self._signalled)
         saved_at, first = totals.seconds, dataclasses.replace(totals)
-        while not (reason := self._stop_reason()):
+        while True:
+            reason = self._stop_reason()
+            if (sound := self._learner.sound_steps(is_last=reason is not None)) is not None:
+                self._go_back(sound)
+                return None
+            if reason is not None:
+                return reason
             origin = time.perf_counter() - totals.seconds  # the clock stands still between steps
             batch = self._task.batch(totals.steps, settings.batch_size or 0)
             row = self._learner.step(batch, schedule(self._spent()))
@@ -156,7 +170,35 @@ class Run:
             shown = {name: value for name, value in self._validation.items() if name != "loss"} or self._validation
             extra = f", validation {in_words(shown)}" if shown else ""
             progress.update(totals.steps, totals.seconds, self._spent(), row["loss"], rate, extra)
-        return reason
+
+    def _go_back(self, step: int) -> None:
+        """Make the run as it was after `step`. Only a lone worker, the host of a swarm, comes here."""
+        rows = rows_through(self._keeper.path, step)
+        if self._champion.best is not None and self._champion.best.step > step:
+            self._find_best_again(rows)
+        self._learner.revisit(step)
+        self._totals = totals = Totals(before=self._totals.before)
+        for row in rows:
+            totals.recount(row)
+        totals.steps = step
+        self._validation, self._is_on_target, self._bytes_sent = {}, False, 0
+        for _ in range(checkpoint.KEPT):  # so that none is left of the wrong steps
+            self.save()
+        self._keeper.cut(step)
+
+    def _find_best_again(self, rows: list[dict[str, Any]]) -> None:
+        champion = self._champion
+        champion.best = None
+        if champion.has_a_file:
+            self._keeper.write(RunFolder.restore_best)
+            champion.recall(self._keeper.path, self._group)
+        restored = champion.best
+        for row in rows:
+            stored = row.get("validation", {}).items()
+            champion.is_beaten(row["step"], {name: math.nan if value is None else value for name, value in stored})
+        if champion.has_a_file and champion.best is not None and champion.best is not restored:
+            self._learner.revisit(champion.best.step)
+            self._write_best()
 
     def _spent(self) -> float:
         """The share of the budget, by the agreed clock, so that it is the same on all workers."""
@@ -179,11 +221,13 @@ class Run:
         return self._champion.steps_since(self._totals.steps) >= patience * self._settings.validate_every
 
     def _keep_if_best(self, validation: dict[str, float]) -> None:
-        champion = self._champion
-        if champion.is_beaten(self._totals.steps, validation) and champion.has_a_file:
-            model, record = self._learner.model(), champion.best
-            assert record is not None
-            self._surely(lambda folder: folder.write_best(self._with(model), record))
+        if self._champion.is_beaten(self._totals.steps, validation) and self._champion.has_a_file:
+            self._write_best()
+
+    def _write_best(self) -> None:
+        model, record = self._learner.model(), self._champion.best
+        assert record is not None
+        self._surely(lambda folder: folder.write_best(self._with(model), record))
 
     def _best_figures(self, summary: dict[str, Any]) -> dict[str, Any]:
         """For the summary, once the last model has been saved and tested."""
@@ -246,6 +290,9 @@ class Run:
         if reason != "signal":  # A run that is resumed must find the same best as one that never stopped.
             self._keep_if_best(summary["validation"])
         summary |= self._best_figures(summary)
+        if reason != "signal":
+            self._learner.end()
+            self._surely(RunFolder.remove_hosting)
         self._surely(lambda folder: folder.write_summary(summary))
         return summary
 

@@ -21,7 +21,7 @@ from es.files import checksum, replacing
 from es.store import stored, tensor_files
 
 FORMAT = 1
-_KEPT = 2
+KEPT = 2
 
 
 def _flattened(state: Any) -> dict[str, torch.Tensor]:
@@ -99,7 +99,7 @@ def write(folder: Path, state: Any) -> None:
         with partial.open("r+b") as file:
             file.seek(size)
             file.write(checksum(partial, size).to_bytes(4, "little"))
-    for path in older[_KEPT - 1 :]:
+    for path in older[KEPT - 1 :]:
         path.unlink()
 
 

@@ -26,6 +26,7 @@ from es.store import best, checkpoint, journal, ownership, remarks, stored, tens
 from es.store.locking import locked
 from es.store.places import (
     ADAPTER,
+    AUDIT,
     BEST,
     CHECKPOINTS,
     CONFIG,
@@ -71,6 +72,10 @@ def logged_steps(folder: Path) -> set[int]:
     return {step for step, _, _ in _whole_rows(folder)}
 
 
+def rows_through(folder: Path, step: int) -> list[dict[str, Any]]:
+    return [json.loads(line) for number, line, _ in _whole_rows(folder) if number <= step]
+
+
 def rows_after(folder: Path, step: int) -> list[dict[str, Any]]:
     """The unbroken run of metrics after `step`."""
     rows: list[dict[str, Any]] = []
@@ -114,8 +119,23 @@ class RunFolder:
         for file in [path / START, path / JOURNAL, *reversed(stored.checkpoints(path / CHECKPOINTS))]:
             file.unlink(missing_ok=True)
         (path / PROVENANCE).unlink(missing_ok=True)
+        self.remove_hosting()
         with contextlib.suppress(OSError):  # It stays if it holds anything else.
             (path / CURVES).rmdir()
+
+    def remove_hosting(self) -> None:
+        """Remove what only a host that goes on needs: its log, its invitation, and its private key."""
+        shutil.rmtree(self.path / AUDIT, ignore_errors=True)
+        for file in ownership.credentials(self.path):
+            file.unlink()
+
+    def restore_best(self) -> None:
+        """Put back the best model that a host's log began with."""
+        if (kept := self.path / AUDIT / BEST).is_file():
+            with replacing(self.path / BEST) as partial:
+                shutil.copyfile(kept, partial)
+        else:
+            (self.path / BEST).unlink()
 
     def remove_unfinished(self) -> None:
         """Remove what writes that were killed have left."""

@@ -20,7 +20,9 @@ from es.store.places import (
     CHECKPOINTS,
     CONFIG,
     CURVES,
+    INVITATION,
     JOURNAL,
+    KEY,
     METRICS,
     MODEL,
     PROVENANCE,
@@ -33,6 +35,7 @@ FILES = (SUMMARY, MODEL, METRICS, JOURNAL, START, PROVENANCE, CONFIG)
 _ALWAYS_SAVED = {"format", "task", "seed", "validate_every", "checkpoint_seconds", "device"}
 _FIRST_ROW = re.compile(rb'\{"step": \d+, "train_seconds": .*"phase_seconds"')
 _FIRST_ENTRY = re.compile(rb'[0-9a-f]{8} \{"step":')
+_CREDENTIALS = {KEY: re.compile(rb"-+BEGIN PRIVATE KEY"), INVITATION: re.compile(rb"seedwise://")}
 _START_BYTES = 4096
 # What transformers writes beside the weights, for the folders that have no list of their own.
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
@@ -115,6 +118,11 @@ def event_files(path: Path) -> list[Path]:
     """The TensorBoard files that hold a run's metrics."""
     found = (file for file in (path / CURVES).glob("events.out.tfevents.*") if file.is_file())
     return [file for file in found if b"phase_seconds/" in first_bytes(file, _START_BYTES)]
+
+
+def credentials(path: Path) -> list[Path]:
+    """The private key and the invitation that a host has written."""
+    return [path / name for name, start in _CREDENTIALS.items() if _starts_with(path / name, start)]
 
 
 def _is_run(path: Path) -> bool:

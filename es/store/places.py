@@ -13,7 +13,8 @@ BEST = "best.safetensors"
 ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"  # PEFT's names
 CURVES = "tensorboard"
 PROVENANCE = "provenance.json"
-INVITATION = "invitation"
+INVITATION, KEY = "invitation", "invitation.key"
+AUDIT = ".audit"  # a host's log. It has a copy of the best model from the time when it began.
 TRIALS = "trials"  # in a sweep's folder
 TUNING = "tuning.json"  # among the trials
 

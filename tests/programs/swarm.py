@@ -2,6 +2,7 @@
 
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -40,6 +41,8 @@ if __name__ == "__main__":
             sys.exit(3)
         if conduct == "lies" or (conduct == "turns" and calls > 30):
             return loss(model, batch) * (1.01 if conduct == "lies" else 1e9)
+        if conduct.startswith("cheats") and Path(invitation).with_name("cheat").exists():
+            return 2 - loss(model, batch)
         return loss(model, batch)
 
     batches = (lambda generation: batch(generation + 1)) if conduct == "other data" else batch

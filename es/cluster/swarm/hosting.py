@@ -5,21 +5,24 @@ from __future__ import annotations
 import dataclasses
 import socket
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from websockets.frames import CloseCode
 
 from es.cluster.swarm import messages
+from es.cluster.swarm.audit_log import AuditLog
 from es.cluster.swarm.history import History
 from es.cluster.swarm.invitation import Credentials, Invitation, split_address
+from es.cluster.swarm.judging import Claim
+from es.cluster.swarm.review import Review
 from es.cluster.swarm.roll import Roll
 from es.cluster.swarm.round import Round
 from es.cluster.swarm.server import Listener, Server
 from es.cluster.swarm.volunteers import Credit
 from es.errors import InputError
-from es.protocols import Audit, Checks, Leader, Work
+from es.protocols import Audit, Checks, Gathered, Leader, T, Work
 
 _ANY_ADDRESS = ("0.0.0.0", "[::]")
 
@@ -47,6 +50,9 @@ class Hosting:
         self._notify = notify
         self._server: Server | None = None
         self._leader: Leader | None = None
+        self._log: AuditLog | None = None
+        self._claims: dict[str, Claim] = {}  # of the last round
+        self._line = b""  # of the last step
         self._paces: deque[float] = deque(maxlen=8)
         self._has_told_of_idlers = False
 
@@ -74,7 +80,28 @@ class Hosting:
         welcome = messages.Welcome(self._terms, self.task)
         self.roll.begin(self._history, messages.encode(welcome))
 
-    def next_round(self, work: Work, checks: Checks, audit: Audit, timeout: float) -> Round:
+    def keep_log(self, folder: Path, batches: Callable[[int], Any] | None, files: Sequence[Path] = ()) -> AuditLog:
+        """From now on, steps can be reviewed. The arguments are those of `AuditLog`."""
+        assert self._leader is not None
+        if self._log is not None:
+            self._log.close()
+        self._log = AuditLog(folder, self._leader, batches, files)
+        return self._log
+
+    def take_step(self, step: Callable[[Any], T], batch: Any) -> T:
+        assert self._log is not None
+        self._log.follow()
+        report = step(batch)
+        self._log.add(self._line, batch, self._claims)
+        return report
+
+    def sound_steps(self, is_last: bool) -> int | None:
+        """How many steps stand, if the next proves to rest on a wrong return."""
+        assert self._log is not None
+        assert self._leader is not None
+        return Review(self._log, self._leader, self.roll, self._notify).sound_steps(is_last)
+
+    def run_round(self, work: Work, checks: Checks, audit: Audit, timeout: float) -> tuple[Round, Gathered]:
         assert self._leader is not None
         roll = self.roll
         if self._history.end != self._leader.generation:  # The trainer was loaded, or was told its losses by hand.
@@ -86,11 +113,17 @@ class Hosting:
         if len(roll.volunteers) >= len(work.costs) and not self._has_told_of_idlers:
             self._has_told_of_idlers = True
             self._notify(f"some volunteers sit idle, as there are only {len(work.costs)} chunks: raise min_chunks")
-        return Round(work, checks, audit, self._leader, roll, self._paces)
+        generation = Round(work, checks, audit, self._leader, roll, self._paces)
+        gathered = generation.run()
+        self._claims = generation.claims()
+        if self._claims and self._log is not None:
+            self._log.save_state()
+        return generation, gathered
 
     def announce(self) -> None:
         assert self._leader is not None
-        self._history.add(self._leader.next_line())
+        self._line = self._leader.next_line()
+        self._history.add(self._line)
         self.roll.feed_all()
 
     def credits(self) -> dict[str, dict[str, Any]]:
@@ -105,3 +138,5 @@ class Hosting:
             self._server.close(messages.ENDED if has_ended else CloseCode.SERVICE_RESTART)
             self._server = None
         self._listener.close()
+        if self._log is not None:
+            self._log.close()

@@ -2,17 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from es.cluster.swarm.messages import Found, Result
-from es.protocols import Proof, Share
+from es.protocols import Proof, Share, Work
 
 _DRIFT = 1e-5  # of the largest sampled weight
 _ODD = 1000.0  # times the largest of the host's own numbers
 _TALLY_ROUNDING = 1e-3  # of its largest sum
 AsSums = Callable[[np.ndarray], np.ndarray]
+
+
+class Returns(Struct):
+    """Of some jobs of one generation."""
+
+    jobs: list[int]
+    numbers: list[float]  # end to end
+    sums: list[float]  # of what they observed
+
+    @classmethod
+    def of(cls, shares: Mapping[int, Share], as_sums: AsSums) -> Returns:
+        numbers = np.concatenate([share.numbers for share in shares.values()])
+        sums = [as_sums(share.observed) for share in shares.values() if share.observed is not None]
+        return cls(list(shares), numbers.tolist(), np.sum(sums, 0).tolist() if sums else [])
+
+    def as_share(self) -> Share:
+        return Share(np.array(self.numbers), np.array(self.sums) if self.sums else None)
+
+
+class Claim(Struct):
+    """What was used unchecked of one volunteer in one generation, and what it takes to check that later."""
+
+    name: str
+    returns: Returns
+    hosts: Returns  # of one job. If that does not repeat, a difference proves nothing.
+    rounding: float
+    controls: dict[str, float]
+    plan: tuple[Any, ...]
+    graphs: list[str]
+
+
+def holds(returns: Returns, work: Work, rounding: float) -> bool:
+    """Whether the host finds the same, when it does those jobs now."""
+    if max(returns.jobs) >= len(work.costs):
+        return False
+    own = Returns.of({job: work.run(range(job, job + 1)) for job in returns.jobs}, work.as_sums)
+    return len(own.numbers) == len(returns.numbers) and agree(returns.as_share(), own.as_share(), rounding, np.asarray)
 
 
 def proves(result: Result, proof: Proof, machine: str) -> bool:

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from es.protocols import Share
 
-VERSION = 1
+VERSION = 2
 TO_HOST_BYTES, TO_VOLUNTEER_BYTES = 2**20, 2**24  # the largest message
 MOST_JOBS = 1024  # in a lease
 LONGEST_PAUSE = 4.0  # seconds between a volunteer's tries to dial
@@ -62,7 +62,7 @@ class Lease(Struct, tag=True):
     jobs: Annotated[list[Count], Meta(max_length=MOST_JOBS)]
     batch: int  # its checksum
     controls: dict[str, float]
-    plan: tuple[Positive, bool, Count]
+    plan: tuple[Positive, bool, Count, bool]
     graphs: list[str]
 
 

@@ -60,11 +60,14 @@ class Roll:
             if volunteer.loan is not None and time.perf_counter() - volunteer.loan.start > timeout:
                 self._drop(volunteer, CloseCode.TRY_AGAIN_LATER)
 
-    def evict(self, volunteer: Volunteer) -> None:
+    def is_evicted(self, key: str) -> bool:
+        return key in self.credits and self.credits[key].evicted
+
+    def evict(self, key: str, name: str) -> None:
         """It may have hung up, or dialled again, since it lied."""
-        volunteer.credit.evicted = self.credits.setdefault(volunteer.key, volunteer.credit).evicted = True
-        self._notify(f"volunteer {volunteer.credit.name!r} is evicted, as {_EVICTED}. The run goes on")
-        for same in [other for other in self.volunteers.values() if other.key == volunteer.key]:
+        self.credits.setdefault(key, Credit(name)).evicted = True
+        self._notify(f"volunteer {name!r} is evicted, as {_EVICTED}. The run goes on")
+        for same in [other for other in self.volunteers.values() if other.key == key]:
             self._drop(same, REFUSED, _EVICTED)
 
     def _drop(self, volunteer: Volunteer, code: int, reason: str = "") -> None:

@@ -66,6 +66,19 @@ class Round:
         numbers = np.concatenate([share.numbers for share in shares])
         return Gathered(numbers, np.sum(tallies, 0) if tallies else None, refusal)
 
+    def claims(self) -> dict[str, judging.Claim]:
+        """By volunteer, the returns that `run` has used unchecked."""
+        used: dict[tuple[str, str], dict[int, Share]] = {}
+        for job, (volunteer, share) in self._lent.items():
+            if job not in self._own:
+                used.setdefault((volunteer.key, volunteer.credit.name), {})[job] = share
+        if not used:
+            return {}
+        as_sums = self._work.as_sums
+        hosts = judging.Returns.of(dict([next(iter(self._own.items()))]), as_sums)
+        terms = hosts, self._audit.rounding, *self._leader.situation()
+        return {key: judging.Claim(name, judging.Returns.of(used[key, name], as_sums), *terms) for key, name in used}
+
     def _do(self, job: int) -> None:
         if job not in self._own and (job in self._audited or job not in self._lent):
             start = time.perf_counter()
@@ -190,7 +203,8 @@ class Round:
         return claims
 
     def _evict(self, volunteer: Volunteer) -> None:
-        self._roll.evict(volunteer)
+        volunteer.credit.evicted = True  # The roll forgets one that hangs up before it has helped.
+        self._roll.evict(volunteer.key, volunteer.credit.name)
         tainted = [job for job, (who, _) in self._lent.items() if who.credit is volunteer.credit]
         for job in tainted:
             del self._lent[job]

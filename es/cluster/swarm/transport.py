@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -11,7 +12,7 @@ from typing import Any, Self
 from es.cluster.local import LocalTransport
 from es.cluster.swarm.invitation import check_installed
 from es.errors import InputError
-from es.protocols import Audit, Checks, Gathered, Leader, Work
+from es.protocols import Audit, Checks, Gathered, Leader, T, Work
 
 
 def credit_list(credits: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -50,12 +51,14 @@ class SwarmTransport(LocalTransport):
     def run(self, work: Work, checks: Checks, audit: Audit) -> Gathered:
         if not self.hosting.is_open:
             return super().run(work, checks, audit)
-        generation = self.hosting.next_round(work, checks, audit, self.timeout)
-        gathered = generation.run()
+        generation, gathered = self.hosting.run_round(work, checks, audit, self.timeout)
         self._contributors = 1 + len(generation.contributed)
         self.seconds_waited += generation.seconds_waited
         self.status = self.own_status()
         return gathered
+
+    def supervise(self, step: Callable[[Any], T], batch: Any) -> T:
+        return self.hosting.take_step(step, batch) if self.hosting.is_open else step(batch)
 
     def announce(self) -> None:
         if self.hosting.is_open:
@@ -82,15 +85,66 @@ class Swarm(SwarmTransport):
         listen: HOST:PORT. With port 0 the system chooses one.
         invitation: the file to write. If it is there, its secret is kept, so that volunteers find their way back.
         advertise: the HOST or HOST:PORT that volunteers must dial, if that differs.
+        batches: as for `es.volunteer`. Without it the host keeps a copy of each batch, to check volunteers later.
     """
 
-    def __init__(self, listen: str, invitation: str | os.PathLike[str], *, advertise: str | None = None) -> None:
+    def __init__(
+        self,
+        listen: str,
+        invitation: str | os.PathLike[str],
+        *,
+        advertise: str | None = None,
+        batches: Callable[[int], Any] | None = None,
+    ) -> None:
+        if batches is not None and not callable(batches):
+            raise InputError(f"batches must be a function from a generation to its batch, not {type(batches).__name__}")
         super().__init__(listen, advertise, Path(invitation))
+        self._batches = batches
+        self._scratch = tempfile.TemporaryDirectory(prefix="seedwise-")
+        self._step: Callable[[Any], Any] | None = None  # the trainer's, once it has taken one
         try:
             self.hosting.invite(Path(invitation), is_fresh=False)
         except BaseException:
             self.close()
             raise
+
+    def lead(self, leader: Leader) -> None:
+        self._redo_wrong_steps(is_last=True)  # those of the trainer before
+        super().lead(leader)
+        self._leader = leader
+        self._step = None
+        self._log = self.hosting.keep_log(Path(tempfile.mkdtemp(dir=self._scratch.name)), self._batches)
+
+    def supervise(self, step: Callable[[Any], T], batch: Any) -> T:
+        self._step = step
+        report = super().supervise(step, batch)
+        return self._redo_wrong_steps(is_last=False) or report
+
+    def _redo_wrong_steps(self, is_last: bool) -> Any:
+        """Each with the batch and the controls that it had. Returns the last one's report, or None if all stand."""
+        if self._step is None or not self.hosting.is_open:
+            return None
+        leader = self._leader
+        end, controls = leader.generation, leader.situation()[0]
+        report = None
+        while True:
+            if (sound := self.hosting.sound_steps(is_last and leader.generation == end)) is not None:
+                self._log.revisit(sound)
+            if leader.generation == end:
+                return report
+            entry, batch = self._log.step(leader.generation)
+            leader.set_controls(entry)
+            report = self.hosting.take_step(self._step, batch)
+            leader.set_controls(controls)
+
+    def close(self, has_ended: bool = True) -> None:
+        """If the run `has_ended`, the last returns are checked, and volunteers exit. Otherwise they wait for it."""
+        try:
+            if has_ended:
+                self._redo_wrong_steps(is_last=True)
+        finally:
+            super().close(has_ended)
+            self._scratch.cleanup()
 
     @property
     def volunteers(self) -> list[dict[str, Any]]:
