@@ -18,14 +18,15 @@ from backprop_baseline.stepper import Stepper
 from es.errors import InputError, NonFiniteError
 from es.protocols import Status
 
-# A worker's tally; whether its gradient is finite, and has missed a parameter; its clock, and its wish to stop.
-_HEADER = struct.Struct("<I5d???f?")
+# A worker's tally; whether its gradient is finite, and has missed a parameter; its route, clock and wish to stop.
+_HEADER = struct.Struct("<I5d???If?")
 
 
 class _Agreed(NamedTuple):
     tally: means.Tally
     finite: bool  # whether all gradients are
     all_missed: bool  # whether every worker's loss has missed some parameter
+    routes_differ: bool
 
 
 class Gradient:
@@ -72,10 +73,14 @@ class Gradient:
         objection = None if generators is None else self._review(snapshot, generators)
         if agreed.tally.uneven and agreed.tally.mixed and scheme.parts > 1:
             objection = "the loss adds terms that are means over different counts, which vary within the batch"
+        if agreed.routes_differ:
+            objection = "the workers' rows use different parameters, which ddp and zero1 would allow"
         if objection is not None:
             self._undo(snapshot)
             self._object(objection, batch)
             agreed = self._differentiate(batch, measure)
+            if agreed.routes_differ:
+                raise InputError("the workers' losses use different parameters for the same rows: use ddp or zero1")
         elif agreed.tally.uneven and not scheme.by_count:  # From now on. Until now, weights would only have rounded.
             self._undo(snapshot)
             scheme.by_count = True
@@ -99,12 +104,13 @@ class Gradient:
         with torch.enable_grad():
             parts = self._scheme.differentiate(batch, measure or (lambda: None))
         finite = math.isfinite(self._stepper.square_norm())
-        mine = _HEADER.pack(*means.tally(parts), finite, bool(self._scheme.unreached), *self._group.own_status())
+        used = bool(self._scheme.unreached), self._scheme.route()
+        mine = _HEADER.pack(*means.tally(parts), finite, *used, *self._group.own_status())
         headers = list(_HEADER.iter_unpack(self._group.gather(mine)))
-        *_, finites, missed, clocks, stops = zip(*headers, strict=True)
+        *_, finites, missed, routes, clocks, stops = zip(*headers, strict=True)
         self._group.status = Status(max(clocks), any(stops))
-        tally = means.merged([means.Tally(*header[:-4]) for header in headers])
-        return _Agreed(tally, all(finites), all(missed))
+        tally = means.merged([means.Tally(*header[:-5]) for header in headers])
+        return _Agreed(tally, all(finites), all(missed), len(set(routes)) > 1)
 
     def _review(self, snapshot: Snapshot, generators: Generators) -> str | None:
         """What in the passes just made would let the step depend on how the batch was cut, if anything."""

@@ -117,7 +117,7 @@ class Probe:
         norms = []
         for cut, factor in zip(cuts, [1.0, *(-share for share in shares)], strict=True):
             if factor and (loss := loss_of(cut)).requires_grad:
-                (factor * loss).backward()  # type: ignore[no-untyped-call]
+                (factor * loss).backward()
             squares = [0.0 if p.grad is None else local(p.grad).norm().item() ** 2 for p in self._model.parameters()]
             norms.append(torch.tensor(self._agreed(squares), dtype=torch.float64).sqrt())
         tolerance = max(_GRADIENT_TOLERANCE, self._rounding)

@@ -14,6 +14,8 @@ UNSHARED = [  # Every worker takes the whole batch.
     *(f"{scheme} contrastive" for scheme in ("ddp", "powersgd", "local", "zero2", "hybrid", "expert")),
     *(f"{scheme} {case}" for scheme in ("ddp", "zero3") for case in ("time_first", "batch_norm", "running_mean")),
     *(f"ddp {loss}" for loss in ("summed", "padded_with_a_penalty", "sized")),
+    "zero2 two_heads",
+    "zero3 two_heads",
 ]
 EXACT = [
     *(f"{scheme} {loss}" for scheme in WHOLE + SPLIT for loss in ("method", "submodules")),

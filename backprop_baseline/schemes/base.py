@@ -289,6 +289,10 @@ class Scheme:
         """Forget the gradient of a step that is not taken."""
         self.forget_passes()
 
+    def route(self) -> int:
+        """A checksum of what the last passes have used, where all workers must have used the same."""
+        return 0
+
     def after_step(self, steps: int) -> int:
         """Returns the bytes that it sent, as computed."""
         return 0

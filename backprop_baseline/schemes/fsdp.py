@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from backprop_baseline import anatomy
 from backprop_baseline.lockstep import Lockstep
+from backprop_baseline.means import Part
 from backprop_baseline.process_group import mesh_of_all
 from backprop_baseline.schemes.base import Scheme
 from es.errors import InputError
@@ -67,7 +69,19 @@ class FSDP(Scheme):
     def spread(self) -> None:
         shard(self.objective, mesh_of_all(self.device), self.options.parallel == "zero3")
         self._shards = list(self.model.parameters())
-        self._lockstep = Lockstep(anatomy.blocks(self.model), self.group)
+        blocks = anatomy.blocks(self.model)
+        self._lockstep = Lockstep(blocks, self.group)
+        self._called: list[int] = []
+        for number, block in enumerate(blocks):
+            block.register_forward_pre_hook(lambda *_, number=number: self._called.append(number))
+
+    def differentiate(self, batch: Any, after_forward: Callable[[], None]) -> list[Part]:
+        self._called.clear()
+        return super().differentiate(batch, after_forward)
+
+    def route(self) -> int:
+        """FSDP pairs messages by their order, so it would mix up tensors of one shape that different workers use."""
+        return zlib.crc32(repr([self._called, [shard.grad is None for shard in self._shards]]).encode())
 
     def forward_pass(self, batch: Any, index: int) -> Callable[[], Tensor]:
         """How often an objective calls the model may depend on its rows, and each call gathers weights from all."""

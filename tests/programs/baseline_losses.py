@@ -148,6 +148,18 @@ MIDDLES = {
 }
 
 
+def two_heads(scheme):
+    """Each worker's rows go through another of two like blocks."""
+
+    def loss(heads, batch):
+        x, chosen = batch
+        return torch.cat([heads[head](x[chosen == head]).square() for head in chosen.unique()])
+
+    torch.manual_seed(0)
+    heads = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+    return against_a_plain_loop(scheme, loss, heads, [(torch.randn(8, 4), torch.arange(8) // 4)] * 2)
+
+
 def of_sequences(scheme, name):
     """Batches are [8, 6, 4], but for a short one."""
     torch.manual_seed(0)
@@ -228,7 +240,7 @@ def outcome(function, *arguments):
 
 
 def run(scheme, name):
-    if name in ("bad_gradient", "unused_decay", "self_play"):
+    if name in ("bad_gradient", "unused_decay", "self_play", "two_heads"):
         return globals()[name](scheme)
     if name == "full_disk":
         return full_disk()

@@ -120,7 +120,7 @@ def read_deep(path: Path, shape: Sequence[int]) -> np.ndarray:
     darkest, brightest = (finite.min(), finite.max()) if finite.size else (0, 0)
     colours = np.nan_to_num(colours, nan=darkest, neginf=darkest, posinf=brightest)
     if alpha.size:
-        colours = alpha * colours + (1 - alpha) * brightest
+        colours += (1 - alpha) * (brightest - colours)
     if colours.shape[2] > channels:
         colours = colours @ _LUMA
     planes = [Image.fromarray(plane) for plane in colours.transpose(2, 0, 1)]
