@@ -128,7 +128,7 @@ def _encoding_of(path: Path) -> str | None:
     from bs4 import UnicodeDammit
 
     with path.open("rb") as file:
-        start = bytearray(file.read(_JUDGED_BYTES))
+        start = [file.read(_JUDGED_BYTES)]
         while not file.peek(1)[:1].isascii():  # so that no character is cut in two
-            start += file.read(4)
-    return UnicodeDammit(bytes(start), user_encodings=["utf-8", "windows-1252"]).original_encoding
+            start.append(file.read(4))
+    return UnicodeDammit(b"".join(start), user_encodings=["utf-8", "windows-1252"]).original_encoding

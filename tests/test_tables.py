@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 import backprop_baseline.cli
 from es import InputError
 from es.cli import main
-from es.tasks.tables import cells, learning, reading, sheets
-from es.tasks.tables.survey import Notation
+from es.settings.data import TableSettings
+from es.tasks.tables import applying, cells, learning
 
 HEADER = ["id", "Größe", "income", "city", "joined", "outcome"]
 
@@ -47,7 +47,7 @@ def save(name="t.csv", rows=None, header=HEADER, separator=",", encoding="utf-8"
 
 
 def read(name, label="outcome", kind=None, ignore=(), **notation):
-    return learning.read(Path(name), label, kind, ignore, Notation(**notation))
+    return learning.read(TableSettings(task=name, label=label, kind=kind, ignore=ignore, **notation))
 
 
 def contents(examples):
@@ -91,7 +91,7 @@ SAVED = {
     "title": lambda: save(above='"Outcome, by city"\n\nmade on Monday\n', header=[name.upper() for name in HEADER]),
     "untidy": lambda: save(
         rows=[*make_rows()[:9], [], [" "], [""] * 6, HEADER, *make_rows()[9:], ["a note", "", "", "", "", ""]],
-        spell=lambda cell: " OSLO " if cell == "Oslo" else cell,
+        spell=lambda cell: " Oslo " if cell == "Oslo" else cell,
     ),
     "last separator": lambda: save(rows=[[*row, ""] for row in make_rows()]),
     "workbook": workbook,
@@ -119,19 +119,159 @@ def test_the_inputs_are_what_the_manual_says():
     assert read("t.csv", ignore=["CITY", "joined"]).recipe.shape == [3]
 
 
-def test_a_streamed_file_is_judged_again_when_late_rows_differ(monkeypatch):
+def test_a_column_is_judged_by_all_its_rows():
+    count = 6000
     rows = [
-        [n % 7, "" if n < 300 else "xy"[n % 2], f"{n}" if n < 350 else f"{n},5", 1.7e9 + n, n % 2] for n in range(400)
+        [n % 7, "" if n < 5900 else "xy"[n % 2], n % 50 if n < 5900 else f"{n},5", 1.7e9 + n / 2, n % 2]
+        for n in range(count)
     ]
-    whole = read(save(rows=rows, header=["a", "late", "b", "stamp", "y"]), "y")
-    for module, name, value in [(sheets, "_ANY_ENCODING_BYTES", 0), (sheets, "_PARSED_BYTES", 200)]:
-        monkeypatch.setattr(module, name, value)
-    monkeypatch.setattr(reading, "_SAMPLED_ROWS", 50)
-    streamed = read("t.csv", "y")
-    x = streamed.inputs(np.arange(400))
-    np.testing.assert_allclose(x, whole.inputs(np.arange(400)), atol=1e-5)
-    assert len(set(x[:, 2].tolist())) == 400  # float32 alone would round these to multiples of 128
-    assert streamed.notes[:2] == ["numbers: a, b, stamp", "categories: late"]
+    examples = read(save(rows=rows, header=["a", "late", "b", "stamp", "y"]), "y")
+    x = examples.inputs(np.arange(count))
+    assert len(set(x[:, 2].tolist())) == count  # float32 alone would round these to multiples of 128
+    assert examples.notes[:2] == ["numbers: a, b, stamp", "categories: late"]
+
+
+def table(y=None, name="t.csv", separator=",", **columns):
+    """With a column of noise, and unless they are given, labels that take turns."""
+    count = len(y or next(iter(columns.values())))
+    noise = np.random.default_rng(0).normal(size=count).round(4)
+    columns = {"noise": noise, **columns, "outcome": y or ["yes", "no"] * (count // 2)}
+    return save(name, list(zip(*columns.values(), strict=True)), list(columns), separator)
+
+
+def feature(examples, name):
+    return next((one for one in examples.recipe.table["features"] if one["name"] == name), None)
+
+
+def test_equal_rows_stay_in_one_split_whatever_their_ids():
+    random = np.random.default_rng(0)
+    rows = [[*random.normal(size=2).round(4), "ab"[n % 2], random.integers(2)] for n in range(100)] * 5
+    splits = read(save(rows=[[n, *row] for n, row in enumerate(rows)], header=[*"nabcy"]), "y").splits
+    assert [len(set(part % 100)) for part in splits.values()] == [70, 10, 20]
+
+
+@pytest.mark.parametrize(
+    ("values", "is_used"),
+    [
+        (np.arange(1001, 1101), False),
+        (np.arange(100)[::-1] ** 2, False),
+        (np.random.default_rng(0).permutation(100) * 10, False),
+        (np.random.default_rng(0).choice(10**6, 100), True),
+        (np.arange(100) // 3, True),
+        (np.arange(100) / 4, True),
+    ],
+)
+def test_a_counter_is_known_by_its_values(values, is_used):
+    assert bool(feature(read(table(["no"] * 50 + ["yes"] * 50, Kunde=values)), "Kunde")) == is_used
+
+
+def test_a_counter_is_used_if_there_is_nothing_else():
+    assert feature(read(save(rows=[[n, n / 3] for n in range(40)], header=["x", "y"]), "y"), "x")
+
+
+@pytest.mark.parametrize("separator", "\t,")
+@pytest.mark.parametrize("place", [1, 2])
+@pytest.mark.parametrize("later", ["ok", '"Great', '"Quoted"'])
+def test_an_open_quote_is_refused_by_its_row(separator, place, later):
+    rows = [[str(n), "ok", "ok"] for n in range(200)]
+    rows[20][place], rows[90][place] = '"Fine so far', later
+    Path("t.csv").write_text("".join(separator.join(row) + "\n" for row in [["y", "a", "b"], *rows]))
+    with pytest.raises(InputError, match="row 22 opens a quote"):
+        read("t.csv", "y")
+
+
+def test_quoted_line_ends_are_kept():
+    examples = read(table(**{"a\nnote": ["one,\ntwo", '5" nail'] * 20}))
+    assert (len(examples.y), feature(examples, "a\nnote")["categories"]) == (40, ['5" nail', "one,\ntwo"])
+
+
+def test_a_row_that_holds_the_labels_name_is_not_the_header():
+    rows = [[n, n % 5, n % 7, ["spam", "ham"][n % 2]] for n in range(40)]
+    examples = read(save(rows=rows, header=["", "links", "length", "spam"], above="spam,,,\n"), "spam")
+    assert (len(examples.y), examples.notes[0]) == (40, "numbers: links, length")
+
+
+@pytest.mark.parametrize(
+    ("labels", "kind", "classes"),
+    [
+        (["EU", "NA", "AS"], None, ["AS", "EU", "NA"]),
+        (["None", "null", "-"], None, ["-", "None", "null"]),
+        (["345.1", "345.10", "03.9"], "classes", ["03.9", "345.1", "345.10"]),
+        (["AA", "Aa", "aa"], None, ["AA", "Aa", "aa"]),
+        (["10.0", "+2", "NA"], None, ["+2", "10.0"]),
+        (["10", "2", "NA"], "classes", ["2", "10"]),
+    ],
+)
+def test_labels_are_kept_as_written(labels, kind, classes):
+    examples = read(table(labels * 20), kind=kind)
+    assert examples.recipe.classes == classes
+    assert [classes[number] for number in examples.y] == [label for label in labels * 20 if label in classes]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["AA", "Aa", "aa", "NA"],
+        [f"{n * 997:05}" for n in range(1, 21)],
+        [*map(str, range(113803, 113818)), "A/5 21171", "PC 17599"],
+    ],
+    ids=["genes", "postcodes", "tickets"],
+)
+def test_codes_are_categories_as_written(values):
+    assert set(feature(read(table(code=values * 4)), "code")["categories"]) == set(values)
+
+
+@pytest.mark.parametrize(("text", "value"), [("$(400.00)", -400), ("($400.00)", -400), ("-$4", -4), ("(5%)", -0.05)])
+def test_debits_are_negative(text, value):
+    assert cells.numbers(pa.array([text]), "point").tolist() == [value]
+
+
+@pytest.mark.parametrize(("values", "count"), [(25 + np.arange(214), 442), (18 + np.arange(49), 500)])
+def test_many_whole_numbers_are_a_regression(values, count):
+    y = np.resize(values, count).tolist()
+    assert read(table(y)).y[:, 0].tolist() == y
+
+
+def predicted_inputs(examples, text, **notation):
+    Path("new.csv").write_text(text)
+    (inputs,) = applying.inputs(Path("new.csv"), examples.recipe.table, TableSettings(**notation), print)
+    return inputs.x
+
+
+def test_two_digit_years_lie_together_in_training_and_after():
+    examples = read(table(born=[f"03/15/{year}" for year in range(50, 100)]))
+    assert 1970 + feature(examples, "born")["mean"] / 365.25 == pytest.approx(1975, abs=5)
+    short, full = predicted_inputs(examples, "noise,born\n0,03/04/01\n0,2001-03-04\n")
+    assert short.tolist() == full.tolist()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "given"), [([f"{n % 9 + 1}.000" for n in range(40)], "comma"), (["1.000,5", "9.000"] * 20, None)]
+)
+def test_new_rows_are_read_in_the_notation_of_training(sizes, given):
+    examples = read(table(size=sizes), decimal=given, ignore=["noise"] * bool(given))
+    size = feature(examples, "size")
+    x = predicted_inputs(examples, "noise,size\n0.5,8.000\n")
+    assert x[0, -1] * size["deviation"] + size["mean"] == pytest.approx(8000)
+
+
+def test_like_sheets_are_refused_unless_they_are_hidden():
+    book = openpyxl.load_workbook(workbook())
+    copy = book.copy_worksheet(book.worksheets[1])
+    book.save("t.xlsx")
+    with pytest.raises(InputError, match="on the sheets Sheet1, Sheet1 Copy: join them"):
+        read("t.xlsx")
+    copy.sheet_state = "hidden"
+    book.save("t.xlsx")
+    assert len(read("t.xlsx").y) == 40
+
+
+def test_a_named_encoding_serves_training_and_predictions():
+    save(rows=[[["да", "нет"][n % 2]] * 2 for n in range(40)], header=["вход", "ответ"], encoding="cp1251")
+    assert main(["train", "t.csv", "--label=ответ", "--encoding=cp1251", "--steps=1", "--out=r"]) == 0
+    assert main(["predict", "r", "t.csv", "--encoding=cp1251", "--out=out.csv"]) == 0
+    assert {row["prediction"] for row in predictions("out.csv")} <= {"да", "нет"}
+    assert main(["predict", "r", "t.csv", "--encoding=klingon", "--out=other.csv"]) == 2
 
 
 def changed(row, column, value):
@@ -145,7 +285,7 @@ def changed(row, column, value):
     [
         ([[], [" "], *changed(20, 1, "17o")], {}, "row 24 has '17o' for 'Größe', which is a column of numbers"),
         (changed(5, 4, "2021-02-30"), {}, "row 7 has '2021-02-30' for 'joined'"),
-        (changed(5, 2, "1e39"), {}, "row 7 has '1e39'"),
+        (changed(5, 2, "1e39"), {}, r"row 7 has '1e\+?39'"),
         ([*make_rows(), [1, 2]], {}, "row 42 has 2 cells, and the header has 6"),
         ([*make_rows(), ["Total", 9, 9, "", "", "9"]], {"ignore": ["id"]}, "row 42 begins with 'Total'"),
         (
@@ -155,7 +295,8 @@ def changed(row, column, value):
         ),
         ([[0, f"1,{100 + n}", "", "", "", n % 2] for n in range(40)], {}, "give --decimal point or --decimal comma"),
         (make_rows(), {"label": "outcom"}, "has no column 'outcom'; it has: id, Größe"),
-        (make_rows(), {"label": "id"}, "40 different whole numbers in 40 rows"),
+        ([[*row[:5], row[0] % 12] for row in make_rows()], {}, "12 different whole numbers from 0 to 11 in 40 rows"),
+        ([[*row[:4], f"03/15/{row[0] + 10}", row[5]] for row in make_rows()], {}, "whose century is in doubt"),
         (make_rows(), {"label": "joined"}, "do not look like classes"),
         (make_rows(), {"kind": "regression"}, "row 2 has '=tall' for 'outcome'"),
         (make_rows(), {"ignore": HEADER[1:5]}, "no column to learn 'outcome' from"),
@@ -169,7 +310,10 @@ def test_doubt_and_damage_are_named(rows, options, message):
 
 
 def test_flags_settle_a_doubt():
-    save(rows=[[f"1,{100 + n}", f"0{1 + n % 9}/02/2024", f"00{n % 3}"] for n in range(40)], header=["a", "b", "y"])
+    save(
+        rows=[[f"1,{100 + n % 20 * 2}", f"0{1 + n % 9}/02/2024", f"00{n % 3}"] for n in range(40)],
+        header=["a", "b", "y"],
+    )
     for decimal, dates, size, month in [("point", "day-first", 1120, 2), ("comma", "month-first", 1.12, 4)]:
         recipe = read("t.csv", "y", decimal=decimal, dates=dates).recipe
         number, date = (feature["mean"] for feature in recipe.table["features"])
@@ -207,7 +351,7 @@ def test_a_run_predicts_new_rows_by_name_without_its_data(train, capsys):
     new = [["-2+3", "13.01.2022", "Paris", "1.000,5", "200,5"], ["-7", "14.01.2022", "oslo", "", "140"]]
     save("new.csv", new, ["prediction", "joined", "City", "income", "größe"], ";")
     assert main(["predict", "moved", "new.csv", "--out", "out.csv"]) == 0
-    assert "'city' has values that training saw too rarely or never: paris" in capsys.readouterr().err
+    assert "'city' has values that training saw too rarely or never: Paris" in capsys.readouterr().err
     assert [list(row.values())[:3] for row in predictions("out.csv")] == [
         ["2", "'-2+3", "'=tall"],
         ["3", "-7", "short"],
@@ -242,16 +386,16 @@ def test_a_regression_predicts_with_its_best_model_and_reports_r2():
 
 def test_kind_settles_what_an_npz_holds_and_its_run_predicts_arrays(capsys):
     x = np.random.default_rng(0).normal(size=(60, 3))
-    np.savez("a.npz", x=x, y=np.arange(60) * 7)
+    np.savez("a.npz", x=x, y=np.arange(60.0) % 12 * 7)
     np.save("new.npy", x[:4])
     flags = ["train", "a.npz", "--model=linear", "--steps=1", "--population=4"]
     assert main(flags) == 2
-    assert "give --kind regression, or --kind classes" in capsys.readouterr().err
-    for kind, about in [("regression", "regression on 1 values"), ("classes", "60 classes")]:
+    assert "give --kind regression or --kind classes" in capsys.readouterr().err
+    for kind, about in [("regression", "regression on 1 values"), ("classes", "12 classes")]:
         assert main([*flags, "--kind", kind, "--out", kind]) == 0
         assert about in capsys.readouterr().err
     assert main(["predict", "classes", "new.npy", "--out", "out.csv"]) == 0
-    assert [int(row["prediction"]) % 7 for row in predictions("out.csv")] == [0] * 4
+    assert [float(row["prediction"]) % 7 for row in predictions("out.csv")] == [0] * 4
     assert main(["train", "digits", "--kind", "classes"]) == 2
     assert "--kind is for table and FILE.npz tasks" in capsys.readouterr().err
 
@@ -261,3 +405,23 @@ def test_a_released_run_predicts():
     run = Path(__file__).parent / "stored" / "format-1"
     assert main(["predict", str(next(run.rglob("model.safetensors")).parent), "digits.npy", "--out", "out.csv"]) == 0
     assert {row["prediction"] for row in predictions("out.csv")} <= set("0123456789")
+
+
+@pytest.mark.parametrize("name", ["table", "arrays"])
+def test_a_released_run_keeps_its_recipe_and_its_split(name, capsys):
+    """The table has copies, a counter, postcodes, a constant, mixed spellings and labels NA. The arrays have ages."""
+    shutil.copytree(Path(__file__).parent / "stored" / "release_0_2_0" / "tables", ".", dirs_exist_ok=True)
+    for path in Path(name, "config.toml"), Path(name, "provenance.json"):
+        path.write_text(path.read_text().replace("@INPUTS@", str(Path.cwd())))
+    assert main(["eval", name]) == 0
+    summary = json.loads(Path(name, "summary.json").read_text())
+    assert json.loads(capsys.readouterr().out) == pytest.approx(summary["test"], rel=1e-5)
+    assert main(["predict", name, {"table": "t.csv", "arrays": "a.npz"}[name], "--out", "out.csv"]) == 0
+    found, wanted = ([list(row.values())[-2:] for row in predictions(file)] for file in ("out.csv", f"{name}.csv"))
+    assert [(label, pytest.approx(float(share), abs=2e-4)) for label, share in found] == [
+        (label, float(share)) for label, share in wanted
+    ]
+    for steps in ("3", "4"):
+        assert main(["train", "--resume", "--steps", steps, "--out", name]) == 0
+    save(rows=[*list(csv.reader(Path("t.csv").read_text().splitlines()))[2:]], header=predictions("t.csv")[0])
+    assert main(["eval", name]) == (2 if name == "table" else 0)

@@ -9,11 +9,11 @@ from es import stages
 from es.errors import InputError
 from es.files import check_out
 from es.run import command_line
+from es.settings.data import NotationSettings
 from es.settings.evolution import EsSettings
 from es.store import provenance, saved_settings
 from es.tasks.kinds import kind_of, with_task_settings
 from es.tasks.kinds.arrays import Supervised
-from es.tasks.kinds.own_data import NotationSettings
 
 HELP = "write a run's predictions for new rows, images or arrays"
 _NOTATION = [setting for setting in NotationSettings.declared() if setting.name not in EsSettings.names()]

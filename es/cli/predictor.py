@@ -13,12 +13,13 @@ import torch
 from es.cluster.resources import pick_device
 from es.errors import InputError
 from es.settings.common import RunSettings
+from es.settings.data import NotationSettings
 from es.store import best, provenance, remarks
 from es.store.folder import load_weights
 from es.store.places import BEST, MODEL
 from es.tasks import arrays, npz, supervised
 from es.tasks.examples import Inputs, Recipe
-from es.tasks.kinds.own_data import TABLE_SUFFIXES, NotationSettings
+from es.tasks.kinds.own_data import TABLE_SUFFIXES
 from es.tasks.load import load_task
 
 Columns = list[tuple[str, list[Any]]]
@@ -59,17 +60,17 @@ class Predictor:
     def _inputs(self, path: Path, notation: NotationSettings) -> Iterator[Inputs]:
         recipe = self._recipe
         if recipe.table is not None:
-            from es.tasks.tables import applying, survey
+            from es.tasks.tables import applying
 
             if path.suffix.lower() not in TABLE_SUFFIXES:
                 raise InputError(f"the run was trained on a table, so {path} must be {', '.join(TABLE_SUFFIXES)}")
-            return applying.inputs(path, recipe.table, survey.Notation(notation.decimal, notation.dates), _notify)
+            return applying.inputs(path, recipe.table, notation, _notify)
         if notation.given:
             raise InputError(f"--{min(notation.given)} is for tables")
         if recipe.reads == "images":
             from es.tasks.images import folder
 
-            return folder.inputs(path, recipe.shape)
+            return folder.inputs(path, recipe.shape, recipe.levels)
         return iter([_arrays(path, recipe.shape)])
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from es.errors import InputError
 from es.settings.base import setting
 from es.settings.common import RunSettings
-from es.settings.readers import choice, number, switch, text
+from es.settings.readers import choice, number, switch, text, texts
 
 _CACHE_MB = 1024
 
@@ -62,3 +62,21 @@ class CacheSettings(RunSettings):
     @property
     def megabytes(self) -> float:
         return _CACHE_MB if self.cache_mb is None else self.cache_mb
+
+
+@dataclass(frozen=True, kw_only=True)
+class NotationSettings(EncodingSettings):
+    decimal: str | None = setting(
+        "MARK", choice(("point", "comma")), "for tables that leave it in doubt: point or comma"
+    )
+    dates: str | None = setting(
+        "ORDER", choice(("day-first", "month-first")), "for tables that leave it in doubt: day-first or month-first"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSettings(NotationSettings, SplitSettings, LabelSettings):
+    label: str | None = setting("COLUMN", text, "for tables: the column to predict")
+    ignore: tuple[str, ...] | None = setting("COLUMN", texts, "for tables: do not use this column", repeated=True)
+    # A run that splits by position reads its table as its weights say, and does not judge the columns anew.
+    recipe: str | None = setting("JSON", text, "the recipe of the run's weights", has_flag=False, fixed=False)

@@ -52,7 +52,7 @@ def split(count: int, test: int = 0, validation: int = 0, keys: np.ndarray | Non
 
     Where none were given, a fifth is held out for the test, and a tenth for validation.
     `keys` has one value for each example, and equal values for equal inputs. Those stay in one split, so a copy of an
-    example that was given as held out is in no other. If that leaves too little to train on, the given ones are not used.
+    example that was given as held out is in no other. If too little is then left to train on, none counts as given.
     """
     total = count + test + validation
     firsts = np.arange(total) if keys is None else first_copies(keys)
@@ -86,9 +86,9 @@ def first_copies(keys: np.ndarray) -> np.ndarray:
     return np.where(is_common[groups], np.arange(len(keys)), firsts[groups])
 
 
-def row_keys(x: np.ndarray, columns: Sequence[int] | slice = slice(None)) -> np.ndarray:
-    """A 64-bit hash of each example in a uint8 or float32 array, or of some of its `columns`."""
+def row_keys(x: np.ndarray) -> np.ndarray:
+    """A 64-bit hash of each example in a uint8 or float32 array."""
     rows = x.reshape(len(x), -1)
-    factors = _HASH.words(0, rows[0, columns].size) | np.uint64(1)
+    factors = _HASH.words(0, rows.shape[1]) | np.uint64(1)
     blocks = np.array_split(rows, 1 + rows.size // _HASHED_AT_ONCE)
-    return np.concatenate([(block[:, columns] + 0).view(f"u{x.itemsize}") @ factors for block in blocks])  # -0.0 is 0.0
+    return np.concatenate([(block + 0).view(f"u{x.itemsize}") @ factors for block in blocks])  # -0.0 is 0.0

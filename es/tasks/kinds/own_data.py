@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from es.errors import InputError
 from es.settings.base import setting
 from es.settings.common import RunSettings
-from es.settings.data import CacheSettings, CurriculumSettings, EncodingSettings, LabelSettings, SplitSettings
+from es.settings.data import CacheSettings, CurriculumSettings, SplitSettings, TableSettings
 from es.settings.paths import anchor_path
-from es.settings.readers import choice, integer, text, texts
+from es.settings.readers import integer
 from es.tasks.kinds.arrays import Supervised
 from es.tasks.kinds.kind import FileKind
 
@@ -19,24 +19,6 @@ if TYPE_CHECKING:
     from es.tasks.examples import Examples
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
-
-
-@dataclass(frozen=True, kw_only=True)
-class NotationSettings(EncodingSettings):
-    decimal: str | None = setting(
-        "MARK", choice(("point", "comma")), "for tables that leave it in doubt: point or comma"
-    )
-    dates: str | None = setting(
-        "ORDER", choice(("day-first", "month-first")), "for tables that leave it in doubt: day-first or month-first"
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class TableSettings(NotationSettings, SplitSettings, LabelSettings):
-    label: str | None = setting("COLUMN", text, "for tables: the column to predict")
-    ignore: tuple[str, ...] | None = setting("COLUMN", texts, "for tables: do not use this column", repeated=True)
-    # A run that splits by position reads its table as its weights say, and does not judge the columns anew.
-    recipe: str | None = setting("JSON", text, "the recipe of the run's weights", has_flag=False, fixed=False)
 
 
 class Table(Supervised[TableSettings], FileKind[TableSettings]):
@@ -62,10 +44,9 @@ class Table(Supervised[TableSettings], FileKind[TableSettings]):
         return [*super().defaults(given), RunSettings(validate_every=20)]
 
     def examples(self, settings: TableSettings) -> Examples:
-        from es.tasks.tables import learning, survey
+        from es.tasks.tables import applying, learning
 
-        notation = survey.Notation(settings.decimal, settings.dates)
-        return learning.read(Path(settings.task), settings.label or "", settings.kind, settings.ignore or (), notation)
+        return learning.read(settings) if settings.recipe is None else applying.stored_examples(settings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,4 +75,4 @@ class Images(Supervised[ImageSettings]):
     def examples(self, settings: ImageSettings) -> Examples:
         from es.tasks.images import folder
 
-        return folder.read(Path(settings.task), settings.image_size, settings.megabytes)
+        return folder.read(Path(settings.task), settings.image_size, settings.megabytes, settings.splits_by_content)

@@ -1,7 +1,8 @@
-"""New rows, as the inputs of a model that was trained on a table."""
+"""A table, read as a model's recipe says: new rows to predict for, or the examples of a stored run."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,40 +10,84 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from es.tasks.examples import Inputs
-from es.tasks.tables import reading
-from es.tasks.tables.features import Encoder, Feature
+from es.batches import fingerprint
+from es.settings.data import NotationSettings, TableSettings
+from es.tasks.examples import Examples, Inputs, Recipe, split
+from es.tasks.tables import cells, learning
+from es.tasks.tables.columns import CATEGORY, NUMBER, Column, columns_of, settle_notations
+from es.tasks.tables.features import Encoder, Feature, as_rows
 from es.tasks.tables.sheets import listed, open_sheet
-from es.tasks.tables.survey import CATEGORY, Notation
+from es.tasks.targets import REGRESSION
+
+_PREDICTED_AT_ONCE = 2**14
 
 
-def inputs(path: Path, saved: dict[str, Any], given: Notation, notify: Callable[[str], None]) -> Iterator[Inputs]:
+def _column_for(feature: Feature, every: list[Column], saved: dict[str, Any]) -> Column:
+    column = every[every[0].sheet.place(feature.name)]
+    column.kind, column.first_year = feature.kind, feature.first_year
+    column.notation = feature.notation or saved["decimal" if feature.kind == NUMBER else "dates"]
+    return column
+
+
+def inputs(
+    path: Path, saved: dict[str, Any], given: NotationSettings, notify: Callable[[str], None]
+) -> Iterator[Inputs]:
     """Columns are found by name. Those that the model does not read, such as an id, are passed on."""
     features = [Feature(**feature) for feature in saved["features"]]
-    names = [feature.name for feature in features]
-    sheet = open_sheet(path, names)
-    kinds = {place: feature.kind for place, feature in zip(sheet.places(names), features, strict=True)}
-    usual = Notation(saved["decimal"], saved["dates"])
-    columns, _ = reading.columns_of(sheet, reading.samples_of(sheet), kinds, given, usual)
-    others = [place for place, name in enumerate(sheet.names) if name and place not in kinds]
-    encode = Encoder(features, range(len(features)))
-    new_gaps: dict[str, None] = {}
-
-    for block, _ in reading.filled_blocks(sheet):
-        rows = np.empty((len(block.rows), len(features)), np.float32)
-        for place, (column, feature) in enumerate(zip(columns, features, strict=True)):
-            values = column.read(block.columns[column.place], block.rows)
-            if not feature.has_gaps and np.isnan(values).any():
-                new_gaps[feature.name] = None
-            is_category = feature.kind == CATEGORY
-            rows[:, place] = (
-                column.renumbered(values, feature.categories) if is_category else feature.standardised(values)
-            )
-        passed = [(sheet.names[place], block.columns[place].cast(pa.string()).to_pylist()) for place in others]
-        yield Inputs(encode(rows), [("row", block.rows.tolist()), *passed])
-
-    if new_gaps:
+    every, _ = columns_of(open_sheet(path, [feature.name for feature in features], given.encoding))
+    columns = [_column_for(feature, every, saved) for feature in features]
+    settle_notations(columns, given)
+    rows = every[0].rows
+    values = as_rows(features, columns, np.arange(len(rows)))
+    gaps = zip(features, np.isnan(values).any(0), strict=True)
+    if new_gaps := [feature.name for feature, has_gaps in gaps if has_gaps and not feature.has_gaps]:
         notify(f"no training row had an empty cell for {listed(new_gaps)}: such cells count as average")
-    for column, feature in zip(columns, features, strict=True):
-        if unknown := [key for key in column.keys if key not in feature.categories]:
+    for feature, column, codes in zip(features, columns, values.T, strict=True):
+        if column.kind == CATEGORY and (unknown := column.texts.take(np.unique(column.codes[codes < 0])).to_pylist()):
             notify(f"{feature.name!r} has values that training saw too rarely or never: {listed(unknown)}")
+
+    encode = Encoder(features, range(len(features)))
+    others = [column for column in every if column.name and column not in columns]
+    for start in range(0, len(rows), _PREDICTED_AT_ONCE):
+        part = slice(start, start + _PREDICTED_AT_ONCE)
+        passed = [(other.name, other.cells[part].cast(pa.string()).to_pylist()) for other in others]
+        yield Inputs(encode(values[part]), [("row", rows[part].tolist()), *passed])
+
+
+def stored_examples(settings: TableSettings) -> Examples:
+    """Of a run that was split by position, with the checksum that such a run has."""
+    recipe = Recipe(**json.loads(str(settings.recipe)))
+    saved, classes = recipe.table or {}, recipe.classes
+    features = [Feature(**feature) for feature in saved["features"]]
+    types = settings.decimal != cells.COMMA
+    sheet = open_sheet(Path(settings.task), [saved["label"]], settings.encoding, types, first_of_alike=True)
+    place = sheet.place(saved["label"])
+    every, unlabelled = columns_of(sheet, place, cells.MISSING)
+    label = learning.judged_label(every[place], None if classes else REGRESSION)
+    used = {_column_for(feature, every, saved): feature for feature in features}
+    settle_notations([*used, label], settings)
+    labels = label.quantities() if label.kind == NUMBER else label.places_among(classes or [])
+    kept = ~np.isnan(labels)
+    y = np.unique(labels[kept], return_inverse=True)[1] if classes else labels[kept].astype(np.float32)[:, None]
+
+    unwanted = [label, *(every[sheet.place(name)] for name in settings.ignore or ())]
+    checked = [
+        one for one in every if one in used or (one.name and one not in unwanted and len(one.sample) < cells.FEW)
+    ]
+    values = np.stack([_as_stored(column, used.get(column), len(every))[kept] for column in checked], 1, dtype="f4")
+    encode = Encoder(features, list(map(checked.index, used)))
+    checksum = fingerprint((values, y, classes, [feature.categories for feature in features]))
+    notes = learning.notes(label, features, classes, unlabelled + len(kept) - len(y))
+    return Examples(lambda rows: encode(values[rows]), y, split(len(y)), recipe, checksum, notes)
+
+
+def _as_stored(column: Column, feature: Feature | None, width: int) -> np.ndarray:
+    """A column with no feature is constant. A quantity is rounded to float32 about the median of its first rows."""
+    if feature is None:
+        return np.full(len(column.rows), 0.0 if len(column.sample) else np.nan)
+    if feature.kind == CATEGORY:
+        return feature.coded(column)
+    values = column.quantities()
+    first = values[: min(5000, 100 + 2**20 // width)]
+    origin = 0.0 if np.isnan(first).all() else np.nanmedian(first)
+    return feature.standardised((values - origin).astype(np.float32).astype(np.float64), origin)

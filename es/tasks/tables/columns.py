@@ -1,83 +1,198 @@
-"""From a column's cells to one number each."""
+"""What a column holds and how it is written. Doubt is an error."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from pathlib import Path
+from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from es.errors import InputError
+from es.settings.data import NotationSettings
 from es.tasks.tables import cells
-from es.tasks.tables.sheets import folded
-from es.tasks.tables.survey import CATEGORY, DATE, Notation
+from es.tasks.tables.cells import COMMA, DAY_FIRST, MONTH_FIRST, POINT
+from es.tasks.tables.sheets import Sheet, folded
 
+NUMBER, DATE, CATEGORY = "number", "date", "category"
+_NOTATIONS = {NUMBER: (POINT, COMMA), DATE: (DAY_FIRST, MONTH_FIRST)}
+_FLAGS = {NUMBER: "decimal", DATE: "dates"}
+_SAMPLED = 2000  # different texts
+_SLIPS = 0.05  # the share of cells that may be slips of the hand
 _LARGEST = 1e30  # Differences and sums of these still fit in float32.
-_WHOLE_FLOAT = re.compile(r"(-?\d+)[.,]0+")
-_FULL_STOP = re.compile(r"(?<=[^\W\d]{2})\.$")
-
-
-class MisfitError(InputError):
-    """Some cells of a column are not of its kind."""
-
-    def __init__(self, message: str, place: int, found: pa.Array, rows: np.ndarray) -> None:
-        super().__init__(message)
-        self.place = place
-        self.found = found
-        self.rows = rows
-
-
-def key_of(text: str) -> str:
-    """What two cells of one category have in common."""
-    whole = _WHOLE_FLOAT.fullmatch(text)
-    return whole[1] if whole else _FULL_STOP.sub("", folded(text))
+_FIRST_YEAR = 1930  # of those that two digits stand for in a spreadsheet
+_MOST_YEARS = 80  # A longer span of such years may run over that first one.
+_ENDING = re.compile(r"^(-?\d+)[.,]0+$|(?<=[^\W\d]{2})\.$")  # of a whole number, or of a word
 
 
 class Column:
-    """A category's number is its place among the `keys`, which grow as cells are read."""
+    """Unless Arrow has typed it, it is judged by its different `texts`. A row's code is its place among them."""
 
-    def __init__(self, path: Path, place: int, name: str, kind: str, notation: Notation) -> None:
-        self._path = path
-        self.place = place
-        self.name = name
-        self.kind = kind
-        self._notation = notation
-        self.keys: dict[str, int] = {}
-        self.spellings: Counter[str] = Counter()
+    def __init__(self, sheet: Sheet, place: int, rows: np.ndarray) -> None:
+        self.sheet = sheet
+        self.name = sheet.names[place]
+        self.cells = sheet.columns[place]
+        self.rows = rows  # their numbers
+        self.is_typed = pa.types.is_floating(self.cells.type)
+        self.notation: str | None = None  # one of its kind's, if that is known
+        self.first_year: int | None = None  # of the hundred that two digits stand for
 
-    def read(self, found: pa.Array, rows: np.ndarray) -> np.ndarray:
-        """float64, and NaN where a cell is empty."""
-        if self.kind == CATEGORY:
-            return self._categories(found)
-        if self.kind == DATE:
-            values = cells.days(found, self._notation.dates)
-        else:
-            values = cells.numbers(found, self._notation.decimal or cells.POINT)
+    @cached_property
+    def _coded(self) -> pa.DictionaryArray:
+        written = self.cells.dictionary_encode().combine_chunks()
+        return cells.text_of(written.dictionary).dictionary_encode().take(written.indices)
+
+    @property
+    def texts(self) -> pa.Array:
+        return self._coded.dictionary
+
+    @property
+    def codes(self) -> np.ndarray:
+        """-1 for an empty cell."""
+        return self._coded.indices.fill_null(-1).to_numpy()
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.codes + 1)[1:]
+
+    @cached_property
+    def _sampled(self) -> np.ndarray:
+        """Places all over the texts, but for those that would be gaps among quantities."""
+        places = np.flatnonzero(cells.where(cells.text_of(self.texts, cells.NO_QUANTITY).is_valid()))
+        return places[:: 1 + len(places) // _SAMPLED]
+
+    @property
+    def sample(self) -> pa.Array:
+        return self.texts.take(self._sampled)
+
+    @cached_property
+    def is_number(self) -> np.ndarray:
+        return np.isfinite(cells.numbers(self.sample, POINT)) | np.isfinite(cells.numbers(self.sample, COMMA))
+
+    @cached_property
+    def kind(self) -> str:
+        """Quantities with stray words are still quantities, so that reading them names those cells."""
+        if self.is_typed:
+            return NUMBER
+        shares = self.counts[self._sampled] / self.counts[self._sampled].sum()
+        if shares[self.is_number].sum() <= 0.5:
+            return DATE if shares[cells.matches(self.sample, f"(?i)^({cells.DATE})$")].sum() > 0.5 else CATEGORY
+        numbers = self.sample.filter(self.is_number)
+        lettered = cells.matches(self.sample, r"\pL.*\d|\d.*\pL") & ~self.is_number
+        has_codes = cells.matches(numbers, r"^0\d").any() or shares[lettered].sum() > max(_SLIPS, shares.min())
+        if has_codes and cells.matches(numbers, r"^\d+$").all():  # as postcodes and tickets are
+            return CATEGORY
+        return NUMBER if self.is_number.all() or len(numbers) > cells.FEW else CATEGORY
+
+    def quantities(self) -> np.ndarray:
+        """float64 for each row, and NaN where a cell is empty."""
+        values = cells.numbers(self.cells, POINT) if self.is_typed else self._of_texts[self.codes]
         if (misfits := np.abs(values) > _LARGEST).any():
-            raise self._misfit(found.filter(pa.array(misfits)), rows[misfits])
+            written = f" ({self.notation})" if self.notation not in (None, POINT) else ""
+            raise InputError(f"{self._cell(misfits)}, which is a column of {self.kind}s{written}: mend or empty it")
         return values
 
-    def _misfit(self, found: pa.Array, rows: np.ndarray) -> MisfitError:
-        written = "".join(f" ({value})" for value in self._notation if value and value != cells.POINT)
-        message = (
-            f"{self._path}: row {rows[0]} has {found[0].as_py()!r:.40} for {self.name!r}, which is a column of "
-            f"{self.kind}s{written}: mend or empty that cell"
-        )
-        return MisfitError(message, self.place, found, rows)
+    @cached_property
+    def _of_texts(self) -> np.ndarray:
+        return np.append(self._read(self.texts, self.notation, self.first_year), np.nan)
 
-    def _categories(self, found: pa.Array) -> np.ndarray:
-        coded = pc.dictionary_encode(cells.text_of(found))
-        texts = coded.dictionary.to_pylist()
-        places = coded.indices.fill_null(len(texts)).to_numpy()
-        self.spellings.update(dict(zip(texts, np.bincount(places).tolist(), strict=False)))
-        numbers = [self.keys.setdefault(key_of(text), len(self.keys)) for text in texts]
-        return np.array([*numbers, np.nan])[places]
+    def _read(self, texts: pa.Array, notation: str | None, first_year: int | None) -> np.ndarray:
+        return cells.days(texts, notation, first_year) if self.kind == DATE else cells.numbers(texts, notation or POINT)
 
-    def renumbered(self, numbers: np.ndarray, keys: list[str]) -> np.ndarray:
-        """As places among these `keys`. Any other category is -1."""
-        places = {key: place for place, key in enumerate(keys)}
-        table = np.array([*(places.get(key, -1) for key in self.keys), np.nan])
-        return table[np.nan_to_num(numbers, nan=len(self.keys)).astype(np.int64)]
+    def _cell(self, wanted: np.ndarray) -> str:
+        first = int(wanted.argmax())
+        return f"{self.sheet.path}: row {self.rows[first]} has {str(self.cells[first])!r:.40} for {self.name!r}"
+
+    def _sampled_cell(self, wanted: np.ndarray) -> str:
+        return self._cell(np.isin(self.codes, self._sampled[wanted]))
+
+    def places_among(self, categories: list[str], has_gaps: bool = False) -> np.ndarray:
+        """For each row. A text that is not one of them is -1, unless it is one spelt otherwise, or a known gap."""
+        exact: dict[str, float] = {text: place for place, text in enumerate(categories)}
+        keys = Counter(map(_key, categories))
+        loose = dict.fromkeys(cells.MISSING * has_gaps, np.nan)
+        loose |= {_key(text): place for text, place in exact.items() if keys[_key(text)] == 1}
+        places = [exact[text] if text in exact else loose.get(_key(text), -1) for text in self.texts.to_pylist()]
+        return np.array([*places, np.nan])[self.codes]
+
+    @cached_property
+    def _readings(self) -> list[np.ndarray]:
+        return [self._read(self.sample, notation, _FIRST_YEAR) for notation in _NOTATIONS[self.kind]]
+
+    def shown(self) -> str | None:
+        """The notation that more of its cells fit."""
+        if self.is_typed:
+            return POINT
+        first, second = (self.counts[self._sampled][np.isinf(values)].sum() for values in self._readings)
+        return None if first == second else _NOTATIONS[self.kind][int(second < first)]
+
+    def guessed(self) -> str | None:
+        """The notation, where nothing shows it. None if it makes no difference."""
+        first, second = self._readings
+        differs = (first != second) & np.isfinite(first) & np.isfinite(second)
+        if not differs.any():
+            return None
+        if self.kind == DATE and cells.matches(self.sample, r"\d\.\d+\.\d")[differs].all():
+            return DAY_FIRST
+        may_have_commas = self.sheet.separator in (";", None) or cells.matches(self.sample, ",").any()
+        if self.kind == NUMBER and not may_have_commas:
+            return POINT
+        ways = " or ".join(f"--{_FLAGS[self.kind]} {way}" for way in _NOTATIONS[self.kind])
+        raise InputError(f"{self._sampled_cell(differs)}, which can be read in two ways: give {ways}")
+
+    def choose_century(self) -> None:
+        """Two digits then stand for the hundred years around the sample's."""
+        days = np.concatenate(self._readings)
+        years = 1970 + days[np.isfinite(days)] // cells.YEAR
+        are_short = cells.matches(self.sample, cells.SHORT_YEAR)
+        if len(years) and are_short.any() and np.ptp(years) > _MOST_YEARS:
+            raise InputError(f"{self._sampled_cell(are_short)}, whose century is in doubt: write the years in full")
+        self.first_year = int(years.min() + years.max()) // 2 - 50 if len(years) else None
+
+
+def columns_of(sheet: Sheet, label: int | None = None, missing: Sequence[str] = ()) -> tuple[list[Column], int]:
+    """Without empty rows, repeats of the header, and rows whose `label` is empty or `missing`, which are counted."""
+    is_row = ~_are_rows_of(sheet, [""] * len(sheet.names)) & ~_are_rows_of(sheet, sheet.names)
+    kept = is_row if label is None else is_row & cells.where(cells.text_of(sheet.columns[label], missing).is_valid())
+    if not kept.any():
+        raise InputError(f"{sheet.path} has no rows" + " with a label" * bool(is_row.any()))
+    if not kept.all():
+        for place, found in enumerate(sheet.columns):
+            sheet.columns[place] = found.filter(kept)
+    pa.default_memory_pool().release_unused()
+    rows = sheet.first_row + np.flatnonzero(kept)
+    return [Column(sheet, place, rows) for place in range(len(sheet.names))], int(is_row.sum()) - len(rows)
+
+
+def _are_rows_of(sheet: Sheet, texts: list[str]) -> np.ndarray:
+    found = np.ones(len(sheet.columns[0]), bool)
+    for column, text in zip(sheet.columns, texts, strict=True):
+        found[found] = cells.where(pc.equal(cells.text_of(column.filter(found)).fill_null(""), text))
+        if not found.any():
+            break
+    return found
+
+
+def _key(text: str) -> str:
+    """Without case, spacing, a final full stop or a fraction of zero."""
+    return _ENDING.sub(r"\1", folded(text))
+
+
+def settle_notations(columns: Sequence[Column], given: NotationSettings) -> dict[str, str | None]:
+    """Set that of each column, and return the whole file's. One that a column has already is from training.
+
+    What the user has `given` comes first, then what the column shows, then what the others show against training.
+    """
+    whole = {}
+    for kind, flag in _FLAGS.items():
+        shown = {column: column.shown() for column in columns if column.kind == kind}
+        for column in [column for column, own in shown.items() if own == POINT and column.sheet.separator is None]:
+            column.notation = shown.pop(column)  # A workbook's real numbers say nothing of how its texts are written.
+        others = {own for column, own in shown.items() if own not in (None, column.notation)}
+        whole[flag] = getattr(given, flag) or (others.pop() if len(others) == 1 else None)
+        for column, own in shown.items():
+            column.notation = getattr(given, flag) or own or whole[flag] or column.notation or column.guessed()
+    return whole

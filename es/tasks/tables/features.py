@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from es.tasks.tables.survey import CATEGORY
-
-YEAR, WEEK, DAY = 365.2425, 7.0, 1.0  # in days
+from es.tasks.tables.columns import CATEGORY, Column
 
 
 @dataclass(frozen=True)
@@ -24,10 +22,25 @@ class Feature:
     deviation: float = 0.0  # 0 if it has only one value
     periods: list[float] = field(default_factory=list)  # of a date's cycles
     categories: list[str] = field(default_factory=list)
+    notation: str | None = None  # in which training read its numbers or dates
+    first_year: int | None = None  # of the hundred that two digits stand for
 
     def standardised(self, values: np.ndarray, origin: float = 0.0) -> np.ndarray:
         """`values` count from `origin`."""
         return (values - (self.mean - origin)) * (self.deviation and 1 / self.deviation)
+
+    def coded(self, column: Column) -> np.ndarray:
+        if self.kind == CATEGORY:
+            return column.places_among(self.categories, self.has_gaps)
+        return self.standardised(column.quantities())
+
+
+def as_rows(features: Sequence[Feature], columns: Sequence[Column], kept: np.ndarray) -> np.ndarray:
+    """What an `Encoder` takes, for the `kept` rows."""
+    rows = np.empty((len(kept), len(features)), np.float32)
+    for place, (feature, column) in enumerate(zip(features, columns, strict=True)):
+        rows[:, place] = feature.coded(column)[kept]
+    return rows
 
 
 class Encoder:

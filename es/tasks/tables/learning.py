@@ -5,157 +5,181 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import pyarrow.compute as pc
 
 from es.batches import fingerprint
 from es.errors import InputError
+from es.settings.data import TableSettings
 from es.tasks import targets
 from es.tasks.examples import MIN_EXAMPLES, Examples, Recipe, split
-from es.tasks.tables import reading
-from es.tasks.tables.columns import Column, key_of
-from es.tasks.tables.features import DAY, WEEK, YEAR, Encoder, Feature
-from es.tasks.tables.sheets import Sheet, folded, listed, open_sheet
-from es.tasks.tables.survey import CATEGORY, DATE, NUMBER, Notation, Sample
+from es.tasks.tables import cells
+from es.tasks.tables.columns import CATEGORY, DATE, NUMBER, Column, columns_of, settle_notations
+from es.tasks.tables.features import Encoder, Feature, as_rows
+from es.tasks.tables.sheets import folded, listed, open_sheet
 
 _MAX_CATEGORIES = 100  # of a column. The rarer ones are as one.
 _MOMENT_ROWS = 100_000
-_ID = re.compile(r"(.*[-_ ])?id|index|unnamed: \d+|__index_level_\d+__")
+_ID = re.compile(r"(?i:(.*[-_ ])?id|index|unnamed: \d+|__index_level_\d+__)|.*[a-z]I[dD]")
+_SUM = re.compile(r"(grand )?totals?:?|sum:?")
+_DISTINCT = 0.9  # the share of a counter's values that differ, as a few rows may be copies
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def read(path: Path, label: str, kind: str | None, ignored: Sequence[str], given: Notation) -> Examples:
-    sheet = open_sheet(path, [label])
-    (place,) = sheet.places([label])
-    unwanted = set(sheet.places(ignored))
-    sheet.places(filter(None, sheet.names))  # refuses a name that stands twice
+def read(settings: TableSettings) -> Examples:
+    sheet = open_sheet(Path(settings.task), [str(settings.label)], settings.encoding, settings.decimal != cells.COMMA)
+    place = sheet.place(str(settings.label))
+    unwanted = {place, *map(sheet.place, settings.ignore or ())}
+    every, unlabelled = columns_of(sheet, place)
+    _refuse_a_sum(every)
+    label = judged_label(every[place], settings.kind)
+    columns = [column for place, column in enumerate(every) if place not in unwanted and _is_usable(column)]
+    about = {"label": label.name, **settle_notations([*columns, label], settings)}
+    for column in columns:
+        sheet.place(column.name)  # refuses a name that stands twice
+        if column.kind == DATE:
+            column.choose_century()
+    kept, y, classes = _targets(label, settings.kind)
 
-    def kinds_of(samples: list[Sample]) -> dict[int, str]:
-        wanted = [number for number, sample in enumerate(samples) if number not in unwanted and _is_usable(sample)]
-        return {number: samples[number].kind for number in wanted} | {place: _label_kind(samples[place], kind)}
-
-    table = reading.read(sheet, place, kinds_of, given)
-    has_label = ~np.isnan(table.labels)
-    if not has_label.all():  # A dash or "none" is known to be no label only in a column of numbers.
-        lost = table.unlabelled + int((~has_label).sum())
-        table = table._replace(values=table.values[has_label], labels=table.labels[has_label], unlabelled=lost)
-    if len(table.labels) < MIN_EXAMPLES:
-        raise InputError(f"{path} has {len(table.labels)} rows with a label, and training needs {MIN_EXAMPLES}")
-    y, classes = _targets(sheet, table.label, table.labels, kind)
-    splits = split(len(y))
-
-    found = dict(_features(table, splits["train"][:_MOMENT_ROWS]))
-    if not found:
-        raise InputError(f"{path} has no column to learn {label!r} from: the others are ids, free text or constant")
-    encode = Encoder(list(found.values()), list(found))
-    about = {"label": sheet.names[place], "features": list(map(dataclasses.asdict, found.values()))}
-    recipe = Recipe("table", list(encode(table.values[:1]).shape[1:]), classes, table=about | table.notation._asdict())
-    checksum = fingerprint((table.values, y, classes, [feature.categories for feature in found.values()]))
-    notes = _notes(sheet, table, list(found.values()))
-    values = table.values  # The rest of the table can be freed.
-    return Examples(lambda rows: encode(values[rows]), y, splits, recipe, checksum, notes)
+    columns = _telling(columns)
+    if not columns:
+        raise InputError(
+            f"{sheet.path} has no column to learn {label.name!r} from: the others are ids, free text or constant"
+        )
+    splits = split(len(y), keys=_keys(columns)[kept] if settings.splits_by_content else None)
+    features = [_feature(column, kept[splits["train"][:_MOMENT_ROWS]]) for column in columns]
+    values = as_rows(features, columns, kept)
+    encode = Encoder(features, range(len(features)))
+    table = about | {"features": list(map(dataclasses.asdict, features))}
+    recipe = Recipe("table", list(encode(values[:1]).shape[1:]), classes, table=table)
+    checksum = fingerprint((values, y, classes, [feature.categories for feature in features]))
+    understood = notes(label, features, classes, unlabelled + len(label.rows) - len(y))
+    return Examples(lambda rows: encode(values[rows]), y, splits, recipe, checksum, understood)
 
 
-def _is_usable(sample: Sample) -> bool:
-    """Not if it names each row. Numbers that do so would give away the labels of a sorted file."""
-    if not sample.name:
+def _refuse_a_sum(columns: list[Column]) -> None:
+    """A last row of totals would pass for an enormous example."""
+    first = next(column for column in columns if str(column.cells[-1].as_py() or "").strip() or column is columns[-1])
+    text = str(first.cells[-1])
+    if _SUM.fullmatch(folded(text)) and first.counts[first.codes[-1]] == 1:
+        raise InputError(f"{first.sheet.path}: row {first.rows[-1]} begins with {text!r}, so is no example: remove it")
+
+
+def _is_usable(column: Column) -> bool:
+    """Not if it is free text, or has no name."""
+    if not column.name:
         return False
-    distinct = len(sample.filled.unique())
-    if sample.kind == CATEGORY:
-        return distinct <= max(MIN_EXAMPLES, len(sample.filled) / 2)
-    return not (_ID.fullmatch(folded(sample.name)) and distinct == len(sample.rows))
+    return column.kind != CATEGORY or len(column.texts) <= max(MIN_EXAMPLES, column.counts.sum() / 2)
 
 
-def _label_kind(sample: Sample, kind: str | None) -> str:
-    if kind == targets.REGRESSION:
-        return NUMBER
-    are_codes = pc.any(pc.match_substring_regex(sample.filled, r"^0\d+$|^\d{16,}$")).as_py()  # A float would mar them.
-    return NUMBER if sample.kind == NUMBER and not are_codes else CATEGORY
+def judged_label(column: Column, kind: str | None) -> Column:
+    if kind is not None:
+        column.kind = NUMBER if kind == targets.REGRESSION else CATEGORY
+    elif column.kind == DATE or cells.matches(column.sample, r"^\d{16,}$").any():  # A float would merge those.
+        column.kind = CATEGORY
+    return column
 
 
-def _targets(sheet: Sheet, column: Column, labels: np.ndarray, kind: str | None) -> tuple[np.ndarray, list[str] | None]:
-    """As `targets.read` gives them."""
-    what = f"{sheet.path}: {column.name!r}"
-    distinct = np.unique(labels)
+def _targets(column: Column, kind: str | None) -> tuple[np.ndarray, np.ndarray, list[str] | None]:
+    """The places of the rows that have a label, and their labels as `targets.read` gives them."""
+    labels = column.quantities() if column.kind == NUMBER else column.codes
+    are_numbers = column.kind == NUMBER or (column.is_number.any() and column.is_number.all())
+    missing = cells.NO_QUANTITY if are_numbers else ()  # Among texts, NA is a class.
+    kept = np.flatnonzero(cells.where(cells.text_of(column.texts, missing).is_valid())[column.codes])
+    count = len(kept)
+    if count < MIN_EXAMPLES:
+        raise InputError(f"{column.sheet.path} has {count} rows with a label, and training needs {MIN_EXAMPLES}")
+    what = f"{column.sheet.path}: {column.name!r}"
+    distinct, firsts, numbers = np.unique(labels[kept], return_index=True, return_inverse=True)
     if len(distinct) == 1:
         raise InputError(f"{what} is the same in every row, so there is nothing to learn")
-    if column.kind == CATEGORY:
-        if kind is None and targets.are_mostly_single(len(distinct), len(labels)):
-            raise InputError(
-                f"{what} has {len(distinct):,} different texts in {len(labels):,} rows, which do not look like "
-                "classes: check --label, or give --kind classes"
-            )
-        keys = sorted(column.keys)
-        commonest = {key_of(text): text for text, _ in reversed(column.spellings.most_common())}
-        return column.renumbered(labels, keys).astype(np.int64), [commonest[key] for key in keys]
-
-    is_whole = bool((distinct == distinct.round()).all())
-    if kind is None and is_whole and len(distinct) > targets.FEW_CLASSES:
+    if column.kind == NUMBER and (kind or not targets.are_classes(distinct, count, what)):
+        return kept, labels[kept].astype(np.float32)[:, None], None
+    if kind is None and targets.are_mostly_single(len(distinct), count):
         raise InputError(
-            f"{what} has {len(distinct):,} different whole numbers in {len(labels):,} rows, which may be quantities "
-            "or classes: give --kind regression or --kind classes"
+            f"{what} has {len(distinct):,} different texts in {count:,} rows, which do not look like classes: "
+            "check --label, or give --kind classes"
         )
-    if kind == targets.REGRESSION or (kind is None and not is_whole):
-        return labels.astype(np.float32)[:, None], None
-    return np.searchsorted(distinct, labels), [repr(value).removesuffix(".0") for value in distinct.tolist()]
+    names = column.texts.take(column.codes[kept[firsts]])
+    order = np.lexsort([list(map(folded, names.to_pylist())), cells.numbers(names, column.notation or cells.POINT)])
+    return kept, order.argsort()[numbers], names.take(order).to_pylist()
 
 
-def _features(table: reading.Table, train: np.ndarray) -> Iterator[tuple[int, Feature]]:
-    """Those of the columns that vary, by their place in the table's values, which this brings into their final form."""
-    for place, (column, origin) in enumerate(zip(table.columns, table.origins, strict=True)):
-        values = table.values[:, place].astype(np.float64)
-        gaps = np.isnan(values)
-        if gaps.all():
-            continue
-        if column.kind == CATEGORY:
-            categories = _common_categories(column, values[~gaps])
-            feature = Feature(column.name, CATEGORY, bool(gaps.any()), categories=categories)
-            varies = len(column.keys) > 1 and bool(categories)
-            table.values[:, place] = column.renumbered(values, categories)
-        else:
-            known = values[train][~gaps[train]]
-            if not len(known) or np.ptp(known) == 0:  # It may still vary in a few rows.
-                known = values[~gaps]
-            feature = _quantity(column, known, origin, bool(gaps.any()))
-            varies = feature.deviation > 0
-            table.values[:, place] = feature.standardised(values, origin)
-        if varies or feature.has_gaps:
-            yield place, feature
+def _categories(column: Column) -> list[str]:
+    counted = zip(column.texts.to_pylist(), column.counts.tolist(), strict=True)
+    repeated = sorted((-count, text) for text, count in counted if count > 1)
+    return sorted((text for _, text in repeated[:_MAX_CATEGORIES]), key=folded)
 
 
-def _common_categories(column: Column, numbers: np.ndarray) -> list[str]:
-    counts = dict(zip(column.keys, np.bincount(numbers.astype(np.int64), minlength=len(column.keys)), strict=True))
-    repeated = sorted((key for key in counts if counts[key] > 1), key=lambda key: (-counts[key], key))
-    return sorted(repeated[:_MAX_CATEGORIES])
+def _values(column: Column) -> np.ndarray:
+    """Equal where the model will see no difference."""
+    if column.kind == CATEGORY:
+        return column.places_among(_categories(column), bool((column.codes < 0).any()))
+    return column.quantities()
 
 
-def _quantity(column: Column, known: np.ndarray, origin: float, has_gaps: bool) -> Feature:
+def _telling(columns: list[Column]) -> list[Column]:
+    """Counters give away the labels of a sorted file. One that is not called an id is used if nothing else varies."""
+    counts = {column: _is_counter(column, values) for column in columns if _varies(values := _values(column))}
+    others = [column for column, is_counter in counts.items() if not is_counter]
+    return others or [column for column in counts if not _ID.fullmatch(column.name)]
+
+
+def _varies(values: np.ndarray) -> bool:
+    return bool((values != values[0]).any() and not np.isnan(values).all())
+
+
+def _is_counter(column: Column, values: np.ndarray) -> bool:
+    """Whole numbers that hardly repeat, and follow the order of the rows, are evenly spaced or are called an id."""
+    if column.kind != NUMBER or (values > np.floor(values)).any():
+        return False
+    values = values[~np.isnan(values)]
+    steps, spaces = np.diff(values), np.diff(np.unique(values))
+    if len(spaces) + 1 < _DISTINCT * len(column.rows):
+        return False
+    are_even = (spaces == spaces.min()).sum() > len(spaces) / 2 + 5  # more than chance gives a short column
+    return bool(are_even or (steps >= 0).all() or (steps <= 0).all() or _ID.fullmatch(column.name))
+
+
+def _keys(columns: list[Column]) -> np.ndarray:
+    """A hash of each row."""
+    keys = np.zeros(len(columns[0].rows), np.uint64)
+    for column in columns:
+        keys ^= (_values(column) + 0.0).view(np.uint64)
+        keys ^= keys >> np.uint64(32)
+        keys *= _MIXER
+    return keys
+
+
+def _feature(column: Column, train: np.ndarray) -> Feature:
+    values = _values(column)
+    gaps = np.isnan(values)
+    if column.kind == CATEGORY:
+        return Feature(column.name, CATEGORY, bool(gaps.any()), categories=_categories(column))
+    known = values[train][~gaps[train]]
+    if not len(known) or np.ptp(known) == 0:  # It still varies in a few rows.
+        known = values[~gaps]
     mean = math.fsum(known.tolist()) / len(known)  # exact, so that it is the same on any hardware
     span = float(np.ptp(known))
     deviation = math.sqrt(math.fsum(((known - mean) ** 2).tolist()) / len(known)) if span else 0.0
     periods = []
     if column.kind == DATE:
-        periods = [period for period in (YEAR, WEEK) if span >= period]
-        periods += [DAY] * bool(((known - known[0]) % 1).any())
-    return Feature(column.name, column.kind, has_gaps, mean + origin, deviation, periods)
+        periods = [period for period in (cells.YEAR, cells.WEEK) if span >= period]
+        periods += [cells.DAY] * bool(((known - known[0]) % 1).any())
+    written = column.notation, column.first_year
+    return Feature(column.name, column.kind, bool(gaps.any()), mean, deviation, periods, [], *written)
 
 
-def _notes(sheet: Sheet, table: reading.Table, features: list[Feature]) -> list[str]:
+def notes(label: Column, features: list[Feature], classes: list[str] | None, unlabelled: int) -> list[str]:
     """How the table was understood."""
-    notes = []
-    for kind, plural in ((NUMBER, "numbers"), (DATE, "dates"), (CATEGORY, "categories")):
-        if names := [feature.name for feature in features if feature.kind == kind]:
-            notes.append(f"{plural}: {listed(names)}")
-    used = {table.label.name, *(feature.name for feature in features)}
-    if unused := [name for name in sheet.names if name and name not in used]:
-        notes.append(f"columns that are not used: {listed(unused)}")
-    if table.unlabelled:
-        notes.append(f"rows with no label, left out: {table.unlabelled:,}")
-    spellings: dict[str, list[str]] = {}
-    for text in table.label.spellings:
-        spellings.setdefault(key_of(text), []).append(text)
-    if merged := [" = ".join(texts) for texts in spellings.values() if len(texts) > 1]:
-        notes.append(f"labels that count as one: {listed(merged)}")
-    return notes
+    used = {label.name, *(feature.name for feature in features)}
+    lists = {
+        "numbers": [feature.name for feature in features if feature.kind == NUMBER],
+        "dates": [feature.name for feature in features if feature.kind == DATE],
+        "categories": [feature.name for feature in features if feature.kind == CATEGORY],
+        "columns that are not used": [name for name in label.sheet.names if name and name not in used],
+        "rows with no label, left out": [f"{unlabelled:,}"] if unlabelled else [],
+        "labels": classes or [],
+    }
+    return [f"{title}: {listed(names)}" for title, names in lists.items() if names]

@@ -1,64 +1,50 @@
-"""A file's header, and its cells in blocks of rows."""
+"""A file's header, and its columns of cells."""
 
 from __future__ import annotations
 
 import csv
-import io
 import itertools
+import re
 import statistics
 import unicodedata
 import warnings
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
 from es.errors import InputError
-from es.files import first_bytes, read_as, read_text
+from es.files import open_text, read_as
+from es.tasks.tables.cells import FEW
 
 _SEPARATORS = ",;\t|"
 _HEAD_ROWS = 50  # The header must be among these.
-_HEAD_BYTES = 2**22
-_ANY_ENCODING_BYTES = 2**25  # A larger file is streamed, and must be UTF-8.
-_PARSED_BYTES = 2**19  # at once. The parser reads 32 times as far ahead.
-_PARSES_PER_BLOCK = 4
+_HEAD_CHARACTERS = 2**22
 _BLOCK_ROWS = 2**14
 _MAX_WORKBOOK_BYTES = 2**30  # unzipped
 _NAMES_SHOWN = 12
+_DECIMAL = re.compile(r"-?\d*\.(\d\d?|\d{4,})")  # whose point cannot mark thousands
+_FAULTS = (OSError, ValueError, KeyError, SyntaxError, csv.Error, zipfile.BadZipFile, pa.ArrowException)
+csv.field_size_limit(2**31 - 1)
 
-
-class Block(NamedTuple):
-    columns: list[pa.Array]  # text, or in Parquet also numbers
-    rows: np.ndarray  # their numbers, as a spreadsheet shows them
-
-    def only(self, wanted: np.ndarray) -> Block:
-        if wanted.all():
-            return self
-        mask = pa.array(wanted)
-        return Block([cells.filter(mask) for cells in self.columns], self.rows[wanted])
+Rows = list[list[str]]
 
 
 class Sheet(NamedTuple):
     path: Path
     names: list[str]  # empty where a column has none
-    blocks: Callable[[], Iterator[Block]]
+    columns: list[pa.ChunkedArray]  # text, or floats
+    first_row: int  # the number that a spreadsheet shows beside it
     separator: str | None = None  # None for a workbook or Parquet
 
-    def places(self, names: Iterable[str]) -> list[int]:
-        """Of the columns with these names. One that is missing, or stands twice, is refused."""
-        by_name: dict[str, list[int]] = {}
-        for place, own in enumerate(self.names):
-            by_name.setdefault(folded(own), []).append(place)
-        return [self._among(by_name.get(folded(name), []), name) for name in names]
-
-    def _among(self, places: list[int], name: str) -> int:
-        if len(places) > 1:  # They may differ in case alone.
-            places = [place for place in places if self.names[place] == name.strip()] or places
+    def place(self, name: str) -> int:
+        """Case and spacing count only where they tell two columns apart."""
+        places = [place for place, own in enumerate(self.names) if own == name.strip()]
+        places = places or [place for place, own in enumerate(self.names) if folded(own) == folded(name)]
         if not places:
             raise InputError(f"{self.path} has no column {name!r}; it has: {listed(self.names)}")
         if len(places) > 1:
@@ -77,69 +63,68 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(shown[:_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
-def open_sheet(path: Path, expected: Collection[str]) -> Sheet:
-    """The header is the row that has most of the `expected` names. What stands above it is a title."""
-    opener = {".parquet": _parquet, ".xlsx": _workbook}.get(path.suffix.lower(), _delimited)
-    with _reading(path):
-        sheet = opener(path, {folded(name) for name in expected})
-
-    def blocks() -> Iterator[Block]:
-        with _reading(path):
-            yield from sheet.blocks()
-        pa.default_memory_pool().release_unused()
-
-    return sheet._replace(blocks=blocks)
-
-
-def _reading(path: Path) -> AbstractContextManager[None]:
-    faults = (OSError, ValueError, KeyError, SyntaxError, csv.Error, zipfile.BadZipFile, pa.ArrowException)
-    return read_as(path, "a table", faults, {"UTF8": "A file of this size must be UTF-8"})
+def open_sheet(
+    path: Path, expected: Collection[str], encoding: str | None, types: bool = False, first_of_alike: bool = False
+) -> Sheet:
+    """The header is known by the `expected` names. With `types`, Arrow types the other columns of plain decimals."""
+    wanted = set(map(folded, expected))
+    with read_as(path, "a table", _FAULTS):
+        if path.suffix.lower() == ".parquet":
+            return _parquet(path)
+        if path.suffix.lower() == ".xlsx":
+            return _workbook(path, wanted, first_of_alike)
+        return _delimited(path, wanted, encoding, types)
 
 
-def _merit(cells: list[str], expected: set[str]) -> tuple[int, int]:
-    """Of a row as the header."""
-    names = [folded(cell) for cell in cells if cell.strip()]
-    return len(expected.intersection(names)), len(names)
+def _headers(path: Path, tops: dict[str, Rows], wanted: set[str]) -> dict[str, int]:
+    """Where the header is in each of the `tops` that has most of the `wanted` names, the widest first.
 
-
-def _delimited(path: Path, expected: set[str]) -> Sheet:
-    if path.stat().st_size <= _ANY_ENCODING_BYTES:
-        data = read_text(path, _ANY_ENCODING_BYTES).encode()
-        head = data[:_HEAD_BYTES]
-    else:
-        data = None
-        head = first_bytes(path, _HEAD_BYTES)
-    text = head.decode("utf-8-sig", errors="replace")
-    tops = {separator: _top_rows(text, separator) for separator in _SEPARATORS}
-    candidates = [(separator, row) for separator, top in tops.items() for row in range(min(len(top), _HEAD_ROWS))]
-    if not text.strip() or not candidates:
+    It is the first row with those names that is not a title, which fills few cells. A later one is data.
+    """
+    merits = {
+        (key, row): (len(wanted.intersection(map(folded, cells))), sum(bool(cell.strip()) for cell in cells))
+        for key, top in tops.items()
+        for row, cells in enumerate(top[:_HEAD_ROWS])
+    }
+    most, widest = max(merits.values(), default=(0, 0))
+    if not widest:
         raise InputError(f"{path} is empty")
-    separator, row = max(candidates, key=lambda one: _merit(tops[one[0]][one[1]][0], expected))
-    header, lines = tops[separator][row]
-    names = _as_wide_as([cell.strip() for cell in header], [cells for cells, _ in tops[separator][row + 1 :]])
-
-    def blocks() -> Iterator[Block]:
-        if len(tops[separator]) > row + 1:
-            source = pa.OSFile(str(path)) if data is None else pa.BufferReader(data)
-            with closing(source):
-                yield from _delimited_blocks(path, source, separator, lines, len(names))
-
-    return Sheet(path, names, blocks, separator)
+    headers: dict[str, int] = {}
+    for (key, row), (found, filled) in merits.items():
+        if found == most and filled >= max(widest / 2, min(widest, 2)):
+            headers.setdefault(key, row)
+    return dict(sorted(headers.items(), key=lambda header: -merits[header][1]))
 
 
-def _top_rows(text: str, separator: str) -> list[tuple[list[str], int]]:
-    """Each with the number of its last line."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
-    rows = []
-    try:
-        for cells in itertools.islice(reader, 2 * _HEAD_ROWS):
-            rows.append((cells, reader.line_num))
-    except csv.Error:  # Under the wrong separator, a long line is one enormous cell.
-        rows.append(([], reader.line_num))
-    return rows
+def _columns(rows: Iterable[list[str]], width: int) -> list[pa.ChunkedArray]:
+    padded = ((cells + [""] * width)[:width] for cells in rows)
+    parts: list[list[pa.Array]] = [[] for _ in range(width)]
+    while block := list(itertools.islice(padded, _BLOCK_ROWS)):
+        for own, cells in zip(parts, zip(*block, strict=True), strict=True):
+            own.append(pa.array(cells, pa.string()))
+    return [pa.chunked_array(own, pa.string()) for own in parts]
 
 
-def _as_wide_as(names: list[str], below: list[list[str]]) -> list[str]:
+def _delimited(path: Path, wanted: set[str], encoding: str | None, types: bool) -> Sheet:
+    with open_text(path, encoding) as file:
+        head = file.readlines(_HEAD_CHARACTERS)
+        tops = {one: list(itertools.islice(_reader(head, one), 2 * _HEAD_ROWS)) for one in _SEPARATORS}
+        separator, row = next(iter(_headers(path, tops, wanted).items()))
+        top = tops[separator]
+        names = _as_wide_as([cell.strip() for cell in top[row]], top[row + 1 :])
+        lines = row + 1 + sum("".join(cells).count("\n") for cells in top[: row + 1])
+        sheet = Sheet(path, names, [], row + 2, separator)
+        typed = [types and folded(name) not in wanted for name in names]
+        columns = _plain_lines(sheet, lines, top[row + 1 :], typed) if file.encoding == "utf-8" else None
+        rows = _checked_rows(sheet, itertools.chain(head[lines:], file))
+        return sheet._replace(columns=columns or _columns(rows, len(names)))
+
+
+def _reader(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _as_wide_as(names: list[str], below: Rows) -> list[str]:
     """A separator may end the header alone, or all lines but that one."""
     filled = [cells for cells in below if "".join(cells).strip()]
     width = statistics.mode([len(cells) for cells in filled] or [len(names)])
@@ -147,110 +132,94 @@ def _as_wide_as(names: list[str], below: list[list[str]]) -> list[str]:
     return names if "".join(spare).strip() else (names + [""] * width)[:width]
 
 
-def _delimited_blocks(path: Path, source: pa.NativeFile, separator: str, lines: int, width: int) -> Iterator[Block]:
-    blank: list[int] = []  # for each such row, the number of the rows that are kept before it
-    ragged: list[Any] = []
+def _plain_lines(sheet: Sheet, skipped: int, top: Rows, typed: list[bool]) -> list[pa.ChunkedArray] | None:
+    """The columns, if each line is one row of the right width.
 
-    def of_another_width(row: Any) -> str:
-        if row.text.replace(separator, "").replace('"', "").strip():
-            ragged.append(row)
-            return "error"
-        blank.append(row.number - lines - len(blank) - 1)
-        return "skip"
+    Arrow gets no Python file or function, since its threads abort the process if they hold one at the exit.
+    """
+    types = {}
+    for place, may_be_typed in enumerate(typed):
+        decimals = {cell for cells in top for cell in cells[place : place + 1] if _DECIMAL.fullmatch(cell)}
+        types[str(place)] = pa.float64() if may_be_typed and len(decimals) > FEW else pa.string()
+    reading = pa.csv.ReadOptions(column_names=list(types), skip_rows=skipped)
+    parsing = pa.csv.ParseOptions(delimiter=sheet.separator, ignore_empty_lines=False)
+    with suppress(pa.ArrowInvalid):
+        columns = pa.csv.read_csv(sheet.path, reading, parsing, pa.csv.ConvertOptions(column_types=types)).columns
+        parts = (part for column in columns if column.type == pa.string() for part in column.chunks)
+        if not any(b"\n" in (text := part.buffers()[2].to_pybytes()) or b"\r" in text for part in parts):
+            return columns
+    return None
 
-    names = [str(place) for place in range(width)]
-    reading = pa.csv.ReadOptions(column_names=names, skip_rows=lines, block_size=_PARSED_BYTES, use_threads=False)
-    parsing = pa.csv.ParseOptions(
-        delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=of_another_width
-    )
-    as_text = pa.csv.ConvertOptions(
-        column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
-    )
-    kept = 0
+
+def _checked_rows(sheet: Sheet, lines: Iterable[str]) -> Iterator[list[str]]:
+    separator, width = str(sheet.separator), len(sheet.names)
+    lines, again = itertools.tee(lines)
+    reader = _reader(lines, separator)
+    done = 0
+    for number, cells in enumerate(reader, sheet.first_row):
+        written = list(itertools.islice(again, reader.line_num - done))
+        done = reader.line_num
+        if len(written) > 1 and not _is_one_row(written, cells, separator):
+            raise InputError(f"{sheet.path}, row {number} opens a quote: {written[0]!r:.80}. Close or remove it")
+        if len(cells) != width and "".join(cells).strip():
+            raise InputError(
+                f"{sheet.path}, row {number} has {len(cells)} cells, and the header has {width}: {written[0]!r:.80}. "
+                f"Mend or remove it. A cell that holds {separator!r} needs quotes around it"
+            )
+        yield cells
+
+
+def _is_one_row(lines: list[str], cells: list[str], separator: str) -> bool:
+    """Whether the quotes around a line end are meant. A cell that has both tabs and line ends has swallowed rows."""
     try:
-        parses = iter(pa.csv.open_csv(source, reading, parsing, as_text))
-        while parts := list(itertools.islice(parses, _PARSES_PER_BLOCK)):
-            batch = pa.concat_batches(parts)
-            places = np.arange(kept, kept + len(batch))
-            kept += len(batch)
-            yield Block(batch.columns, lines + 1 + places + np.searchsorted(blank, places, side="right"))
-    except pa.ArrowInvalid:
-        if not ragged:
-            raise
-        row = ragged[0]
-        raise InputError(
-            f"{path}, row {row.number} has {row.actual_columns} cells, and the header has {width}: {row.text!r:.80}. "
-            f"Mend or remove it. A cell that holds {separator!r} needs quotes around it"
-        ) from None
+        list(_reader(lines, separator, strict=True))
+    except csv.Error:
+        return False
+    return separator != "\t" or not any("\t" in cell and "\n" in cell for cell in cells)
 
 
-def _parquet(path: Path, expected: set[str]) -> Sheet:
+def _parquet(path: Path) -> Sheet:
     import pyarrow.parquet
 
-    fields = list(pyarrow.parquet.read_schema(path))
-    # Lists, records and bytes cannot be features, so their cells count as empty.
-    is_flat = [not (pa.types.is_nested(field.type) or "binary" in str(field.type)) for field in fields]
+    def flat(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Lists, records and bytes cannot be features, so their cells count as empty."""
+        if pa.types.is_nested(cells.type) or "binary" in str(cells.type):
+            return pa.chunked_array([pa.nulls(len(cells), pa.string())])
+        return cells if pa.types.is_floating(cells.type) else cells.cast(pa.string())
 
-    def cells_of(cells: pa.Array, flat: bool) -> pa.Array:
-        if not flat:
-            return pa.nulls(len(cells), pa.string())
-        is_number = pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)
-        return cells if is_number else cells.cast(pa.string())
-
-    def blocks() -> Iterator[Block]:
-        done = 0
-        with pyarrow.parquet.ParquetFile(path) as file:
-            for batch in file.iter_batches(_BLOCK_ROWS):
-                yield Block(list(map(cells_of, batch.columns, is_flat)), done + 1 + np.arange(len(batch)))
-                done += len(batch)
-
-    return Sheet(path, [field.name.strip() for field in fields], blocks)
+    table = pyarrow.parquet.ParquetFile(path).read()
+    return Sheet(path, [name.strip() for name in table.column_names], list(map(flat, table.columns)), 1)
 
 
-def _workbook(path: Path, expected: set[str]) -> Sheet:
-    """Of several sheets, the first with the best header is read."""
+def _workbook(path: Path, wanted: set[str], first_of_alike: bool) -> Sheet:
+    """Hidden sheets are skipped. A formula gives the value that was last computed."""
+    import openpyxl
+
     with zipfile.ZipFile(path) as archive:
         size = sum(entry.file_size for entry in archive.infolist())
     if size > _MAX_WORKBOOK_BYTES:
         raise InputError(f"{path} unzips to {size:,} bytes, over the limit of {_MAX_WORKBOOK_BYTES:,}: save it as CSV")
-    with _worksheets(path) as sheets:
-        tops = [list(itertools.islice(_texts(sheet), _HEAD_ROWS)) for sheet in sheets]
-    candidates = [(number, row) for number, top in enumerate(tops) for row, cells in enumerate(top) if any(cells)]
-    if not candidates:
-        raise InputError(f"{path} is empty")
-    number, row = max(candidates, key=lambda one: _merit(tops[one[0]][one[1]], expected))
-    names = [cell.strip() for cell in tops[number][row]]
-
-    def blocks() -> Iterator[Block]:
-        done = row + 1
-        with _worksheets(path) as sheets:
-            rows = itertools.islice(_texts(sheets[number]), done, None)
-            while part := [(cells + [""] * len(names))[: len(names)] for cells in itertools.islice(rows, _BLOCK_ROWS)]:
-                columns = [pa.array(cells, pa.string()) for cells in zip(*part, strict=True)]
-                yield Block(columns, done + 1 + np.arange(len(part)))
-                done += len(part)
-
-    return Sheet(path, names, blocks)
-
-
-@contextmanager
-def _worksheets(path: Path) -> Iterator[list[Any]]:
-    """Those that are not hidden. A formula gives the value that was last computed."""
-    import openpyxl
-
     with warnings.catch_warnings(action="ignore"):  # of styles and extensions
         book = openpyxl.load_workbook(path, read_only=True, data_only=True)
     with closing(book):
-        yield [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        tops = {sheet.title: list(itertools.islice(_rows_of(sheet), _HEAD_ROWS)) for sheet in shown}
+        headers = _headers(path, tops, wanted)
+        title, row = next(iter(headers.items()))
+        names = [cell.strip() for cell in tops[title][row]]
+        own = set(map(folded, names)) - {""}
+        alike = [other for other, at in headers.items() if len(own & set(map(folded, tops[other][at]))) > len(own) / 2]
+        if len(alike) > 1 and wanted <= own and not first_of_alike:
+            raise InputError(f"{path} has these columns on the sheets {listed(alike)}: join them, or hide all but one")
+        return Sheet(path, names, _columns(itertools.islice(_rows_of(book[title]), row + 1, None), len(names)), row + 2)
 
 
-def _texts(sheet: Any) -> Iterator[list[str]]:
+def _rows_of(sheet: Any) -> Iterator[list[str]]:
     sheet.reset_dimensions()  # Some programs state them wrongly.
-    for row in sheet.iter_rows(values_only=True):
-        yield ["" if value is None else _text(value) for value in row]
+    return (list(map(_text, row)) for row in sheet.iter_rows(values_only=True))
 
 
 def _text(value: Any) -> str:
     """A real number must not look like one with a point for its thousands."""
-    text = str(value)
+    text = "" if value is None else str(value)
     return f"{text}0" if isinstance(value, float) and text[-4:-3] == "." and "e" not in text else text
