@@ -314,9 +314,7 @@ def test_a_quantized_run_loads_and_goes_on_as_the_model_that_was_tested(flags):
 
 @pytest.mark.parametrize("part", ["--lora 2", "--last 1"])
 def test_the_best_model_loads_too(part):
-    assert (
-        es(f"{TRAIN} --model base {part} --method openes --population 2 --sigma 0.01 --lr 9 --steps 1 --out run") == 0
-    )
+    assert train(f"--model base {part} --lr 9 --steps 1 --out run") == 0
     start = loaded().model(TOKENS).logits
     assert torch.equal(load_pretrained("run", best=True)[0](TOKENS).logits, start)
     assert not torch.allclose(load_pretrained("run")[0](TOKENS).logits, start)

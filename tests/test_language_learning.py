@@ -5,6 +5,7 @@ import itertools
 import json
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from test_language import WORDS, make_model, make_tokenizer
 
 import es
 from es.auto import cautious
-from es.auto.response import Search
+from es.auto.response import Response, Search
 from es.cli import main
 from es.errors import InputError
 from es.objectives.language import sampling
@@ -193,7 +194,10 @@ def test_auto_follows_the_weights_scale_and_breaks_ties(scale):
             losses = ((1 + sigma / size * noise.reshape(members, 50)) ** 2).mean(1)
             return np.round(losses / step) * step if step else losses
 
-        return cautious.choose(losses_at, size, None, Search(32, "zscore", "adam"))
+        def response(sigma, members):
+            return Response.of(sigma, losses_at(sigma, members), losses_at(0, 2).mean())
+
+        return cautious.choose(SimpleNamespace(scale=size, response=response), None, Search(32, "zscore", "adam"))
 
     assert chosen(scale)[:2] == pytest.approx([scale * value for value in chosen(1)[:2]], rel=0.1)
     assert chosen(scale, step=0.2).sigma > chosen(scale).sigma
@@ -221,7 +225,7 @@ def read(run, name):
     ("flags", "method", "metric"),
     [
         ("--objective choice --steps 60", "activity", "accuracy"),
-        ("--objective choice --steps 30 --lora 2", "openes", "accuracy"),
+        ("--objective choice --steps 45 --lora 2", "openes", "accuracy"),
         ("--samples 8 --steps 60 --max-new-tokens 1 --reward mine.py:first", "activity", "reward"),
     ],
 )

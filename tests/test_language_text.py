@@ -12,7 +12,6 @@ import es
 from es.cli import main
 from es.errors import InputError
 from es.settings.prompts import PromptSettings
-from es.store.pretrained import load_pretrained
 from es.tasks.language.task import make_task
 
 SPECIAL = ["</s>", "<pad>", "<user>", "<assistant>", "<eot>", "<think>", "</think>"]
@@ -94,7 +93,7 @@ def test_a_turn_ends_at_the_templates_text_if_it_has_no_token():
 def test_a_saved_model_stops_where_training_did(flags, written, tmp_path):
     def new_tokens(model, **options):
         prompt = tokenizer.apply_chat_template(BEGUN[:1], add_generation_prompt=True, return_tensors="pt")
-        tokens = model.generate(**prompt, **options)[0, prompt.input_ids.shape[1] :]
+        tokens = model.generate(**prompt, max_new_tokens=9, **options)[0, prompt.input_ids.shape[1] :]
         return " ".join(PIECES[token] for token in tokens)
 
     model, tokenizer = make_model(["<assistant>", "2", "4", "<eot>", "a", "a"], depth=1), make_tokenizer(TURNS)
@@ -105,9 +104,9 @@ def test_a_saved_model_stops_where_training_did(flags, written, tmp_path):
     rows.write_text("".join(json.dumps({"prompt": "a" * n, "answer": "24"}) + "\n" for n in range(1, 11)))
     train = ["train", rows, "--model", base, "--steps", 1, "--population", 2, "--sigma", 1e-4, "--lr", 1e-9]
     assert main([*map(str, train), *flags, "--out", str(run)]) == 0
-    assert new_tokens(load_pretrained(run)[0], tokenizer=tokenizer) == written
+    assert new_tokens(es.load_pretrained(run)[0], tokenizer=tokenizer) == written
     if not flags:
-        assert new_tokens(transformers.AutoModelForCausalLM.from_pretrained(run), max_new_tokens=9) == written
+        assert new_tokens(transformers.AutoModelForCausalLM.from_pretrained(run)) == written
 
 
 def test_by_default_there_is_room_to_write_the_longest_answer(tmp_path):
