@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from es.protocols import Objective
     from es.space.unperturbed import unperturbed
     from es.space.variables import Choice, Float, Int
+    from es.store.pretrained import load_pretrained
     from es.strategies.ars import ARS
     from es.strategies.cmaes import CMAES
     from es.strategies.compact_ga import CompactGA
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from es.strategies.pgpe import PGPE
     from es.strategies.sepcmaes import SepCMAES
     from es.strategies.snes import SNES
-    from es.tasks.language.saved import load_pretrained
     from es.tasks.task import Task
     from es.trainer import Trainer
     from es.volunteering import volunteer
@@ -93,7 +93,7 @@ _HOMES = {
     "Trainer": "trainer",
     "fit": "fitting",
     "load_policy": "exporting",
-    "load_pretrained": "tasks.language.saved",
+    "load_pretrained": "store.pretrained",
     "member_numbers": "members",
     "minimize": "minimizer",
     "unperturbed": "space.unperturbed",
