@@ -110,7 +110,7 @@ def _known(options: dict[str, Any], tol: float | None) -> dict[str, Any]:
 
 def _around(x0: Any, options: dict[str, Any]) -> np.ndarray:
     """The start, and a first generation."""
-    strategy = es.SepCMAES(x0, **{name: options.get(name) for name in ("sigma", "lower", "upper")})
+    strategy = es.SepCMAES(x0, sigma=options.get("sigma"), lower=options.get("lower"), upper=options.get("upper"))
     return np.array([x0, *strategy.ask()], float)
 
 
