@@ -279,6 +279,12 @@ def train(folder, *arguments):
     return json.loads((folder / "summary.json").read_text())
 
 
+def test_the_defaults_find_an_exact_action_far_from_zero(tmp_path, monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Thermostat-v0", lambda: Thermostat(15, 25, 22, 5))
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    assert train(tmp_path, "gym:Thermostat-v0", "--steps", 40)["test"]["return"] > -0.1
+
+
 @pytest.mark.parametrize("method", ["ars", "openes", "cma"])
 def test_cartpole_is_solved_and_the_export_scores_the_same(tmp_path, capsys, method):
     flags = ["--method", method, "--model", "linear", "--target", 475, "--validate-every", 2, "--eval-episodes", 10]
