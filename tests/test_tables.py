@@ -13,6 +13,7 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from processes import python
 
 import backprop_baseline.cli
 from es import InputError
@@ -93,6 +94,7 @@ SAVED = {
         rows=[*make_rows()[:9], [], [" "], [""] * 6, HEADER, *make_rows()[9:], ["a note", "", "", "", "", ""]],
         spell=lambda cell: " Oslo " if cell == "Oslo" else cell,
     ),
+    "a slip": lambda: save(rows=[[*row[:5], row[5] if row[0] else f"{row[5].upper()}."] for row in make_rows()]),
     "last separator": lambda: save(rows=[[*row, ""] for row in make_rows()]),
     "workbook": workbook,
     "parquet": parquet,
@@ -214,8 +216,9 @@ def test_labels_are_kept_as_written(labels, kind, classes):
         ["AA", "Aa", "aa", "NA"],
         [f"{n * 997:05}" for n in range(1, 21)],
         [*map(str, range(113803, 113818)), "A/5 21171", "PC 17599"],
+        ["1.0.10", "2.0.11", "1.5-10"],
     ],
-    ids=["genes", "postcodes", "tickets"],
+    ids=["genes", "postcodes", "tickets", "versions"],
 )
 def test_codes_are_categories_as_written(values):
     assert set(feature(read(table(code=values * 4)), "code")["categories"]) == set(values)
@@ -297,6 +300,7 @@ def changed(row, column, value):
         (make_rows(), {"label": "outcom"}, "has no column 'outcom'; it has: id, Größe"),
         ([[*row[:5], row[0] % 12] for row in make_rows()], {}, "12 different whole numbers from 0 to 11 in 40 rows"),
         ([[*row[:4], f"03/15/{row[0] + 10}", row[5]] for row in make_rows()], {}, "whose century is in doubt"),
+        ([*make_rows(200), *changed(0, 5, "Short")[:1] * 2], {}, "row 202 has 'Short' for 'outcome', which is nearly"),
         (make_rows(), {"label": "joined"}, "do not look like classes"),
         (make_rows(), {"kind": "regression"}, "row 2 has '=tall' for 'outcome'"),
         (make_rows(), {"ignore": HEADER[1:5]}, "no column to learn 'outcome' from"),
@@ -425,3 +429,10 @@ def test_a_released_run_keeps_its_recipe_and_its_split(name, capsys):
         assert main(["train", "--resume", "--steps", steps, "--out", name]) == 0
     save(rows=[*list(csv.reader(Path("t.csv").read_text().splitlines()))[2:]], header=predictions("t.csv")[0])
     assert main(["eval", name]) == (2 if name == "table" else 0)
+
+
+def test_a_refused_cell_leaves_no_thread_that_aborts_the_process():
+    assert main(["train", table(size=range(40)), "--label=outcome", "--steps=1", "--out=r"]) == 0
+    Path("new.csv").write_text("noise\nabc\n" + "0.5\n" * 300_000)
+    done = python("-m", "es", "predict", "r", "new.csv", "--out=out.csv", cwd=Path.cwd(), cold=True)
+    assert (done.returncode, "row 2 has 'abc'" in done.stderr) == (2, True)

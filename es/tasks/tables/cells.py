@@ -26,10 +26,10 @@ _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _DAY_SECONDS = 86_400
 _TIME = r"\d{1,2}:\d\d(:\d\d([.,]\d+)?)?( ?[ap]m)?( ?(z|utc|gmt|[-+]\d\d(:?\d\d)?))?"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_YEAR_LAST = r"(?P<first>\d{1,2})[-/.](?P<second>\d{1,2})[-/.](\d\d){1,2}"
+_YEAR_LAST = r"(?P<first>\d{1,2})(?P<mark>[-/.])(?P<second>\d{1,2})(?P=mark)(\d\d){1,2}"
 _DAYS = [r"\d{4}[-/.]\d{1,2}[-/.]\d{1,2}", r"\d{4}-\d\d", _YEAR_LAST]
 _DAYS += [rf"\d{{1,2}}\.?[- ]{_MONTH}[-, ]+(\d\d){{1,2}}", rf"{_MONTH} (\d{{1,2}},? )?\d{{4}}"]
-DATE = rf"([a-z]+, )?(?P<day>{'|'.join(_DAYS)})((,? +|t){_TIME})?|{_TIME}"
+_DATE = re.compile(rf"([a-z]+, )?(?P<day>{'|'.join(_DAYS)})((,? +|t){_TIME})?|{_TIME}", re.IGNORECASE)
 SHORT_YEAR = r"^\D*\d{1,2}[-/. ]+\w+[-/., ]+\d\d\b"
 
 
@@ -81,7 +81,7 @@ def days(cells: pa.Array, order: str | None, first_year: int | None) -> np.ndarr
 
 
 def _days(text: str, order: str | None, first_year: int | None) -> float:
-    if (match := re.fullmatch(DATE, text, re.IGNORECASE)) is None:
+    if (match := _DATE.fullmatch(text)) is None:
         return math.inf
     is_day_first = bool(match["first"]) and order == DAY_FIRST
     if match["first"] and int(match["second" if is_day_first else "first"]) > 12:

@@ -69,8 +69,21 @@ class Column:
         return self.texts.take(self._sampled)
 
     @cached_property
+    def _as_numbers(self) -> np.ndarray:
+        return np.array([cells.numbers(self.sample, mark) for mark in _NOTATIONS[NUMBER]])
+
+    @cached_property
+    def _as_dates(self) -> np.ndarray:
+        return np.array([cells.days(self.sample, order, _FIRST_YEAR) for order in _NOTATIONS[DATE]])
+
+    @property
+    def _readings(self) -> np.ndarray:
+        """[2, sample]: under each of its kind's notations."""
+        return self._as_dates if self.kind == DATE else self._as_numbers
+
+    @property
     def is_number(self) -> np.ndarray:
-        return np.isfinite(cells.numbers(self.sample, POINT)) | np.isfinite(cells.numbers(self.sample, COMMA))
+        return np.isfinite(self._as_numbers).any(0)
 
     @cached_property
     def kind(self) -> str:
@@ -79,7 +92,7 @@ class Column:
             return NUMBER
         shares = self.counts[self._sampled] / self.counts[self._sampled].sum()
         if shares[self.is_number].sum() <= 0.5:
-            return DATE if shares[cells.matches(self.sample, f"(?i)^({cells.DATE})$")].sum() > 0.5 else CATEGORY
+            return DATE if shares[np.isfinite(self._as_dates).any(0)].sum() > 0.5 else CATEGORY
         numbers = self.sample.filter(self.is_number)
         lettered = cells.matches(self.sample, r"\pL.*\d|\d.*\pL") & ~self.is_number
         has_codes = cells.matches(numbers, r"^0\d").any() or shares[lettered].sum() > max(_SLIPS, shares.min())
@@ -97,10 +110,9 @@ class Column:
 
     @cached_property
     def _of_texts(self) -> np.ndarray:
-        return np.append(self._read(self.texts, self.notation, self.first_year), np.nan)
-
-    def _read(self, texts: pa.Array, notation: str | None, first_year: int | None) -> np.ndarray:
-        return cells.days(texts, notation, first_year) if self.kind == DATE else cells.numbers(texts, notation or POINT)
+        if self.kind == DATE:
+            return np.append(cells.days(self.texts, self.notation, self.first_year), np.nan)
+        return np.append(cells.numbers(self.texts, self.notation or POINT), np.nan)
 
     def _cell(self, wanted: np.ndarray) -> str:
         first = int(wanted.argmax())
@@ -118,9 +130,17 @@ class Column:
         places = [exact[text] if text in exact else loose.get(_key(text), -1) for text in self.texts.to_pylist()]
         return np.array([*places, np.nan])[self.codes]
 
-    @cached_property
-    def _readings(self) -> list[np.ndarray]:
-        return [self._read(self.sample, notation, _FIRST_YEAR) for notation in _NOTATIONS[self.kind]]
+    def codes_without_slips(self) -> np.ndarray:
+        """A spelling that occurs once is a slip for a commoner one. A rare one may be, so it is refused."""
+        keys = list(map(_key, self.texts.to_pylist()))
+        commonest = {keys[code]: code for code in self.counts.argsort(kind="stable")}
+        usual = np.array([commonest[key] for key in keys])
+        if (are_rare := (self.counts > 1) & (self.counts < _SLIPS * self.counts[usual])).any():
+            raise InputError(
+                f"{self._cell(are_rare[self.codes])}, which is nearly {str(self.texts[usual[are_rare][0]])!r:.40}: "
+                "spell them alike, or give --kind classes to keep them apart"
+            )
+        return np.where(self.counts == 1, usual, np.arange(len(keys)))[self.codes]
 
     def shown(self) -> str | None:
         """The notation that more of its cells fit."""
@@ -145,12 +165,11 @@ class Column:
 
     def choose_century(self) -> None:
         """Two digits then stand for the hundred years around the sample's."""
-        days = np.concatenate(self._readings)
-        years = 1970 + days[np.isfinite(days)] // cells.YEAR
+        years = 1970 + self._as_dates[np.isfinite(self._as_dates)] // cells.YEAR
         are_short = cells.matches(self.sample, cells.SHORT_YEAR)
-        if len(years) and are_short.any() and np.ptp(years) > _MOST_YEARS:
+        if are_short.any() and np.ptp(years) > _MOST_YEARS:
             raise InputError(f"{self._sampled_cell(are_short)}, whose century is in doubt: write the years in full")
-        self.first_year = int(years.min() + years.max()) // 2 - 50 if len(years) else None
+        self.first_year = int(years.min() + years.max()) // 2 - 50
 
 
 def columns_of(sheet: Sheet, label: int | None = None, missing: Sequence[str] = ()) -> tuple[list[Column], int]:

@@ -67,8 +67,8 @@ def _refuse_a_sum(columns: list[Column]) -> None:
 
 
 def _is_usable(column: Column) -> bool:
-    """Not if it is free text, or has no name."""
-    if not column.name:
+    """Not if it is free text or an id, or has no name."""
+    if not column.name or (_ID.fullmatch(column.name) and len(column.texts) >= _DISTINCT * len(column.rows)):
         return False
     return column.kind != CATEGORY or len(column.texts) <= max(MIN_EXAMPLES, column.counts.sum() / 2)
 
@@ -84,6 +84,8 @@ def judged_label(column: Column, kind: str | None) -> Column:
 def _targets(column: Column, kind: str | None) -> tuple[np.ndarray, np.ndarray, list[str] | None]:
     """The places of the rows that have a label, and their labels as `targets.read` gives them."""
     labels = column.quantities() if column.kind == NUMBER else column.codes
+    if column.kind == CATEGORY and kind is None:
+        labels = column.codes_without_slips()
     are_numbers = column.kind == NUMBER or (column.is_number.any() and column.is_number.all())
     missing = cells.NO_QUANTITY if are_numbers else ()  # Among texts, NA is a class.
     kept = np.flatnonzero(cells.where(cells.text_of(column.texts, missing).is_valid())[column.codes])
@@ -101,7 +103,7 @@ def _targets(column: Column, kind: str | None) -> tuple[np.ndarray, np.ndarray, 
             f"{what} has {len(distinct):,} different texts in {count:,} rows, which do not look like classes: "
             "check --label, or give --kind classes"
         )
-    names = column.texts.take(column.codes[kept[firsts]])
+    names = column.texts.take(distinct if column.kind == CATEGORY else column.codes[kept[firsts]])
     order = np.lexsort([list(map(folded, names.to_pylist())), cells.numbers(names, column.notation or cells.POINT)])
     return kept, order.argsort()[numbers], names.take(order).to_pylist()
 
@@ -120,10 +122,9 @@ def _values(column: Column) -> np.ndarray:
 
 
 def _telling(columns: list[Column]) -> list[Column]:
-    """Counters give away the labels of a sorted file. One that is not called an id is used if nothing else varies."""
+    """Counters give away the labels of a sorted file. They are used only if nothing else varies."""
     counts = {column: _is_counter(column, values) for column in columns if _varies(values := _values(column))}
-    others = [column for column, is_counter in counts.items() if not is_counter]
-    return others or [column for column in counts if not _ID.fullmatch(column.name)]
+    return [column for column, is_counter in counts.items() if not is_counter] or list(counts)
 
 
 def _varies(values: np.ndarray) -> bool:
@@ -131,7 +132,7 @@ def _varies(values: np.ndarray) -> bool:
 
 
 def _is_counter(column: Column, values: np.ndarray) -> bool:
-    """Whole numbers that hardly repeat, and follow the order of the rows, are evenly spaced or are called an id."""
+    """Whole numbers that hardly repeat, and either follow the order of the rows or are evenly spaced."""
     if column.kind != NUMBER or (values > np.floor(values)).any():
         return False
     values = values[~np.isnan(values)]
@@ -139,7 +140,7 @@ def _is_counter(column: Column, values: np.ndarray) -> bool:
     if len(spaces) + 1 < _DISTINCT * len(column.rows):
         return False
     are_even = (spaces == spaces.min()).sum() > len(spaces) / 2 + 5  # more than chance gives a short column
-    return bool(are_even or (steps >= 0).all() or (steps <= 0).all() or _ID.fullmatch(column.name))
+    return bool(are_even or (steps >= 0).all() or (steps <= 0).all())
 
 
 def _keys(columns: list[Column]) -> np.ndarray:

@@ -115,7 +115,8 @@ def _delimited(path: Path, wanted: set[str], encoding: str | None, types: bool) 
         lines = row + 1 + sum("".join(cells).count("\n") for cells in top[: row + 1])
         sheet = Sheet(path, names, [], row + 2, separator)
         typed = [types and folded(name) not in wanted for name in names]
-        columns = _plain_lines(sheet, lines, top[row + 1 :], typed) if file.encoding == "utf-8" else None
+        suits_arrow = file.encoding == "utf-8" and f'{separator} "' not in "".join(head[:_HEAD_ROWS])
+        columns = _plain_lines(sheet, lines, top[row + 1 :], typed) if suits_arrow else None
         rows = _checked_rows(sheet, itertools.chain(head[lines:], file))
         return sheet._replace(columns=columns or _columns(rows, len(names)))
 
@@ -185,6 +186,8 @@ def _parquet(path: Path) -> Sheet:
         """Lists, records and bytes cannot be features, so their cells count as empty."""
         if pa.types.is_nested(cells.type) or "binary" in str(cells.type):
             return pa.chunked_array([pa.nulls(len(cells), pa.string())])
+        if pa.types.is_decimal(cells.type):
+            return cells.cast(pa.string()).cast(pa.float64())
         return cells if pa.types.is_floating(cells.type) else cells.cast(pa.string())
 
     table = pyarrow.parquet.ParquetFile(path).read()
