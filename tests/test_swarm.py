@@ -40,6 +40,13 @@ def start():
         yield started
 
 
+@pytest.fixture
+def punctual(monkeypatch):
+    """However busy the machine is, volunteers count as quick, and are waited for a while."""
+    monkeypatch.setattr(Volunteer, "seconds_for", lambda _, jobs: 1e-3 * jobs)
+    monkeypatch.setattr("es.cluster.swarm.round._SLACK", 300)
+
+
 def ending(job):
     out, err = job.communicate(timeout=TIMEOUT)
     return job.returncode, out + err
@@ -87,7 +94,7 @@ class Host:
 
 
 @pytest.mark.parametrize(("method", "conduct"), [("OpenES", "honest"), ("SepCMAES", "unseeded")])
-def test_a_volunteer_catches_up_helps_and_exits_with_the_run(tmp_path, start, method, conduct):
+def test_a_volunteer_catches_up_helps_and_exits_with_the_run(tmp_path, start, punctual, method, conduct):
     with es.Swarm(ADDRESS, tmp_path / "invitation") as swarm:
         host = Host(swarm, method)
         host.step()
@@ -100,7 +107,7 @@ def test_a_volunteer_catches_up_helps_and_exits_with_the_run(tmp_path, start, me
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()} == {0o600}
 
 
-def test_volunteers_that_lie_sleep_or_die_change_no_bit(tmp_path, start, caplog):
+def test_volunteers_that_lie_sleep_or_die_change_no_bit(tmp_path, start, punctual, caplog):
     with es.Swarm(ADDRESS, tmp_path / "invitation") as swarm:
         host = Host(swarm)
         line = (tmp_path / "invitation").read_text().strip()
@@ -123,13 +130,8 @@ def test_volunteers_that_lie_sleep_or_die_change_no_bit(tmp_path, start, caplog)
 
 
 @pytest.fixture
-def audits(monkeypatch):
-    """The share of chunks that the host checks once a volunteer is trusted. It is 0 until a test sets it.
-
-    However busy the machine is, volunteers count as quick, and are waited for.
-    """
-    monkeypatch.setattr(Volunteer, "seconds_for", lambda _, jobs: 1e-3 * jobs)
-    monkeypatch.setattr("es.cluster.swarm.round._SLACK", 1e4)
+def audits(monkeypatch, punctual):
+    """The share of chunks that the host checks once a volunteer is trusted. It is 0 until a test sets it."""
     share = [0]
     monkeypatch.setattr(Credit, "audit_share", lambda *_: share[0])
     monkeypatch.setattr(audit_log, "SAVE_EVERY", 3)
@@ -137,8 +139,8 @@ def audits(monkeypatch):
 
 
 def lies_used(hosting, generation):
-    """Whether returns have been used unchecked since a little after this generation."""
-    return any(last > generation + 4 for last in hosting._log.last_used.values())
+    """Whether every volunteer's returns have been used unchecked since a little after this generation."""
+    return min(hosting._log.last_used.values(), default=0) > generation + 4
 
 
 @pytest.mark.parametrize("fate", ["is audited", "leaves", "stays to the end"])
@@ -148,7 +150,8 @@ def test_the_steps_that_rested_on_a_liar_are_redone(tmp_path, start, audits, cap
         host = Host(swarm)
         strategy = host.trainer.strategy
         liar = start(PROGRAMS / "swarm.py", tmp_path / "invitation", "OpenES", "cheats")
-        until(lambda: host.credit("cheats")["chunks"] > 20, host.step)
+        honest = start(PROGRAMS / "swarm.py", tmp_path / "invitation", "OpenES", "honest")
+        until(lambda: len(swarm.hosting._log.last_used) == 2, host.step)
         (tmp_path / "cheat").touch()
         turned = strategy.generation
         until(lambda: lies_used(swarm.hosting, turned), host.step)
@@ -162,6 +165,7 @@ def test_the_steps_that_rested_on_a_liar_are_redone(tmp_path, start, audits, cap
     assert (host.credit("cheats")["evicted"], strategy.generation) == (True, end)
     assert int(re.search(r"step (\d+) rested on wrong returns", caplog.text)[1]) > turned
     assert host.has_the_bits_of_one_worker()
+    assert ending(honest) == (0, f"{es.batches.fingerprint(strategy.space.module.state_dict())}\n")
 
 
 def test_an_honest_volunteer_is_not_blamed_when_the_host_has_changed(tmp_path, start, audits, caplog):
@@ -275,7 +279,7 @@ def test_a_run_that_was_lied_to_and_killed_ends_as_if_it_had_been_alone(tmp_path
         if len(hosting._log.last_used) == 2 and "turned" not in marks:
             marks["turned"] = generation
             (tmp_path / "cheat").touch()
-        if min(hosting._log.last_used.values(), default=0) > marks.get("turned", generation) + 8:
+        if lies_used(hosting, marks.get("turned", generation) + 4):
             jobs["liar"].kill()
             raise Killed
         return take_step(learner, batch, factor)

@@ -30,20 +30,20 @@ def loss(model, batch):
 if __name__ == "__main__":
     invitation, method, conduct = sys.argv[1:]
     own = strategy(method, seed=conduct == "unseeded")
-    calls = 0
+    lent = set()  # the generations in which it has had work
 
     def conducted(model, batch):
-        global calls
-        calls += 1
-        if calls == 30 and conduct == "sleeps":
+        lent.add(own.generation)
+        if len(lent) == 8 and conduct == "sleeps":
             time.sleep(600)
-        if calls == 30 and conduct == "dies":
+        if len(lent) == 8 and conduct == "dies":
             sys.exit(3)
-        if conduct == "lies" or (conduct == "turns" and calls > 30):
+        if conduct == "lies" or (conduct == "turns" and len(lent) >= 8):
             return loss(model, batch) * (1.01 if conduct == "lies" else 1e9)
         if conduct.startswith("cheats") and Path(invitation).with_name("cheat").exists():
             return 2 - loss(model, batch)
         return loss(model, batch)
 
     batches = (lambda generation: batch(generation + 1)) if conduct == "other data" else batch
-    print(es.volunteer(invitation, own, conducted, batches, name=conduct))
+    es.volunteer(invitation, own, conducted, batches, name=conduct)
+    print(es.batches.fingerprint(own.space.module.state_dict()))

@@ -27,6 +27,7 @@ _SAME_SERIES = {
     "validate_every",
     "format",
     "npz_rules",
+    "recipe",
     "confirm_episodes",
     "min_chunks",
     *BUDGET,

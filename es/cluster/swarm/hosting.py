@@ -25,6 +25,7 @@ from es.errors import InputError
 from es.protocols import Audit, Checks, Gathered, Leader, T, Work
 
 _ANY_ADDRESS = ("0.0.0.0", "[::]")
+_LEVEL_SECONDS = 2.0  # that volunteers get to reach the final weights
 
 
 class Hosting:
@@ -134,6 +135,8 @@ class Hosting:
         self.roll.credits.update({key: Credit(**one) for key, one in credits.items()})
 
     def close(self, has_ended: bool) -> None:
+        if has_ended and self.is_open:
+            self.roll.bring_level(_LEVEL_SECONDS)
         if self._server is not None:
             self._server.close(messages.ENDED if has_ended else CloseCode.SERVICE_RESTART)
             self._server = None

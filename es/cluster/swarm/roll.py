@@ -51,6 +51,15 @@ class Roll:
         for volunteer in self.volunteers.values():
             self._feed(volunteer)
 
+    def bring_level(self, seconds: float) -> None:
+        """Wait, for at most so long, until the volunteers have taken in the last step."""
+        deadline = time.perf_counter() + seconds
+        while (left := deadline - time.perf_counter()) > 0:
+            following = [one for one in self.volunteers.values() if one.has_begun]
+            if all(one.generation == self._history.end and one.taken == one.fed for one in following):
+                return
+            list(self.answers(left))
+
     def _feed(self, volunteer: Volunteer) -> None:
         if volunteer.has_begun:
             self.bytes_sent += self._history.feed(volunteer)
