@@ -31,6 +31,7 @@ def smoothed(model, batch):
     [
         (seeded, smoothed, {}, "another loss"),
         (seeded, smoothed, {"steps": 6}, "another loss"),
+        (seeded, lambda *both: 2 * cross_entropy(*both), {"threads": 2}, "another loss"),
         (seeded, cross_entropy, {"maximize": True}, "maximize has changed"),
         (lambda: seeded(0, nn.ReLU()), cross_entropy, {"steps": 6}, "the model or maximize has changed"),
         (lambda: nn.Sequential(nn.Linear(6, 3)), cross_entropy, {"steps": 6}, "another model"),

@@ -56,6 +56,22 @@ def _samples_differ(began: Provenance, now: Provenance) -> bool:
     return not set(began.samples) <= set(now.samples)
 
 
+def loss_rounding(began: Provenance, now: Provenance) -> float | None:
+    """The share by which one loss may differ between the two. None if it may differ by any, and nothing is suspect.
+
+    Other hardware draws other dropout, and can lead a simulation elsewhere.
+    """
+
+    def hardware_of(provenance: Provenance) -> list[str]:
+        parts = provenance.machine.rsplit(", ", 4)
+        return parts[:1] + parts[3:]  # without the cores and the threads
+
+    if began.machine == now.machine:
+        return 1e-6
+    is_suspect = bool(edited_files(began, now)) or _samples_differ(began, now)
+    return 1e-3 if is_suspect or hardware_of(began) == hardware_of(now) else None
+
+
 def doubts(began: Provenance, now: Provenance) -> Iterator[str]:
     """In words, the changes that may be harmless."""
     for name in edited_files(began, now):

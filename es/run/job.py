@@ -82,11 +82,8 @@ class Job(Generic[S]):
 
         def has_changed() -> bool:
             began = provenance.read(self._out)
-            if began.machine == self._provenance.machine:
-                return trial_losses.have_changed(began.losses, *trial, rounding=1e-6)
-            # Other hardware draws other dropout, and can lead a simulation elsewhere.
-            is_edited = bool(provenance.edited_files(began, self._provenance))
-            return is_edited and trial_losses.have_changed(began.losses, *trial, rounding=1e-3)
+            rounding = inputs.loss_rounding(began, self._provenance)
+            return rounding is not None and trial_losses.have_changed(began.losses, *trial, rounding)
 
         self._has_another_loss = self.resumes and self.group.value_from_first(has_changed)
 
