@@ -199,7 +199,7 @@ def test_probes_are_planned_anew_when_the_loss_changes(later, estimator):
 
     model, x = nn.Linear(4, 1), torch.randn(8, 5, 4)
     trainer, fresh = (es.Trainer(es.ActivityES(model, lr=0, estimator=estimator), loss) for _ in range(2))
-    for has_changed in (False, False, True):  # noqa: B007
+    for has_changed in (False, False, False, True):  # noqa: B007
         trainer.step(x)
     fresh.step(x)
     assert trainer._engine._prober.routes == fresh._engine._prober.routes

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -82,17 +83,17 @@ class Trial:
         """Whether only those losses move that the layout allows. It takes one pass."""
         moved = self._moved(layout)
         allowed = {"all": slice(None), "later": slice(self._middle, None), "own": slice(self._middle, self._middle + 1)}
-        moved[self._chosen, allowed[layout.tokens]] = False
+        moved[:, allowed[layout.tokens]] &= ~self._chosen[:, None]
         return not moved.any()
 
     def _moved(self, layout: Layout) -> Tensor:
         """Shakes half of the examples: all their rows, or if the layout is by token, the middle one."""
         z, clean = self._z, self._clean
-        shaken_rows = torch.zeros(len(clean), self._rows, 1).to(z)
-        shaken_rows[self._chosen, slice(None) if layout.tokens == "all" else self._middle] = 1
-        size = float(z.nan_to_num(0, 0, 0).square().mean().sqrt()) or 1.0
-        by_unit = torch.from_numpy(self._key.words(0, z.shape[self._channel] * self._rows) / 2.0**63 - 1).to(z)
-        noise = shaken_rows * (2 * size * by_unit.view(self._rows, -1))
+        size = float(z.nan_to_num(0, 0, 0).square_().mean()) ** 0.5 or 1.0
+        by_unit = (self._key.words(0, self._rows * z.shape[self._channel]) / 2.0**63 - 1).reshape(self._rows, -1)
+        if layout.tokens != "all":
+            by_unit[np.arange(self._rows) != self._middle] = 0
+        noise = self._chosen[:, None, None].to(z) * torch.from_numpy(2 * size * by_unit).to(z)
         shaken = z.clone().add_(layout.scatter(noise, self._channel, z))
         change = (self._losses_with(shaken).view_as(clean) - clean).abs().nan_to_num(1e30, 1e30) * clean.isfinite()
         return change > _UNMOVED * change.max()

@@ -61,7 +61,8 @@ class Passes:
         With `taped` none of the user's code is run again, but only the calls that follow from that step.
         """
         found = self._losses(entry, probed, batched, taped)
-        if not self.trace.has_halves and (self.trace.tape is None or (taped and not self.trace.tape.escaped)):
+        tape = self.trace.tape
+        if not self.trace.has_halves and (tape is None or not tape.has_written_out or (taped and not tape.escaped)):
             return found
         if (way := (entry, batched, taped)) not in self._roundings:
             unmoved = widened(self.trace.steps[entry].output).clone().unsqueeze(0)

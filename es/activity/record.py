@@ -31,6 +31,7 @@ class _Record(Walk):
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = super()._call(func, args, kwargs)
+        self.trace.length += 1
         if isinstance(result, Tensor) and result.dtype in HALVES:
             self.trace.has_halves = True
         return result

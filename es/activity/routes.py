@@ -36,9 +36,13 @@ class Routes:
     by_step: dict[int, Route]
     loose: dict[int, str]  # parameters that get weight noise, and why
     mixed: list[int] = field(default_factory=list)  # for a plan: the steps that cannot be tops
+    length: int = 0  # of that pass
 
     def fit(self, passes: Passes, plan: Plan | None, generation: int) -> bool:
-        """The same calls may come to reach other losses. So one layer's layout is tried, another in each generation."""
+        """The same layers may come to reach other losses, so their layouts are tried in turn.
+
+        That takes a pass. It is done in every second generation, and in any whose pass has another length.
+        """
         space, trace, examples = passes.space, passes.trace, len(passes.clean)
         if self.calls != _calls(trace) or examples >= 2 * self.examples:
             return False
@@ -48,9 +52,9 @@ class Routes:
             return False
         if not _unreached(space, trace, plan).keys() <= self.loose.keys():
             return False
-        if not self.by_step:
+        if not self.by_step or (generation % 2 and trace.length == self.length):
             return True
-        index = sorted(self.by_step)[generation % len(self.by_step)]
+        index = sorted(self.by_step)[generation // 2 % len(self.by_step)]
         return _trial(passes, index, generation).bears_out(self.by_step[index].layout)
 
     def to_state(self) -> dict[str, Any]:
@@ -59,7 +63,8 @@ class Routes:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Routes:
         by_step = {i: Route(credit.Layout(*values[:2]), *values[2:]) for i, values in state["by_step"].items()}
-        return cls(state["calls"], state["examples"], by_step, state["loose"], state.get("mixed", []))
+        fields: dict[str, Any] = state | {"by_step": by_step}
+        return cls(**fields)
 
 
 def _calls(trace: Trace) -> list[list[int]]:
@@ -99,7 +104,7 @@ def find(passes: Passes, probes: Probes) -> Routes:
     by_step = {
         index: _fastest(passes, index, layouts[index], probes) for index in sorted(plan.tops if plan else layouts)
     }
-    return Routes(_calls(trace), len(passes.clean), by_step, loose, mixed)
+    return Routes(_calls(trace), len(passes.clean), by_step, loose, mixed, trace.length)
 
 
 def _settled_plan(passes: Passes, probes: Probes, layouts: dict[int, credit.Layout], mixed: list[int]) -> Plan:

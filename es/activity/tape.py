@@ -91,6 +91,7 @@ class Tape(TorchDispatchMode):
         self.parameters = {memory_of(parameter) for parameter in parameters}
         self.escaped: dict[int, str] = {}  # memory that was read where the tape cannot follow, and by what
         self.written: set[int] = set()
+        self.has_written_out = False  # whether it ran any kernel as its definition, which rounds otherwise
         self.steps: list[tuple[int, Tensor]] = []  # for each step of the trace: the nodes up to its end, and its output
         self.result: Operand | None = None
         self._makers: dict[int, Node | None] = dict.fromkeys(self.parameters)  # of all memory that wants credit
@@ -111,6 +112,7 @@ class Tape(TorchDispatchMode):
             if func in WRITTEN_OUT:
                 with self:
                     if (result := WRITTEN_OUT[func](*args, **kwargs)) is not NotImplemented:
+                        self.has_written_out = True
                         return result
             node = self._begin(func, args, kwargs)
             for target in targets:

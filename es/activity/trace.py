@@ -72,6 +72,7 @@ class Trace:
     stray: dict[int, str] = field(default_factory=dict)  # parameters that a call with no rule read, and its name
     value: Any = None  # what the loss returned
     tape: Tape | None = None
+    length: int = 0  # how many calls of torch the pass made
     has_halves: bool = False  # whether any call gave half precision
 
 

@@ -31,9 +31,9 @@ _STEPPED = {  # Only a move as long as sigma crosses their steps.
     *("sign", "sgn", "copysign", "heaviside", "hardshrink", "threshold"),
     *("round", "floor", "ceil", "trunc", "frac", "floor_divide", "fmod", "remainder"),
 }
-# These two kinds run on the largest tensors, and a fixed move suits them. Any other function has its move searched for.
+# These three kinds run on the largest tensors, and a fixed move suits them. For any other, the move is searched for.
 _BEND_ONLY_AT_ZERO = {"relu", "leaky_relu", "div"}  # moved by a share of each value
-_BEND_GENTLY = {"mul", "masked_fill", "where", "exp", "gelu", "silu", "tanh", "sigmoid"}
+_BEND_GENTLY = {"mul", "masked_fill", "where", "exp", "gelu", "silu"}
 _LEVEL_OFF = {"tanh", "sigmoid"}  # Near 1, float32 would round their change away.
 _MOST_POWER = 8  # of a power that counts as bending only at zero
 _LEAST_STEP = 2**10  # in a value's last places, so that a large one is moved at all
@@ -155,8 +155,10 @@ class Pointwise(Unitwise):
         elif name in _BEND_ONLY_AT_ZERO or is_low_power:
             step = x.abs().mul_(self.smooth_step).clamp_(min=torch.finfo(x.dtype).tiny ** 0.8)
         elif name in _BEND_GENTLY:
-            x = x.double() if name in _LEVEL_OFF else x
             step = _step_of_at_least(self.smooth_step, x)
+        elif name in _LEVEL_OFF:
+            x = x.double()
+            step = x.new_full((), self.smooth_step)
         else:
             return self._slopes_over_short_steps(source, x.double())
         return node.moved(source, x + step).sub_(node.moved(source, x - step)).div_(step.mul_(2))
