@@ -249,10 +249,11 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
 
     def stop(self) -> dict[str, float]:
         centre, deviations = lean(self._centre), self.coordinate_deviations()
-        growths, travelled = deviations / lean(self._start_deviations), self._travelled()
-        growth = float(growths.max())
+        growths = deviations / lean(self._start_deviations)
+        least, growth = float(growths.min()), float(growths.max())
+        travelled = self._travelled() if least < max(_NARROW, self._tolx) else 1.0  # Before that it decides nothing.
         width = growth / travelled
-        reasons = self._history.reasons(is_narrow=width < _NARROW or float(growths.min()) / travelled < _NARROWEST)
+        reasons = self._history.reasons(is_narrow=width < _NARROW or least / travelled < _NARROWEST)
         if width < self._tolx:
             reasons["tolx"] = width
         if growth > _GROWTH_LIMIT:
