@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import json
 import sys
@@ -93,7 +92,7 @@ def rebuild(folder: Path, settings: EsSettings, step: int | None, out: Path) -> 
 
     with closing(RunFolder(out, 0)) as result:
         result.write_config(settings)
-        result.write_provenance(dataclasses.replace(provenance.read(folder), settings=settings.table()))
+        result.write_provenance(provenance.read(folder))
         result.cut(0)
         for row in itertools.islice(rows_after(folder, 0), steps):
             result.append(row, None)
