@@ -9,11 +9,11 @@ from typing import TypeVar
 from es.errors import AUTO, InputError
 from es.settings import tables
 from es.settings.common import BUDGET, RunSettings
+from es.settings.data import TableSettings
 from es.settings.evolution import EsSettings
 from es.store import ownership, provenance, remarks
 from es.store.places import BEST, CONFIG, MODEL, START
 from es.tasks.kinds import implied, with_task_settings
-from es.tasks.kinds.own_data import TableSettings
 
 _WRITERS = {"method": "es", "parallel": "backprop-baseline"}  # by the key that only its runs have
 S = TypeVar("S", bound=RunSettings)

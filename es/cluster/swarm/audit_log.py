@@ -40,6 +40,7 @@ class AuditLog:
         self, folder: Path, leader: Leader, batches: Callable[[int], Any] | None, files: Sequence[Path] = ()
     ) -> None:
         self.last_used: dict[str, int] = {}  # by volunteer: the last generation with an unchecked return of its
+        self._end = 0  # the generation that the logged steps lead to
         self._folder = folder
         self._leader = leader
         self._batches = batches
