@@ -47,6 +47,15 @@ def matches(text: pa.Array, pattern: str) -> np.ndarray:
     return where(pc.match_substring_regex(text, pattern))
 
 
+def as_integers(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """If Arrow reads them so, and none has a leading zero. Otherwise as they are."""
+    if cells.type == pa.string():
+        with contextlib.suppress(pa.ArrowInvalid):
+            whole = pc.if_else(pc.equal(cells, ""), None, cells).cast(pa.int64())
+            return cells if pc.any(whole.filter(pc.starts_with(cells, "0")).cast(pa.bool_())).as_py() else whole
+    return cells
+
+
 def numbers(cells: pa.Array, decimal: str) -> np.ndarray:
     """float64. NaN where a cell is empty, and infinite where it holds anything else than a finite number."""
     with contextlib.suppress(pa.ArrowInvalid):  # Most columns are plain, and this is ten times as quick as the rest.

@@ -36,7 +36,7 @@ class Column:
         self.name = sheet.names[place]
         self.cells = sheet.columns[place]
         self.rows = rows  # their numbers
-        self.is_typed = pa.types.is_floating(self.cells.type)
+        self.is_typed = self.cells.type != pa.string()
         self.notation: str | None = None  # one of its kind's, if that is known
         self.first_year: int | None = None  # of the hundred that two digits stand for
 
@@ -145,12 +145,14 @@ class Column:
     def shown(self) -> str | None:
         """The notation that more of its cells fit."""
         if self.is_typed:
-            return POINT
+            return POINT if pa.types.is_floating(self.cells.type) else None
         first, second = (self.counts[self._sampled][np.isinf(values)].sum() for values in self._readings)
         return None if first == second else _NOTATIONS[self.kind][int(second < first)]
 
     def guessed(self) -> str | None:
         """The notation, where nothing shows it. None if it makes no difference."""
+        if self.is_typed:
+            return None
         first, second = self._readings
         differs = (first != second) & np.isfinite(first) & np.isfinite(second)
         if not differs.any():
@@ -178,9 +180,9 @@ def columns_of(sheet: Sheet, label: int | None = None, missing: Sequence[str] = 
     kept = is_row if label is None else is_row & cells.where(cells.text_of(sheet.columns[label], missing).is_valid())
     if not kept.any():
         raise InputError(f"{sheet.path} has no rows" + " with a label" * bool(is_row.any()))
-    if not kept.all():
-        for place, found in enumerate(sheet.columns):
-            sheet.columns[place] = found.filter(kept)
+    for place, found in enumerate(sheet.columns):
+        found = found if kept.all() else found.filter(kept)
+        sheet.columns[place] = found if label in (None, place) else cells.as_integers(found)
     pa.default_memory_pool().release_unused()
     rows = sheet.first_row + np.flatnonzero(kept)
     return [Column(sheet, place, rows) for place in range(len(sheet.names))], int(is_row.sum()) - len(rows)
@@ -188,7 +190,8 @@ def columns_of(sheet: Sheet, label: int | None = None, missing: Sequence[str] = 
 
 def _are_rows_of(sheet: Sheet, texts: list[str]) -> np.ndarray:
     found = np.ones(len(sheet.columns[0]), bool)
-    for column, text in zip(sheet.columns, texts, strict=True):
+    texts_first = sorted(zip(sheet.columns, texts, strict=True), key=lambda pair: pair[0].type != pa.string())
+    for column, text in texts_first:
         found[found] = cells.where(pc.equal(cells.text_of(column.filter(found)).fill_null(""), text))
         if not found.any():
             break

@@ -104,7 +104,8 @@ def _targets(column: Column, kind: str | None) -> tuple[np.ndarray, np.ndarray, 
             "check --label, or give --kind classes"
         )
     names = column.texts.take(distinct if column.kind == CATEGORY else column.codes[kept[firsts]])
-    order = np.lexsort([list(map(folded, names.to_pylist())), cells.numbers(names, column.notation or cells.POINT)])
+    alphabetical = np.array(list(map(folded, names.to_pylist())))
+    order = np.lexsort([alphabetical, cells.numbers(names, column.notation or cells.POINT)])
     return kept, order.argsort()[numbers], names.take(order).to_pylist()
 
 

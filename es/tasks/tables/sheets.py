@@ -27,7 +27,7 @@ _HEAD_CHARACTERS = 2**22
 _BLOCK_ROWS = 2**14
 _MAX_WORKBOOK_BYTES = 2**30  # unzipped
 _NAMES_SHOWN = 12
-_DECIMAL = re.compile(r"-?\d*\.(\d\d?|\d{4,})")  # whose point cannot mark thousands
+_DECIMAL = re.compile(r"-?(0?\.\d+|\d+\.(\d\d?|\d{4,}))")  # whose point cannot mark thousands
 _FAULTS = (OSError, ValueError, KeyError, SyntaxError, csv.Error, zipfile.BadZipFile, pa.ArrowException)
 csv.field_size_limit(2**31 - 1)
 
@@ -37,14 +37,15 @@ Rows = list[list[str]]
 class Sheet(NamedTuple):
     path: Path
     names: list[str]  # empty where a column has none
-    columns: list[pa.ChunkedArray]  # text, or floats
+    columns: list[pa.ChunkedArray]  # text, or numbers
     first_row: int  # the number that a spreadsheet shows beside it
     separator: str | None = None  # None for a workbook or Parquet
 
     def place(self, name: str) -> int:
         """Case and spacing count only where they tell two columns apart."""
-        places = [place for place, own in enumerate(self.names) if own == name.strip()]
-        places = places or [place for place, own in enumerate(self.names) if folded(own) == folded(name)]
+        if self.names.count(name.strip()) == 1:
+            return self.names.index(name.strip())
+        places = [place for place, own in enumerate(self.names) if folded(own) == folded(name)]
         if not places:
             raise InputError(f"{self.path} has no column {name!r}; it has: {listed(self.names)}")
         if len(places) > 1:
@@ -140,8 +141,9 @@ def _plain_lines(sheet: Sheet, skipped: int, top: Rows, typed: list[bool]) -> li
     """
     types = {}
     for place, may_be_typed in enumerate(typed):
-        decimals = {cell for cells in top for cell in cells[place : place + 1] if _DECIMAL.fullmatch(cell)}
-        types[str(place)] = pa.float64() if may_be_typed and len(decimals) > FEW else pa.string()
+        first = {cell for cells in top for cell in cells[place : place + 1]}
+        are_decimals = may_be_typed and len(first) > FEW and any(map(_DECIMAL.fullmatch, first))
+        types[str(place)] = pa.float64() if are_decimals else pa.string()
     reading = pa.csv.ReadOptions(column_names=list(types), skip_rows=skipped)
     parsing = pa.csv.ParseOptions(delimiter=sheet.separator, ignore_empty_lines=False)
     with suppress(pa.ArrowInvalid):
@@ -149,7 +151,7 @@ def _plain_lines(sheet: Sheet, skipped: int, top: Rows, typed: list[bool]) -> li
         parts = (part for column in columns if column.type == pa.string() for part in column.chunks)
         if not any(b"\n" in (text := part.buffers()[2].to_pybytes()) or b"\r" in text for part in parts):
             return columns
-    return None
+    return _plain_lines(sheet, skipped, [], typed) if pa.float64() in types.values() else None  # again, as text
 
 
 def _checked_rows(sheet: Sheet, lines: Iterable[str]) -> Iterator[list[str]]:
@@ -188,7 +190,8 @@ def _parquet(path: Path) -> Sheet:
             return pa.chunked_array([pa.nulls(len(cells), pa.string())])
         if pa.types.is_decimal(cells.type):
             return cells.cast(pa.string()).cast(pa.float64())
-        return cells if pa.types.is_floating(cells.type) else cells.cast(pa.string())
+        is_number = pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)
+        return cells if is_number else cells.cast(pa.string())
 
     table = pyarrow.parquet.ParquetFile(path).read()
     return Sheet(path, [name.strip() for name in table.column_names], list(map(flat, table.columns)), 1)
