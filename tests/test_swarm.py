@@ -110,15 +110,14 @@ def test_a_volunteer_catches_up_helps_and_exits_with_the_run(tmp_path, start, pu
 def test_volunteers_that_lie_sleep_or_die_change_no_bit(tmp_path, start, punctual, caplog):
     with es.Swarm(ADDRESS, tmp_path / "invitation") as swarm:
         host = Host(swarm)
-        line = (tmp_path / "invitation").read_text().strip()
-        conducts = ("lies", "turns", "sleeps", "dies", "other data")
-        jobs = {conduct: start(PROGRAMS / "swarm.py", line, "OpenES", conduct) for conduct in conducts}
-        until(
-            lambda: [job.poll() for job in jobs.values()].count(None) == 1 and host.credit("sleeps")["chunks"],
-            host.step,
-        )
-        (sleeper,) = (one for one in swarm.hosting.roll.volunteers.values() if one.credit.name == "sleeps")
-        until(lambda: sleeper.loan and sleeper.loan.start < time.perf_counter() - 0.5, host.step)
+        path, turning = tmp_path / "invitation", ("turns", "sleeps", "dies")
+        invitations = dict.fromkeys(turning, path) | dict.fromkeys(["lies", "other data"], path.read_text().strip())
+        jobs = {name: start(PROGRAMS / "swarm.py", given, "OpenES", name) for name, given in invitations.items()}
+        until(lambda: all(host.credit(name)["chunks"] for name in turning), host.step)
+        (tmp_path / "cheat").touch()
+        until(lambda: [job.poll() for job in jobs.values()].count(None) == 1, host.step)
+        for _ in range(3):
+            host.step()
     assert (host.credit("lies")["evicted"], host.credit("lies")["chunks"]) == (True, 0)
     assert (host.credit("turns")["evicted"], host.credit("turns")["chunks"] > 0) == (True, True)
     assert (host.credit("sleeps")["evicted"], host.credit("dies")["evicted"]) == (False, False)

@@ -30,17 +30,17 @@ def loss(model, batch):
 if __name__ == "__main__":
     invitation, method, conduct = sys.argv[1:]
     own = strategy(method, seed=conduct == "unseeded")
-    lent = set()  # the generations in which it has had work
 
     def conducted(model, batch):
-        lent.add(own.generation)
-        if len(lent) == 8 and conduct == "sleeps":
+        """Most behave until the test makes a file beside the invitation."""
+        has_turned = Path(invitation).with_name("cheat").exists()
+        if has_turned and conduct == "sleeps":
             time.sleep(600)
-        if len(lent) == 8 and conduct == "dies":
+        if has_turned and conduct == "dies":
             sys.exit(3)
-        if conduct == "lies" or (conduct == "turns" and len(lent) >= 8):
+        if conduct == "lies" or (has_turned and conduct == "turns"):
             return loss(model, batch) * (1.01 if conduct == "lies" else 1e9)
-        if conduct.startswith("cheats") and Path(invitation).with_name("cheat").exists():
+        if has_turned and conduct == "cheats":
             return 2 - loss(model, batch)
         return loss(model, batch)
 
