@@ -22,6 +22,7 @@ from es.cluster.mpi.launch import find_mpirun, mpirun_command
 from es.files import write_atomically
 
 CPU = torch.device("cpu")
+ROOT = Path(__file__).parent.parent
 RELEASE = "76fbc99"
 
 
@@ -69,23 +70,29 @@ def last_json_line(workers: int, *arguments: str, timeout: float = 1800, survive
 
 
 @contextmanager
-def released(*arguments: str) -> Iterator[Callable[[str], str]]:
-    """Run `python *arguments` on the release's code. Yields a function that sends it a line, and reads its answer."""
+def released(*arguments: str, commit: str = RELEASE) -> Iterator[Callable[[str], str]]:
+    """`serving`, on the code of a commit."""
     with tempfile.TemporaryDirectory() as folder:
-        root = Path(__file__).parent.parent
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=root, capture_output=True, check=True)
+        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True)
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        environment = os.environ | {"PYTHONPATH": folder}
-        with subprocess.Popen([sys.executable, *arguments], cwd=folder, env=environment, **pipes) as server:
-
-            def ask(line: str) -> str:
-                print(line, file=server.stdin, flush=True)
-                if not (answer := server.stdout.readline()):
-                    raise RuntimeError("the release's process has ended")
-                return answer
-
+        with serving(Path(folder), *arguments) as ask:
             yield ask
+
+
+@contextmanager
+def serving(tree: Path, *arguments: str) -> Iterator[Callable[[str], str]]:
+    """Run `python *arguments` on the code in `tree`. Yields a function that sends it a line, and reads its answer."""
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    environment = os.environ | {"PYTHONPATH": str(tree)}
+    with subprocess.Popen([sys.executable, *arguments], cwd=tree, env=environment, **pipes) as server:
+
+        def ask(line: str) -> str:
+            print(line, file=server.stdin, flush=True)
+            if not (answer := server.stdout.readline()):
+                raise RuntimeError(f"the process in {tree} has ended")
+            return answer
+
+        yield ask
 
 
 def train(
