@@ -226,6 +226,7 @@ class Trainer:
         return self._transport.supervise(self._step, batch)
 
     def _step(self, batch: Any) -> Report:
+        self.strategy.revise()
         self._measure(batch, Outlook())
         start = time.perf_counter()
         sent_before = self._transport.bytes_sent
@@ -319,6 +320,7 @@ class Trainer:
 
     def prepare(self, batch: Any = None) -> int | None:
         """Try the loss on `batch` and settle how members are evaluated, as the first step would. Returns chunk_size."""
+        self.strategy.revise()
         self._measure(batch, Outlook())
         self._check_precision(batch)
         self._engine.work(self._engine.ask(), self._prepared(batch))

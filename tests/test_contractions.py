@@ -17,7 +17,6 @@ from torch.nn.utils import parametrizations
 import es
 from es.evaluation.backends.vmap import batched
 from es.evaluation.backends.vmap.chunk import without_vmap_warnings
-from es.evaluation.backends.vmap.rules import _OF_EVERY_REVISION
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:`torch.nn.utils.weight_norm` is deprecated")
 
@@ -206,13 +205,3 @@ def test_a_trace_holds_for_another_batch(name):
     graph = make_fx(lambda x: chunk_losses(model, x, population))(x)
     with torch.no_grad():
         torch.testing.assert_close(graph(x + 1), expected)
-
-
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "lstm"])
-def test_a_run_of_revision_0_keeps_its_bits(name, monkeypatch):
-    model, x = MODELS[name]()
-    strategy = es.OpenES(model, population=4, sigma=0.1)
-    strategy.space.follow_revision(0)
-    losses = chunk_losses(model, x, strategy.ask())
-    monkeypatch.setattr(batched, "RULES", _OF_EVERY_REVISION)
-    assert torch.equal(losses, chunk_losses(model, x, strategy.ask()))

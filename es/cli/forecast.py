@@ -10,7 +10,7 @@ from typing import Any
 from es.cluster.emulated import EmulatedTeam, EmulatedTransport
 from es.cluster.resources import share_of_threads
 from es.errors import AUTO
-from es.evolution.compiling import pays_to_compile
+from es.evolution.compiling import compiles_by_default
 from es.evolution.learner import make_strategy
 from es.run.command_line import Request
 from es.run.job import Job
@@ -46,7 +46,7 @@ def forecast(settings: EsSettings, per_host: int) -> Iterator[str]:
     task, batch = job.task.task, job.first_batch
     strategy, chosen = make_strategy(job.settings, task.model, task.maximize)
     job.record(chosen)
-    job.record(EsSettings(compile=pays_to_compile(job.settings, strategy, task.loss, batch)))
+    job.record(EsSettings(compile=compiles_by_default(job.settings, strategy, task.loss, batch)))
     options = job.settings.without("share_update").keywords(TRAINER_KEYWORDS)
     trainer = EmulatedTrainer(strategy, task.loss, workers, **options)
     trainer.step(batch)

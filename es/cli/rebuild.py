@@ -25,7 +25,6 @@ from es.run import inputs
 from es.settings.evolution import EsSettings
 from es.settings.prompts import PromptSettings
 from es.space.parameters import layout
-from es.space.ties import Tie
 from es.store import journal, provenance, remarks, tensor_files
 from es.store.folder import RunFolder, rows_after
 from es.store.places import JOURNAL, MODEL, START, SUMMARY, check_free
@@ -77,9 +76,7 @@ def rebuild(folder: Path, settings: EsSettings, step: int | None, out: Path) -> 
     loss = (lambda *_: 0.0) if task is None else task.task.loss
     trainer = JournallingTrainer(strategy, loss, comm="local", **settings.keywords(["precision"]))
     space = strategy.space
-    space.follow_revision(header.get("revision", 0))
-    space.ties = {index: Tie(*tie) for index, tie in header.get("views", [])}
-    space.padding_rows = dict(header.get("padding_rows", []))
+    space.follow_rules(header)
     if isinstance(strategy, SteppingStrategy):
         strategy.scales = header.get("scales")
     for done, entry in enumerate(entries):

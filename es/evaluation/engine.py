@@ -33,11 +33,14 @@ class PopulationEngine(Engine[Population]):
         self._losses = np.empty(0)  # of the last generation
         self._reported = np.empty(0)  # likewise, if the objective only ranks
         self._observed = b""
+        self._generation = -1  # that was settled last
         self._journalled: list[str] = []  # the signatures of compiled graphs, as the journal last had them
         self._has_new_graphs = False  # in the last generation
 
     def ask(self) -> Population:
-        population: Population = self._strategy.ask()
+        return self._for_an_update(self._strategy.ask())
+
+    def _for_an_update(self, population: Population) -> Population:
         population.may_be_read_later = False
         population.team = self.team
         return population
@@ -107,7 +110,7 @@ class PopulationEngine(Engine[Population]):
         losses = self.losses_of(gathered)
         if self._caller.options.centre:
             losses = centred_by_example(losses.reshape(len(trials), -1))
-        self._losses = losses
+        self._losses, self._generation = losses, trials.generation
         self._has_new_graphs = self._evaluator.settled != self._journalled
         self._journalled = self._evaluator.settled
         self._observed = b"" if gathered.observed is None else pool(gathered.observed)
@@ -157,10 +160,14 @@ class PopulationEngine(Engine[Population]):
             entry["observed"] = self._observed
         if self._has_new_graphs:
             entry["graphs"] = self._journalled
+        if self._strategy.revised_at == self._generation:
+            entry |= self._strategy.space.rules()
         return entry
 
     def redo(self, entry: dict[str, Any], batch: Any) -> None:
-        population = self.ask()
+        if "revision" in entry:
+            self._strategy.space.follow_rules(entry)
+        population = self._for_an_update(self._strategy.ask_as_stored())
         kind = "float32" if "float32" in entry else "float64"
         losses = np.frombuffer(base64.b64decode(entry[kind]), np.dtype(kind).newbyteorder("<"))
         self._evaluator.adopt(Plan(*entry["plan"]))

@@ -78,7 +78,7 @@ class Population(ABC):
         """Some weights [len(span), ...] of the members `span`, in their parameter's type."""
         if values.dtype == dtype:
             return values
-        if self.is_quantised or self.space.module is None or self.space.revision == 0:
+        if self.is_quantised or self.space.module is None:
             return values.to(dtype)
         return self._at_random(values, span, dtype)
 
@@ -172,8 +172,7 @@ class FlatPopulation(Population):
         if self.space.module is None:
             return rows.clone() if rows.dtype == like.dtype else rows.to(like.dtype)
         values = rows[:, self.space.places[parameter]].view(-1, *like.shape)
-        dtype = like.dtype if self.space.revision == 0 else working_dtype(like.dtype)
-        return values.to(like.device, dtype, copy=True, memory_format=torch.contiguous_format)
+        return values.to(like.device, working_dtype(like.dtype), copy=True, memory_format=torch.contiguous_format)
 
     def has_buffers(self, members: int) -> bool:
         return self.race is None and 8 * members * self.space.size <= BUFFER_BYTES

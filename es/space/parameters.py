@@ -19,7 +19,7 @@ from es.space.walking import Parts
 
 Vector = np.ndarray | torch.Tensor
 Rows = slice | EllipsisType  # of a tensor
-REVISION = 1  # of the rules for members and updates. docs/formats.md says what revision 0 lacks.
+REVISION = 1  # of the rules for updates. docs/formats.md says what revision 0 lacks.
 _GROUP_ELEMENTS = {"cpu": 2**18, "accelerator": 2**26}  # On a CPU, a group stays in the cache.
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -48,7 +48,7 @@ class Space:
         self.follow_revision(REVISION)
 
     def follow_revision(self, revision: int) -> None:
-        """A stored run keeps the rules that it began with, so that its journal still leads to its weights."""
+        """A journal's steps are taken again under the rules that they were first taken under."""
         if revision > REVISION:
             raise InputError(f"this run follows revision {revision}, from a later Seedwise: upgrade to read it")
         self.revision = revision
@@ -57,6 +57,20 @@ class Space:
         if self.module is not None and revision > 0:
             self.ties = find_ties(self.named())
             self.padding_rows = find_padding_rows(self.module, self.tensors)
+
+    def rules(self) -> dict[str, Any]:
+        """Under the keys of a journal's line."""
+        return {
+            "revision": self.revision,
+            "views": list(self.ties.items()),
+            "padding_rows": list(self.padding_rows.items()),
+        }
+
+    def follow_rules(self, line: Mapping[str, Any]) -> None:
+        """The inverse of `rules`. A replay's module may be a stand-in, which does not show its ties."""
+        self.follow_revision(line.get("revision", 0))
+        self.ties = {index: Tie(*tie) for index, tie in line.get("views", [])}
+        self.padding_rows = dict(line.get("padding_rows", []))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy of a parameter has memory of its own, so views are tied to their owners again."""

@@ -14,7 +14,7 @@ from es.errors import InputError, NonFiniteError, check_integer, check_same
 from es.interrupts import uninterrupted
 from es.noise.philox import MAX_SEED
 from es.noise.population import Population, as_losses
-from es.space.parameters import Space, Vector
+from es.space.parameters import REVISION, Space, Vector
 
 MAX_POPULATION = 2**20
 P = TypeVar("P", bound=Population)
@@ -47,6 +47,7 @@ class Strategy(ABC, Generic[P]):
         self.maximize = bool(maximize)
         self.space = subject if isinstance(subject, Space) else Space(subject)
         self.generation = 0
+        self.revised_at: int | None = None  # the generation from which an older run has followed the present rules
         self._best: tuple[torch.Tensor, float] | None = None
         self._asked: weakref.WeakSet[Population] = weakref.WeakSet()
 
@@ -103,6 +104,17 @@ class Strategy(ABC, Generic[P]):
 
     def ask(self) -> P:
         """The members of this generation. Asking again before `tell` gives the same ones."""
+        self.revise()
+        return self.ask_as_stored()
+
+    def revise(self) -> None:
+        """Go on under the present rules, if a loaded state has brought older ones."""
+        if self.space.revision < REVISION:
+            self.space.follow_revision(REVISION)
+            self.revised_at = self.generation
+
+    def ask_as_stored(self) -> P:
+        """For a step that is taken again from a journal."""
         population = self._sample()
         self._asked.add(population)
         return population
@@ -192,6 +204,7 @@ class Strategy(ABC, Generic[P]):
         return {
             "settings": self.settings(),
             "revision": self.space.revision,
+            **({} if self.revised_at is None else {"revised_at": self.revised_at}),
             "seed": self.seed,
             "generation": self.generation,
             "mean": {name: tensor.detach() for name, tensor in self.space.named().items()},
@@ -208,6 +221,7 @@ class Strategy(ABC, Generic[P]):
         self.space.check_fits(state["mean"])
         self._retire(list(self._asked))
         self.space.follow_revision(state.get("revision", 0))
+        self.revised_at = state.get("revised_at")
         self.space.assign(state["mean"])
         self._restore(state["state"])
         self.seed, self.generation = state["seed"], state["generation"]

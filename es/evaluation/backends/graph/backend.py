@@ -104,7 +104,7 @@ class GraphBackend(VmapBackend):
             is_autocasting(),
             self.caller.autocasts,
         )
-        key = len(span), batch_key(batch), settings, self.caller.space.revision
+        key = len(span), batch_key(batch), settings
         trusts_watch = population.generation % _DRY_RUN_EVERY > 0
         for place, (known, chunk) in enumerate(self._traced):
             if known != key:

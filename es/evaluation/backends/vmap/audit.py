@@ -18,6 +18,8 @@ from es.evaluation.backends.vmap.chunk import Unbatchable, eagerly
 from es.evaluation.backends.vmap.flattening import recurrent_layers, without_flattening
 from es.space.parameters import Space
 
+_FROM_NUMPY = torch.ops.aten.lift_fresh.default
+
 
 def _storage(tensor: torch.Tensor) -> int | None:
     return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None
@@ -47,6 +49,8 @@ class Audit(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is _FROM_NUMPY:  # It reads nothing, and an environment's loop is full of it.
+            return args[0]
         if self.is_paused:
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():

@@ -33,6 +33,7 @@ class VmapBackend(Backend):
         self._recurrent = recurrent_layers(caller.space.module)
         self._checked_modes: set[tuple[bool, ...]] = set()  # each part's `training`
         self._checked_uses: set[Use] = set()
+        self._last_uses: set[Use] | None = None
         self._has_halves = False  # whether the loss uses half precision of its own accord
         keep_temporaries_in_heap()
 
@@ -63,12 +64,14 @@ class VmapBackend(Backend):
         return losses
 
     def _check_if_new(self, calls: Calls, population: Population, batch: Any, size: int, uses: set[Use]) -> None:
-        uses = self._with_unread(uses)
-        if not uses <= self._checked_uses:
+        if uses == self._last_uses:
+            return
+        if new := self._with_unread(uses) - self._checked_uses:
             calls.reset()
             if (fault := self._check(population, batch, size)) is not None:
                 raise Unbatchable(fault)
-            self._checked_uses |= uses
+            self._checked_uses |= new
+        self._last_uses = uses
 
     def _batched(
         self,

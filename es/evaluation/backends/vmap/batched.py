@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._C import _pop_torch_dispatch_stack, _push_on_torch_dispatch_stack
+from torch._C import _has_storage, _pop_torch_dispatch_stack, _push_on_torch_dispatch_stack
 from torch.overrides import TorchFunctionMode
 
 from es.batches import tensors_in
@@ -24,6 +24,7 @@ from es.members import running
 from es.noise.population import Population
 
 Use = tuple[Any, int | None]  # a torch function, and the number of a parameter that it was given
+_PLAIN = {bool, int, float, str, slice, type(None), torch.dtype}
 _LISTS = (tuple, list)
 
 
@@ -61,6 +62,8 @@ class _Intercept(TorchFunctionMode):
         self._error: Exception | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in DESCRIPTIONS and len(args) == 1 and not kwargs:
+            return func(args[0])
         if func in OPENED:
             with self:
                 return OPENED[func](*args, **(kwargs or {}))
@@ -68,13 +71,9 @@ class _Intercept(TorchFunctionMode):
         innermost = _pop_torch_dispatch_stack(None)
         if innermost is not audit:  # The loss has a mode of its own, which must stay on.
             _push_on_torch_dispatch_stack(innermost)
-        audit.is_paused = True
+            audit.is_paused = True
         try:
-            if func in DESCRIPTIONS and len(args) == 1 and not kwargs and self._survey is None:
-                return func(args[0])
-            has_weights = self._note_weights(func, args)
-            if kwargs:
-                has_weights |= self._note_weights(func, kwargs.values())
+            has_weights = self._note_weights(func, (*args, *kwargs.values()) if kwargs else args)
             return self._call(func, args, kwargs or {}, has_weights)
         except Exception as error:
             operands = tensors_in((args, kwargs))
@@ -82,19 +81,23 @@ class _Intercept(TorchFunctionMode):
                 self._error = self._error or error
             raise
         finally:
-            audit.is_paused = False
             if innermost is audit:
                 _push_on_torch_dispatch_stack(audit)
+            else:
+                audit.is_paused = False
 
     def _note_weights(self, func: Any, items: Iterable[Any]) -> bool:
         """Whether any of a call's arguments stands for the members' weights. An older view of those is refused."""
         found = False
+        searched = self._chunk.searched
         for item in items:
-            if isinstance(item, torch.Tensor):
-                if self._chunk.is_searched(item):
-                    self._uses.add((func, self._chunk.parameter_of(item)))
-                    found = True
-                elif func not in DESCRIPTIONS:
+            if type(item) in _PLAIN:
+                continue
+            if id(item) in searched:
+                self._uses.add((func, searched[id(item)].parameter))
+                found = True
+            elif isinstance(item, torch.Tensor):
+                if _has_storage(item) and func not in DESCRIPTIONS:
                     self._audit.check_is_no_weight(item)
             elif isinstance(item, _LISTS):
                 found |= self._note_weights(func, item)

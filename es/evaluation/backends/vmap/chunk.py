@@ -95,6 +95,7 @@ class _Deferred:
     stand_in: torch.Tensor
     scaled: Scaled
     members: torch.Tensor | None = None
+    parameter: None = None  # It may stand for several.
 
 
 class Chunk:
@@ -113,7 +114,7 @@ class Chunk:
         self._population, self._span = population, span
         self._level = _functorch.current_level()
         tensors = [] if population is None else population.space.tensors
-        self._searched: dict[int, _Searched | _Deferred] = {
+        self.searched: dict[int, _Searched | _Deferred] = {
             id(tensor): _Searched(i, tensor) for i, tensor in enumerate(tensors)
         }
         self._cached = 0
@@ -122,11 +123,6 @@ class Chunk:
             # Drawn between a pass's large temporaries, these small tensors would leave the heap full of holes.
             for tensor in tensors:
                 self._noise(tensor)
-
-    @property
-    def revision(self) -> int:
-        assert self._population is not None
-        return self._population.space.revision
 
     def without_autocast(self) -> AbstractContextManager[Any]:
         assert self._population is not None
@@ -141,16 +137,11 @@ class Chunk:
         return _functorch.current_level() == self._level
 
     def is_searched(self, value: Any) -> bool:
-        return id(value) in self._searched
-
-    def parameter_of(self, value: Any) -> int | None:
-        """The number of the parameter that `value` is, or is a known view of."""
-        searched = self._searched.get(id(value))
-        return searched.parameter if isinstance(searched, _Searched) else None
+        return id(value) in self.searched
 
     def varies(self, tensor: torch.Tensor) -> bool:
         """Whether it differs between members."""
-        return id(tensor) in self._searched or _functorch.is_functorch_wrapped_tensor(tensor)
+        return id(tensor) in self.searched or _functorch.is_functorch_wrapped_tensor(tensor)
 
     def factors(self, value: Any) -> Factors | None:
         """The low-rank noise of `value`, if it is a searched matrix or a known view of one."""
@@ -168,7 +159,7 @@ class Chunk:
         return Outer(left.expand(shape), right.expand(shape))
 
     def _noise(self, value: Any) -> Factors | Outer | None:
-        searched = self._searched.get(id(value))
+        searched = self.searched.get(id(value))
         if not isinstance(searched, _Searched):
             return None
         if searched.factors is None and self._population is not None:
@@ -195,20 +186,20 @@ class Chunk:
             raise Unbatchable("the loss reads a norm's running statistics after it has moved them")
 
     def add_view(self, view: torch.Tensor, of: torch.Tensor, factors: Factors | Outer) -> torch.Tensor:
-        source = self._searched[id(of)]
+        source = self.searched[id(of)]
         assert isinstance(source, _Searched)
-        self._searched[id(view)] = _Searched(source.parameter, view, factors)
+        self.searched[id(view)] = _Searched(source.parameter, view, factors)
         return view
 
     def defer(self, scaled: Scaled) -> torch.Tensor:
         """A tensor that stands for this weight. Code that evades the interception reads NaN, and so is found out."""
         stand_in = scaled.direction.new_full((), torch.nan).expand(scaled.direction.shape)
-        self._searched[id(stand_in)] = _Deferred(stand_in, scaled)
+        self.searched[id(stand_in)] = _Deferred(stand_in, scaled)
         return stand_in
 
     def scaled(self, value: Any) -> Scaled | None:
         """What `value` stands for. None once it has been multiplied out, as the loss may then have written to it."""
-        deferred = self._searched.get(id(value))
+        deferred = self.searched.get(id(value))
         if isinstance(deferred, _Deferred) and deferred.members is None:
             return deferred.scaled
         return None
@@ -218,8 +209,8 @@ class Chunk:
 
         `wanted`: the loss has asked for the members, so to materialise them is no fallback to tell the user of.
         """
-        if id(tensor) in self._searched:
-            return self._materialise(self._searched[id(tensor)], wanted), True
+        if id(tensor) in self.searched:
+            return self._materialise(self.searched[id(tensor)], wanted), True
         self._check_current(tensor)
         data, dimension = _functorch._unwrap_batched(tensor, self._level)
         if dimension is None:
@@ -231,8 +222,8 @@ class Chunk:
 
     def substitute(self, value: Any) -> Any:
         """Put the members in the place of every searched tensor among a call's arguments."""
-        if id(value) in self._searched:
-            return self.hidden(self._materialise(self._searched[id(value)]))
+        if id(value) in self.searched:
+            return self.hidden(self._materialise(self.searched[id(value)]))
         if type(value) in (tuple, list):
             return type(value)([self.substitute(item) for item in value])
         if type(value) is dict:

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from es.evaluation.backends.vmap.chunk import Chunk
 from es.evaluation.backends.vmap.rules import (
     activations,
     attention,
@@ -29,24 +28,20 @@ from es.evaluation.backends.vmap.rules import (
 Rule = Callable[..., Any]
 
 
-def _first_that_covers(earlier: Rule | None, later: Rule, chunk: Chunk, /, *args: Any, **kwargs: Any) -> Any:
-    """A run of revision 0 began without the later rules, and must keep its bits."""
-    result = NotImplemented if earlier is None else earlier(chunk, *args, **kwargs)
-    if result is NotImplemented and chunk.revision > 0:
-        return later(chunk, *args, **kwargs)
-    return result
+def _first_that_covers(first: Rule, second: Rule, /, *args: Any, **kwargs: Any) -> Any:
+    result = first(*args, **kwargs)
+    return second(*args, **kwargs) if result is NotImplemented else result
 
 
-def _extended(rules: dict[Any, Rule], *additions: dict[Any, Rule]) -> dict[Any, Rule]:
-    rules = dict(rules)
-    for addition in additions:
-        for function, rule in addition.items():
-            rules[function] = partial(_first_that_covers, rules.get(function), rule)
+def _joined(*tables: dict[Any, Rule]) -> dict[Any, Rule]:
+    """Where two tables have a rule for one function, the earlier is tried first."""
+    rules: dict[Any, Rule] = {}
+    for table in tables:
+        for function, rule in table.items():
+            rules[function] = partial(_first_that_covers, rules[function], rule) if function in rules else rule
     return rules
 
 
-_OF_EVERY_REVISION = linear.RULES | convolution.RULES | attention.RULES | losses.RULES
-_OF_EVERY_REVISION |= normalisation.RULES | views.RULES | activations.RULES
-RULES = _extended(
-    _OF_EVERY_REVISION, stacks.RULES, contraction.RULES, weight_norm.RULES, recurrent.RULES, packing.RULES
-)
+_PARTS = [linear, convolution, attention, losses, normalisation, views, activations]
+_PARTS += [stacks, contraction, weight_norm, recurrent, packing]
+RULES = _joined(*(part.RULES for part in _PARTS))
