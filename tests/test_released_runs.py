@@ -116,7 +116,7 @@ def test_a_faulty_run_goes_on_under_the_present_rules_and_replays_across_the_cha
     lines = [json.loads(line[9:]) for line in (run / "journal.log").read_text().splitlines()]
     assert [(line["step"], line["revision"]) for line in lines if "revision" in line] == [(6, 1)]
     weights = load_file(run / "model.safetensors")
-    if "spike-in-journal" not in case:  # There the fault lies in a step that is stored.
+    if case not in ("faulty-spike-in-journal", "openes-bfloat16"):  # Its fault is in a stored step, or alters no rank.
         assert not same(weights, EXPECTED["runs", case, "resumed"])
     if case in REPLAYED:
         torch.testing.assert_close(
