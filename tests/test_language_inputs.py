@@ -58,6 +58,9 @@ def test_a_template_names_the_column_that_is_missing(field):
         (r"\boxed{3\sqrt{2}}", r"\sqrt{18}", "3"),
         (r"It is $\frac{\sqrt{3}}{2}$.", r"\dfrac{\sqrt3}{2}", "2"),
         (r"\boxed{\$18 \text{ a day}}", "18", "1"),
+        (r"\boxed{18 dollars}, in 3 days", "18", "3"),
+        (r"\boxed{x = 5}, in 3 steps", "5", "3"),
+        (r"\boxed{50\%}", "50", "5"),
         (r"Put it in \boxed{}: 12", "12", "0"),
         ("She pays $1,200.00.", "1200", "200"),
         ("It is -$5", "\N{MINUS SIGN}5", "5"),
@@ -75,6 +78,13 @@ def test_a_template_names_the_column_that_is_missing(field):
 def test_the_final_number(text, right, wrong):
     assert same_number(text, {"answer": right})
     assert not same_number(text, {"answer": wrong})
+
+
+@pytest.mark.parametrize("answer", ["Paris", r"\boxed{\text{none}}"])
+def test_an_answer_with_no_number_is_refused_by_line(tmp_path, answer):
+    rows = [{"prompt": str(n), "answer": answer if n == 3 else str(n)} for n in range(20)]
+    with pytest.raises(InputError, match=r"line 4.*finds no number"):
+        data_of(tmp_path / "rows.jsonl", rows, reward=("number",))
 
 
 def written(path, numbers):

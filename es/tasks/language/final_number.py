@@ -1,7 +1,7 @@
 r"""`--reward number`: whether a text ends on the number that the answer ends on.
 
-math-verify reads and compares the numbers. Which one is final is settled here: its own search knows no `####`, misses
-`<answer>18</answer>`, and would take an echo of the question `19 + 3` for 22.
+math-verify reads and compares the numbers, but cannot find the final one. Its search knows no `####`, finds nothing in
+`<answer>18</answer>` or `-$5`, makes a set of two boxes, and takes an echo of the question `19 + 3` for 22.
 """
 
 from __future__ import annotations
@@ -22,9 +22,10 @@ _LATEX = r"[\d.]*(?:\\(?:[dt]?frac|sqrt|pi)(?![a-z])|(?<=\d)\^)[\w\\{}^/+-]*"
 _PLAIN = rf"(?<!\^)(?<!\^\{{){_DIGITS}(?:E[-+]?\d{{1,3}}(?!\d)|/{_DIGITS})?"
 _MINUS = r"(?<![\w)%])-"  # After a digit, a letter or a bracket it subtracts, or is a hyphen.
 _NUMBER = rf"(?:{_MINUS})?(?:{_LATEX}|{_PLAIN})"
-_PLACES = [  # The first that can be read decides.
+_PLACES = [  # The first that holds a number decides.
     re.compile(rf"####[\s*]*({_NUMBER})"),
     re.compile(r"(?s).*(\\boxed\{(?!\s*\}).*)"),
+    re.compile(rf"\\boxed\{{[^{{}}]*?({_NUMBER})"),  # Words beside it would be read as variables.
     re.compile(_NUMBER),
 ]
 _DECIMALS = 12  # that must agree
@@ -47,8 +48,9 @@ def final_number(text: str) -> list[Any]:
     text = _EXPONENT.sub("E", text)
     for place in _PLACES:
         for written in place.findall(text)[-1:]:
-            if number := math_verify.parse(f"${written}$", [math_verify.LatexExtractionConfig()], "no_fallback"):
-                return number
+            found = math_verify.parse(f"${written}$", [math_verify.LatexExtractionConfig()], "no_fallback")
+            if found and not found[0].free_symbols:
+                return found
     return []
 
 

@@ -66,7 +66,7 @@ def read_data(settings: PromptSettings) -> Data:
 
 
 def _check_has_number(row: dict[str, Any]) -> None:
-    if final_number(str(row["answer"])) is None:
+    if not final_number(str(row["answer"])):
         raise InputError(f"--reward number finds no number in the answer {row['answer']!r:.60}")
 
 
