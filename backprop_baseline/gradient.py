@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from backprop_baseline import means
+from backprop_baseline.lockstep import OutOfStep
 from backprop_baseline.messages import gather_json
 from backprop_baseline.schemes.base import Scheme
 from backprop_baseline.snapshot import Generators, Snapshot
@@ -18,15 +19,14 @@ from backprop_baseline.stepper import Stepper
 from es.errors import InputError, NonFiniteError
 from es.protocols import Status
 
-# A worker's tally; whether its gradient is finite, and has missed a parameter; its route, clock and wish to stop.
-_HEADER = struct.Struct("<I5d???If?")
+# A worker's tally; whether its gradient is finite, and has missed a parameter; its clock and wish to stop.
+_HEADER = struct.Struct("<I5d???f?")
 
 
 class _Agreed(NamedTuple):
     tally: means.Tally
     finite: bool  # whether all gradients are
     all_missed: bool  # whether every worker's loss has missed some parameter
-    routes_differ: bool
 
 
 class Gradient:
@@ -57,7 +57,7 @@ class Gradient:
         """
         snapshot = Snapshot(self._scheme.modules)
         try:
-            return self._compute(batch, step, measure, snapshot)
+            return self._in_step(batch, step, measure, snapshot)
         except BaseException:
             self._undo(snapshot)
             raise
@@ -66,6 +66,18 @@ class Gradient:
         self._scheme.discard()
         snapshot.restore()
 
+    def _in_step(self, batch: Any, step: int, measure: Callable[[], None] | None, snapshot: Snapshot) -> float:
+        try:
+            return self._compute(batch, step, measure, snapshot)
+        except OutOfStep:
+            if self._scheme.objection is not None:
+                raise InputError(
+                    "the workers' losses use different parameters for the same rows: use ddp or zero1"
+                ) from None
+        self._undo(snapshot)
+        self._object("the workers' rows use different parameters, which ddp and zero1 would allow", batch)
+        return self._in_step(batch, step, measure, snapshot)
+
     def _compute(self, batch: Any, step: int, measure: Callable[[], None] | None, snapshot: Snapshot) -> float:
         scheme = self._scheme
         generators = Generators(scheme.device) if measure else None
@@ -73,14 +85,10 @@ class Gradient:
         objection = None if generators is None else self._review(snapshot, generators)
         if agreed.tally.uneven and agreed.tally.mixed and scheme.parts > 1:
             objection = "the loss adds terms that are means over different counts, which vary within the batch"
-        if agreed.routes_differ:
-            objection = "the workers' rows use different parameters, which ddp and zero1 would allow"
         if objection is not None:
             self._undo(snapshot)
             self._object(objection, batch)
             agreed = self._differentiate(batch, measure)
-            if agreed.routes_differ:
-                raise InputError("the workers' losses use different parameters for the same rows: use ddp or zero1")
         elif agreed.tally.uneven and not scheme.by_count:  # From now on. Until now, weights would only have rounded.
             self._undo(snapshot)
             scheme.by_count = True
@@ -104,13 +112,12 @@ class Gradient:
         with torch.enable_grad():
             parts = self._scheme.differentiate(batch, measure or (lambda: None))
         finite = math.isfinite(self._stepper.square_norm())
-        used = bool(self._scheme.unreached), self._scheme.route()
-        mine = _HEADER.pack(*means.tally(parts), finite, *used, *self._group.own_status())
+        mine = _HEADER.pack(*means.tally(parts), finite, bool(self._scheme.unreached), *self._group.own_status())
         headers = list(_HEADER.iter_unpack(self._group.gather(mine)))
-        *_, finites, missed, routes, clocks, stops = zip(*headers, strict=True)
+        *_, finites, missed, clocks, stops = zip(*headers, strict=True)
         self._group.status = Status(max(clocks), any(stops))
-        tally = means.merged([means.Tally(*header[:-5]) for header in headers])
-        return _Agreed(tally, all(finites), all(missed), len(set(routes)) > 1)
+        tally = means.merged([means.Tally(*header[:-4]) for header in headers])
+        return _Agreed(tally, all(finites), all(missed))
 
     def _review(self, snapshot: Snapshot, generators: Generators) -> str | None:
         """What in the passes just made would let the step depend on how the batch was cut, if anything."""

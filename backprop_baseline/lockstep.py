@@ -1,47 +1,72 @@
-"""Seeing that all workers call the same blocks in the same order. If they did not, FSDP would wait for ever."""
+"""Seeing that all workers use the same parameters in the same order.
+
+FSDP pairs messages by their order. If workers differed, it would wait for ever, or mix up tensors of one shape.
+"""
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from es.batches import tensors_in
 from es.protocols import Transport
 
-_END = -1  # in place of a block's number
+_CALL = b"c"  # of a block, with its number
+_END = b"e"  # of the pass, with a checksum of what the backward pass will reach
 
 
-class _OutOfStep(BaseException):
+class OutOfStep(BaseException):
     """All workers raise it together. It is no Exception, so that no loss catches it."""
 
 
 class Lockstep:
     """Make it after the blocks are sharded, so that its hooks run before their weights are gathered."""
 
-    def __init__(self, blocks: Sequence[nn.Module], group: Transport) -> None:
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], group: Transport) -> None:
+        self._model = model
         self._group = group
         self._is_watching = False
+        self._used: list[set[Any]] = []  # parameters, and the autograd nodes of the blocks' inputs and outputs
         for number, block in enumerate(blocks):
-            block.register_forward_pre_hook(partial(self._agree, number), prepend=True)
+            block.register_forward_pre_hook(partial(self._agree, _CALL, number), prepend=True)
+            block.register_forward_hook(self._note, prepend=True)
 
-    def run(self, own: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
-        """`own()` if the workers stay in step, and else `otherwise()`, which must be the same on all. A collective."""
+    def run(self, forward_pass: Callable[[], Tensor]) -> Tensor | None:
+        """The loss, or None if the workers did not stay in step. A collective, within the sharded model's forward."""
         self._is_watching = True
+        self._used = [{parameter} for parameter in self._model.parameters()]
         try:
-            loss = own()
-            self._agree(_END)
-            return loss
-        except _OutOfStep:
-            pass
+            loss = forward_pass()
+            reached = _graph_of(loss)
+            self._agree(_END, zlib.crc32(bytes(reached.isdisjoint(used) for used in self._used)))
+        except OutOfStep:
+            return None
         finally:
             self._is_watching = False
-        return otherwise()
+            self._used = []
+        return loss
 
-    def _agree(self, number: int, *_: Any) -> None:
-        if not self._is_watching:
-            return
-        mine = number.to_bytes(4, signed=True)
-        if self._group.gather(mine) != mine * self._group.size:
-            raise _OutOfStep
+    def _note(self, block: nn.Module, inputs: Any, outputs: Any) -> None:
+        if self._is_watching:
+            self._used += [{parameter} for parameter in block.parameters()]
+            self._used += [{tensor.grad_fn for tensor in tensors_in(values)} for values in (inputs, outputs)]
+
+    def _agree(self, event: bytes, number: int, *_: Any) -> None:
+        mine = event + number.to_bytes(4)
+        if self._is_watching and self._group.gather(mine) != mine * self._group.size:
+            raise OutOfStep
+
+
+def _graph_of(loss: Tensor) -> set[Any]:
+    """The autograd nodes that its backward pass would run, and the parameters that would get a gradient."""
+    nodes: set[Any] = set()
+    waiting = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    return nodes | {node.variable for node in nodes if hasattr(node, "variable")}

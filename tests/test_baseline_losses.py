@@ -10,12 +10,12 @@ from processes import PROGRAMS, Mpi
 WHOLE = ["ddp", "accumulated", "powersgd", "local", "zero1"]
 SPLIT = ["zero2", "zero3", "tensor", "hybrid", "expert"]
 ALL = [*WHOLE, *SPLIT, "pipeline"]
+FORKS = ["like_blocks", "unlike_depths", "outside_blocks", "within_a_block", "unused_result"]
 UNSHARED = [  # Every worker takes the whole batch.
     *(f"{scheme} contrastive" for scheme in ("ddp", "powersgd", "local", "zero2", "hybrid", "expert")),
     *(f"{scheme} {case}" for scheme in ("ddp", "zero3") for case in ("time_first", "batch_norm", "running_mean")),
     *(f"ddp {loss}" for loss in ("summed", "padded_with_a_penalty", "sized")),
-    "zero2 two_heads",
-    "zero3 two_heads",
+    *(f"{scheme} {fork}" for scheme in ("zero2", "zero3") for fork in FORKS),
 ]
 EXACT = [
     *(f"{scheme} {loss}" for scheme in WHOLE + SPLIT for loss in ("method", "submodules")),

@@ -266,11 +266,9 @@ class Scheme:
         """Leave in the parameters the mean gradient of all workers' parts. Returns this worker's parts."""
         parts = []
         for index in range(self.microbatches):
-            forward_pass = self.forward_pass(batch, index)
             last = index == self.microbatches - 1
             with nullcontext() if last else self.accumulating():
-                with self.autocast():
-                    loss = self.engine(forward_pass)
+                loss = self.forward(batch, index)
                 if not loss.requires_grad:
                     raise InputError("the loss has no gradient with respect to the model: use es for this one")
                 after_forward()
@@ -282,16 +280,17 @@ class Scheme:
                 self.backward(loss, last)
         return parts
 
+    def forward(self, batch: Any, index: int) -> Tensor:
+        forward_pass = self.forward_pass(batch, index)
+        with self.autocast():
+            return self.engine(forward_pass)
+
     def backward(self, loss: Tensor, last: bool) -> None:
         loss.backward()
 
     def discard(self) -> None:
         """Forget the gradient of a step that is not taken."""
         self.forget_passes()
-
-    def route(self) -> int:
-        """A checksum of what the last passes have used, where all workers must have used the same."""
-        return 0
 
     def after_step(self, steps: int) -> int:
         """Returns the bytes that it sent, as computed."""

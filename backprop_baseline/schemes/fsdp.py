@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,8 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from backprop_baseline import anatomy
-from backprop_baseline.lockstep import Lockstep
-from backprop_baseline.means import Part
+from backprop_baseline.lockstep import Lockstep, OutOfStep
 from backprop_baseline.process_group import mesh_of_all
 from backprop_baseline.schemes.base import Scheme
 from es.errors import InputError
@@ -69,31 +67,23 @@ class FSDP(Scheme):
     def spread(self) -> None:
         shard(self.objective, mesh_of_all(self.device), self.options.parallel == "zero3")
         self._shards = list(self.model.parameters())
-        blocks = anatomy.blocks(self.model)
-        self._lockstep = Lockstep(blocks, self.group)
-        self._called: list[int] = []
-        for number, block in enumerate(blocks):
-            block.register_forward_pre_hook(lambda *_, number=number: self._called.append(number))
+        self._lockstep = Lockstep(self.model, anatomy.blocks(self.model), self.group)
 
-    def differentiate(self, batch: Any, after_forward: Callable[[], None]) -> list[Part]:
-        self._called.clear()
-        return super().differentiate(batch, after_forward)
+    def forward(self, batch: Any, index: int) -> Tensor:
+        """How often a language objective calls the model depends on its rows. If that differs, each takes all rows."""
+        own = self.forward_pass(batch, index)
 
-    def route(self) -> int:
-        """FSDP pairs messages by their order, so it would mix up tensors of one shape that different workers use."""
-        return zlib.crc32(repr([self._called, [shard.grad is None for shard in self._shards]]).encode())
-
-    def forward_pass(self, batch: Any, index: int) -> Callable[[], Tensor]:
-        """How often an objective calls the model may depend on its rows, and each call gathers weights from all."""
-        own = super().forward_pass(batch, index)
-        if not self.lists_examples(batch):
-            return own
-
-        def of_all_workers() -> Tensor:
+        def in_step() -> Tensor | None:
+            if (loss := self._lockstep.run(own)) is not None or not self.lists_examples(batch):
+                return loss
             shares = [self.microbatch(batch, index, rank) for rank in range(self.data_size)]
             return torch.stack([self.mean_loss(self.model, self.prepared(rows)) for rows in shares]).mean()
 
-        return lambda: self._lockstep.run(own, otherwise=of_all_workers)
+        with self.autocast():
+            loss = self.engine(in_step)
+        if loss is None:
+            raise OutOfStep  # Only now, so that FSDP has ended its pass.
+        return loss
 
     def forget_passes(self) -> None:
         """A forward pass with no backward pass leaves weights gathered."""

@@ -148,16 +148,43 @@ MIDDLES = {
 }
 
 
-def two_heads(scheme):
-    """Each worker's rows go through another of two like blocks."""
+class Forked(nn.Module):
+    """Each worker's rows take another branch."""
 
-    def loss(heads, batch):
-        x, chosen = batch
-        return torch.cat([heads[head](x[chosen == head]).square() for head in chosen.unique()])
+    def __init__(self, one, other):
+        super().__init__()
+        self.one, self.other = one, other
+
+    def forward(self, x, chosen):
+        return torch.cat([(self.other if head else self.one)(x[chosen == head]).mean(1) for head in chosen.unique()])
+
+
+class Dropping(nn.ModuleList):
+    """Both blocks are called, and one's result is left unused."""
+
+    def forward(self, x, chosen):
+        results = [block(x) for block in self]
+        return torch.cat([results[head][chosen == head].mean(1) for head in chosen.unique()])
+
+
+FORKS = {
+    "like_blocks": lambda: Forked(nn.Sequential(nn.Linear(4, 4)), nn.Sequential(nn.Linear(4, 4))),
+    "unlike_depths": lambda: Forked(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), nn.Sequential(nn.Linear(4, 6))),
+    "outside_blocks": lambda: Forked(nn.Linear(4, 2), nn.Linear(4, 6)),
+    "within_a_block": lambda: nn.ModuleList([Forked(nn.Linear(4, 2), nn.Linear(4, 6))]),
+    "unused_result": lambda: Dropping([nn.Linear(4, 2), nn.Linear(4, 6)]),
+}
+
+
+def forked(scheme, name):
+    """The workers part only in the second step."""
+
+    def loss(model, batch):
+        return (model[0] if name == "within_a_block" else model)(*batch).square()
 
     torch.manual_seed(0)
-    heads = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
-    return against_a_plain_loop(scheme, loss, heads, [(torch.randn(8, 4), torch.arange(8) // 4)] * 2)
+    batches = [(torch.randn(8, 4), chosen) for chosen in (torch.arange(8) % 2, *[torch.arange(8) // 4] * 2)]
+    return against_a_plain_loop(scheme, loss, FORKS[name](), batches)
 
 
 def of_sequences(scheme, name):
@@ -240,10 +267,12 @@ def outcome(function, *arguments):
 
 
 def run(scheme, name):
-    if name in ("bad_gradient", "unused_decay", "self_play", "two_heads"):
+    if name in ("bad_gradient", "unused_decay", "self_play"):
         return globals()[name](scheme)
     if name == "full_disk":
         return full_disk()
+    if name in FORKS:
+        return forked(scheme, name)
     if name in MIDDLES:
         return outcome(of_sequences, scheme, name)
     batches = [make_batch(scheme, step) for step in range(2)]  # PowerSGD compresses from the third.
