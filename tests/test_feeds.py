@@ -174,7 +174,16 @@ def test_validation_gives_the_sets_own_value_and_takes_a_mean_in_pieces(form, ca
     assert caplog.text == ""
 
 
-def test_a_loaders_own_function_collates_the_whole_set():
+class Streamed(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+@pytest.mark.parametrize("form", [list, Streamed])
+def test_a_loaders_own_function_collates_the_whole_set(form):
     def time_first(examples):
         x, y = zip(*examples, strict=True)
         return pad_sequence(x), torch.stack(y)
@@ -184,7 +193,10 @@ def test_a_loaders_own_function_collates_the_whole_set():
 
     examples = [(X[row : row + 1 + row // 40], Y[row]) for row in range(200)]
     expected = loss(guesser(), time_first(examples)).item()
-    assert validated(guesser(), loss, DataLoader(examples, 32, collate_fn=time_first)) == [pytest.approx(expected)]
+    assert (
+        validated(guesser(), loss, DataLoader(form(examples), 32, collate_fn=time_first), 2)
+        == [pytest.approx(expected)] * 2
+    )
 
 
 def test_a_noisy_mean_stays_in_pieces():
@@ -196,17 +208,34 @@ def test_a_noisy_mean_stays_in_pieces():
     assert validated(guesser(), loss, (X, Y)) == [pytest.approx(each(guesser(), (X, Y)).mean().item(), abs=0.15)]
 
 
-def test_a_set_that_cannot_be_one_batch_is_averaged_with_a_notice(monkeypatch, caplog):
-    class Ragged(IterableDataset):
-        def __iter__(self):
-            return (torch.full((2, length, 4), float(length)) for length in (1, 2, 6))
+def test_batches_that_cannot_be_joined_give_a_mean_and_refuse_anything_else():
+    cuts = [(slice(0, 100), 1), (slice(100, 400), 2), (slice(400, None), 6)]
+    ragged = DataLoader(Streamed([(X[cut, None].expand(-1, length, 4), Y[cut]) for cut, length in cuts]), None)
 
-    assert validated(guesser(), lambda f, x: f(x).mean(), DataLoader(Ragged(), None), 2) == [3, 3]
-    assert caplog.text.count("cannot be taken as one") == 1
+    def pooled(loss):
+        return lambda model, batch: loss(model, (batch[0].mean(1), batch[1]))
 
+    for name, loss in MEANS.items():
+        expected = loss(guesser(), (X, Y)).mean().item()
+        assert validated(guesser(), pooled(loss), ragged) == [pytest.approx(expected, rel=1e-5)], name
+    for loss in OF_THE_SET.values():
+        with pytest.raises(es.InputError, match="its batches cannot be joined"):
+            validated(guesser(), pooled(loss), ragged)
+
+
+def test_a_loss_that_needs_one_size_of_batch_is_averaged_over_its_batches():
+    def loss(model, batch):
+        return (each(model, batch) * torch.ones(100)).mean()
+
+    expected = each(guesser(), (X, Y)).mean().item()
+    assert validated(guesser(), loss, DataLoader(TensorDataset(X, Y), 100)) == [pytest.approx(expected)]
+
+
+def test_a_whole_set_that_would_fill_the_memory_is_refused(monkeypatch):
     monkeypatch.setattr(held_out, "_ROOM", 4 * 200**2)
-    assert validated(guesser(), lambda f, x: (x @ x.T).numel(), DataLoader(X[:1024], 64)) == [256**2]
-    assert caplog.text.count("too much memory") == 1
+    with pytest.raises(es.InputError, match="already makes a tensor of"):
+        validated(guesser(), lambda f, x: (x @ x.T).numel(), DataLoader(X, 64))
+    assert validated(guesser(), lambda f, x: (x @ x.T).numel(), DataLoader(X, len(X))) == [len(X) ** 2]
 
 
 def test_a_stream_that_is_read_once_and_is_too_large_to_keep_is_refused(monkeypatch):

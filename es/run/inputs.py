@@ -19,6 +19,7 @@ from es.settings.common import RunSettings
 from es.store import tensor_files
 from es.store.places import ADAPTER_CONFIG, BEST, MODEL, START, SUMMARY
 from es.store.provenance import Provenance, edited_files
+from es.tasks.feeds import steers_its_batches
 from es.tasks.held import held_checksums
 from es.tasks.kinds import kind_of
 from es.tasks.task import LoadedTask, Pretrained
@@ -45,6 +46,17 @@ def companion_checksums(base: Pretrained) -> dict[str, int]:
         base.write_companions(Path(folder))
         files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
         return {str(path.relative_to(folder)): checksum(path) for path in files}
+
+
+def drop_bypassed_batch(began: Provenance, now: Provenance, task: LoadedTask, first_batch: Any) -> None:
+    """A folder that has no losses took its first batch without a loader's own loop and `set_epoch`.
+
+    That batch cannot be made again, so it is not checked. The data that the task holds still are.
+    """
+    if began.losses or not steers_its_batches(task.task.data) or fingerprint(first_batch) in began.samples:
+        return
+    if len(missing := set(began.samples) - set(now.samples)) == 1:
+        began.samples.remove(*missing)
 
 
 def data_have_changed(began: Provenance, now: Provenance) -> bool:

@@ -5,6 +5,7 @@ So all workers see the same batch, and a resumed run sees those that it would ha
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
@@ -170,6 +171,9 @@ class _Stream(Feed):
         self._source = source
         if isinstance(source, DataLoader):
             self.own_size = _batch_size(source)
+        # Held-out examples are kept as they are if possible, so that the loader's function can collate any number.
+        is_collated = isinstance(source, DataLoader) and self.own_size and not _has_own_loop(source)
+        self._collate = self._loader(_HELD_OUT_ROWS).collate_fn if is_collated else None
         self._kept: list[tuple[Any, int]] = []
         self._counts: list[int] = []  # of the pieces' examples, when they were first read
         self.begin(0)
@@ -211,10 +215,11 @@ class _Stream(Feed):
             yield from self._kept
             return
         kept, counts, elements = [], [], 0
-        for batch in self._loader(_HELD_OUT_ROWS):
-            piece = copy_of(batch), row_count(batch) or 1
+        loader = self._loader(_HELD_OUT_ROWS)
+        for batch in _uncollated(loader) if self._collate else loader:
+            piece = copy_of(batch), len(batch) if self._collate else row_count(batch) or 1
             counts.append(piece[1])
-            elements += element_count(batch)
+            elements += element_count(self._collate(batch) if self._collate else batch)
             if elements <= _KEPT_ELEMENTS:
                 kept.append(piece)
             yield piece
@@ -227,6 +232,8 @@ class _Stream(Feed):
             )
 
     def joined(self, pieces: list[Any]) -> Any:
+        if self._collate:
+            return self._collate(copy_of(list(chain(*pieces))))
         if len(pieces) > 1 and self.own_size and self._counts[0] != self.own_size:
             raise ValueError("the first dimension of a batch is not that of its examples")
         return copy_of(_concatenated(pieces))
@@ -244,6 +251,14 @@ def _parts(source: Any) -> list[Any]:
 
 def _batch_size(loader: DataLoader[Any]) -> int:
     return loader.batch_size or getattr(loader.batch_sampler, "batch_size", 0)
+
+
+def _uncollated(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A copy whose batches are lists of examples."""
+    loader = copy.copy(loader)
+    loader.collate_fn = list
+    loader._iterator = None  # of its persistent workers
+    return loader
 
 
 def _set_epoch(source: Any, epoch: int) -> None:
@@ -302,7 +317,7 @@ def feed_of(data: Any, name: str, dtype: torch.dtype) -> Feed:
     if isinstance(data, DataLoader):
         if any(isinstance(part, DistributedSampler) and part.num_replicas > 1 for part in _parts(data)):
             raise InputError("every worker needs the whole batch: use shuffle=True in place of a DistributedSampler")
-        return _Loader(data) if _is_plain(data) else _Stream(data)
+        return _Stream(data) if _has_own_loop(data) or isinstance(data.dataset, IterableDataset) else _Loader(data)
     if isinstance(data, IterableDataset):
         return _Stream(data)
     if isinstance(data, list) and data and all(isinstance(item, _ARRAYS) for item in data):
@@ -316,11 +331,17 @@ def feed_of(data: Any, name: str, dtype: torch.dtype) -> Feed:
     return _Rows(counts[0], lambda rows: map_leaves(lambda column: column[torch.from_numpy(rows)], columns))
 
 
-def _is_plain(loader: DataLoader[Any]) -> bool:
-    """Whether its batches are just what its sampler, its data set and its `collate_fn` make."""
+def _has_own_loop(loader: DataLoader[Any]) -> bool:
+    """Whether its batches may be other than what its sampler, its data set and its `collate_fn` make."""
     methods = ("__iter__", "_get_iterator", "_index_sampler")
-    is_inherited = all(getattr(type(loader), name) is getattr(DataLoader, name) for name in methods)
-    return is_inherited and not isinstance(loader.dataset, IterableDataset)
+    return any(getattr(type(loader), name) is not getattr(DataLoader, name) for name in methods)
+
+
+def steers_its_batches(data: Any) -> bool:
+    """Whether they depend on a loader's own loop, or on `set_epoch`."""
+    if isinstance(data, DataLoader) and _has_own_loop(data):
+        return True
+    return any(hasattr(part, "set_epoch") for part in _parts(data))
 
 
 def _of_examples(data: Any, name: str) -> Feed:

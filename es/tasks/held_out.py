@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from es.batches import tensors_in, to_device
+from es.batches import copy_of, row_count, rows_of, tensors_in, to_device
+from es.errors import InputError, first_line
 from es.objectives.function import as_objective
 from es.protocols import Objective, Occasion
 from es.tasks.feeds import Feed
 
-_ROOM = 2**28  # bytes. A group of pieces is doubled while its largest tensor is within this.
+_ROOM = 2**30  # bytes, for the largest tensor that a loss makes of a part of the set
 _TOLERANCE = 1e-5
 _UNDEFINED = (ValueError, ZeroDivisionError)  # what a metric may raise for a piece that lacks a class
 _aten = torch.ops.aten
@@ -51,7 +51,7 @@ class _Score(NamedTuple):
     value: float
     weight: float
     has_one_an_example: bool
-    pieces: list[Any]
+    piece: Any = None
 
 
 def _mean(scores: list[_Score]) -> float:
@@ -60,7 +60,7 @@ def _mean(scores: list[_Score]) -> float:
 
 
 class _Split:
-    """A loss is averaged over pieces if that gives the set's value. Else it gets as many at once as there is room for.
+    """A loss is averaged over pieces if that gives the set's value. Else it gets the whole set at once.
 
     The average is tried with each piece weighted by its examples, and then by what the loss divides by, such as tokens.
     """
@@ -70,40 +70,42 @@ class _Split:
         self._name = name
         self._feed = feed
         self._ways = [False, True]  # to weigh pieces, that have not failed yet: whether by the loss's own count
-        self._group = 0  # pieces at once, when no way is left
+        self._fitting = 1  # so many pieces at once are known to need little memory
 
     def loss(self, model: nn.Module) -> float:
         while self._ways:
-            if (value := self._averaged(model, by_count=self._ways[0])) is not None:
+            if (value := self._averaged(model)) is not None:
                 return value
             self._ways.pop(0)
-        self._group = self._group or self._largest_group(model)
-        groups = self._groups(self._group)
-        return _mean([self._score(model, group)._replace(weight=rows, pieces=[]) for group, rows in groups])
+        pieces: list[Any] = []
+        for piece, _ in self._feed.pieces():
+            if len(pieces) == 2 * self._fitting:
+                self._check_room(model, pieces)
+            pieces.append(piece)
+        return self._score(model, self._joined(pieces)).value
 
-    def _score(self, model: nn.Module, pieces: list[Any], rows: int = 1, by_count: bool = False) -> _Score:
+    def _score(self, model: nn.Module, batch: Any, rows: int = 1) -> _Score:
         objective = self._objective
-        batch = to_device(self._feed.joined(pieces), next(model.parameters()).device)
+        batch = to_device(batch, next(model.parameters()).device)
         prepared = objective.precompute(model, objective.prepare(batch), Occasion(0, 0))
-        with _Watch() if by_count else nullcontext() as watch:
+        with _Watch() if self._ways and self._ways[0] else nullcontext() as watch:
             values = torch.as_tensor(objective(model, prepared))
         weight = values.numel() if values.numel() != 1 else rows
-        mean = values.double().mean().item()
-        return _Score(mean, watch.count if watch else weight, values.shape[:1] == (rows,), pieces)
+        return _Score(values.double().mean().item(), watch.count if watch else weight, values.shape[:1] == (rows,))
 
-    def _tried(self, model: nn.Module, pieces: list[Any], rows: int = 1, by_count: bool = False) -> _Score:
+    def _tried(self, model: nn.Module, batch: Any, rows: int = 1) -> _Score:
         try:
-            return self._score(model, pieces, rows, by_count)
+            return self._score(model, batch, rows)
         except _UNDEFINED:  # Any other cause is raised again for the whole set.
-            return _Score(math.nan, rows, False, pieces)
+            return _Score(math.nan, rows, False)
 
-    def _averaged(self, model: nn.Module, by_count: bool) -> float | None:
+    def _averaged(self, model: nn.Module) -> float | None:
         """None if pieces that are joined do not give their average. The lowest and the highest show that best."""
         scores: list[_Score] = []
         samples: dict[str, _Score] = {}
         for piece, rows in self._feed.pieces():
-            score = self._tried(model, [piece], rows, by_count)
-            scores.append(score._replace(pieces=[]))
+            scores.append(self._tried(model, self._feed.joined([piece]), rows))
+            score = scores[-1]._replace(piece=piece)
             samples.setdefault("first", score)
             samples["lowest"] = min(samples.get("lowest", score), score, key=lambda one: one.value)
             samples["highest"] = max(samples.get("highest", score), score, key=lambda one: one.value)
@@ -112,45 +114,52 @@ class _Split:
         if all(score.has_one_an_example for score in scores):
             return value
         distinct = {id(score): score for score in samples.values()}.values()
-        holds = [self._is_average(model, *pair) for pair in pairwise(distinct)]
-        return value if all(holds) and not math.isnan(value) else None
+        holds = not math.isnan(value) and all(self._holds_for(model, *pair) for pair in pairwise(distinct))
+        return value if holds else None
 
-    def _is_average(self, model: nn.Module, one: _Score, other: _Score) -> bool:
-        tolerance = _TOLERANCE * max(abs(one.value), abs(other.value))
+    def _holds_for(self, model: nn.Module, one: _Score, other: _Score) -> bool:
+        """Two pieces are joined. If they cannot be, as when each is padded to its own length, they are cut in two."""
         try:
-            together = self._score(model, one.pieces + other.pieces).value
-        except Exception as error:  # Batches of unlike shapes, say, or a loss that needs one size of batch.
-            self._settle(1, f"two of its batches cannot be taken as one ({error!r:.80})")
-            return False
-        if math.isclose(together, _mean([one, other]), rel_tol=_TOLERANCE, abs_tol=tolerance):
+            batch = self._joined([one.piece, other.piece])
+        except InputError:
+            return all(self._is_mean(model, self._feed.joined([score.piece])) for score in (one, other))
+        return self._is_mean(model, batch, [one, other])
+
+    def _is_mean(self, model: nn.Module, batch: Any, parts: list[_Score] | None = None) -> bool:
+        """Whether the batch's loss is the mean of its `parts`, or else of its halves."""
+        try:
+            parts = parts or self._halves(model, batch)
+            together = self._score(model, copy_of(batch)).value
+        except Exception:  # The loss needs one size of batch, so the mean over those is its only value for the set.
             return True
-        return abs(self._score(model, one.pieces + other.pieces).value - together) > tolerance  # Noise hides the rest.
+        tolerance = _TOLERANCE * max((abs(part.value) for part in parts if part.weight), default=0)
+        if math.isclose(together, _mean(parts), rel_tol=_TOLERANCE, abs_tol=tolerance):
+            return True
+        return abs(self._score(model, batch).value - together) > tolerance  # Noise hides the rest.
 
-    def _groups(self, size: int) -> Iterator[tuple[list[Any], int]]:
-        pieces = self._feed.pieces()
-        while group := list(islice(pieces, size)):
-            yield [piece for piece, _ in group], sum(rows for _, rows in group)
+    def _halves(self, model: nn.Module, batch: Any) -> list[_Score]:
+        count = row_count(batch) or 1
+        cuts = [slice(start, stop) for start, stop in pairwise((0, count // 2, count)) if stop > start]
+        return [self._tried(model, copy_of(rows_of(batch, cut, count)), cut.stop - cut.start) for cut in cuts]
 
-    def _largest_group(self, model: nn.Module) -> int:
-        count, size = sum(1 for _ in self._feed.pieces()), 2
-        while size < count:
-            with _Watch() as watch:
-                self._tried(model, next(self._groups(size))[0])
-            if watch.largest > _ROOM:
-                return self._settle(size, "all of it at once would take too much memory")
-            size *= 2
-        return size
+    def _joined(self, pieces: list[Any]) -> Any:
+        try:
+            return self._feed.joined(pieces)
+        except Exception as error:  # A user's collate_fn may raise anything.
+            raise self._refusal(f"its batches cannot be joined ({first_line(error):.80})") from error
 
-    def _settle(self, group: int, why: str) -> int:
-        if not self._group:
-            logging.getLogger("seedwise").warning(
-                "seedwise: the %s loss is a mean over parts of the set, as %s. For a figure of the whole set that is "
-                "no mean over examples, give a Task an evaluate function",
-                self._name,
-                why,
-            )
-        self._group = group
-        return group
+    def _check_room(self, model: nn.Module, pieces: list[Any]) -> None:
+        with _Watch() as watch:
+            self._tried(model, self._joined(pieces))
+        if watch.largest > _ROOM:
+            raise self._refusal(f"a part of it already makes a tensor of {watch.largest / 1e9:.1f} GB")
+        self._fitting = len(pieces)
+
+    def _refusal(self, cause: str) -> InputError:
+        return InputError(
+            f"the loss is no mean over examples, so it needs the whole {self._name} set at once, but {cause}: "
+            "return one value an example, give the set as a loader of one batch, or give a Task an evaluate function"
+        )
 
 
 class MeanLoss:
