@@ -21,6 +21,7 @@ import support
 import torch
 import torch.nn.functional as F
 from processes import PROGRAMS, printed
+from safetensors.torch import load_file, save_file
 from support import Function, classification, cross_entropy, mlp, probe, same
 from torch import nn
 
@@ -255,7 +256,26 @@ def a_slight_change(monkeypatch):
     return lambda model, x: F.dropout(model(x)) * hidden[0], lambda: hidden.__setitem__(0, hidden[0] + 1e-6)
 
 
+def a_gradient(monkeypatch):
+    other = torch.ones(1)
+    other.grad = torch.ones(1)
+    return lambda model, x: model(x) * other.grad, lambda: setattr(other, "grad", other.grad + 1)
+
+
+def a_reloaded_function(monkeypatch):
+    def loss(model, x, scale=1.0):
+        return model(x) * scale
+
+    return loss, lambda: setattr(loss, "__defaults__", (loss.__defaults__[0] + 1,))
+
+
+def an_array_as_a_tensor(monkeypatch):
+    scale = np.ones(1, np.float32)
+    return lambda model, x: model(x) * torch.from_numpy(scale), lambda: np.add(scale, 1, out=scale)
+
+
 CHANGES = [
+    *(a_gradient, a_reloaded_function, an_array_as_a_tensor),
     *(a_scheduler, a_user_dict, an_extensions_memory, a_file, a_librarys_global, a_local_import, a_slight_change),
     *(closure, a_global, an_attribute, a_class_attribute, a_computed_name, a_nested_container, an_array),
     *(a_tensor_in_place, a_tensors_data, a_tensors_item, a_branch, the_environment),
@@ -274,6 +294,14 @@ def test_a_changed_value_that_the_loss_reads(make, monkeypatch, traced_only):
         assert pair.is_compiled
         assert make is a_branch or pair.was_traced_anew == (make is not a_tensor_in_place)
     assert len(pair.graphs.state()) == 1 + (make is a_branch), "a number alone must need no new compilation"
+
+
+def test_a_file_that_an_extension_reads(tmp_path, traced_only):
+    path = str(tmp_path / "scale")
+    pair = Pair(mlp(), lambda model, x: model(x) * load_file(path)["scale"], chunk_size=4)
+    for scale in (1.0, 1.0, 2.0):
+        save_file({"scale": torch.tensor(scale)}, path)
+        pair.check(classification(0)[0])
 
 
 def test_what_the_loss_does_not_read_may_change(traced_only):
@@ -333,6 +361,9 @@ def counting():
         (lambda model, x: model(x) * random.random(), "generator"),
         (lambda model, x: model(x) * x.tolist()[0][0], "tolist"),
         (lambda model, x: model(x) * x.numpy().sum(), "numpy"),
+        (lambda model, x: model(x) * torch.tensor([x[0, 0]]), "list of tensors"),
+        (lambda model, x: model(x) * torch.Tensor([x[0, 0]]), "list of tensors"),
+        (lambda model, x: model(x)[:, [x[0, :3].argmax()]], "list of tensors"),
         (lambda model, x: model(x[x[:, 0] > -9]), "shape"),
         (lambda model, x: model(x) * (torch.rand(()).item() + 1), "chance"),
         (lambda model, x: model(x) * (es.member_numbers().start > 2), "numbers"),
@@ -377,7 +408,9 @@ task = es.Task(model=torch.nn.Linear(2, 1), loss=lambda model, x: model(x) * Sca
 """
 
 
-@pytest.mark.parametrize(("holder", "expected"), [("[1]", "on"), ("memoryview(bytearray(1))", "off")])
+@pytest.mark.parametrize(
+    ("holder", "expected"), [("[1]", "on"), ("[1, torch.nn.LSTM(1, 1)]", "on"), ("memoryview(bytearray(1))", "off")]
+)
 def test_the_command_compiles_only_what_it_can_see_into(holder, expected, tmp_path, traced_only):
     (tmp_path / "scaled.py").write_text(TASK.format(holder))
     train = ["train", f"--out={tmp_path / 'run'}", "--lr-schedule=constant"]

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from es.batches import copy_of, raw_bytes, tensors_in
 from es.evaluation.backends.graph.tape import found_in, written_by
+from es.evaluation.backends.vmap.audit import storage_of
 from es.evaluation.backends.vmap.chunk import Unbatchable, eagerly
 from es.evaluation.backends.vmap.flattening import recurrent_layers, without_flattening
 from es.evaluation.calls import Caller
@@ -29,7 +30,7 @@ class DryRun(TorchDispatchMode):
         self.kernels: list[object] = []
         self._made: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by id, each with the kernel that made it
         self._outside: list[Tensor] = []  # They stay alive, so that no others can take their ids.
-        self._weights = {torch._C._storage_id(tensor) for tensor in space.tensors}
+        self._weights = {storage_of(tensor) for tensor in space.tensors}
         with caller.isolated(population) as calls, eagerly(), without_flattening(recurrent_layers(space.module)):
             calls.reset()
             batch = copy_of(batch)
@@ -50,7 +51,7 @@ class DryRun(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         written = found_in(written_by(func, args, kwargs), Tensor)
-        if any(torch._C._storage_id(tensor) in self._weights for tensor in written):
+        if any(storage_of(tensor) in self._weights for tensor in written):
             raise Unbatchable("the loss writes to a parameter")
         if func is torch.ops.aten.lift_fresh.default:  # a tensor made from Python's numbers, or from an array
             fresh = args[0]

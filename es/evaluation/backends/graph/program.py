@@ -57,9 +57,9 @@ class CudaGraph:
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(device):
             stream = torch.cuda.current_stream()
-            pool = _pools[device] = _pools.get(device) or torch.cuda.MemPool()
+            _pools[device] = _pools.get(device) or torch.cuda.MemPool()
             try:
-                with torch.cuda.graph(self._graph, pool=pool.id, capture_error_mode="thread_local"):
+                with torch.cuda.graph(self._graph, pool=_pools[device].id, capture_error_mode="thread_local"):
                     self._results = program()
             except RuntimeError:
                 _failed_pools.append(_pools.pop(device))

@@ -14,11 +14,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from es.batches import tensors_in
 from es.evaluation.backends.graph.tape import Kernel, Memory, Source, Value, found_in, replaced, written_by
 
 aten = torch.ops.aten
 _LEAST_REPEATS = 3  # Fewer blocks than this are compiled sooner as one graph.
 HIDDEN_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__dlpack__, Tensor.data_ptr}
+_FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+_TO_A_NUMBER = {Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__bool__}
+_INDEXING = {Tensor.__getitem__, Tensor.__setitem__}
 _OF_SHAPES_ONLY = {aten.is_same_size.default, aten._fused_sdp_choice.default}
 _FROM_A_NUMBER = {aten.scalar_tensor.default, aten._to_copy.default}
 # Operations whose second argument may be a number, and their forms for a tensor in its place.
@@ -183,7 +187,22 @@ class _HiddenReads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in HIDDEN_READS:
             self._recorder.refuse(f"it reads a tensor in Python, with {func.__name__}")
+        if _reads_a_list(func, args, kwargs or {}):
+            self._recorder.refuse("it makes a tensor from a list of tensors: use torch.stack")
         return func(*args, **(kwargs or {}))
+
+
+def _reads_a_list(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Torch reads the numbers of listed tensors with dispatch modes off."""
+    if func in _TO_A_NUMBER:  # as `torch.Tensor([...])` calls them, which is itself no torch function
+        return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+    if func in _FROM_LISTS:
+        given = [*args, *kwargs.values()]
+    elif func in _INDEXING:
+        given = args[1] if isinstance(args[1], tuple) else [args[1]]
+    else:
+        return False
+    return any(tensor.numel() == 1 for tensor in tensors_in([item for item in given if isinstance(item, list | tuple)]))
 
 
 def _storage(tensor: Tensor) -> StorageWeakRef:

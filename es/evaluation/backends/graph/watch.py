@@ -5,12 +5,14 @@ It only spares a dry run. So it need not understand every loss, and gives up at 
 
 from __future__ import annotations
 
+import builtins
 import dis
 import enum
 import functools
 import itertools
 import operator
 import types
+import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -21,8 +23,11 @@ from torch import nn
 from es.evaluation.closures import contents_of, global_names, instructions
 
 _LIBRARIES = {"builtins", "math", "typing", "torch", "transformers", "peft", "es"}  # Their code keeps no state.
-_UNSEEN = {"open", "input", "eval", "exec", "globals", "id", "load", "from_file", "__import__"}  # names in users' code
-_ATOMS = (bool, int, float, complex, str, bytes, range, type(None), enum.Enum, torch.dtype, torch.device)
+_UNSEEN = {  # Names in users' code, by which Python or torch gives it values that nothing holds.
+    *("open", "input", "eval", "exec", "globals", "id", "__import__"),
+    *("load", "from_file", "grad", "initial_seed", "get_rng_state", "get_state"),
+}
+_ATOMS = (int, float, complex, str, bytes, range, type(None), types.CodeType, enum.Enum, torch.dtype, torch.device)
 _DICTS = (dict, OrderedDict, defaultdict)
 _MOST_VALUES = 100_000  # More would take as long to compare as a dry run does.
 
@@ -88,6 +93,8 @@ class Watch:
             self._waiting += [getattr(value, "__self__", None), value.__func__]
         elif kind is functools.partial:
             self._waiting += [value.func, value.args, value.keywords]
+        elif kind is weakref.ref:  # A recurrent layer has some.
+            self._follow(value)
         elif kind is property:
             self._waiting.append(value.fget)
         elif isinstance(value, type):
@@ -97,14 +104,17 @@ class Watch:
         elif kind is types.BuiltinFunctionType:
             _require(_is_library(value.__module__) and isinstance(value.__self__, types.ModuleType | type | None))
         else:  # Any other maker may keep state out of sight.
-            _require(isinstance(value, torch.Tensor | types.SimpleNamespace) or kind.__new__ is object.__new__)
+            maker: object = kind.__new__
+            _require(isinstance(value, torch.Tensor | types.SimpleNamespace) or maker is object.__new__)
             _require(hasattr(value, "__dict__") and not any(vars(base).get("__slots__") for base in kind.__mro__))
             self._follow_all(vars(value).values())
-            self._waiting.append(kind)
+            self._follow(type, value)
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__:
-            if not _is_library(base.__module__):
+            if base.__module__ == "builtins":  # as an extension's class also says, if it names no module
+                _require(vars(builtins).get(base.__name__) is base)
+            elif not _is_library(base.__module__):
                 self._collections.append(vars(base).values())
                 self._waiting += [item for name, item in vars(base).items() if not _is_bookkeeping(name, item)]
 
@@ -112,7 +122,8 @@ class Watch:
         is_library = _is_library(function.__globals__.get("__name__"))
         if is_library and _is_library(function.__module__) and "<locals>" not in function.__qualname__:
             return  # Else it may wrap something of the user's.
-        self._waiting += [function.__defaults__, function.__kwdefaults__, vars(function)]
+        for part in ("__code__", "__defaults__", "__kwdefaults__", "__dict__"):  # A notebook's reload replaces them.
+            self._follow(getattr, function, part)
         for cell in function.__closure__ or ():
             self._follow(contents_of, cell)
         if not is_library:

@@ -21,8 +21,8 @@ from es.space.parameters import Space
 _FROM_NUMPY = torch.ops.aten.lift_fresh.default
 
 
-def _storage(tensor: torch.Tensor) -> int | None:
-    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None
+def storage_of(tensor: torch.Tensor) -> int | None:
+    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
 
 
 class Audit(TorchDispatchMode):
@@ -30,7 +30,7 @@ class Audit(TorchDispatchMode):
 
     def __init__(self, space: Space) -> None:
         super().__init__()
-        self.names = {_storage(tensor): name for name, tensor in zip(space.names, space.tensors, strict=True)}
+        self.names = {storage_of(tensor): name for name, tensor in zip(space.names, space.tensors, strict=True)}
         self.given: set[int | None] = set()  # the storages that the Python call under way may read
         self.is_paused = False
         self.objection: Unbatchable | None = None  # kept, since the loss may catch it
@@ -44,22 +44,22 @@ class Audit(TorchDispatchMode):
         raise self.objection
 
     def check_is_no_weight(self, tensor: torch.Tensor) -> None:
-        if (name := self.names.get(_storage(tensor))) is not None:
+        if (name := self.names.get(storage_of(tensor))) is not None:
             self.object(f"{name} is read by TorchScript, an extension or an older view of it")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is _FROM_NUMPY:  # It reads nothing, and an environment's loop is full of it.
-            return args[0]
+        if func is _FROM_NUMPY and not torch._C._len_torch_dispatch_stack():
+            return args[0]  # It reads nothing, no recorder waits for it, and an environment's loop is full of it.
         if self.is_paused:
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             for place, argument in enumerate(func._schema.arguments):
                 is_written = argument.alias_info is not None and argument.alias_info.is_write
                 for tensor in tensors_in(args[place] if place < len(args) else kwargs.get(argument.name)):
-                    if is_written and _storage(tensor) in self.names:
-                        self.object(f"the loss writes to {self.names[_storage(tensor)]}")
-                    if _storage(tensor) not in self.given:
+                    if is_written and storage_of(tensor) in self.names:
+                        self.object(f"the loss writes to {self.names[storage_of(tensor)]}")
+                    if storage_of(tensor) not in self.given:
                         self.check_is_no_weight(tensor)
             return func(*args, **kwargs)
 
@@ -73,7 +73,7 @@ class _PythonCalls(TorchFunctionMode):
         self._known = {id(tensor): tensor for tensor in space.tensors}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = {_storage(tensor) for tensor in tensors_in((args, kwargs)) if id(tensor) in self._known}
+        given = {storage_of(tensor) for tensor in tensors_in((args, kwargs)) if id(tensor) in self._known}
         if given and getattr(func, "__name__", "") == "__set__":
             self._audit.object("the loss assigns to a parameter")
         self._audit.given = given
@@ -82,7 +82,7 @@ class _PythonCalls(TorchFunctionMode):
         finally:
             self._audit.given = set()
         if given:
-            self._known.update((id(view), view) for view in tensors_in(result) if _storage(view) in given)
+            self._known.update((id(view), view) for view in tensors_in(result) if storage_of(view) in given)
         return result
 
 
