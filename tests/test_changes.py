@@ -146,6 +146,18 @@ def test_a_python_tasks_edits_are_named_and_another_loss_or_other_data_refused(t
     assert "if only by rounding" in caplog.text
 
 
+def test_the_best_model_is_validated_again_by_an_edited_evaluate(train):
+    np.save("rows.npy", np.random.default_rng(0).normal(size=(60, 2)).astype(np.float32))
+    Path("changes_helper.py").write_text("SCALE = 1")
+    Path("task.py").write_text(TASK)
+    assert train("task.py:task", "--steps", 3, "--validate-every", 1, "--device", "cpu", "--out", "run") == 0
+    edit("task.py", "rows[-9:])", "rows[-9:]) + 100")
+    assert train("--resume", "--steps", 9, "--out", "run") == 0
+    best = json.loads(Path("run/summary.json").read_text())["best"]
+    assert best["step"] > 3
+    assert best["validation"] == best["test"]
+
+
 def test_a_fine_tune_checks_its_base_and_reward_and_owns_only_its_companions(capsys, caplog):
     from tokenizers import Tokenizer, models
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast

@@ -22,12 +22,15 @@ from es.run.champion import Champion
 from es.run.keeper import Keeper
 from es.run.learner import Learner
 from es.run.progress import Progress, in_words
+from es.run.trial_losses import undone
 from es.settings.common import RunSettings
 from es.settings.schedules import SCHEDULES
 from es.store import checkpoint, journal
+from es.store.best import read as read_best
 from es.store.folder import RunFolder, load_weights, rows_through
 from es.store.places import CHECKPOINTS, START
 from es.store.provenance import Provenance
+from es.tasks.kinds import kind_of
 from es.tasks.task import LoadedTask
 
 _TOTALS = struct.Struct("<qq")
@@ -97,12 +100,30 @@ class Run:
                 folder.append(None, {"step": 0, "format": journal.FORMAT, **header})
 
         self._surely(prepare)
+        if not fresh and kind_of(self._settings.task).is_user_code:
+            self._validate_the_best_again()
         self._champion.recall(self._keeper.path, self._group)
         if fresh:
             if self._task.pretrained is not None:
                 self._totals.before = self._from_first(LoadedTask.showing)
             self._keep_if_best(self._validation)
             self.save()
+
+    def _validate_the_best_again(self) -> None:
+        """The user may have edited `evaluate`, and later figures must be compared with their like."""
+        whole = self._learner.model()
+
+        def validate(folder: RunFolder) -> None:
+            if (record := read_best(self._keeper.path)) is None:
+                return
+            task = self._with(whole)
+            model = task.task.model
+            with undone(model, list(model.parameters())):
+                load_weights(self._keeper.path, model, the_best=True)
+                if (validation := task.metrics("validation")) != record.validation:
+                    folder.write_best(task, record._replace(validation=validation))
+
+        self._surely(validate)
 
     def _surely(self, action: Callable[[RunFolder], object]) -> None:
         """Write on rank 0, and again on the next if that one is lost. No worker goes on before it is done."""

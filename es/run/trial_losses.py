@@ -32,7 +32,7 @@ def measure(task: LoadedTask, batch: Any, start: Path | None) -> list[float]:
     model = task.task.model
     try:
         small = [p for p in model.parameters() if p.is_floating_point() and p.numel() <= _SMALL]
-        with torch.no_grad(), _undone(model, small if start is None else list(model.parameters())):
+        with undone(model, small if start is None else list(model.parameters())):
             if start is not None:
                 model.load_state_dict(tensor_files.load(start), strict=False)
             losses = [_loss(task, batch)]
@@ -63,15 +63,16 @@ def _loss(task: LoadedTask, batch: Any) -> float:
 
 
 @contextmanager
-def _undone(model: nn.Module, parameters: list[nn.Parameter]) -> Iterator[None]:
+def undone(model: nn.Module, parameters: list[nn.Parameter]) -> Iterator[None]:
     """At its end these parameters, and the model's buffers and attributes, are as they were."""
     tensors = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in [*parameters, *model.buffers()]]
     tables = [(table, dict(table)) for part in model.modules() for table in (vars(part), part._buffers)]
     try:
-        yield
+        with torch.no_grad():
+            yield
     finally:
         for table, saved in tables:
             table.update(saved)
         for tensor, values in tensors:
             if not torch.equal(tensor.cpu(), values):  # An expanded or read-only buffer cannot be written.
-                tensor.copy_(values)
+                tensor.detach().copy_(values)
