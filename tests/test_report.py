@@ -184,6 +184,7 @@ def test_tensorboard_has_each_step_once_after_a_resume(tmp_path):
     losses = [json.loads(line)["loss"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert [event.value for event in events.Scalars("loss")] == pytest.approx(losses)
     assert [event.step for event in events.Scalars("validation/accuracy")] == [2, 4]
+    assert all(re.fullmatch(r"events\.out\.tfevents[.\d]+", file.name) for file in (tmp_path / "tensorboard").iterdir())
 
 
 def test_a_grid_is_ranked_marked_and_drawn_as_a_heat_map(tmp_path):

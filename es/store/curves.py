@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from es.errors import InputError
-
-_FLUSH_SECONDS = 5
 
 
 def check_installed() -> None:
@@ -18,19 +17,33 @@ def check_installed() -> None:
 
 
 class Curves:
-    """Mirrors the rows of metrics from `first_step` on. Those that an earlier job wrote from there are hidden."""
+    """Mirrors the rows of metrics from `first_step` on. Those that an earlier job wrote from there are hidden.
+
+    TensorBoard's own writers would put the machine's name into the file's.
+    """
 
     def __init__(self, folder: Path, first_step: int) -> None:
-        from torch.utils.tensorboard.writer import SummaryWriter
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
-        self._writer = SummaryWriter(str(folder), purge_step=first_step, flush_secs=_FLUSH_SECONDS, max_queue=1000)
+        folder.mkdir(exist_ok=True)
+        self._event = Event
+        self._records = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}").open("xb"))
+        self._write(file_version="brain.Event:2")
+        self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+
+    def _write(self, **fields: Any) -> None:
+        self._records.write(self._event(wall_time=time.time(), **fields).SerializeToString())
+        self._records.flush()
 
     def add(self, row: Mapping[str, Any]) -> None:
+        values = []
         for name, value in row.items():
             parts = {f"{name}/{key}": part for key, part in value.items()} if isinstance(value, dict) else {name: value}
             for tag, number in parts.items():
                 if tag != "step" and number is not None:
-                    self._writer.add_scalar(tag, number, row["step"])
+                    values.append({"tag": tag, "simple_value": number})
+        self._write(step=row["step"], summary={"value": values})
 
     def close(self) -> None:
-        self._writer.close()
+        self._records.close()
