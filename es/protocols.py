@@ -287,6 +287,10 @@ class Leader(ABC):
     def proof(self) -> Proof: ...
 
     @abstractmethod
+    def checksum(self) -> int:
+        """Of the weights. It is cheaper than a proof, and can be compared only on one kind of device."""
+
+    @abstractmethod
     def state(self, with_frozen: bool) -> bytes:
         """A checkpoint."""
 

@@ -62,7 +62,6 @@ class Replica(Leader):
             "settings": strategy.settings() | {"seed": strategy.seed},
             "shapes": fingerprint(list(layout(strategy.space.named() | self._unsearched()).items())),
             "unsearched": fingerprint(self._unsearched()),
-            "revision": strategy.space.revision,
         }
 
     def situation(self) -> tuple[dict[str, float], tuple[int, bool, int, bool], list[str]]:
@@ -75,6 +74,10 @@ class Replica(Leader):
         rows = (space.tensors[place].detach().reshape(-1) for place in places)
         sample = [row[:: -(-len(row) // _SAMPLED_WEIGHTS)].to(space.device, torch.float64) for row in rows]
         return Proof(quick_fingerprint(space.tensors), torch.cat(sample).tolist(), self._machine)
+
+    def checksum(self) -> int:
+        space = self._strategy.space
+        return fingerprint(space.tensors) if space.device.type == "cpu" else quick_fingerprint(space.tensors)
 
     def state(self, with_frozen: bool) -> bytes:
         return checkpoint.encode(self._state(with_frozen))

@@ -106,7 +106,6 @@ class Follower(JournallingTrainer):
     def __init__(self, strategy: Strategy[Any], loss: Loss, batches: Batches, welcome: Welcome) -> None:
         with _from_the_host("welcome"):
             options = {name: welcome.terms["options"][name] for name in SHARED_OPTIONS}
-            strategy.space.follow_revision(welcome.terms["revision"])
             theirs = dict(welcome.terms["settings"])
         super().__init__(strategy, loss, comm="local", **options)
         self._welcome = welcome

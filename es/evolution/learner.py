@@ -88,9 +88,7 @@ class EsLearner(Learner):
             "searched": searched,
             "norms": [name and f"{name}." for name in counting],
             "maximize": strategy.maximize,
-            "revision": strategy.space.revision,
-            "views": list(strategy.space.ties.items()),
-            "padding_rows": list(strategy.space.padding_rows.items()),
+            **strategy.space.rules(),
         }
         if scales := getattr(strategy, "scales", None):
             header["scales"] = scales

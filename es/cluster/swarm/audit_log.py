@@ -20,8 +20,9 @@ from es.protocols import Leader
 
 SAVE_EVERY = 32  # generations between saved states
 _TABLES = """
+    PRAGMA locking_mode = EXCLUSIVE;  -- so that WAL needs no shared memory, which a network's file system lacks
+    PRAGMA journal_mode = WAL;
     PRAGMA synchronous = OFF;
-    PRAGMA journal_mode = PERSIST;
     CREATE TABLE IF NOT EXISTS steps (generation INTEGER PRIMARY KEY, line BLOB, batch BLOB, weights INTEGER);
     CREATE TABLE IF NOT EXISTS claims (generation INTEGER, key TEXT, claim BLOB, PRIMARY KEY (generation, key));
 """
@@ -58,7 +59,7 @@ class AuditLog:
             self._cut(generation)
         if self._saved:
             row = self._database.execute("SELECT weights FROM steps WHERE generation = ?", [generation - 1]).fetchone()
-            if row != (self._leader.proof().checksum,):
+            if row != (self._leader.checksum(),):
                 self._cut(0)
         self._end = generation
 
@@ -95,7 +96,7 @@ class AuditLog:
         generation, self._end = self._end, self._end + 1
         if not self._saved:
             return
-        step = generation, line, None if self._batches else _pickled(batch), self._leader.proof().checksum
+        step = generation, line, None if self._batches else _pickled(batch), self._leader.checksum()
         rows = [(generation, key, msgspec.msgpack.encode(claim)) for key, claim in claims.items()]
         try:
             with self._database as database:
