@@ -85,3 +85,16 @@ def test_a_loss_with_noise_of_its_own_is_known_again(tmp_path):
     assert (fit(2, 0), fit(4, 0)) == (2, 4)
     with pytest.raises(es.InputError, match="another loss"):
         fit(6, 1)
+
+
+def test_self_play_goes_on_from_a_script_that_draws_other_weights(tmp_path):
+    def play(model, steps):
+        opponent = es.unperturbed(model)
+
+        def loss(member, batch):
+            return cross_entropy(member, batch) - cross_entropy(opponent, batch) / 2
+
+        return es.fit(model, loss, DATA, out=tmp_path, **QUICK | {"steps": steps})
+
+    play(seeded(0), 3)
+    assert play(seeded(1), 6)["steps"] == 6

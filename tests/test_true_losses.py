@@ -496,6 +496,18 @@ def test_members_play_the_unperturbed_model(path, traced_only, caplog):
     assert (SLOW in caplog.text) == (path == "plain")
 
 
+def test_the_unperturbed_model_follows_every_buffer_and_a_change_of_type():
+    model = nn.Linear(6, 1)
+    model.register_buffer("scale", torch.ones(1).expand(2), persistent=False)
+    opponent = es.unperturbed(model)
+    model.double()
+    strategy, x = es.OpenES(model, population=4, sigma=1e-12), torch.randn(4, 6).double()
+    trainer = es.Trainer(strategy, lambda member, x: (member(x) * member.scale - opponent(x) * opponent.scale).abs())
+    for scale in (2.0, 3.0):
+        model.scale.fill_(scale)
+        assert trainer.step(x).loss < 1e-9
+
+
 def test_a_loss_that_holds_the_searched_module_is_told_the_way_out(caplog):
     model = mlp()
     for loss in (lambda member, x: game(member, model, x), partial(game, second=model)):
@@ -532,6 +544,26 @@ def test_ctrl_c_leaves_all_weights_stepped_or_none(where, monkeypatch):
         trainer.step(classification())
     assert same(model, expected)
     assert trainer.strategy.generation == (where == "update")
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_waits_for_the_call_under_way_unless_it_comes_twice(presses):
+    started, ended = [], []
+
+    def loss(model, batch):
+        if trainer.strategy.generation == 1:
+            started.append(True)
+            for _ in range(presses):
+                signal.raise_signal(signal.SIGINT)
+            ended.append(True)
+        return cross_entropy(model, batch)
+
+    trainer = es.Trainer(es.OpenES(mlp(), population=8), loss, chunk_size=2)
+    trainer.step(classification())
+    with pytest.raises(KeyboardInterrupt):
+        trainer.step(classification())
+    assert (len(started), len(ended)) == (1, 2 - presses)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @pytest.mark.parametrize("mask_shape", [None, (5, 5), (3, 1, 5, 5)])

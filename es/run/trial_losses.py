@@ -16,6 +16,7 @@ from es.noise.generators import seeded
 from es.noise.philox import Key, Stream
 from es.objectives.function import as_objective
 from es.protocols import Occasion
+from es.space.unperturbed import refresh_copies
 from es.store import tensor_files
 from es.tasks.task import LoadedTask
 
@@ -35,6 +36,7 @@ def measure(task: LoadedTask, batch: Any, start: Path | None) -> list[float]:
         with undone(model, small if start is None else list(model.parameters())):
             if start is not None:
                 model.load_state_dict(tensor_files.load(start), strict=False)
+            refresh_copies()
             losses = [_loss(task, batch)]
             for parameter in small:
                 parameter.add_(_MOVE * torch.arange(parameter.numel()).cos().view(parameter.shape).to(parameter))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 
-from torch import nn
+from torch import Tensor, nn
 
 from es.errors import InputError
 from es.members import is_in_a_loss
@@ -16,7 +16,7 @@ _copies: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictio
 def unperturbed(model: nn.Module) -> nn.Module:
     """A frozen copy of `model` that has its mean weights whenever a loss is called, as an opponent in self-play needs.
 
-    Make it before training, outside the loss. It takes as much memory as `model`, whose mode it also follows.
+    Make it before training, outside the loss. It takes as much memory as `model`, whose buffers and mode it follows.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"unperturbed takes a torch.nn.Module, not {type(model).__name__}")
@@ -36,8 +36,18 @@ def refresh_copies() -> None:
     if not _copies or is_in_a_loss():
         return
     for model, twin in _copies.items():
-        if (weight := next(model.parameters(), None)) is not None:
-            twin.to(weight.device)
-        twin.load_state_dict(model.state_dict())
         for part, own in zip(model.modules(), twin.modules(), strict=True):
             own.training = part.training
+            for name, parameter in part._parameters.items():
+                if parameter is not None:
+                    getattr(own, name).data = _copied(parameter, getattr(own, name).data)
+            for name, buffer in part._buffers.items():
+                own._buffers[name] = None if buffer is None else _copied(buffer, getattr(own, name, None))
+
+
+def _copied(tensor: Tensor, old: Tensor | None) -> Tensor:
+    """Into `old` if that still fits, since a compiled loss reads it where it lies."""
+    fits = old is not None and (old.shape, old.dtype, old.device) == (tensor.shape, tensor.dtype, tensor.device)
+    if old is None or not fits or 0 in old.stride():  # An expanded tensor cannot be written.
+        return tensor.detach().clone()
+    return old.copy_(tensor.detach())
