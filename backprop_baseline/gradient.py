@@ -57,26 +57,19 @@ class Gradient:
         """
         snapshot = Snapshot(self._scheme.modules)
         try:
-            return self._in_step(batch, step, measure, snapshot)
-        except BaseException:
+            return self._compute(batch, step, measure, snapshot)
+        except BaseException as error:
             self._undo(snapshot)
-            raise
+            if not isinstance(error, OutOfStep):
+                raise
+        if self._scheme.objection is not None:
+            raise InputError("the workers' losses use different parameters for the same rows: use ddp or zero1")
+        self._object("the workers' rows use different parameters, which ddp and zero1 would allow", batch)
+        return self.compute(batch, step, measure)
 
     def _undo(self, snapshot: Snapshot) -> None:
         self._scheme.discard()
         snapshot.restore()
-
-    def _in_step(self, batch: Any, step: int, measure: Callable[[], None] | None, snapshot: Snapshot) -> float:
-        try:
-            return self._compute(batch, step, measure, snapshot)
-        except OutOfStep:
-            if self._scheme.objection is not None:
-                raise InputError(
-                    "the workers' losses use different parameters for the same rows: use ddp or zero1"
-                ) from None
-        self._undo(snapshot)
-        self._object("the workers' rows use different parameters, which ddp and zero1 would allow", batch)
-        return self._in_step(batch, step, measure, snapshot)
 
     def _compute(self, batch: Any, step: int, measure: Callable[[], None] | None, snapshot: Snapshot) -> float:
         scheme = self._scheme

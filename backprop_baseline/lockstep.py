@@ -24,21 +24,22 @@ class OutOfStep(BaseException):
 
 
 class Lockstep:
-    """Make it after the blocks are sharded, so that its hooks run before their weights are gathered."""
+    """Make it after sharding, so that its hooks run around FSDP's. If `root` gives None, it raises `OutOfStep`."""
 
-    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], group: Transport) -> None:
-        self._model = model
+    def __init__(self, root: nn.Module, blocks: Sequence[nn.Module], group: Transport) -> None:
+        self._root = root
         self._group = group
         self._is_watching = False
         self._used: list[set[Any]] = []  # parameters, and the autograd nodes of the blocks' inputs and outputs
+        root.register_forward_hook(_require_loss)
         for number, block in enumerate(blocks):
             block.register_forward_pre_hook(partial(self._agree, _CALL, number), prepend=True)
             block.register_forward_hook(self._note, prepend=True)
 
     def run(self, forward_pass: Callable[[], Tensor]) -> Tensor | None:
-        """The loss, or None if the workers did not stay in step. A collective, within the sharded model's forward."""
+        """The loss, or None if the workers did not stay in step. A collective, within the root's forward pass."""
         self._is_watching = True
-        self._used = [{parameter} for parameter in self._model.parameters()]
+        self._used = [{parameter} for parameter in self._root.parameters()]
         try:
             loss = forward_pass()
             reached = _graph_of(loss)
@@ -59,6 +60,11 @@ class Lockstep:
         mine = event + number.to_bytes(4)
         if self._is_watching and self._group.gather(mine) != mine * self._group.size:
             raise OutOfStep
+
+
+def _require_loss(root: nn.Module, inputs: Any, loss: Tensor | None) -> None:
+    if loss is None:  # Only now, so that FSDP has ended its pass.
+        raise OutOfStep
 
 
 def _graph_of(loss: Tensor) -> set[Any]:

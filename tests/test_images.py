@@ -204,6 +204,17 @@ def test_a_streamed_set_trains_to_the_same_bits_and_the_run_predicts(train, caps
     assert [(row["file"], row["prediction"]) for row in rows] == [("a.jpeg", "top"), ("deep/b.webp", "=bottom")]
 
 
+@pytest.mark.parametrize("dtype", [">f4", ">i4", ">i2"])
+def test_a_compressed_big_endian_tiff_is_read_as_written(dtype):
+    samples = (np.arange(16).reshape(1, 4, 4) * 100 - 300).astype(dtype)
+    data = zlib.compress(samples.tobytes())
+    tags = {256: 4, 257: 4, 258: 8 * samples.itemsize, 259: 8, 262: 1, 273: 110, 279: len(data)}
+    tags[339] = 3 if "f" in dtype else 2
+    entries = b"".join(struct.pack(">HHIH2x", tag, 3, 1, value) for tag, value in tags.items())
+    Path("big.tif").write_bytes(b"MM\0*" + struct.pack(">IH", 8, len(tags)) + entries + bytes(4) + data)
+    assert pixels.read_deep(Path("big.tif"), samples.shape).tolist() == samples.tolist()
+
+
 def test_a_volunteer_puts_its_own_folder_in_place_of_the_hosts():
     own = fill("mine", 1)
     table = portable.to_travel(EsSettings(task="/hosts/photos/"))

@@ -266,9 +266,11 @@ class Scheme:
         """Leave in the parameters the mean gradient of all workers' parts. Returns this worker's parts."""
         parts = []
         for index in range(self.microbatches):
+            forward_pass = self.forward_pass(batch, index)
             last = index == self.microbatches - 1
             with nullcontext() if last else self.accumulating():
-                loss = self.forward(batch, index)
+                with self.autocast():
+                    loss = self.engine(forward_pass)
                 if not loss.requires_grad:
                     raise InputError("the loss has no gradient with respect to the model: use es for this one")
                 after_forward()
@@ -279,11 +281,6 @@ class Scheme:
                     loss = loss / self.microbatches
                 self.backward(loss, last)
         return parts
-
-    def forward(self, batch: Any, index: int) -> Tensor:
-        forward_pass = self.forward_pass(batch, index)
-        with self.autocast():
-            return self.engine(forward_pass)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         loss.backward()

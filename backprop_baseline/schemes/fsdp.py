@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from backprop_baseline import anatomy
-from backprop_baseline.lockstep import Lockstep, OutOfStep
+from backprop_baseline.lockstep import Lockstep
 from backprop_baseline.process_group import mesh_of_all
 from backprop_baseline.schemes.base import Scheme
 from es.errors import InputError
@@ -67,11 +67,11 @@ class FSDP(Scheme):
     def spread(self) -> None:
         shard(self.objective, mesh_of_all(self.device), self.options.parallel == "zero3")
         self._shards = list(self.model.parameters())
-        self._lockstep = Lockstep(self.model, anatomy.blocks(self.model), self.group)
+        self._lockstep = Lockstep(self.objective, anatomy.blocks(self.model), self.group)
 
-    def forward(self, batch: Any, index: int) -> Tensor:
+    def forward_pass(self, batch: Any, index: int) -> Callable[[], Any]:
         """How often a language objective calls the model depends on its rows. If that differs, each takes all rows."""
-        own = self.forward_pass(batch, index)
+        own = super().forward_pass(batch, index)
 
         def in_step() -> Tensor | None:
             if (loss := self._lockstep.run(own)) is not None or not self.lists_examples(batch):
@@ -79,11 +79,7 @@ class FSDP(Scheme):
             shares = [self.microbatch(batch, index, rank) for rank in range(self.data_size)]
             return torch.stack([self.mean_loss(self.model, self.prepared(rows)) for rows in shares]).mean()
 
-        with self.autocast():
-            loss = self.engine(in_step)
-        if loss is None:
-            raise OutOfStep  # Only now, so that FSDP has ended its pass.
-        return loss
+        return in_step
 
     def forget_passes(self) -> None:
         """A forward pass with no backward pass leaves weights gathered."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
 
 from es.errors import InputError, first_line
@@ -25,15 +25,8 @@ _OTHER_BYTE = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if sys.byteorder =
 _PLANES = "RGB;16, in separate planes"
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 _SIDEWAYS = (5, 6, 7, 8)  # the orientations that swap width and height
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+# libtiff hands over samples in this machine's byte order, and Pillow allows for that only in unsigned ones.
+_AS_DECOMPRESSED = {"F;32BF": "F;32NF", "I;32BS": "I;32NS", "I;16BS": "I;16NS"}
 
 
 class Outline(NamedTuple):
@@ -62,10 +55,12 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's `exif_transpose` also writes the EXIF data anew, and fails on a tag of an unusual type."""
     image.load()
-    turn = _TURNS.get(_orientation(image))
-    return image if turn is None else image.transpose(turn)
+    if _orientation(image) == 1:
+        return image
+    for name in ("exif", "Raw profile type exif"):  # Pillow would write them anew, and fail on a tag of an odd type.
+        image.info.pop(name, None)
+    return ImageOps.exif_transpose(image)
 
 
 def _layout(image: ImageFile) -> str:
@@ -77,6 +72,12 @@ def _layout(image: ImageFile) -> str:
         return _PLANES
     arguments = image.tile[0].args
     return str(arguments[0] if isinstance(arguments, tuple) else arguments)
+
+
+def _set_layout(image: ImageFile, layout: str) -> None:
+    image.tile = [
+        tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout) for tile in image.tile
+    ]
 
 
 def outline(path: Path) -> Outline:
@@ -112,6 +113,8 @@ def read_deep(path: Path, shape: Sequence[int]) -> np.ndarray:
     """
     channels, height, width = shape
     with _opened(path) as image:
+        if (layout := _layout(image)) in _AS_DECOMPRESSED and image.tile[0].codec_name == "libtiff":
+            _set_layout(image, _AS_DECOMPRESSED[layout])
         samples = np.atleast_3d(np.asarray(_upright(image), np.float32))
     if samples.shape[2] > 1:
         samples = 256 * samples + _low_bytes(path)
@@ -132,9 +135,5 @@ def _low_bytes(path: Path) -> np.ndarray:
     with _opened(path) as image:
         if (layout := _layout(image)) == _PLANES:
             raise ValueError("Pillow misreads 16-bit colours in separate planes, so save them interleaved")
-        swapped = layout[:-4] + _OTHER_BYTE[layout[-4:]]
-        image.tile = [
-            tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
-            for tile in image.tile
-        ]
+        _set_layout(image, layout[:-4] + _OTHER_BYTE[layout[-4:]])
         return np.asarray(_upright(image))

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +23,7 @@ from es.tasks.language import encoders, pretrained
 
 _WEIGHTS = "adapter_model.safetensors"
 _LABELS = "labels.json"  # PEFT's files do not say what the outputs of a classifier's head mean.
-
-
-def _import_peft() -> Any:
-    try:
-        import peft
-    except ImportError:
-        raise InputError("adapters need peft: install the extra seedwise[lora]") from None
-    return peft
+_import_peft = partial(pretrained.import_extra, "peft", "lora")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from es.errors import InputError
+from es.tasks.language.pretrained import import_extra
 
 _GAP = r"(?:\\[,; ]|\{,\}|,\\!|[,~ \u00a0\u2009\u202f])"
 _GROUPED = re.compile(rf"(?<![\d.])\d{{1,3}}(?:{_GAP}\d{{3}})+(?!\d)")  # math-verify reads 10\,000 as 10 times 0.
@@ -31,18 +31,10 @@ _PLACES = [  # The first that holds a number decides.
 _DECIMALS = 12  # that must agree
 
 
-def _import_math_verify() -> Any:
-    try:
-        import math_verify
-    except ImportError:
-        raise InputError("--reward number needs math-verify: install the extra seedwise[llm]") from None
-    return math_verify
-
-
 @lru_cache(maxsize=4096)
 def final_number(text: str) -> list[Any]:
     """The number after the last `####`, or else in the last `\\boxed{}`, or else the last one of all. Or nothing."""
-    math_verify = _import_math_verify()
+    math_verify = import_extra("math_verify", "llm")
     text = _CURRENCY.sub("", text).replace("\N{MINUS SIGN}", "-")
     text = _GROUPED.sub(lambda number: re.sub(r"\D", "", number[0]), text)
     text = _EXPONENT.sub("E", text)
@@ -55,4 +47,5 @@ def final_number(text: str) -> list[Any]:
 
 
 def same_number(text: str, row: Mapping[str, Any]) -> bool:
-    return _import_math_verify().verify(final_number(str(row["answer"])), final_number(text), float_rounding=_DECIMALS)
+    math_verify = import_extra("math_verify", "llm")
+    return math_verify.verify(final_number(str(row["answer"])), final_number(text), float_rounding=_DECIMALS)

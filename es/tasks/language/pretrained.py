@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +13,15 @@ import torch
 from es.errors import InputError, first_line, is_out_of_memory
 
 
-def import_transformers() -> Any:
+def import_extra(name: str, extra: str) -> Any:
     try:
-        import transformers
+        return importlib.import_module(name)
     except ImportError:
-        raise InputError("language models need transformers: install the extra seedwise[llm]") from None
+        raise InputError(f"this needs the package {name}: install the extra seedwise[{extra}]") from None
+
+
+def import_transformers() -> Any:
+    transformers = import_extra("transformers", "llm")
     transformers.logging.disable_progress_bar()
     return transformers
 

@@ -6,6 +6,7 @@ layer stays as it is, and its matrix is expanded for as long as a pass needs it.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,17 +15,10 @@ from torch.nn.utils import parametrize
 
 from es.errors import InputError
 from es.objectives.language.splicing import is_trained
-from es.tasks.language import adapters
+from es.tasks.language import adapters, pretrained
 
 _BLOCK = 64  # 4-bit weights that share a scale
-
-
-def _import_functional() -> Any:
-    try:
-        import bitsandbytes.functional
-    except ImportError:
-        raise InputError("--quantize needs bitsandbytes: install the extra seedwise[quantize]") from None
-    return bitsandbytes.functional
+_import_functional = partial(pretrained.import_extra, "bitsandbytes.functional", "quantize")
 
 
 class _Int8(nn.Module):

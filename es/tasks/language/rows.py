@@ -56,11 +56,6 @@ class File:
         return File(self.path, dict(zip(self.rows, found, strict=True)))
 
 
-def read(path: Path, needs_answer: bool) -> dict[int, dict[str, Any]]:
-    """The completed rows by line number."""
-    return parse(path).completed(needs_answer).rows
-
-
 def parse(path: Path, encoding: str | None = None) -> File:
     """The rows as they are written. Blank lines are skipped."""
     rows = {}
