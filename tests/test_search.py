@@ -7,7 +7,7 @@ import json
 import math
 import re
 import shutil
-from functools import partialmethod
+from functools import partial, partialmethod
 
 import numpy as np
 import pytest
@@ -283,6 +283,32 @@ def test_noise_and_rounding_are_no_change_of_the_function(noisy, tmp_path):
         es.minimize(lambda x: bowl(x - 3) + random.normal(), **call)
     with pytest.raises(es.InputError, match="another function"):
         es.minimize(lambda x: bowl(x - 6) * random.lognormal(), **call)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, random: float(random.random() < min(0.9, 0.1 + bowl(x))),
+        lambda x, random: float(random.random() > 0.03),
+        lambda x, random: bowl(x) - (random.random() < 0.3),
+        lambda x, random: bowl(x) + random.standard_cauchy(),
+        lambda x, random: bowl(x) if random.random() < 0.7 else math.nan,
+    ],
+    ids=["wins", "rare wins", "bonus", "heavy tails", "crashes"],
+)
+def test_a_function_with_undeclared_noise_always_resumes(f, tmp_path):
+    for seed in range(3):
+        call = {"f": partial(f, random=np.random.default_rng(seed)), "x0": [1, 1], "out": tmp_path / str(seed)}
+        first = es.minimize(**call, max_evaluations=40)
+        for _ in range(4):
+            assert plain(es.minimize(**call, max_evaluations=40)) == plain(first)
+
+
+@pytest.mark.parametrize(("digits", "budget"), [(0, 60), (9, 3)], ids=["whole numbers", "short log"])
+def test_another_function_is_known_from_a_poor_log(digits, budget, tmp_path):
+    es.minimize(lambda x: round(bowl(x), digits), [2, 2], out=tmp_path, max_evaluations=budget)
+    with pytest.raises(es.InputError, match="another function"):
+        es.minimize(lambda x: round(bowl(x - 1), digits), [2, 2], out=tmp_path, max_evaluations=budget)
 
 
 @pytest.mark.parametrize("name", CALLS)

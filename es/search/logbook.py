@@ -69,9 +69,9 @@ class Logbook(ExitStack):
         self._rewind()
 
     def _check_function(self, evaluate: Evaluator) -> None:
-        successes = list(filter(records.has_succeeded, self._logged.values()))
-        best = successes.index(records.ranked(successes, self._plan.maximize)[0])
-        if change := Recheck(self._read(successes), evaluate).difference(best, self._plan.noisy):
+        logged = list(self._logged.values())
+        best = logged.index(records.ranked(logged, self._plan.maximize)[0])
+        if change := Recheck(self._read(logged), best, evaluate).difference():
             raise InputError(f"{self.folder} holds the search of another function: {change}. {_ADVICE}")
 
     def _read(self, evaluations: Iterable[dict[str, Any]]) -> Logged:

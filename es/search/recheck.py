@@ -3,99 +3,90 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
 from contextlib import closing
 
 import numpy as np
-from scipy.special import stdtrit
 
 from es.search.outcome import Evaluator, Outcome
 
 Logged = list[tuple[np.ndarray, Outcome]]  # rows, and what they gave
 
-_REPEATS = 8  # of a typical point, to measure the noise
-_FALSE_ALARMS = 1e-4  # the chance that a test takes noise for a change
-_SIGNS = math.ceil(1 - math.log2(_FALSE_ALARMS))
+_POINTS = 10, 30  # the fewest and the most that are evaluated twice, if nothing is decided
+_IF_SHOWN, _IF_NOT = 0.9 / (1 / 3), 0.1 / (2 / 3)  # the chance under a change, over that under noise
+_SURE, _UNLIKELY = 3e4, 0.1  # Noise takes a sign's odds to the first at most once in so many times.
+_FAILED = 1e300  # each number of an evaluation that has failed
 _OF_A_VALUE, _OF_THE_RANGE = 1e-5, 1e-3  # Rounding is less than both shares. The second counts under a large offset.
 
 
 class Recheck:
-    """`logged` are the successes, in their order. A point's *numbers* are its value and its constraints."""
+    """`logged` is in its order, and `best` a place in it. A point's *numbers* are its value and its constraints."""
 
-    def __init__(self, logged: Logged, evaluate: Evaluator) -> None:
-        self._logged, self._evaluate = logged, evaluate
-        self._rows = np.array([row for row, _ in logged])
-        self._numbers = np.array([[outcome.value, *outcome.constraints] for _, outcome in logged])
-        self._fresh: dict[int, list[Outcome]] = defaultdict(list)  # by place in `logged`
+    def __init__(self, logged: Logged, best: int, evaluate: Evaluator) -> None:
+        self._logged, self._best, self._evaluate = logged, best, evaluate
+        self._width = 1 + len(logged[best][1].constraints)
+        self._numbers = np.array([self._numbers_of(outcome) for _, outcome in logged])
+        self._successes = np.flatnonzero(self._numbers[:, 0] != _FAILED)
+        ranges = np.ptp(self._numbers[self._successes], axis=0)
+        limits = np.where(ranges > 0, _OF_THE_RANGE * ranges, math.inf)
+        self._rounding = np.minimum(_OF_A_VALUE * abs(self._numbers), limits)
+        self._fresh: dict[int, Outcome] = {}  # the latest, by place
+        self._has_varied = np.zeros(self._width, bool)  # between two fresh evaluations of a point
 
-    def difference(self, best: int, noisy: bool) -> str | None:
-        """In words, how the function has changed. It takes two evaluations if the function repeats its values.
-
-        Noise is not judged at the best point, which was lucky.
-        """
-        repeats = self._most_repeated(best)
-        typical = repeats[0]
-        self._again(sorted({best, typical}))
-        if self._is_repeated(best).all() and self._is_repeated(typical).all():
+    def difference(self) -> str | None:
+        """In words, how the function has changed. It takes two evaluations if the function repeats its values."""
+        others = sorted(set(self._successes.tolist()) - {self._best}, key=lambda place: self._numbers[place, 0])
+        places = [self._best, others[len(others) // 2]] if others else [self._best]
+        differs = abs(self._again(places) - self._numbers[places]) > self._rounding[places]
+        if not differs.any():
             return None
-        self._again([best, *[typical] * (_REPEATS - 1)])
-        is_noise = _is_noise(self._numbers[repeats], self._found(typical), noisy)
-        for place in (best, typical):
-            if not (self._is_repeated(place) | is_noise).all():
-                return self._in_words(place)
-        return self._in_words(len(self._logged) - 1) if is_noise[0] and self._has_shifted() else None
+        changed = self._proof_of_change(differs.any(0))
+        if changed is None:
+            suspects = zip(places, differs & ~self._has_varied, strict=True)
+            changed = next((place for place, own in suspects if own.any() and self._is_new(place, own)), None)
+        if changed is None:
+            return None
+        return f"a point that gave {_told(self._logged[changed][1])} now gives {_told(self._fresh[changed])}"
 
-    def _most_repeated(self, best: int) -> list[int]:
-        """The places of the row that is logged most often. Of several, the nearest to the median value but the best."""
-        keys = [row.tobytes() for row in self._rows]
-        counts, ranks = Counter(keys), self._numbers[:, 0].argsort().argsort()
-        from_median = abs(ranks - len(keys) // 2)
-        chosen = min(range(len(keys)), key=lambda place: (-counts[keys[place]], place == best, from_median[place]))
-        return [place for place, key in enumerate(keys) if key == keys[chosen]]
+    def _proof_of_change(self, suspects: np.ndarray) -> int | None:
+        """Wald's sequential test. The latest points, which were not picked for their luck, are evaluated twice.
 
-    def _again(self, places: list[int]) -> None:
-        with closing(self._evaluate(self._rows[places])) as outcomes:
+        A logged number may be under both fresh ones, over both, or further from them than they are from each other.
+        Under noise of any shape, each of these signs shows at most a third of the time.
+        """
+        count = len(self._logged)
+        odds = np.tile(suspects, (3, 1)).astype(float)  # of a change, by sign and number
+        for turn in range(np.clip(count, *_POINTS)):  # A short log is gone through again, to see any noise.
+            place = count - 1 - turn % count
+            logged, rounding = self._numbers[place], self._rounding[place]
+            low, high = np.sort(self._again([place, place]), axis=0)
+            self._has_varied |= high - low > rounding
+            if turn >= count or _FAILED in (logged[0], high[0]):
+                continue
+            distance = np.maximum(low - logged, logged - high)
+            factors = np.where([logged < low, logged > high, distance > high - low], _IF_SHOWN, _IF_NOT)
+            odds *= np.where(np.maximum(distance, high - low) > rounding, factors, 1)
+            if odds.max() > _SURE:
+                return place
+            if odds.max() < _UNLIKELY:
+                break
+        return None
+
+    def _is_new(self, place: int, suspects: np.ndarray) -> bool:
+        """Whether a number that has shown no noise is now unlike all in the log. A rare win or loss would not be."""
+        is_like = abs(self._again([place]) - self._numbers) <= self._rounding
+        return bool((suspects & ~is_like[self._successes].any(0)).any())
+
+    def _again(self, places: list[int]) -> np.ndarray:
+        """[places, numbers]"""
+        found = np.empty((len(places), self._width))
+        with closing(self._evaluate(np.array([self._logged[place][0] for place in places]))) as outcomes:
             for number, outcome in outcomes:
-                self._fresh[places[number]].append(outcome)
+                found[number], self._fresh[places[number]] = self._numbers_of(outcome), outcome
+        return found
 
-    def _found(self, place: int) -> np.ndarray:
-        """[fresh successes, numbers]"""
-        width = self._numbers.shape[1]
-        given = [[one.value, *one.constraints] for one in self._fresh[place] if not one.has_failed]
-        return np.reshape([one for one in given if len(one) == width], (-1, width))
-
-    def _is_repeated(self, place: int) -> np.ndarray:
-        """For each number, whether a fresh evaluation gave it again, but for rounding."""
-        logged, ranges = self._numbers[place], np.ptp(self._numbers, axis=0)
-        rounding = np.minimum(_OF_A_VALUE * abs(logged), np.where(ranges > 0, _OF_THE_RANGE * ranges, math.inf))
-        return np.any(abs(self._found(place) - logged) <= rounding, axis=0)
-
-    def _has_shifted(self) -> bool:
-        """A sign test, which holds for noise of any shape: whether the latest values have all moved the same way."""
-        if len(self._logged) < _SIGNS:
-            return False
-        signs = set()
-        for place in range(len(self._logged))[: -_SIGNS - 1 : -1]:
-            self._again([place])
-            signs.add(np.sign(self._fresh[place][-1].value - self._numbers[place, 0]))
-            if signs not in ({1}, {-1}):
-                return False
-        return True
-
-    def _in_words(self, place: int) -> str:
-        return f"a point that gave {_told(self._logged[place][1])} now gives {_told(self._fresh[place][0])}"
-
-
-def _is_noise(old: np.ndarray, new: np.ndarray, noisy: bool) -> np.ndarray:
-    """For each number, whether it varies at one point, and Student's t-test finds no change in its mean."""
-    if len(new) < 2:
-        return np.zeros(old.shape[1], bool)
-    freedom = len(old) + len(new) - 2
-    variance = (len(old) * old.var(0) + len(new) * new.var(0)) / freedom
-    error = np.sqrt(variance * (1 / len(old) + 1 / len(new)))
-    varies = (np.ptp(old, axis=0) > 0) | (np.ptp(new, axis=0) > 0)
-    varies[0] |= noisy  # Wins and losses may all be alike by chance.
-    return varies & (abs(old.mean(0) - new.mean(0)) <= stdtrit(freedom, 1 - _FALSE_ALARMS / 2) * error)
+    def _numbers_of(self, outcome: Outcome) -> list[float]:
+        numbers = [outcome.value, *outcome.constraints]
+        return [_FAILED] * self._width if outcome.has_failed or len(numbers) != self._width else numbers
 
 
 def _told(outcome: Outcome) -> str:
