@@ -1,6 +1,8 @@
+import copy
 import json
 import shutil
 import sys
+from contextlib import nullcontext
 
 import gymnasium as gym
 import imageio.v3 as imageio
@@ -224,6 +226,44 @@ def test_a_policy_learns_within_any_bounds(box):
 def test_a_policy_of_the_users_own_acts_in_the_environments_units():
     nn.init.constant_((policy := nn.Linear(1, 1, bias=False)).weight, 17)
     assert es.Episodes(lambda: Thermostat(15, 25, 22, 5)).controller(policy)([1.0]) == 17
+
+
+def own_policy(start):
+    policy = nn.Linear(1, 1)
+    nn.init.constant_(policy.weight, 0.3)
+    nn.init.constant_(policy.bias, start)
+    return policy
+
+
+@pytest.mark.parametrize(("low", "high", "start"), [(15, 25, 0), (15, 25, 10), (-np.inf, -300, 0), (0.5, 0.6, -1)])
+def test_a_policy_that_cannot_reach_the_bounds_is_stopped(low, high, start):
+    episodes = es.Episodes(lambda: Thermostat(low, high, high, 5), episode_seeds="pairs")
+    trainer = es.Trainer(es.ARS(own_policy(start), maximize=True), episodes)
+    trainer.step()
+    with pytest.raises(es.InputError, match=f"clipped to {min(low, high, key=abs):g}.*end the policy with"):
+        trainer.step()
+
+
+@pytest.mark.parametrize(("low", "high", "start"), [(15, 25, 20), (15, 25, 14.8)])
+def test_a_policy_that_reaches_the_bounds_learns(low, high, start):
+    episodes, policy = es.Episodes(lambda: Thermostat(low, high, low + 3, 5)), own_policy(start)
+    trainer = es.Trainer(es.ARS(policy, population=8, sigma=0.1, lr=0.1, maximize=True), episodes)
+    for _ in range(50):
+        trainer.step()
+    assert episodes.evaluate(policy, 1) > -0.1
+
+
+@pytest.mark.parametrize(
+    ("held", "outcome"), [(12, nullcontext()), (1, pytest.raises(es.InputError, match="output 1"))]
+)
+def test_one_action_of_several_may_be_held_at_its_bound_unless_it_is_near_zero(held, outcome):
+    room = Thermostat(15, 25, 22, 5)
+    room.action_space = spaces.Box(15, 25, (2,))
+    (policy := nn.Linear(1, 2)).bias.data = torch.tensor([20.0, held])
+    trainer = es.Trainer(es.ARS(policy, maximize=True), es.Episodes(lambda: copy.copy(room)))
+    trainer.step()
+    with outcome:
+        trainer.step()
 
 
 STORED = PROGRAMS.parent / "stored" / "release_0_2_0" / "search"

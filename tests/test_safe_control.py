@@ -13,7 +13,7 @@ from gymnasium import spaces
 import es
 from es.cli import main
 from es.evolution.defaults import with_defaults
-from es.objectives.gym.actions import decoder_of
+from es.objectives.gym.actions import decoder_of, scale_of
 from es.objectives.gym.safety import ranked
 from es.settings.evolution import EsSettings
 from es.tasks.kinds import with_task_settings
@@ -69,9 +69,10 @@ def test_each_part_of_a_mixed_action_takes_its_own_outputs():
         b=spaces.MultiBinary([1, 2]),
         c=spaces.MultiDiscrete([2, 3], start=[1, -1]),
     )
-    outputs, decode, centres, units = pickle.loads(pickle.dumps(decoder_of(space)))
+    bounds, decode = pickle.loads(pickle.dumps(decoder_of(space)))
+    centres, units = scale_of(bounds)
     (action,) = decode(np.array([[0, 1, 0.5, 7, -1, 1, 3, 2, 0, 0, 4]], float))
-    assert (outputs, action["a"][0], action["a"][1].tolist()) == (11, 6, [0.5, 1])
+    assert (len(bounds), action["a"][0], action["a"][1].tolist()) == (11, 6, [0.5, 1])
     assert (action["b"].tolist(), action["c"].tolist()) == ([[0, 1]], [1, 1])
     assert (centres.tolist(), units.tolist()) == ([0, 0, 0.5, 0.5, *[0] * 7], [1, 1, 0.5, 0.5, *[1] * 7])
     assert all(map(space.contains, decode(np.random.default_rng(0).normal(size=(30, 11)))))

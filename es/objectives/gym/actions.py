@@ -17,40 +17,67 @@ _ORDINARY = 3  # Bounds that are -b and b, where b is within this factor of 1, s
 
 
 class Decoder(NamedTuple):
-    outputs: int
+    bounds: np.ndarray  # [outputs, 2]: what each is clipped to
     decode: Callable[[np.ndarray], Any]  # from [actions, outputs] to a sequence of actions
-    centres: np.ndarray  # [outputs]: where a policy should start
-    units: np.ndarray  # [outputs]: a change that matters
 
 
-def _unitless(outputs: int, decode: Callable[[np.ndarray], Any]) -> Decoder:
-    return Decoder(outputs, decode, np.zeros(outputs), np.ones(outputs))
+def scale_of(bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each output, where a policy should start and the size of a change that matters.
 
-
-def _of_box(space: Any) -> Decoder:
-    """Between two bounds, the middle and half of their distance. With one, the nearest to 0 and the bound's size."""
-    low, high = (np.array(bound, np.float64).ravel() for bound in (space.low, space.high))
-    has_low, has_high = low > -_UNBOUNDED, high < _UNBOUNDED
-    nearest = np.zeros(len(low)).clip(low, high)
-    low, high = np.where(has_low, low, 0), np.where(has_high, high, 0)
-    centres = np.where(has_low & has_high, (low + high) / 2, nearest)
-    units = np.where(has_low & has_high, (high - low) / 2, np.maximum(abs(low + high), 1))
+    Between two bounds, their middle and half of their distance. With one, the value nearest to 0 and the bound's size.
+    """
+    is_finite = abs(bounds) < _UNBOUNDED
+    low, high = np.where(is_finite, bounds, 0).T
+    centres = np.where(is_finite.all(1), (low + high) / 2, np.clip(0, *bounds.T))
+    units = np.where(is_finite.all(1), (high - low) / 2, np.maximum(abs(low + high), 1))
     is_ordinary = (centres == 0) & (units >= 1 / _ORDINARY) & (units <= _ORDINARY)
-    return Decoder(len(low), partial(_clipped, space), centres, np.where(is_ordinary, 1, units))
+    return centres, np.where(is_ordinary, 1, units)
+
+
+class Span:
+    """The range of a first generation's outputs. If that is far short of the bounds, all members act alike."""
+
+    def __init__(self, bounds: np.ndarray) -> None:
+        self._nearest = np.clip(0, *bounds.T)  # to 0, of the allowed values
+        self._low, self._high = np.full(bounds.T.shape, np.nan)
+
+    def add(self, outputs: np.ndarray) -> None:
+        self._low = np.fmin(self._low, np.fmin.reduce(outputs))
+        self._high = np.fmax(self._high, np.fmax.reduce(outputs))
+
+    def check(self) -> None:
+        """A trained policy may hold one action at a bound. So if others can still learn, one must be nearer to 0."""
+        bounds = abs(self._nearest)
+        gaps = np.where(self._nearest > 0, self._nearest - self._high, self._low - self._nearest)
+        is_stuck = (bounds > 0) & (gaps > bounds / 10) & (gaps > (self._high - self._low) / 2)
+        if not is_stuck.all():
+            is_stuck &= gaps > np.maximum(bounds / 2, 1)
+        if is_stuck.any():
+            at = int(is_stuck.argmax())
+            raise InputError(
+                f"the policy cannot learn: its output {at} was from {self._low[at]:.3g} to {self._high[at]:.3g} in the "
+                f"first generation, so every member's action was clipped to {self._nearest[at]:g}. Outputs are in the "
+                "environment's units: end the policy with `middle + half_width * x` for the action's bounds, or use a "
+                "built-in policy, which does that"
+            )
+
+
+def _unbounded(outputs: int) -> np.ndarray:
+    return np.tile([-math.inf, math.inf], (outputs, 1))
 
 
 def decoder_of(space: Any) -> Decoder:
     from gymnasium import spaces
 
     if isinstance(space, spaces.Box):
-        return _of_box(space)
+        return Decoder(np.column_stack([space.low.ravel(), space.high.ravel()]).astype(float), partial(_clipped, space))
     if isinstance(space, spaces.Discrete):
-        return _unitless(int(space.n), partial(_highest, space.start))
+        return Decoder(_unbounded(int(space.n)), partial(_highest, space.start))
     if isinstance(space, spaces.MultiBinary):
-        return _unitless(math.prod(space.shape), partial(_switches, space))
+        return Decoder(_unbounded(math.prod(space.shape)), partial(_switches, space))
     if isinstance(space, spaces.MultiDiscrete):
         choices = zip(space.nvec.flat, space.start.flat, strict=True)
-        parts = [_unitless(int(count), partial(_highest, start)) for count, start in choices]
+        parts = [Decoder(_unbounded(int(count)), partial(_highest, start)) for count, start in choices]
         return _joined(parts, partial(_shaped, space))
     if isinstance(space, spaces.Tuple):
         return _joined(list(map(decoder_of, space.spaces)), list)
@@ -82,12 +109,10 @@ def _clipped(space: Any, outputs: np.ndarray) -> np.ndarray:
 
 def _joined(parts: Sequence[Decoder], join: Callable[[list[tuple[Any, ...]]], Any]) -> Decoder:
     """`join` gets each action as a tuple of its parts."""
-    centres = np.array([centre for part in parts for centre in part.centres])
-    units = np.array([unit for part in parts for unit in part.units])
-    return Decoder(len(centres), partial(_in_turn, parts, join), centres, units)
+    return Decoder(np.concatenate([_unbounded(0), *(part.bounds for part in parts)]), partial(_in_turn, parts, join))
 
 
 def _in_turn(parts: Sequence[Decoder], join: Callable[[list[tuple[Any, ...]]], Any], outputs: np.ndarray) -> Any:
-    ends = itertools.accumulate(part.outputs for part in parts)
-    each = [part.decode(outputs[:, end - part.outputs : end]) for part, end in zip(parts, ends, strict=True)]
+    ends = itertools.accumulate(len(part.bounds) for part in parts)
+    each = [part.decode(outputs[:, end - len(part.bounds) : end]) for part, end in zip(parts, ends, strict=True)]
     return join(list(zip(*each, strict=True)))

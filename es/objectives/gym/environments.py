@@ -82,7 +82,8 @@ class Environments:
         self.observation_space, self.action_space = observed, actions = first.observation_space, first.action_space
         self.step_limit = _step_limit(first)
         self.discrete = isinstance(actions, gym.spaces.Discrete)
-        self.outputs, self.decode, self.centres, self.units = decoder_of(actions)
+        self.bounds, self.decode = decoder_of(actions)
+        self.outputs = len(self.bounds)
         if not observed.is_np_flattenable:
             raise InputError(f"observations of the space {observed} have no fixed size: add an observation wrapper")
         boxed = isinstance(observed, gym.spaces.Box)

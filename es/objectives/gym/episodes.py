@@ -19,13 +19,14 @@ from es.members import from_members, member_numbers
 from es.noise.generators import seeded
 from es.noise.philox import MAX_SEED, Key, Stream
 from es.objectives.evaluating import evaluating
+from es.objectives.gym.actions import Span, scale_of
 from es.objectives.gym.actors import make_actor
 from es.objectives.gym.controller import Controller
 from es.objectives.gym.environments import Environments
 from es.objectives.gym.policy import ActionScale, Policy
 from es.objectives.gym.safety import Guard, Watch, ranked
 from es.objectives.sizes import build_sized, read_bias, without_biases
-from es.protocols import Objective
+from es.protocols import Objective, Occasion
 
 _DEFAULT_STEP_LIMIT = 1000
 _MAX_EPISODES = 4096
@@ -88,6 +89,7 @@ class Episodes(Objective):
             Guard(fallback, self._envs.action_space)  # refuses what cannot be called
         self._own_limit = self._envs.step_limit or self._max_steps or _DEFAULT_STEP_LIMIT
         self._told_of_cut = False
+        self._span: Span | None = None  # during a first generation
         self.observation_space, self.action_space = self._envs.observation_space, self._envs.action_space
 
     def policy(self, model: str = "linear", *, normalise: bool | None = None, seed: int = 0) -> nn.Module:
@@ -109,9 +111,16 @@ class Episodes(Objective):
                 policy = build_sized(sized, partial(build, width=0, depth=0))
             else:
                 policy = build_sized(sized, build, width=16, depth=1)
-        if self._envs.centres.any() or (self._envs.units != 1).any():
-            policy.scale = ActionScale(self._envs.centres, self._envs.units).eval()
+        centres, units = scale_of(self._envs.bounds)
+        if centres.any() or (units != 1).any():
+            policy.scale = ActionScale(centres, units).eval()
         return policy if has_bias else without_biases(policy)
+
+    def precompute(self, model: Any, batch: Any, occasion: Occasion) -> Any:
+        if occasion.step == 1 and self._span is not None:
+            self._span.check()
+        self._span = Span(self._envs.bounds) if occasion.step == 0 else None
+        return batch
 
     def count_examples(self, batch: Any) -> int:
         return self.episodes
@@ -122,7 +131,8 @@ class Episodes(Objective):
             raise InputError("a policy must be a torch module: build one with Episodes.policy()")
         pairs = [member // 2 if self._by_pair else 0 for member in member_numbers()]
         seeds = np.random.randint(_SEEDS, size=(pairs[-1] + 1, self.episodes))[pairs].tolist()
-        returns, costs, *_ = self._play(self._envs, policy, seeds, self._max_steps or self._own_limit, self._bonus)
+        limit = self._max_steps or self._own_limit
+        returns, costs, *_ = self._play(self._envs, policy, seeds, limit, self._bonus, span=self._span)
         if self._cost_limit is not None:
             self._returns.update(zip(member_numbers(), returns.mean(1), strict=True))
             returns = ranked(returns, costs, self._cost_limit)
@@ -189,6 +199,7 @@ class Episodes(Objective):
         limit: int,
         bonus: float,
         film: Callable[[], None] | None = None,
+        span: Span | None = None,
     ) -> _Played:
         """Every member plays an episode from each of its seeds."""
         shape = len(seeds), len(seeds[0])
@@ -205,6 +216,8 @@ class Episodes(Objective):
             if film is not None:
                 film()
             outputs = actor.act(running, observations)
+            if span is not None:
+                span.add(outputs)
             flat = outputs.ravel()
             if not guards and math.isnan(flat.dot(flat)):  # Such a member has failed. Many environments would raise.
                 failed = np.isnan(outputs).any(1)
