@@ -55,7 +55,9 @@ class Course(ABC):
 
     def is_hopeless(self, behind: float) -> bool:
         """Whether this run has settled in a basin that is worse than an earlier run's, so that polishing is wasted."""
-        return isinstance(self.strategy, GaussianStrategy) and self.strategy.history.spread() < _HOPELESS * behind
+        if not (behind and isinstance(self.strategy, GaussianStrategy)):
+            return False
+        return self.strategy.history.spread() < _HOPELESS * behind
 
 
 def search(course: Course, progress: bool) -> Result:
@@ -71,8 +73,9 @@ def search(course: Course, progress: bool) -> Result:
             reasons = course.step()
             generations += 1
             result = course.result(generations, schedule.count)
-            bar.set_postfix_str(f"best {result.fun:.6g}" + ", infeasible" * (not result.feasible), refresh=False)
-            bar.update(result.nfev - bar.n)
+            if progress:
+                bar.set_postfix_str(f"best {result.fun:.6g}" + ", infeasible" * (not result.feasible), refresh=False)
+                bar.update(result.nfev - bar.n)
 
             wish, stopped = course.report(result, reasons)
             if plan.is_reached(result):

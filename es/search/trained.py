@@ -62,9 +62,10 @@ class Trained(Course):
             if self._found is None and not math.isfinite(self._first.value):
                 raise
             return ["nonfinite"]
-        if self._found is None or sign * strategy.best.value < sign * self._found.value:
-            self._found = strategy.best
-        behind = abs(strategy.best.value - self._found.value)
+        best = strategy.best
+        if self._found is None or sign * best.value < sign * self._found.value:
+            self._found = best
+        behind = abs(best.value - self._found.value)
         return list(strategy.stop()) or ["hopeless"] * self.is_hopeless(behind)
 
     def result(self, generations: int, restarts: int) -> Result:

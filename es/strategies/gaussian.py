@@ -202,7 +202,7 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         self._waiting_points = self._waiting_points[population.given_count :]
 
     def _move_distribution(self, population: GaussianPopulation, costs: np.ndarray) -> None:
-        if costs.min() == costs.max():
+        if not np.count_nonzero(costs != costs[0]):
             self._history.add(costs)
             self._widen_if_blind()
             return

@@ -12,7 +12,7 @@ from es.activity.probes import Groups, Probes
 from es.activity.tape import Node, Operand
 
 Carried = Iterator[tuple[Operand, Tensor]]
-_SMOOTH_STEP = 3e-3  # of a value: far above float32's rounding, and short beside the bends of a smooth function
+SMOOTH_STEP = 3e-3  # of a value: far above float32's rounding, and short beside the bends of a smooth function
 _PROBES_FOR_ALL = 16  # With this many, every unit has a probe of its own.
 _FIRST_SIGNS = 2**32 + 1  # Lower numbers are those of layers, and of the trials.
 
@@ -29,7 +29,7 @@ class Hop(ABC):
     def __init__(self, node: Node, place: int, probes: Probes) -> None:
         self.node = node
         self.probes = probes
-        self.smooth_step = min(probes.sigma, _SMOOTH_STEP)
+        self.smooth_step = min(probes.sigma, SMOOTH_STEP)
         self._place = place
 
     def groups(self, units: int, least: int) -> Groups:

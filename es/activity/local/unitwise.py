@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from es.activity.layers import SCALINGS, SHIFTS
-from es.activity.local.hop import Carried, Hop
+from es.activity.local.hop import SMOOTH_STEP, Carried, Hop
 from es.activity.local.team import Team
 from es.activity.probes import Probes
 from es.activity.tape import Node, Operand, aten, plain_name
@@ -34,7 +34,7 @@ _STEPPED = {  # Only a move as long as sigma crosses their steps.
 # These three kinds run on the largest tensors, and a fixed move suits them. For any other, the move is searched for.
 _BEND_ONLY_AT_ZERO = {"relu", "leaky_relu", "div"}  # moved by a share of each value
 _BEND_GENTLY = {"mul", "masked_fill", "where", "exp", "gelu", "silu"}
-_LEVEL_OFF = {"tanh", "sigmoid"}  # Near 1, float32 would round their change away.
+_SIGMOIDS = {"sigmoid": 1, "tanh": 2}  # Each is k sigmoid(k x), but for a constant.
 _MOST_POWER = 8  # of a power that counts as bending only at zero
 _LEAST_STEP = 2**10  # in a value's last places, so that a large one is moved at all
 _MOST_BEND = 0.01  # of the change over a move, for that move to be short enough
@@ -156,9 +156,8 @@ class Pointwise(Unitwise):
             step = x.abs().mul_(self.smooth_step).clamp_(min=torch.finfo(x.dtype).tiny ** 0.8)
         elif name in _BEND_GENTLY:
             step = _step_of_at_least(self.smooth_step, x)
-        elif name in _LEVEL_OFF:
-            x = x.double()
-            step = x.new_full((), self.smooth_step)
+        elif name in _SIGMOIDS:
+            return _slopes_of_sigmoid(x, _SIGMOIDS[name])
         else:
             return self._slopes_over_short_steps(source, x.double())
         return node.moved(source, x + step).sub_(node.moved(source, x - step)).div_(step.mul_(2))
@@ -188,6 +187,13 @@ class Pointwise(Unitwise):
             scores = self.response(source).mul_(credit)
             del self._responses[source]
             yield source, scores.sum_to_size(source.tensor.shape)
+
+
+def _slopes_of_sigmoid(x: Tensor, k: int) -> Tensor:
+    """It is probed on its lower half, which mirrors the upper. Near 1, float32 would round its change away."""
+    lower = x.abs().mul_(-k)
+    change = (lower + SMOOTH_STEP).sigmoid_().sub_((lower - SMOOTH_STEP).sigmoid_())
+    return change.mul_(k * k / (2 * SMOOTH_STEP))
 
 
 def _step_of_at_least(least: float, x: Tensor) -> Tensor:
