@@ -8,19 +8,36 @@ from es.batches import fingerprint
 from es.errors import InputError
 from es.tasks import targets
 from es.tasks.datasets import Arrays
-from es.tasks.examples import MIN_EXAMPLES, Examples, Recipe, row_keys, split
+from es.tasks.examples import DISTINCT, MIN_EXAMPLES, Examples, Recipe, is_counter, row_keys, split, spread_usual
 
 
 def as_examples(arrays: Arrays, kind: str | None = None, by_content: bool = True) -> Examples:
-    x, y, given = _joined(arrays)
-    x = as_inputs(x, arrays.name)
+    written, y, given = _joined(arrays)
+    x = as_inputs(written, arrays.name)
     y, classes = targets.read(y, given, arrays.name, arrays.rules, kind)
-    recipe = Recipe("arrays", list(x.shape[1:]), classes, 1 if classes else y.shape[1])
     notes = [f"arrays that are not used: {', '.join(arrays.unused)}"] if arrays.unused else []
-    splits = split(given, test=len(x) - given, keys=row_keys(x) if by_content else None)
+    keys = counters = None
+    if by_content:
+        if counters := _counters(written[:given]) or None:
+            notes.append(f"columns of x that count the rows, and are not used: {', '.join(map(str, counters))}")
+        telling = np.delete(x, counters, 1) if counters else x.reshape(len(x), -1)
+        keys, spread = spread_usual(row_keys(telling), y, telling.T)
+        notes += spread
+    recipe = Recipe("arrays", list(x.shape[1:]), classes, 1 if classes else y.shape[1], counters=counters)
+    splits = split(given, test=len(x) - given, keys=keys)
     if copies := len(x) - sum(map(len, splits.values())):
         notes.insert(0, f"examples that both x and x_test have, left out of one: {copies:,}")
     return Examples(lambda rows: x.take(rows, 0), y, splits, recipe, fingerprint((x, y, given)), notes)
+
+
+def _counters(x: np.ndarray) -> list[int]:
+    """Among the columns of a matrix, unless nothing else varies."""
+    if x.ndim != 2:
+        return []
+    spans = x.max(0).astype(np.float64) - x.min(0)
+    wide = np.flatnonzero(spans + 1 >= DISTINCT * len(x)).tolist()
+    counters = [place for place in wide if is_counter(x[:, place].astype(np.float64))]
+    return counters if len(counters) < np.count_nonzero(spans) else []
 
 
 def _joined(arrays: Arrays) -> tuple[np.ndarray, np.ndarray, int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,8 +15,9 @@ _MAX_VALIDATION = 5000
 _SPLIT = Key(0, Stream.DATA, parameter=1)  # the splits are the same for every seed
 _HASH = Key(0, Stream.DATA, parameter=3)
 _HASHED_AT_ONCE = 2**18  # numbers
-# An input that fills more rows than this, and more than this share of them, is a usual case and not a copy.
-_COMMON_ROWS, _COMMON_SHARE = 20, 0.01
+_COMMON_ROWS, _COMMON_SHARE = 20, 0.01  # A common input fills more rows than the first, and than this share of them.
+_OVER_CHANCE = 4  # An input that is so many times as common as its values make likely has been copied.
+DISTINCT = 0.9  # the share of a counter's values that differ, as a few rows may be copies
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Recipe:
     values: int = 1  # that a regression predicts
     table: dict[str, Any] | None = None
     levels: dict[str, list[float]] | None = None  # of images: black and white, for "integer" and "float" pixels
+    counters: list[int] | None = None  # of arrays: the columns that the model ignores
 
 
 class Examples(NamedTuple):
@@ -55,7 +57,7 @@ def split(count: int, test: int = 0, validation: int = 0, keys: np.ndarray | Non
     example that was given as held out is in no other. If too little is then left to train on, none counts as given.
     """
     total = count + test + validation
-    firsts = np.arange(total) if keys is None else first_copies(keys)
+    firsts = np.arange(total) if keys is None else _first_copies(keys)
     distinct = np.flatnonzero(firsts[:count] == np.arange(count))
     distinct = distinct[~np.isin(distinct, firsts[count:])]
     if keys is not None and len(distinct) < MIN_EXAMPLES and total > count:
@@ -75,15 +77,49 @@ def split(count: int, test: int = 0, validation: int = 0, keys: np.ndarray | Non
     return {"train": with_copies(rest)} | splits
 
 
-def first_copies(keys: np.ndarray) -> np.ndarray:
-    """For each example, the number of the first that has its key.
+def _first_copies(keys: np.ndarray) -> np.ndarray:
+    """For each example, the number of the first that has its key. Too few keys to be split count as all different."""
+    if not MIN_EXAMPLES <= len(np.unique(keys, return_counts=True)[0]) < len(keys):
+        return np.arange(len(keys))
+    _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+    return firsts[groups]
 
-    The rows of a common input each stand for themselves, as do all rows if there are only a few inputs. New data will
-    have those inputs too, so the model has to see them.
+
+def spread_usual(keys: np.ndarray, y: np.ndarray, columns: Iterable[np.ndarray]) -> tuple[np.ndarray, list[str]]:
+    """The keys with a new one for each row of a usual input, and a note if held-out inputs are then trained on.
+
+    New data will have such an input too, so the model has to see it. It is common, and its rows are no copies: their
+    labels differ, or its values in the `columns` would meet about so often by chance.
     """
-    _, firsts, groups, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
-    is_common = (counts > max(_COMMON_ROWS, _COMMON_SHARE * len(keys))) | (len(counts) < MIN_EXAMPLES)
-    return np.where(is_common[groups], np.arange(len(keys)), firsts[groups])
+    distinct, counts = np.unique(keys, return_counts=True)
+    common = [np.flatnonzero(keys == key) for key in distinct[counts > max(_COMMON_ROWS, _COMMON_SHARE * len(keys))]]
+    likely = np.full(len(common), float(len(keys)))
+    for values in columns if common else ():
+        _, places, repeats = np.unique(values, return_inverse=True, return_counts=True)
+        likely *= [repeats[places[rows[0]]] / len(keys) for rows in common]
+    is_usual = np.full(len(keys), len(distinct) < MIN_EXAMPLES)
+    for rows, expected in zip(common, likely, strict=True):
+        is_usual[rows] |= (y[rows] != y[rows[0]]).any() or len(rows) < _OVER_CHANCE * expected
+    if not is_usual.any():
+        return keys, []
+    groups = np.where(is_usual, -1 - np.arange(len(keys)), np.searchsorted(distinct, keys))
+    return groups, [f"examples with a usual input, which all splits share: {is_usual.sum():,}"]
+
+
+def is_counter(values: np.ndarray) -> bool:
+    """Whole numbers that hardly repeat, and either follow the order of the rows or are evenly spaced.
+
+    They would give away the labels of a sorted file.
+    """
+    least = DISTINCT * len(values)
+    if np.nanmax(values) - np.nanmin(values) + 1 < least or (values > np.floor(values)).any():
+        return False
+    values = values[~np.isnan(values)]
+    steps, spaces = np.diff(values), np.diff(np.unique(values))
+    if len(spaces) + 1 < least:
+        return False
+    are_even = (spaces == spaces.min()).sum() > len(spaces) / 2 + 5  # more than chance gives a short column
+    return bool(are_even or (steps >= 0).all() or (steps <= 0).all())
 
 
 def row_keys(x: np.ndarray) -> np.ndarray:

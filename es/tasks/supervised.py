@@ -61,6 +61,7 @@ def make_model(recipe: Recipe, spec: str, x: np.ndarray, y: np.ndarray) -> nn.Se
         if spec.partition(":")[0] in ("linear", "mlp"):
             # These see each pixel as a feature. Left in, the mean image would be most of what a perturbation acts on.
             mean = x.mean(0, np.float64)
+        deviation[recipe.counters or []] = np.inf
         layers["standardise"] = Affine(1 / deviation, -mean / deviation * has_bias)
     layers["network"] = for_arrays(spec, tuple(recipe.shape), len(recipe.classes or ()) or recipe.values)
     if recipe.classes is None:
@@ -107,7 +108,7 @@ def build(data: Examples, model_spec: str, seed: int, curriculum: Curriculum | N
         task = Task(loss=squared_error, **parts)
         about = f"regression on {recipe.values} values"
     else:
-        deviation = 1 / model[0].scale if isinstance(model[0], Affine) else torch.ones(())
+        deviation = (1 / model[0].scale).nan_to_num(posinf=0) if isinstance(model[0], Affine) else torch.ones(())
         task = Classification(
             loss=cross_entropy, examples=examples, deviation=deviation, frequencies=frequencies, **parts
         )

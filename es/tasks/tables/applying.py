@@ -14,9 +14,10 @@ from es.batches import fingerprint
 from es.settings.data import NotationSettings, TableSettings
 from es.tasks.examples import Examples, Inputs, Recipe, split
 from es.tasks.tables import cells, learning
-from es.tasks.tables.columns import CATEGORY, NUMBER, Column, columns_of, settle_notations
+from es.tasks.tables.columns import CATEGORY, NUMBER, Column, settle_notations
 from es.tasks.tables.features import Encoder, Feature, as_rows
-from es.tasks.tables.sheets import listed, open_sheet
+from es.tasks.tables.reading import columns_of
+from es.tasks.tables.sheets import Sheet, listed, open_sheet
 from es.tasks.targets import REGRESSION
 
 _PREDICTED_AT_ONCE = 2**14
@@ -29,19 +30,29 @@ def _column_for(feature: Feature, every: list[Column], saved: dict[str, Any]) ->
     return column
 
 
+def _numbers(sheet: Sheet, features: list[Feature]) -> list[int]:
+    return [sheet.place(feature.name) for feature in features if feature.kind == NUMBER]
+
+
+def _has_new_gaps(feature: Feature, column: Column) -> bool:
+    gaps = column.codes < 0 if feature.kind == CATEGORY else np.isnan(column.quantities())
+    return bool(gaps.any()) and not feature.has_gaps
+
+
 def inputs(
     path: Path, saved: dict[str, Any], given: NotationSettings, notify: Callable[[str], None]
 ) -> Iterator[Inputs]:
     """Columns are found by name. Those that the model does not read, such as an id, are passed on."""
     features = [Feature(**feature) for feature in saved["features"]]
-    every, _ = columns_of(open_sheet(path, [feature.name for feature in features], given.encoding))
+    sheet = open_sheet(path, [feature.name for feature in features], given.encoding)
+    every, _ = columns_of(sheet, _numbers(sheet, features), given.decimal)
     columns = [_column_for(feature, every, saved) for feature in features]
     settle_notations(columns, given)
     rows = every[0].rows
-    values = as_rows(features, columns, np.arange(len(rows)))
-    gaps = zip(features, np.isnan(values).any(0), strict=True)
-    if new_gaps := [feature.name for feature, has_gaps in gaps if has_gaps and not feature.has_gaps]:
+    new_gaps = [one.name for one, column in zip(features, columns, strict=True) if _has_new_gaps(one, column)]
+    if new_gaps:
         notify(f"no training row had an empty cell for {listed(new_gaps)}: such cells count as average")
+    values = as_rows(features, columns, np.ones(len(rows), bool))
     for feature, column, codes in zip(features, columns, values.T, strict=True):
         if column.kind == CATEGORY and (unknown := column.texts.take(np.unique(column.codes[codes < 0])).to_pylist()):
             notify(f"{feature.name!r} has values that training saw too rarely or never: {listed(unknown)}")
@@ -59,14 +70,13 @@ def stored_examples(settings: TableSettings) -> Examples:
     recipe = Recipe(**json.loads(str(settings.recipe)))
     saved, classes = recipe.table or {}, recipe.classes
     features = [Feature(**feature) for feature in saved["features"]]
-    types = settings.decimal != cells.COMMA
-    sheet = open_sheet(Path(settings.task), [saved["label"]], settings.encoding, types, first_of_alike=True)
+    sheet = open_sheet(Path(settings.task), [saved["label"]], settings.encoding, first_of_alike=True)
     place = sheet.place(saved["label"])
-    every, unlabelled = columns_of(sheet, place, cells.MISSING)
+    every, unlabelled = columns_of(sheet, _numbers(sheet, features), settings.decimal, place, cells.MISSING, exact=True)
     label = learning.judged_label(every[place], None if classes else REGRESSION)
     used = {_column_for(feature, every, saved): feature for feature in features}
     settle_notations([*used, label], settings)
-    labels = label.quantities() if label.kind == NUMBER else label.places_among(classes or [])
+    labels = label.quantities() if label.kind == NUMBER else label.places_among(classes or [])[label.codes]
     kept = ~np.isnan(labels)
     y = np.unique(labels[kept], return_inverse=True)[1] if classes else labels[kept].astype(np.float32)[:, None]
 
@@ -86,7 +96,7 @@ def _as_stored(column: Column, feature: Feature | None, width: int) -> np.ndarra
     if feature is None:
         return np.full(len(column.rows), 0.0 if len(column.sample) else np.nan)
     if feature.kind == CATEGORY:
-        return feature.coded(column)
+        return column.places_among(feature.categories, feature.has_gaps)[column.codes]
     values = column.quantities()
     first = values[: min(5000, 100 + 2**20 // width)]
     origin = 0.0 if np.isnan(first).all() else np.nanmedian(first)

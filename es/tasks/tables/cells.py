@@ -17,6 +17,7 @@ from dateutil import parser
 POINT, COMMA = "point", "comma"
 DAY_FIRST, MONTH_FIRST = "day-first", "month-first"
 FEW = 10  # Numbers of so few kinds may stand beside words, as 2, 4 and "more" do.
+LARGEST = 1e30  # Differences and sums of these still fit in float32.
 YEAR, WEEK, DAY = 365.2425, 7.0, 1.0  # in days
 MISSING = ["na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "?", "\\n", "#n/a", "#div/0!", "#value!", "#num!"]
 NO_QUANTITY = [*MISSING, "none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}", "#ref!", "#name?", "#null!"]
@@ -47,19 +48,10 @@ def matches(text: pa.Array, pattern: str) -> np.ndarray:
     return where(pc.match_substring_regex(text, pattern))
 
 
-def as_integers(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    """If Arrow reads them so, and none has a leading zero. Otherwise as they are."""
-    if cells.type == pa.string():
-        with contextlib.suppress(pa.ArrowInvalid):
-            whole = pc.if_else(pc.equal(cells, ""), None, cells).cast(pa.int64())
-            return cells if pc.any(whole.filter(pc.starts_with(cells, "0")).cast(pa.bool_())).as_py() else whole
-    return cells
-
-
 def numbers(cells: pa.Array, decimal: str) -> np.ndarray:
     """float64. NaN where a cell is empty, and infinite where it holds anything else than a finite number."""
     with contextlib.suppress(pa.ArrowInvalid):  # Most columns are plain, and this is ten times as quick as the rest.
-        if decimal == POINT:
+        if decimal == POINT or cells.type != pa.string():
             return _floats(cells)
         if not matches(cells, r"\.").any():
             return _floats(pc.replace_substring(cells, ",", "."))

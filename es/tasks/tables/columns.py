@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from es.errors import InputError
 from es.settings.data import NotationSettings
@@ -22,37 +21,37 @@ _NOTATIONS = {NUMBER: (POINT, COMMA), DATE: (DAY_FIRST, MONTH_FIRST)}
 _FLAGS = {NUMBER: "decimal", DATE: "dates"}
 _SAMPLED = 2000  # different texts
 _SLIPS = 0.05  # the share of cells that may be slips of the hand
-_LARGEST = 1e30  # Differences and sums of these still fit in float32.
 _FIRST_YEAR = 1930  # of those that two digits stand for in a spreadsheet
 _MOST_YEARS = 80  # A longer span of such years may run over that first one.
 _ENDING = re.compile(r"^(-?\d+)[.,]0+$|(?<=[^\W\d]{2})\.$")  # of a whole number, or of a word
 
 
 class Column:
-    """Unless Arrow has typed it, it is judged by its different `texts`. A row's code is its place among them."""
+    """Unless its cells are numbers already, it is judged by its different `texts`."""
 
-    def __init__(self, sheet: Sheet, place: int, rows: np.ndarray) -> None:
+    def __init__(self, sheet: Sheet, place: int, parts: list[pa.Array], rows: np.ndarray, mark: str | None) -> None:
         self.sheet = sheet
         self.name = sheet.names[place]
-        self.cells = sheet.columns[place]
+        self.cells = pa.chunked_array(parts)
         self.rows = rows  # their numbers
-        self.is_typed = self.cells.type != pa.string()
+        self.is_typed = pa.types.is_primitive(self.cells.type)
+        self._mark = mark  # that its cells showed before they were typed
         self.notation: str | None = None  # one of its kind's, if that is known
         self.first_year: int | None = None  # of the hundred that two digits stand for
 
     @cached_property
-    def _coded(self) -> pa.DictionaryArray:
+    def _coded(self) -> tuple[pa.Array, np.ndarray]:
         written = self.cells.dictionary_encode().combine_chunks()
-        return cells.text_of(written.dictionary).dictionary_encode().take(written.indices)
+        return _encoded(cells.text_of(written.dictionary), written.indices.fill_null(-1).to_numpy())
 
     @property
     def texts(self) -> pa.Array:
-        return self._coded.dictionary
+        return self._coded[0]
 
     @property
     def codes(self) -> np.ndarray:
-        """-1 for an empty cell."""
-        return self._coded.indices.fill_null(-1).to_numpy()
+        """Each row's place among the texts, and -1 for an empty cell."""
+        return self._coded[1]
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -102,11 +101,23 @@ class Column:
 
     def quantities(self) -> np.ndarray:
         """float64 for each row, and NaN where a cell is empty."""
-        values = cells.numbers(self.cells, POINT) if self.is_typed else self._of_texts[self.codes]
-        if (misfits := np.abs(values) > _LARGEST).any():
+        is_read = self.is_typed and self.kind == NUMBER
+        values = cells.numbers(self.cells, POINT) if is_read else self._of_texts[self.codes]
+        if (misfits := np.abs(values) > cells.LARGEST).any():
             written = f" ({self.notation})" if self.notation not in (None, POINT) else ""
             raise InputError(f"{self._cell(misfits)}, which is a column of {self.kind}s{written}: mend or empty it")
         return values
+
+    def drained(self, of_texts: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        """The quantities, or what the texts stand for, a block at a time. Each block's cells are let go."""
+        if of_texts is None and not (self.is_typed and self.kind == NUMBER):
+            of_texts = self._of_texts
+        codes = np.empty(0) if of_texts is None else self.codes
+        parts, self.cells = self.cells.chunks, None
+        while parts:
+            part = parts.pop(0)
+            yield cells.numbers(part, POINT) if of_texts is None else of_texts[codes[: len(part)]]
+            codes = codes[len(part) :]
 
     @cached_property
     def _of_texts(self) -> np.ndarray:
@@ -116,19 +127,19 @@ class Column:
 
     def _cell(self, wanted: np.ndarray) -> str:
         first = int(wanted.argmax())
-        return f"{self.sheet.path}: row {self.rows[first]} has {str(self.cells[first])!r:.40} for {self.name!r}"
+        return f"{self.sheet.path}: row {self.rows[first]} has {str(self.cells[first].as_py())!r:.40} for {self.name!r}"
 
     def _sampled_cell(self, wanted: np.ndarray) -> str:
         return self._cell(np.isin(self.codes, self._sampled[wanted]))
 
     def places_among(self, categories: list[str], has_gaps: bool = False) -> np.ndarray:
-        """For each row. A text that is not one of them is -1, unless it is one spelt otherwise, or a known gap."""
+        """For each text, and last for a gap. Any other is -1, unless it is one spelt otherwise, or a known gap."""
         exact: dict[str, float] = {text: place for place, text in enumerate(categories)}
         keys = Counter(map(_key, categories))
         loose = dict.fromkeys(cells.MISSING * has_gaps, np.nan)
         loose |= {_key(text): place for text, place in exact.items() if keys[_key(text)] == 1}
         places = [exact[text] if text in exact else loose.get(_key(text), -1) for text in self.texts.to_pylist()]
-        return np.array([*places, np.nan])[self.codes]
+        return np.array([*places, np.nan])
 
     def codes_without_slips(self) -> np.ndarray:
         """A spelling that occurs once is a slip for a commoner one. A rare one may be, so it is refused."""
@@ -145,8 +156,10 @@ class Column:
     def shown(self) -> str | None:
         """The notation that more of its cells fit."""
         if self.is_typed:
-            return POINT if pa.types.is_floating(self.cells.type) else None
+            return self._mark
         first, second = (self.counts[self._sampled][np.isinf(values)].sum() for values in self._readings)
+        if first == second and self.kind == NUMBER:  # A few cells outside the sample may tell.
+            first, second = (np.isinf(cells.numbers(self.texts, mark)).sum() for mark in _NOTATIONS[NUMBER])
         return None if first == second else _NOTATIONS[self.kind][int(second < first)]
 
     def guessed(self) -> str | None:
@@ -174,28 +187,11 @@ class Column:
         self.first_year = int(years.min() + years.max()) // 2 - 50
 
 
-def columns_of(sheet: Sheet, label: int | None = None, missing: Sequence[str] = ()) -> tuple[list[Column], int]:
-    """Without empty rows, repeats of the header, and rows whose `label` is empty or `missing`, which are counted."""
-    is_row = ~_are_rows_of(sheet, [""] * len(sheet.names)) & ~_are_rows_of(sheet, sheet.names)
-    kept = is_row if label is None else is_row & cells.where(cells.text_of(sheet.columns[label], missing).is_valid())
-    if not kept.any():
-        raise InputError(f"{sheet.path} has no rows" + " with a label" * bool(is_row.any()))
-    for place, found in enumerate(sheet.columns):
-        found = found if kept.all() else found.filter(kept)
-        sheet.columns[place] = found if label in (None, place) else cells.as_integers(found)
-    pa.default_memory_pool().release_unused()
-    rows = sheet.first_row + np.flatnonzero(kept)
-    return [Column(sheet, place, rows) for place in range(len(sheet.names))], int(is_row.sum()) - len(rows)
-
-
-def _are_rows_of(sheet: Sheet, texts: list[str]) -> np.ndarray:
-    found = np.ones(len(sheet.columns[0]), bool)
-    texts_first = sorted(zip(sheet.columns, texts, strict=True), key=lambda pair: pair[0].type != pa.string())
-    for column, text in texts_first:
-        found[found] = cells.where(pc.equal(cells.text_of(column.filter(found)).fill_null(""), text))
-        if not found.any():
-            break
-    return found
+def _encoded(texts: pa.Array, places: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+    """The different `texts`, and `places` among them in the smallest type. Null is -1."""
+    coded = texts.dictionary_encode()
+    renumbered = np.append(coded.indices.fill_null(-1).to_numpy(), -1)
+    return coded.dictionary, renumbered.astype(np.min_scalar_type(-2 - len(texts)))[places]
 
 
 def _key(text: str) -> str:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
 
 from es.tasks.tables.columns import CATEGORY, Column
 
@@ -29,17 +30,21 @@ class Feature:
         """`values` count from `origin`."""
         return (values - (self.mean - origin)) * (self.deviation and 1 / self.deviation)
 
-    def coded(self, column: Column) -> np.ndarray:
+    def blocks(self, column: Column) -> Iterator[np.ndarray]:
         if self.kind == CATEGORY:
-            return column.places_among(self.categories, self.has_gaps)
-        return self.standardised(column.quantities())
+            return column.drained(column.places_among(self.categories, self.has_gaps))
+        return map(self.standardised, column.drained())
 
 
 def as_rows(features: Sequence[Feature], columns: Sequence[Column], kept: np.ndarray) -> np.ndarray:
-    """What an `Encoder` takes, for the `kept` rows."""
-    rows = np.empty((len(kept), len(features)), np.float32)
-    for place, (feature, column) in enumerate(zip(features, columns, strict=True)):
-        rows[:, place] = feature.coded(column)[kept]
+    """What an `Encoder` takes, for the rows where `kept` is true. The columns are used up as these grow."""
+    rows = np.empty((kept.sum(), len(features)), np.float32)
+    rest = rows
+    for parts in zip(*map(Feature.blocks, features, columns), strict=True):
+        wanted, kept = np.split(kept, [len(parts[0])])
+        filled, rest = np.split(rest, [wanted.sum()])
+        filled[:] = np.array(parts, np.float32).T[wanted]
+        pa.default_memory_pool().release_unused()
     return rows
 
 

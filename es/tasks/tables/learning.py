@@ -13,25 +13,25 @@ from es.batches import fingerprint
 from es.errors import InputError
 from es.settings.data import TableSettings
 from es.tasks import targets
-from es.tasks.examples import MIN_EXAMPLES, Examples, Recipe, split
+from es.tasks.examples import DISTINCT, MIN_EXAMPLES, Examples, Recipe, is_counter, split, spread_usual
 from es.tasks.tables import cells
-from es.tasks.tables.columns import CATEGORY, DATE, NUMBER, Column, columns_of, settle_notations
+from es.tasks.tables.columns import CATEGORY, DATE, NUMBER, Column, settle_notations
 from es.tasks.tables.features import Encoder, Feature, as_rows
+from es.tasks.tables.reading import columns_of
 from es.tasks.tables.sheets import folded, listed, open_sheet
 
 _MAX_CATEGORIES = 100  # of a column. The rarer ones are as one.
-_MOMENT_ROWS = 100_000
+MOMENT_ROWS = 100_000
 _ID = re.compile(r"(?i:(.*[-_ ])?id|index|unnamed: \d+|__index_level_\d+__)|.*[a-z]I[dD]")
 _SUM = re.compile(r"(grand )?totals?:?|sum:?")
-_DISTINCT = 0.9  # the share of a counter's values that differ, as a few rows may be copies
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def read(settings: TableSettings) -> Examples:
-    sheet = open_sheet(Path(settings.task), [str(settings.label)], settings.encoding, settings.decimal != cells.COMMA)
+    sheet = open_sheet(Path(settings.task), [str(settings.label)], settings.encoding)
     place = sheet.place(str(settings.label))
     unwanted = {place, *map(sheet.place, settings.ignore or ())}
-    every, unlabelled = columns_of(sheet, place)
+    every, unlabelled = columns_of(sheet, set(range(len(sheet.names))) - {place}, settings.decimal, place)
     _refuse_a_sum(every)
     label = judged_label(every[place], settings.kind)
     columns = [column for place, column in enumerate(every) if place not in unwanted and _is_usable(column)]
@@ -42,33 +42,35 @@ def read(settings: TableSettings) -> Examples:
             column.choose_century()
     kept, y, classes = _targets(label, settings.kind)
 
-    columns = _telling(columns)
+    columns, keys = _telling(columns)
     if not columns:
         raise InputError(
             f"{sheet.path} has no column to learn {label.name!r} from: the others are ids, free text or constant"
         )
-    splits = split(len(y), keys=_keys(columns)[kept] if settings.splits_by_content else None)
-    features = [_feature(column, kept[splits["train"][:_MOMENT_ROWS]]) for column in columns]
+    keys, spread = spread_usual(keys[kept], y, (values_of(column)[kept] for column in columns))
+    splits = split(len(y), keys=keys)
+    train = np.sort(np.flatnonzero(kept)[splits["train"][:MOMENT_ROWS]])
+    features = [feature_of(column, values_of(column), train) for column in columns]
     values = as_rows(features, columns, kept)
     encode = Encoder(features, range(len(features)))
     table = about | {"features": list(map(dataclasses.asdict, features))}
     recipe = Recipe("table", list(encode(values[:1]).shape[1:]), classes, table=table)
     checksum = fingerprint((values, y, classes, [feature.categories for feature in features]))
     understood = notes(label, features, classes, unlabelled + len(label.rows) - len(y))
-    return Examples(lambda rows: encode(values[rows]), y, splits, recipe, checksum, understood)
+    return Examples(lambda rows: encode(values[rows]), y, splits, recipe, checksum, understood + spread)
 
 
 def _refuse_a_sum(columns: list[Column]) -> None:
     """A last row of totals would pass for an enormous example."""
     first = next(column for column in columns if str(column.cells[-1].as_py() or "").strip() or column is columns[-1])
-    text = str(first.cells[-1])
+    text = str(first.cells[-1].as_py())
     if _SUM.fullmatch(folded(text)) and first.counts[first.codes[-1]] == 1:
         raise InputError(f"{first.sheet.path}: row {first.rows[-1]} begins with {text!r}, so is no example: remove it")
 
 
 def _is_usable(column: Column) -> bool:
     """Not if it is free text or an id, or has no name."""
-    if not column.name or (_ID.fullmatch(column.name) and len(column.texts) >= _DISTINCT * len(column.rows)):
+    if not column.name or (_ID.fullmatch(column.name) and len(column.texts) >= DISTINCT * len(column.rows)):
         return False
     return column.kind != CATEGORY or len(column.texts) <= max(MIN_EXAMPLES, column.counts.sum() / 2)
 
@@ -82,14 +84,14 @@ def judged_label(column: Column, kind: str | None) -> Column:
 
 
 def _targets(column: Column, kind: str | None) -> tuple[np.ndarray, np.ndarray, list[str] | None]:
-    """The places of the rows that have a label, and their labels as `targets.read` gives them."""
+    """Which rows have a label, and their labels as `targets.read` gives them."""
     labels = column.quantities() if column.kind == NUMBER else column.codes
     if column.kind == CATEGORY and kind is None:
         labels = column.codes_without_slips()
     are_numbers = column.kind == NUMBER or (column.is_number.any() and column.is_number.all())
     missing = cells.NO_QUANTITY if are_numbers else ()  # Among texts, NA is a class.
-    kept = np.flatnonzero(cells.where(cells.text_of(column.texts, missing).is_valid())[column.codes])
-    count = len(kept)
+    kept = cells.where(cells.text_of(column.texts, missing).is_valid())[column.codes]
+    count = int(kept.sum())
     if count < MIN_EXAMPLES:
         raise InputError(f"{column.sheet.path} has {count} rows with a label, and training needs {MIN_EXAMPLES}")
     what = f"{column.sheet.path}: {column.name!r}"
@@ -103,7 +105,7 @@ def _targets(column: Column, kind: str | None) -> tuple[np.ndarray, np.ndarray, 
             f"{what} has {len(distinct):,} different texts in {count:,} rows, which do not look like classes: "
             "check --label, or give --kind classes"
         )
-    names = column.texts.take(distinct if column.kind == CATEGORY else column.codes[kept[firsts]])
+    names = column.texts.take(distinct if column.kind == CATEGORY else column.codes[kept][firsts])
     alphabetical = np.array(list(map(folded, names.to_pylist())))
     order = np.lexsort([alphabetical, cells.numbers(names, column.notation or cells.POINT)])
     return kept, order.argsort()[numbers], names.take(order).to_pylist()
@@ -115,56 +117,42 @@ def _categories(column: Column) -> list[str]:
     return sorted((text for _, text in repeated[:_MAX_CATEGORIES]), key=folded)
 
 
-def _values(column: Column) -> np.ndarray:
+def values_of(column: Column) -> np.ndarray:
     """Equal where the model will see no difference."""
     if column.kind == CATEGORY:
-        return column.places_among(_categories(column), bool((column.codes < 0).any()))
+        return column.places_among(_categories(column), bool((column.codes < 0).any()))[column.codes]
     return column.quantities()
 
 
-def _telling(columns: list[Column]) -> list[Column]:
-    """Counters give away the labels of a sorted file. They are used only if nothing else varies."""
-    counts = {column: _is_counter(column, values) for column in columns if _varies(values := _values(column))}
-    return [column for column, is_counter in counts.items() if not is_counter] or list(counts)
-
-
-def _varies(values: np.ndarray) -> bool:
-    return bool((values != values[0]).any() and not np.isnan(values).all())
-
-
-def _is_counter(column: Column, values: np.ndarray) -> bool:
-    """Whole numbers that hardly repeat, and either follow the order of the rows or are evenly spaced."""
-    if column.kind != NUMBER or (values > np.floor(values)).any():
-        return False
-    values = values[~np.isnan(values)]
-    steps, spaces = np.diff(values), np.diff(np.unique(values))
-    if len(spaces) + 1 < _DISTINCT * len(column.rows):
-        return False
-    are_even = (spaces == spaces.min()).sum() > len(spaces) / 2 + 5  # more than chance gives a short column
-    return bool(are_even or (steps >= 0).all() or (steps <= 0).all())
-
-
-def _keys(columns: list[Column]) -> np.ndarray:
-    """A hash of each row."""
-    keys = np.zeros(len(columns[0].rows), np.uint64)
+def _telling(columns: list[Column]) -> tuple[list[Column], np.ndarray]:
+    """Those that vary, and a hash of each row of them. Counters are used only if nothing else varies."""
+    telling: list[Column] = []
+    counters: list[Column] = []
+    keys = np.zeros(len(columns[0].rows) if columns else 0, np.uint64)
     for column in columns:
-        keys ^= (_values(column) + 0.0).view(np.uint64)
+        values = values_of(column)
+        if (values == values[0]).all() or np.isnan(values).all():
+            continue
+        if column.kind == NUMBER and is_counter(values):
+            counters.append(column)
+            continue
+        telling.append(column)
+        keys ^= (values + 0.0).view(np.uint64)  # -0.0 is 0.0
         keys ^= keys >> np.uint64(32)
         keys *= _MIXER
-    return keys
+    return (telling, keys) if telling or not counters else (counters, values_of(counters[0]))
 
 
-def _feature(column: Column, train: np.ndarray) -> Feature:
-    values = _values(column)
+def feature_of(column: Column, values: np.ndarray, train: np.ndarray) -> Feature:
     gaps = np.isnan(values)
     if column.kind == CATEGORY:
         return Feature(column.name, CATEGORY, bool(gaps.any()), categories=_categories(column))
     known = values[train][~gaps[train]]
     if not len(known) or np.ptp(known) == 0:  # It still varies in a few rows.
         known = values[~gaps]
-    mean = math.fsum(known.tolist()) / len(known)  # exact, so that it is the same on any hardware
+    mean = math.fsum(known.data) / len(known)  # exact, so that it is the same on any hardware
     span = float(np.ptp(known))
-    deviation = math.sqrt(math.fsum(((known - mean) ** 2).tolist()) / len(known)) if span else 0.0
+    deviation = math.sqrt(math.fsum(((known - mean) ** 2).data) / len(known)) if span else 0.0
     periods = []
     if column.kind == DATE:
         periods = [period for period in (cells.YEAR, cells.WEEK) if span >= period]

@@ -1,16 +1,16 @@
-"""A file's header, and its columns of cells."""
+"""A file's header, and its cells in blocks of rows."""
 
 from __future__ import annotations
 
 import csv
+import io
 import itertools
-import re
 import statistics
 import unicodedata
 import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,25 +19,27 @@ import pyarrow.csv
 
 from es.errors import InputError
 from es.files import open_text, read_as
-from es.tasks.tables.cells import FEW
 
 _SEPARATORS = ",;\t|"
 _HEAD_ROWS = 50  # The header must be among these.
 _HEAD_CHARACTERS = 2**22
-_BLOCK_ROWS = 2**14
+_BLOCK_CELLS = 2**19
+_PARSED_BYTES = 2**19  # at once. Arrow reads 32 times as far ahead.
+_PARSES_A_BLOCK = 8
+_MAX_CELLS = 2**31
 _MAX_WORKBOOK_BYTES = 2**30  # unzipped
 _NAMES_SHOWN = 12
-_DECIMAL = re.compile(r"-?(0?\.\d+|\d+\.(\d\d?|\d{4,}))")  # whose point cannot mark thousands
 _FAULTS = (OSError, ValueError, KeyError, SyntaxError, csv.Error, zipfile.BadZipFile, pa.ArrowException)
 csv.field_size_limit(2**31 - 1)
 
 Rows = list[list[str]]
+Blocks = Iterator[list[pa.Array]]  # Each has some rows of every column: text, or in Parquet also numbers.
 
 
 class Sheet(NamedTuple):
     path: Path
     names: list[str]  # empty where a column has none
-    columns: list[pa.ChunkedArray]  # text, or numbers
+    blocks: Callable[[], Blocks]
     first_row: int  # the number that a spreadsheet shows beside it
     separator: str | None = None  # None for a workbook or Parquet
 
@@ -64,17 +66,31 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(shown[:_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
-def open_sheet(
-    path: Path, expected: Collection[str], encoding: str | None, types: bool = False, first_of_alike: bool = False
-) -> Sheet:
-    """The header is known by the `expected` names. With `types`, Arrow types the other columns of plain decimals."""
+def open_sheet(path: Path, expected: Collection[str], encoding: str | None, first_of_alike: bool = False) -> Sheet:
+    """The header is known by the `expected` names."""
     wanted = set(map(folded, expected))
     with read_as(path, "a table", _FAULTS):
         if path.suffix.lower() == ".parquet":
-            return _parquet(path)
-        if path.suffix.lower() == ".xlsx":
-            return _workbook(path, wanted, first_of_alike)
-        return _delimited(path, wanted, encoding, types)
+            sheet = _parquet(path)
+        elif path.suffix.lower() == ".xlsx":
+            sheet = _workbook(path, wanted, first_of_alike)
+        else:
+            sheet = _delimited(path, wanted, encoding)
+
+    def blocks() -> Blocks:
+        rows = 0
+        with read_as(path, "a table", _FAULTS):
+            for block in sheet.blocks():
+                rows += len(block[0])
+                _check_size(path, rows, len(block))
+                yield block
+
+    return sheet._replace(blocks=blocks)
+
+
+def _check_size(path: Path, rows: int, width: int) -> None:
+    if rows * width > _MAX_CELLS:
+        raise InputError(f"{path} has {rows:,} rows of {width:,} cells, over the limit of {_MAX_CELLS:,}: use a part")
 
 
 def _headers(path: Path, tops: dict[str, Rows], wanted: set[str]) -> dict[str, int]:
@@ -97,29 +113,40 @@ def _headers(path: Path, tops: dict[str, Rows], wanted: set[str]) -> dict[str, i
     return dict(sorted(headers.items(), key=lambda header: -merits[header][1]))
 
 
-def _columns(rows: Iterable[list[str]], width: int) -> list[pa.ChunkedArray]:
+def _in_blocks(rows: Iterable[list[str]], width: int) -> Blocks:
     padded = ((cells + [""] * width)[:width] for cells in rows)
-    parts: list[list[pa.Array]] = [[] for _ in range(width)]
-    while block := list(itertools.islice(padded, _BLOCK_ROWS)):
-        for own, cells in zip(parts, zip(*block, strict=True), strict=True):
-            own.append(pa.array(cells, pa.string()))
-    return [pa.chunked_array(own, pa.string()) for own in parts]
+    while block := list(itertools.islice(padded, 1 + _BLOCK_CELLS // width)):
+        yield [pa.array([cell or None for cell in cells], pa.string()) for cells in zip(*block, strict=True)]
 
 
-def _delimited(path: Path, wanted: set[str], encoding: str | None, types: bool) -> Sheet:
+def _delimited(path: Path, wanted: set[str], encoding: str | None) -> Sheet:
     with open_text(path, encoding) as file:
         head = file.readlines(_HEAD_CHARACTERS)
         tops = {one: list(itertools.islice(_reader(head, one), 2 * _HEAD_ROWS)) for one in _SEPARATORS}
         separator, row = next(iter(_headers(path, tops, wanted).items()))
         top = tops[separator]
         names = _as_wide_as([cell.strip() for cell in top[row]], top[row + 1 :])
-        lines = row + 1 + sum("".join(cells).count("\n") for cells in top[: row + 1])
-        sheet = Sheet(path, names, [], row + 2, separator)
-        typed = [types and folded(name) not in wanted for name in names]
-        suits_arrow = file.encoding == "utf-8" and f'{separator} "' not in "".join(head[:_HEAD_ROWS])
-        columns = _plain_lines(sheet, lines, top[row + 1 :], typed) if suits_arrow else None
-        rows = _checked_rows(sheet, itertools.chain(head[lines:], file))
-        return sheet._replace(columns=columns or _columns(rows, len(names)))
+        skipped = row + 1 + sum("".join(cells).count("\n") for cells in top[: row + 1])
+        likely_rows = len(head) * path.stat().st_size / sum(map(len, head))
+        if likely_rows * len(names) > _MAX_CELLS / 2:
+            _check_size(path, len(head) - skipped + sum(1 for _ in file), len(names))
+    suits_arrow = file.encoding == "utf-8" and f'{separator} "' not in "".join(head[:_HEAD_ROWS])
+
+    def blocks() -> Blocks:
+        """Python's reader goes on from where Arrow's stops."""
+        done = 0
+        if suits_arrow:
+            with suppress(pa.ArrowInvalid):
+                for block in _plain_lines(sheet, skipped):
+                    done += len(block[0])
+                    yield block
+                return
+        with open_text(path, file.encoding) as lines:
+            rows = _checked_rows(sheet, itertools.islice(lines, skipped + done, None), sheet.first_row + done)
+            yield from _in_blocks(rows, len(names))
+
+    sheet = Sheet(path, names, blocks, row + 2, separator)
+    return sheet
 
 
 def _reader(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
@@ -134,32 +161,31 @@ def _as_wide_as(names: list[str], below: Rows) -> list[str]:
     return names if "".join(spare).strip() else (names + [""] * width)[:width]
 
 
-def _plain_lines(sheet: Sheet, skipped: int, top: Rows, typed: list[bool]) -> list[pa.ChunkedArray] | None:
-    """The columns, if each line is one row of the right width.
+def _plain_lines(sheet: Sheet, skipped: int) -> Blocks:
+    """Raises `ArrowInvalid` unless each line is one row of the right width.
 
     Arrow gets no Python file or function, since its threads abort the process if they hold one at the exit.
     """
-    types = {}
-    for place, may_be_typed in enumerate(typed):
-        first = {cell for cells in top for cell in cells[place : place + 1]}
-        are_decimals = may_be_typed and len(first) > FEW and any(map(_DECIMAL.fullmatch, first))
-        types[str(place)] = pa.float64() if are_decimals else pa.string()
-    reading = pa.csv.ReadOptions(column_names=list(types), skip_rows=skipped)
+    types = {str(place): pa.string() for place in range(len(sheet.names))}
+    reading = pa.csv.ReadOptions(
+        column_names=list(types), skip_rows=skipped, block_size=_PARSED_BYTES, use_threads=False
+    )
     parsing = pa.csv.ParseOptions(delimiter=sheet.separator, ignore_empty_lines=False)
-    with suppress(pa.ArrowInvalid):
-        columns = pa.csv.read_csv(sheet.path, reading, parsing, pa.csv.ConvertOptions(column_types=types)).columns
-        parts = (part for column in columns if column.type == pa.string() for part in column.chunks)
-        if not any(b"\n" in (text := part.buffers()[2].to_pybytes()) or b"\r" in text for part in parts):
-            return columns
-    return _plain_lines(sheet, skipped, [], typed) if pa.float64() in types.values() else None  # again, as text
+    converting = pa.csv.ConvertOptions(column_types=types, null_values=[""], strings_can_be_null=True)
+    parses = iter(pa.csv.open_csv(sheet.path, reading, parsing, converting))
+    while parts := list(itertools.islice(parses, _PARSES_A_BLOCK)):
+        block = pa.concat_batches(parts).columns
+        if any(b"\n" in (text := cells.buffers()[2].to_pybytes()) or b"\r" in text for cells in block):
+            raise pa.ArrowInvalid("a cell holds a line end")
+        yield block
 
 
-def _checked_rows(sheet: Sheet, lines: Iterable[str]) -> Iterator[list[str]]:
+def _checked_rows(sheet: Sheet, lines: Iterable[str], first_row: int) -> Iterator[list[str]]:
     separator, width = str(sheet.separator), len(sheet.names)
     lines, again = itertools.tee(lines)
     reader = _reader(lines, separator)
     done = 0
-    for number, cells in enumerate(reader, sheet.first_row):
+    for number, cells in enumerate(reader, first_row):
         written = list(itertools.islice(again, reader.line_num - done))
         done = reader.line_num
         if len(written) > 1 and not _is_one_row(written, cells, separator):
@@ -184,17 +210,19 @@ def _is_one_row(lines: list[str], cells: list[str], separator: str) -> bool:
 def _parquet(path: Path) -> Sheet:
     import pyarrow.parquet
 
-    def flat(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    def flat(cells: pa.Array) -> pa.Array:
         """Lists, records and bytes cannot be features, so their cells count as empty."""
         if pa.types.is_nested(cells.type) or "binary" in str(cells.type):
-            return pa.chunked_array([pa.nulls(len(cells), pa.string())])
+            return pa.nulls(len(cells), pa.string())
         if pa.types.is_decimal(cells.type):
             return cells.cast(pa.string()).cast(pa.float64())
         is_number = pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)
         return cells if is_number else cells.cast(pa.string())
 
-    table = pyarrow.parquet.ParquetFile(path).read()
-    return Sheet(path, [name.strip() for name in table.column_names], list(map(flat, table.columns)), 1)
+    file = pyarrow.parquet.ParquetFile(path)
+    names = [name.strip() for name in file.schema_arrow.names]
+    _check_size(path, file.metadata.num_rows, len(names))
+    return Sheet(path, names, lambda: (list(map(flat, batch.columns)) for batch in file.iter_batches(2**14)), 1)
 
 
 def _workbook(path: Path, wanted: set[str], first_of_alike: bool) -> Sheet:
@@ -206,18 +234,21 @@ def _workbook(path: Path, wanted: set[str], first_of_alike: bool) -> Sheet:
     if size > _MAX_WORKBOOK_BYTES:
         raise InputError(f"{path} unzips to {size:,} bytes, over the limit of {_MAX_WORKBOOK_BYTES:,}: save it as CSV")
     with warnings.catch_warnings(action="ignore"):  # of styles and extensions
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    with closing(book):
-        shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        tops = {sheet.title: list(itertools.islice(_rows_of(sheet), _HEAD_ROWS)) for sheet in shown}
-        headers = _headers(path, tops, wanted)
-        title, row = next(iter(headers.items()))
-        names = [cell.strip() for cell in tops[title][row]]
-        own = set(map(folded, names)) - {""}
-        alike = [other for other, at in headers.items() if len(own & set(map(folded, tops[other][at]))) > len(own) / 2]
-        if len(alike) > 1 and wanted <= own and not first_of_alike:
-            raise InputError(f"{path} has these columns on the sheets {listed(alike)}: join them, or hide all but one")
-        return Sheet(path, names, _columns(itertools.islice(_rows_of(book[title]), row + 1, None), len(names)), row + 2)
+        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
+    shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    tops = {sheet.title: list(itertools.islice(_rows_of(sheet), _HEAD_ROWS)) for sheet in shown}
+    headers = _headers(path, tops, wanted)
+    title, row = next(iter(headers.items()))
+    names = [cell.strip() for cell in tops[title][row]]
+    own = set(map(folded, names)) - {""}
+    alike = [other for other, at in headers.items() if len(own & set(map(folded, tops[other][at]))) > len(own) / 2]
+    if len(alike) > 1 and wanted <= own and not first_of_alike:
+        raise InputError(f"{path} has these columns on the sheets {listed(alike)}: join them, or hide all but one")
+
+    def blocks() -> Blocks:
+        return _in_blocks(itertools.islice(_rows_of(book[title]), row + 1, None), len(names))
+
+    return Sheet(path, names, blocks, row + 2)
 
 
 def _rows_of(sheet: Any) -> Iterator[list[str]]:
