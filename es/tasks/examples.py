@@ -64,6 +64,8 @@ def split(count: int, test: int = 0, validation: int = 0, keys: np.ndarray | Non
         return split(count, keys=keys[:count])
 
     def with_copies(chosen: np.ndarray) -> np.ndarray:
+        if len(distinct) == total:
+            return chosen
         ranks = np.full(total, total)
         ranks[chosen] = np.arange(len(chosen))
         rows = np.flatnonzero(ranks[firsts] < total)
@@ -103,7 +105,7 @@ def spread_usual(keys: np.ndarray, y: np.ndarray, columns: Iterable[np.ndarray])
     if not is_usual.any():
         return keys, []
     groups = np.where(is_usual, -1 - np.arange(len(keys)), np.searchsorted(distinct, keys))
-    return groups, [f"examples with a usual input, which all splits share: {is_usual.sum():,}"]
+    return groups, [f"examples with a usual input, which is both trained on and held out: {is_usual.sum():,}"]
 
 
 def is_counter(values: np.ndarray) -> bool:

@@ -44,9 +44,9 @@ class Table(Supervised[TableSettings], FileKind[TableSettings]):
         return [*super().defaults(given), RunSettings(validate_every=20)]
 
     def examples(self, settings: TableSettings) -> Examples:
-        from es.tasks.tables import applying, learning
+        from es.tasks.tables import learning, stored
 
-        return learning.read(settings) if settings.recipe is None else applying.stored_examples(settings)
+        return learning.read(settings) if settings.splits_by_content else stored.examples(settings)
 
 
 @dataclass(frozen=True, kw_only=True)

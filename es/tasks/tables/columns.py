@@ -57,6 +57,10 @@ class Column:
     def counts(self) -> np.ndarray:
         return np.bincount(self.codes + 1)[1:]
 
+    @property
+    def spellings(self) -> dict[str, int]:
+        return dict(zip(self.texts.to_pylist(), self.counts.tolist(), strict=True))
+
     @cached_property
     def _sampled(self) -> np.ndarray:
         """Places all over the texts, but for those that would be gaps among quantities."""
@@ -135,15 +139,15 @@ class Column:
     def places_among(self, categories: list[str], has_gaps: bool = False) -> np.ndarray:
         """For each text, and last for a gap. Any other is -1, unless it is one spelt otherwise, or a known gap."""
         exact: dict[str, float] = {text: place for place, text in enumerate(categories)}
-        keys = Counter(map(_key, categories))
+        keys = Counter(map(key_of, categories))
         loose = dict.fromkeys(cells.MISSING * has_gaps, np.nan)
-        loose |= {_key(text): place for text, place in exact.items() if keys[_key(text)] == 1}
-        places = [exact[text] if text in exact else loose.get(_key(text), -1) for text in self.texts.to_pylist()]
+        loose |= {key_of(text): place for text, place in exact.items() if keys[key_of(text)] == 1}
+        places = [exact[text] if text in exact else loose.get(key_of(text), -1) for text in self.texts.to_pylist()]
         return np.array([*places, np.nan])
 
     def codes_without_slips(self) -> np.ndarray:
         """A spelling that occurs once is a slip for a commoner one. A rare one may be, so it is refused."""
-        keys = list(map(_key, self.texts.to_pylist()))
+        keys = list(map(key_of, self.texts.to_pylist()))
         commonest = {keys[code]: code for code in self.counts.argsort(kind="stable")}
         usual = np.array([commonest[key] for key in keys])
         if (are_rare := (self.counts > 1) & (self.counts < _SLIPS * self.counts[usual])).any():
@@ -194,7 +198,7 @@ def _encoded(texts: pa.Array, places: np.ndarray) -> tuple[pa.Array, np.ndarray]
     return coded.dictionary, renumbered.astype(np.min_scalar_type(-2 - len(texts)))[places]
 
 
-def _key(text: str) -> str:
+def key_of(text: str) -> str:
     """Without case, spacing, a final full stop or a fraction of zero."""
     return _ENDING.sub(r"\1", folded(text))
 

@@ -34,7 +34,7 @@ def read(settings: TableSettings) -> Examples:
     every, unlabelled = columns_of(sheet, set(range(len(sheet.names))) - {place}, settings.decimal, place)
     _refuse_a_sum(every)
     label = judged_label(every[place], settings.kind)
-    columns = [column for place, column in enumerate(every) if place not in unwanted and _is_usable(column)]
+    columns = [column for place, column in enumerate(every) if place not in unwanted and is_usable(column)]
     about = {"label": label.name, **settle_notations([*columns, label], settings)}
     for column in columns:
         sheet.place(column.name)  # refuses a name that stands twice
@@ -47,10 +47,10 @@ def read(settings: TableSettings) -> Examples:
         raise InputError(
             f"{sheet.path} has no column to learn {label.name!r} from: the others are ids, free text or constant"
         )
-    keys, spread = spread_usual(keys[kept], y, (values_of(column)[kept] for column in columns))
+    keys, spread = spread_usual(keys[kept], y, (_values(column)[kept] for column in columns))
     splits = split(len(y), keys=keys)
     train = np.sort(np.flatnonzero(kept)[splits["train"][:MOMENT_ROWS]])
-    features = [feature_of(column, values_of(column), train) for column in columns]
+    features = [feature_of(column, _values(column), train) for column in columns]
     values = as_rows(features, columns, kept)
     encode = Encoder(features, range(len(features)))
     table = about | {"features": list(map(dataclasses.asdict, features))}
@@ -68,9 +68,9 @@ def _refuse_a_sum(columns: list[Column]) -> None:
         raise InputError(f"{first.sheet.path}: row {first.rows[-1]} begins with {text!r}, so is no example: remove it")
 
 
-def _is_usable(column: Column) -> bool:
+def is_usable(column: Column, id_name: re.Pattern[str] = _ID) -> bool:
     """Not if it is free text or an id, or has no name."""
-    if not column.name or (_ID.fullmatch(column.name) and len(column.texts) >= DISTINCT * len(column.rows)):
+    if not column.name or (id_name.fullmatch(column.name) and len(column.texts) >= DISTINCT * len(column.rows)):
         return False
     return column.kind != CATEGORY or len(column.texts) <= max(MIN_EXAMPLES, column.counts.sum() / 2)
 
@@ -111,16 +111,15 @@ def _targets(column: Column, kind: str | None) -> tuple[np.ndarray, np.ndarray, 
     return kept, order.argsort()[numbers], names.take(order).to_pylist()
 
 
-def _categories(column: Column) -> list[str]:
-    counted = zip(column.texts.to_pylist(), column.counts.tolist(), strict=True)
-    repeated = sorted((-count, text) for text, count in counted if count > 1)
+def commonest(counts: dict[str, int]) -> list[str]:
+    repeated = sorted((-count, text) for text, count in counts.items() if count > 1)
     return sorted((text for _, text in repeated[:_MAX_CATEGORIES]), key=folded)
 
 
-def values_of(column: Column) -> np.ndarray:
+def _values(column: Column) -> np.ndarray:
     """Equal where the model will see no difference."""
     if column.kind == CATEGORY:
-        return column.places_among(_categories(column), bool((column.codes < 0).any()))[column.codes]
+        return column.places_among(commonest(column.spellings), bool((column.codes < 0).any()))[column.codes]
     return column.quantities()
 
 
@@ -130,7 +129,7 @@ def _telling(columns: list[Column]) -> tuple[list[Column], np.ndarray]:
     counters: list[Column] = []
     keys = np.zeros(len(columns[0].rows) if columns else 0, np.uint64)
     for column in columns:
-        values = values_of(column)
+        values = _values(column)
         if (values == values[0]).all() or np.isnan(values).all():
             continue
         if column.kind == NUMBER and is_counter(values):
@@ -140,13 +139,13 @@ def _telling(columns: list[Column]) -> tuple[list[Column], np.ndarray]:
         keys ^= (values + 0.0).view(np.uint64)  # -0.0 is 0.0
         keys ^= keys >> np.uint64(32)
         keys *= _MIXER
-    return (telling, keys) if telling or not counters else (counters, values_of(counters[0]))
+    return (telling, keys) if telling or not counters else (counters, _values(counters[0]))
 
 
 def feature_of(column: Column, values: np.ndarray, train: np.ndarray) -> Feature:
     gaps = np.isnan(values)
     if column.kind == CATEGORY:
-        return Feature(column.name, CATEGORY, bool(gaps.any()), categories=_categories(column))
+        return Feature(column.name, CATEGORY, bool(gaps.any()), categories=commonest(column.spellings))
     known = values[train][~gaps[train]]
     if not len(known) or np.ptp(known) == 0:  # It still varies in a few rows.
         known = values[~gaps]
