@@ -19,7 +19,7 @@ import backprop_baseline.cli
 from es import InputError
 from es.cli import main
 from es.settings.data import TableSettings
-from es.tasks.tables import applying, cells, learning
+from es.tasks.tables import applying, cells, learning, sheets
 
 HEADER = ["id", "Größe", "income", "city", "joined", "outcome"]
 
@@ -133,6 +133,45 @@ def test_a_column_is_judged_by_all_its_rows():
     assert examples.notes[:2] == ["numbers: a, b, stamp", "categories: late"]
 
 
+@pytest.mark.parametrize(
+    ("column", "late"), [(1, "007"), (1, "2.5"), (1, 2**40), (2, "$1,000.50"), (2, "NA"), (3, "two\nlines")]
+)
+def test_blocks_give_what_one_block_gives(monkeypatch, column, late):
+    rows = [[n % 2, n % 17, f"{n / 8:.4f}", "ab"[n % 3 % 2]] for n in range(600)]
+    rows[500][column] = late
+    save(rows=[*rows[:300], [], [*"yabc"], *rows[300:]], header=[*"yabc"])
+    whole = read("t.csv", "y")
+    monkeypatch.setattr(sheets, "_PARSED_BYTES", 256)
+    monkeypatch.setattr(sheets, "_BLOCK_CELLS", 400)
+    assert contents(read("t.csv", "y")) == contents(whole)
+    with Path("t.csv").open("a") as file:
+        file.write("1,2\n")
+    with pytest.raises(InputError, match="row 604 has 2 cells"):
+        read("t.csv", "y")
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1e-50, 0), (1, 1e9)])
+def test_numbers_that_float32_would_merge_are_told_apart(scale, shift):
+    examples = read(table(size=np.sin(np.arange(40)) * scale + shift))
+    assert len(set(examples.inputs(np.arange(40))[:, 1].tolist())) == 40
+
+
+def test_one_cell_among_many_shows_the_notation():
+    sizes = np.random.default_rng(0).choice(10**6, 9000).tolist()
+    assert feature(read(table(size=[*sizes, "2,5", 1])), "size")["notation"] == "comma"
+
+
+def test_too_many_cells_are_refused_before_any_is_read(monkeypatch):
+    Path("wide.csv").write_text(",".join(map(str, range(4096))) + "\n" * (2**19 + 2))
+    with pytest.raises(InputError, match="524,289 rows of 4,096 cells, over the limit of 2,147,483,648"):
+        sheets.open_sheet(Path("wide.csv"), ["0"], None)
+    monkeypatch.setattr(sheets, "_MAX_CELLS", 239)
+    with pytest.raises(InputError, match="40 rows of 6 cells"):
+        sheets.open_sheet(Path(parquet()), ["outcome"], None)
+    with pytest.raises(InputError, match="40 rows of 6 cells"):
+        read(workbook())
+
+
 def table(y=None, name="t.csv", separator=",", **columns):
     """With a column of noise, and unless they are given, labels that take turns."""
     count = len(y or next(iter(columns.values())))
@@ -165,6 +204,11 @@ def test_equal_rows_stay_in_one_split_whatever_their_ids():
 )
 def test_a_counter_is_known_by_its_values(values, is_used):
     assert bool(feature(read(table(["no"] * 50 + ["yes"] * 50, Kunde=values)), "Kunde")) == is_used
+
+
+def test_a_counter_is_known_though_its_rows_are_copied():
+    rows = [[n, round(np.sin(n), 4), n // 50] for n in range(100) for _ in range(5)]
+    assert read(save(rows=rows, header=["n", "a", "y"]), "y").notes[0] == "numbers: a"
 
 
 def test_a_counter_is_used_if_there_is_nothing_else():
@@ -429,6 +473,27 @@ def test_a_released_run_keeps_its_recipe_and_its_split(name, capsys):
         assert main(["train", "--resume", "--steps", steps, "--out", name]) == 0
     save(rows=[*list(csv.reader(Path("t.csv").read_text().splitlines()))[2:]], header=predictions("t.csv")[0])
     assert main(["eval", name]) == (2 if name == "table" else 0)
+
+
+def test_a_released_run_with_no_weights_yet_resumes():
+    """A baseline run, killed before its first validation. Its table shows a decimal comma only after 5,000 rows."""
+    shutil.copytree(Path(__file__).parent / "stored" / "release_0_2_0" / "tables2", ".", dirs_exist_ok=True)
+    for path in Path("run/config.toml"), Path("run/provenance.json"):
+        path.write_text(path.read_text().replace("@INPUTS@", str(Path.cwd())))
+    rows = [
+        [
+            n,
+            n * n % 101 if n < 5090 else f"{n},5",
+            f"0{n % 7}",
+            ["Aa", "aa", "NA", "b"][n % 4],
+            ["No", "yes"][n % 3 % 2],
+        ]
+        for n in range(5100)
+    ]
+    save(rows=rows, header=["CustomerID", "size", "zip", "gene", "y"])
+    assert backprop_baseline.cli.main(["train", "--resume", "--steps=2", "--out=run"]) == 0
+    assert main(["eval", "run"]) == 0
+    assert main(["predict", "run", "t.csv", "--out=out.csv"]) == 0
 
 
 def test_a_refused_cell_leaves_no_thread_that_aborts_the_process():

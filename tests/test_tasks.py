@@ -23,7 +23,6 @@ from es.settings.common import RunSettings
 from es.settings.readers import any_number
 from es.tasks import datasets, kinds, supervised, text
 from es.tasks.arrays import as_examples
-from es.tasks.examples import split
 from es.tasks.kinds.kind import Kind
 from es.tasks.load import load_task
 from es.tasks.task import Built
@@ -95,9 +94,25 @@ def test_copies_of_a_given_test_are_not_trained_on():
 
 @pytest.mark.parametrize(("inputs", "rows"), [(4, 60), (30, 3000)])
 def test_common_inputs_are_all_trained_on(inputs, rows):
-    keys = np.arange(rows) % inputs
-    splits = split(rows, keys=keys)
-    assert (len(set(keys[splits["train"]])), len(splits["test"])) == (inputs, rows // 5)
+    x = np.c_[np.arange(rows) % inputs % 2, np.arange(rows) % inputs // 2]
+    splits = as_examples(datasets.Arrays("grid", x, x.sum(1) % 2)).splits
+    assert (len(np.unique(x[splits["train"]], axis=0)), len(splits["test"])) == (inputs, rows // 5)
+
+
+@pytest.mark.parametrize("are_copies", [True, False])
+def test_rows_that_all_repeat_often_are_spread_only_if_their_labels_differ(are_copies):
+    x = np.tile(np.random.default_rng(0).normal(size=(30, 2)), (50, 1))
+    splits = as_examples(datasets.Arrays("few", x, np.arange(1500) % (2 if are_copies else 7))).splits
+    assert set(splits["test"] % 30).isdisjoint(splits["train"] % 30) == are_copies
+
+
+@pytest.mark.parametrize("copies", [1, 5])
+def test_a_model_ignores_a_counter_among_the_columns(tmp_path, copies):
+    x = np.c_[np.random.default_rng(0).normal(size=60), 1000 + np.arange(60)].repeat(copies, 0)
+    model = load(npz(tmp_path, x=x, y=x[:, 1] > 1030)).task.model
+    first, other_counter, other_value = model(torch.tensor([[1.0, 1000], [1.0, 1059], [2.0, 1000]])).tolist()
+    assert first == pytest.approx(other_counter, abs=1e-6)
+    assert first != pytest.approx(other_value, abs=1e-3)
 
 
 def test_the_seed_fixes_weights_and_batches():

@@ -8,7 +8,17 @@ from es.batches import fingerprint
 from es.errors import InputError
 from es.tasks import targets
 from es.tasks.datasets import Arrays
-from es.tasks.examples import DISTINCT, MIN_EXAMPLES, Examples, Recipe, is_counter, row_keys, split, spread_usual
+from es.tasks.examples import (
+    DISTINCT,
+    MIN_EXAMPLES,
+    Examples,
+    Recipe,
+    is_counter,
+    originals,
+    row_keys,
+    split,
+    spread_usual,
+)
 
 
 def as_examples(arrays: Arrays, kind: str | None = None, by_content: bool = True) -> Examples:
@@ -18,10 +28,14 @@ def as_examples(arrays: Arrays, kind: str | None = None, by_content: bool = True
     notes = [f"arrays that are not used: {', '.join(arrays.unused)}"] if arrays.unused else []
     keys = counters = None
     if by_content:
-        if counters := _counters(written[:given]) or None:
+        telling = x.reshape(len(x), -1)
+        keys = row_keys(telling)
+        rows = originals(keys[:given])
+        if counters := _counters(written[:given] if rows is None else written[rows]) or None:
             notes.append(f"columns of x that count the rows, and are not used: {', '.join(map(str, counters))}")
-        telling = np.delete(x, counters, 1) if counters else x.reshape(len(x), -1)
-        keys, spread = spread_usual(row_keys(telling), y, telling.T)
+            telling = np.delete(x, counters, 1)
+            keys = row_keys(telling)
+        keys, spread = spread_usual(keys, y, telling.T)
         notes += spread
     recipe = Recipe("arrays", list(x.shape[1:]), classes, 1 if classes else y.shape[1], counters=counters)
     splits = split(given, test=len(x) - given, keys=keys)

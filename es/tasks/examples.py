@@ -108,6 +108,13 @@ def spread_usual(keys: np.ndarray, y: np.ndarray, columns: Iterable[np.ndarray])
     return groups, [f"examples with a usual input, which is both trained on and held out: {is_usual.sum():,}"]
 
 
+def originals(keys: np.ndarray) -> np.ndarray | None:
+    """The first row of each input, where there are many inputs and copies of them would hide a counter."""
+    if not _COMMON_ROWS < len(np.unique(keys, return_counts=True)[0]) < DISTINCT * len(keys):
+        return None
+    return np.sort(np.unique(keys, return_index=True)[1])
+
+
 def is_counter(values: np.ndarray) -> bool:
     """Whole numbers that hardly repeat, and either follow the order of the rows or are evenly spaced.
 

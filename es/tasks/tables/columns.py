@@ -160,7 +160,7 @@ class Column:
     def shown(self) -> str | None:
         """The notation that more of its cells fit."""
         if self.is_typed:
-            return self._mark
+            return self._mark or (POINT if pa.types.is_floating(self.cells.type) else None)
         first, second = (self.counts[self._sampled][np.isinf(values)].sum() for values in self._readings)
         if first == second and self.kind == NUMBER:  # A few cells outside the sample may tell.
             first, second = (np.isinf(cells.numbers(self.texts, mark)).sum() for mark in _NOTATIONS[NUMBER])

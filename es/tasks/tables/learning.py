@@ -13,7 +13,7 @@ from es.batches import fingerprint
 from es.errors import InputError
 from es.settings.data import TableSettings
 from es.tasks import targets
-from es.tasks.examples import DISTINCT, MIN_EXAMPLES, Examples, Recipe, is_counter, split, spread_usual
+from es.tasks.examples import DISTINCT, MIN_EXAMPLES, Examples, Recipe, is_counter, originals, split, spread_usual
 from es.tasks.tables import cells
 from es.tasks.tables.columns import CATEGORY, DATE, NUMBER, Column, settle_notations
 from es.tasks.tables.features import Encoder, Feature, as_rows
@@ -43,6 +43,8 @@ def read(settings: TableSettings) -> Examples:
     kept, y, classes = _targets(label, settings.kind)
 
     columns, keys = _telling(columns)
+    if (rows := originals(keys)) is not None:  # A counter may have been copied with its rows.
+        columns, keys = _telling(columns, rows)
     if not columns:
         raise InputError(
             f"{sheet.path} has no column to learn {label.name!r} from: the others are ids, free text or constant"
@@ -123,8 +125,8 @@ def _values(column: Column) -> np.ndarray:
     return column.quantities()
 
 
-def _telling(columns: list[Column]) -> tuple[list[Column], np.ndarray]:
-    """Those that vary, and a hash of each row of them. Counters are used only if nothing else varies."""
+def _telling(columns: list[Column], rows: np.ndarray | None = None) -> tuple[list[Column], np.ndarray]:
+    """Those that vary, and a hash of each row of them. Counters of the `rows` are used only if nothing else varies."""
     telling: list[Column] = []
     counters: list[Column] = []
     keys = np.zeros(len(columns[0].rows) if columns else 0, np.uint64)
@@ -132,7 +134,7 @@ def _telling(columns: list[Column]) -> tuple[list[Column], np.ndarray]:
         values = _values(column)
         if (values == values[0]).all() or np.isnan(values).all():
             continue
-        if column.kind == NUMBER and is_counter(values):
+        if column.kind == NUMBER and is_counter(values if rows is None else values[rows]):
             counters.append(column)
             continue
         telling.append(column)

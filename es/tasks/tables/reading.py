@@ -41,12 +41,13 @@ def _typing(sheet: Sheet, place: int, first: pa.Array, decimal: str | None, exac
     for whole in _Typing(pa.int32()), _Typing(pa.int64()):
         if not pa.types.is_floating(first.type) and whole(first) is not None:
             return whole
-    column = Column(sheet, place, [first], np.arange(len(first)), cells.POINT)
+    column = Column(sheet, place, [first], np.arange(len(first)), None)
     mark = column.shown() if column.kind == NUMBER and len(column.sample) > cells.FEW else None
     if mark is None or decimal not in (None, mark) or (values := _Typing(pa.float64(), mark)(first)) is None:
         return None
     low, middle, high = np.nanquantile(values, [0.25, 0.5, 0.75])
-    return _Typing(pa.float64() if exact or abs(middle) > _FLOAT32_SPREADS * (high - low) else pa.float32(), mark)
+    fits_float32 = max(abs(middle), 1 / cells.LARGEST) < _FLOAT32_SPREADS * (high - low)
+    return _Typing(pa.float32() if fits_float32 and not exact else pa.float64(), mark)
 
 
 def columns_of(
