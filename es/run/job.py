@@ -171,7 +171,8 @@ class Job(Generic[S]):
             if summary["test"]:
                 print(f"test: {in_words(summary['test'])}")
             if (best := summary.get("best")) and best["step"] != summary["steps"]:
-                print(f"best, at step {best['step']}: test: {in_words(best['test'])}")
+                split = "test" if best["test"] else "validation"
+                print(f"best, at step {best['step']}: {split}: {in_words(best[split])}")
             if self.task.breach(summary.get("best", summary)["test"]):
                 self.group.notify("the cost limit is broken in some of the test's episodes")
             print(f"saved in {self._out}" + (": add --resume to go on" if interrupted else ""), flush=True)
@@ -189,7 +190,7 @@ class Job(Generic[S]):
             self.group.notify("the task's batch for a step is not the same each time, so its data cannot be checked")
             began.samples = []
         if inputs.data_have_changed(began, now):
-            way_out = f", or remove {out / PROVENANCE} to go on with these" if began.samples else ""
+            way_out = f", or remove {out / PROVENANCE} to go on with these" if began.data == now.data else ""
             raise InputError(
                 f"cannot resume {out}: the task's data have changed since the run began: restore them{way_out}"
             )
