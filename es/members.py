@@ -15,13 +15,21 @@ from contextvars import ContextVar
 import torch
 from torch import nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 Step = Callable[..., list[torch.Tensor]]  # (model, state, *options)
 Handler = Callable[..., list[torch.Tensor]]  # (step, model, state, times, *options)
 
 _spans = [range(1)]
 _handler: ContextVar[Handler | None] = ContextVar("handler", default=None)
+
+
+class KernelMode(TorchDispatchMode):
+    """It sees the kernels that a loss launches."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import the compiler, which takes over a second
 
 
 @contextmanager

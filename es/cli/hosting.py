@@ -43,7 +43,7 @@ class HostingLearner(EsLearner):
         return self._task.batch(step, self._settings.batch_size or 0)
 
     def sound_steps(self, is_last: bool) -> int | None:
-        return self._hosting.sound_steps(is_last)
+        return self._hosting.review.sound_steps(is_last)
 
     def revisit(self, step: int) -> None:
         self._log.revisit(step)

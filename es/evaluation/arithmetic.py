@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
+
+from es.members import KernelMode
 
 HALVES = (torch.float16, torch.bfloat16)
 LOSSES: set[Callable[..., Any]] = {
@@ -48,12 +49,8 @@ def widened(item: Any) -> Any:
     return torch.float32 if isinstance(item, torch.dtype) and item in HALVES else item
 
 
-class Widening(TorchDispatchMode):
+class Widening(KernelMode):
     """Runs in float32 what would run in half precision. A tensor from outside that is written to keeps its type."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():

@@ -87,6 +87,7 @@ class Hosting:
         if self._log is not None:
             self._log.close()
         self._log = AuditLog(folder, self._leader, batches, files)
+        self.review = Review(self._log, self._leader, self.roll, self._notify)
         return self._log
 
     def take_step(self, step: Callable[[Any], T], batch: Any) -> T:
@@ -95,12 +96,6 @@ class Hosting:
         report = step(batch)
         self._log.add(self._line, batch, self._claims)
         return report
-
-    def sound_steps(self, is_last: bool) -> int | None:
-        """How many steps stand, if the next proves to rest on a wrong return."""
-        assert self._log is not None
-        assert self._leader is not None
-        return Review(self._log, self._leader, self.roll, self._notify).sound_steps(is_last)
 
     def run_round(self, work: Work, checks: Checks, audit: Audit, timeout: float) -> tuple[Round, Gathered]:
         assert self._leader is not None

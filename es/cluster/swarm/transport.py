@@ -128,7 +128,7 @@ class Swarm(SwarmTransport):
         end, controls = leader.generation, leader.situation()[0]
         report = None
         while True:
-            if (sound := self.hosting.sound_steps(is_last and leader.generation == end)) is not None:
+            if (sound := self.hosting.review.sound_steps(is_last and leader.generation == end)) is not None:
                 self._log.revisit(sound)
             if leader.generation == end:
                 return report

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from es.batches import copy_of, raw_bytes, tensors_in
 from es.evaluation.backends.graph.tape import found_in, written_by
@@ -15,10 +14,11 @@ from es.evaluation.backends.vmap.audit import storage_of
 from es.evaluation.backends.vmap.chunk import Unbatchable, eagerly
 from es.evaluation.backends.vmap.flattening import recurrent_layers, without_flattening
 from es.evaluation.calls import Caller
+from es.members import KernelMode
 from es.noise.population import Population
 
 
-class DryRun(TorchDispatchMode):
+class DryRun(KernelMode):
     """One plain call of the loss on the mean weights, as the list of its `kernels` with all their Python arguments.
 
     Two calls with equal lists compute the same function of the weights, the batch and the tensors from outside.
@@ -43,10 +43,6 @@ class DryRun(TorchDispatchMode):
             finally:
                 for tensor, values in zip(space.tensors, weights, strict=True):
                     tensor.data = values  # An assignment to a parameter launches no kernel.
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

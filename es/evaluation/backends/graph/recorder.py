@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from es.batches import tensors_in
 from es.evaluation.backends.graph.tape import Kernel, Memory, Source, Value, found_in, replaced, written_by
+from es.members import KernelMode
 
 aten = torch.ops.aten
 _LEAST_REPEATS = 3  # Fewer blocks than this are compiled sooner as one graph.
@@ -37,7 +37,7 @@ class Untraceable(BaseException):
     """The loss does something that a replay would miss. It is no Exception, so that no loss catches it."""
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(KernelMode):
     """`noise` are the tensors that differ between chunks. Writes to `state` are meant to last, and no others are."""
 
     is_for_a_compiler = True
@@ -54,10 +54,6 @@ class Recorder(TorchDispatchMode):
         self._made: dict[StorageWeakRef, Memory] = {}
         self._outside = {_storage(tensor): Memory(Source.MEMBER) for tensor in noise}
         self._lasting = {self._outside.setdefault(_storage(tensor), Memory(Source.MEMBER)) for tensor in state}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def refuse(self, reason: str) -> NoReturn:
         self.objection = self.objection or reason

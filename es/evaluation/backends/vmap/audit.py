@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from es.batches import tensors_in
 from es.evaluation.backends.vmap.chunk import Unbatchable, eagerly
 from es.evaluation.backends.vmap.flattening import recurrent_layers, without_flattening
+from es.members import KernelMode
 from es.space.parameters import Space
 
 _FROM_NUMPY = torch.ops.aten.lift_fresh.default
@@ -25,7 +25,7 @@ def storage_of(tensor: torch.Tensor) -> int | None:
     return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
 
 
-class Audit(TorchDispatchMode):
+class Audit(KernelMode):
     """Sees every kernel, whoever launches it, and objects to one that touches weights which it was not `given`."""
 
     def __init__(self, space: Space) -> None:
@@ -34,10 +34,6 @@ class Audit(TorchDispatchMode):
         self.given: set[int | None] = set()  # the storages that the Python call under way may read
         self.is_paused = False
         self.objection: Unbatchable | None = None  # kept, since the loss may catch it
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import the compiler, which takes over a second
 
     def object(self, reason: str) -> NoReturn:
         self.objection = Unbatchable(reason)
