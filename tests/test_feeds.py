@@ -1,5 +1,8 @@
 """A user's loaders give what a plain loop would see, and held-out data give the whole set's loss."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler, TensorDataset
 
 import es
+from es.cli import main
 from es.tasks import feeds, held_out
 
 ROWS = torch.arange(64.0)[:, None]
@@ -66,6 +70,22 @@ class Sharded(IterableDataset):
 )
 def test_a_loader_gives_what_a_plain_loop_over_its_epochs_would(data, scale):
     assert torch.equal(torch.cat(batches(data, 64 // (data.batch_size or 8))), ROWS / scale)
+
+
+@pytest.mark.parametrize("run", ["scaling", "turning"])
+def test_a_stored_run_that_bypassed_its_loader_resumes_on_the_same_data(run, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(Path(__file__).parent / "stored/release_0_2_0/own_loop", ".", dirs_exist_ok=True)
+    for path in (Path(run, "config.toml"), Path(run, "provenance.json")):
+        path.write_text(path.read_text().replace("@INPUTS@", str(tmp_path)))
+    code = Path("task.py").read_text()
+    Path("task.py").write_text(code.replace("arange(32.0)", "arange(1.0, 33.0)"))
+    assert main(["train", "--resume", f"--out={run}", "--steps=3"]) == 2
+    assert "data have changed" in capsys.readouterr().err
+    Path("task.py").write_text(code)
+    for steps in (3, 4):
+        assert main(["train", "--resume", f"--out={run}", f"--steps={steps}"]) == 0
+    assert main(["replay", run, "--out=again.safetensors"]) == 0
 
 
 def test_counting_an_epochs_steps_uses_up_no_epoch_of_the_sampler():

@@ -189,6 +189,7 @@ class Job(Generic[S]):
         if began.samples and fingerprint(self._batch(0)) not in now.samples:
             self.group.notify("the task's batch for a step is not the same each time, so its data cannot be checked")
             began.samples = []
+        inputs.drop_bypassed_batch(began, now, self.task, self.first_batch)
         if inputs.data_have_changed(began, now):
             way_out = f", or remove {out / PROVENANCE} to go on with these" if began.data == now.data else ""
             raise InputError(
