@@ -262,6 +262,11 @@ def a_gradient(monkeypatch):
     return lambda model, x: model(x) * other.grad, lambda: setattr(other, "grad", other.grad + 1)
 
 
+def a_tensors_length(monkeypatch):
+    bank = torch.ones(1)
+    return lambda model, x: model(x) * len(bank), lambda: bank.resize_(len(bank) + 1)
+
+
 def a_reloaded_function(monkeypatch):
     def loss(model, x, scale=1.0):
         return model(x) * scale
@@ -275,7 +280,7 @@ def an_array_as_a_tensor(monkeypatch):
 
 
 CHANGES = [
-    *(a_gradient, a_reloaded_function, an_array_as_a_tensor),
+    *(a_gradient, a_tensors_length, a_reloaded_function, an_array_as_a_tensor),
     *(a_scheduler, a_user_dict, an_extensions_memory, a_file, a_librarys_global, a_local_import, a_slight_change),
     *(closure, a_global, an_attribute, a_class_attribute, a_computed_name, a_nested_container, an_array),
     *(a_tensor_in_place, a_tensors_data, a_tensors_item, a_branch, the_environment),

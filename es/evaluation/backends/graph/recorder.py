@@ -195,7 +195,7 @@ def _reads_a_list(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if func in _FROM_LISTS:
         given = [*args, *kwargs.values()]
     elif func in _INDEXING:
-        given = args[1] if isinstance(args[1], tuple) else [args[1]]
+        given = list(args[1]) if isinstance(args[1], tuple) else [args[1]]
     else:
         return False
     return any(tensor.numel() == 1 for tensor in tensors_in([item for item in given if isinstance(item, list | tuple)]))

@@ -37,10 +37,11 @@ class _Opaque(Exception):
 
 
 class Watch:
-    """All that can be reached from `roots`. Tensors are inputs of a trace, so they need only be the same objects."""
+    """All that can be reached from `roots`. A trace reads tensors' values anew, but Python may have read a shape."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self._collections: list[Collection[Any]] = []  # live views
+        self._tensors: list[torch.Tensor] = []
         self._readers: list[functools.partial[Any]] = []
         self._waiting = [*roots, nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
         seen: dict[int, Any] = {}
@@ -59,10 +60,13 @@ class Watch:
             self.is_complete = True
         self._lengths = list(map(len, self._collections))
         self._filled = list(filter(None, self._collections))
+        self._shapes = list(map(torch.Tensor.size, self._tensors))
         self._values = self._read()
 
     def holds(self) -> bool:
         if not self.is_complete or list(map(len, self._collections)) != self._lengths:
+            return False
+        if list(map(torch.Tensor.size, self._tensors)) != self._shapes:
             return False
         return all(map(operator.is_, self._read(), self._values))
 
@@ -109,6 +113,8 @@ class Watch:
             _require(hasattr(value, "__dict__") and not any(vars(base).get("__slots__") for base in kind.__mro__))
             self._follow_all(vars(value).values())
             self._follow(type, value)
+            if isinstance(value, torch.Tensor) and not (value.is_nested or nn.parameter.is_lazy(value)):
+                self._tensors.append(value)
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__:
