@@ -302,6 +302,12 @@ def test_new_rows_are_read_in_the_notation_of_training(sizes, given):
     assert x[0, -1] * size["deviation"] + size["mean"] == pytest.approx(8000)
 
 
+def test_one_new_column_does_not_stand_for_two():
+    examples = read(table(Noise=np.arange(40) % 7))
+    with pytest.raises(InputError, match="has one column for noise, Noise"):
+        predicted_inputs(examples, "noise\n0.5\n")
+
+
 def test_like_sheets_are_refused_unless_they_are_hidden():
     book = openpyxl.load_workbook(workbook())
     copy = book.copy_worksheet(book.worksheets[1])

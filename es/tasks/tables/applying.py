@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from es.errors import InputError
 from es.settings.data import NotationSettings
 from es.tasks.examples import Inputs
 from es.tasks.tables.columns import CATEGORY, NUMBER, Column, settle_notations
@@ -43,6 +45,9 @@ def inputs(
     sheet = open_sheet(path, [feature.name for feature in features], given.encoding)
     every, _ = columns_of(sheet, places_of_numbers(sheet, features), given.decimal)
     columns = [column_for(feature, every, saved) for feature in features]
+    uses = Counter(columns)
+    if twice := [feature.name for feature, column in zip(features, columns, strict=True) if uses[column] > 1]:
+        raise InputError(f"{path} has one column for {listed(twice)}, and the model needs each")
     settle_notations(columns, given)
     rows = every[0].rows
     new_gaps = [one.name for one, column in zip(features, columns, strict=True) if _has_new_gaps(one, column)]

@@ -97,7 +97,9 @@ class Column:
         if shares[self.is_number].sum() <= 0.5:
             return DATE if shares[np.isfinite(self._as_dates).any(0)].sum() > 0.5 else CATEGORY
         numbers = self.sample.filter(self.is_number)
-        lettered = cells.matches(self.sample, r"\pL.*\d|\d.*\pL") & ~self.is_number
+        lettered = ~self.is_number
+        if lettered.any():  # The pattern is slow to compile.
+            lettered &= cells.matches(self.sample, r"\pL.*\d|\d.*\pL")
         has_codes = cells.matches(numbers, r"^0\d").any() or shares[lettered].sum() > max(_SLIPS, shares.min())
         if has_codes and cells.matches(numbers, r"^\d+$").all():  # as postcodes and tickets are
             return CATEGORY
@@ -116,7 +118,7 @@ class Column:
         """The quantities, or what the texts stand for, a block at a time. Each block's cells are let go."""
         if of_texts is None and not (self.is_typed and self.kind == NUMBER):
             of_texts = self._of_texts
-        codes = np.empty(0) if of_texts is None else self.codes
+        codes = np.empty(0, int) if of_texts is None else self.codes
         parts, self.cells = self.cells.chunks, None
         while parts:
             part = parts.pop(0)

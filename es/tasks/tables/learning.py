@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from es.batches import fingerprint
 from es.errors import InputError
@@ -31,7 +32,8 @@ def read(settings: TableSettings) -> Examples:
     sheet = open_sheet(Path(settings.task), [str(settings.label)], settings.encoding)
     place = sheet.place(str(settings.label))
     unwanted = {place, *map(sheet.place, settings.ignore or ())}
-    every, unlabelled = columns_of(sheet, set(range(len(sheet.names))) - {place}, settings.decimal, place)
+    as_written = {place} if settings.kind == targets.CLASSES else set()
+    every, unlabelled = columns_of(sheet, set(range(len(sheet.names))) - as_written, settings.decimal, place)
     _refuse_a_sum(every)
     label = judged_label(every[place], settings.kind)
     columns = [column for place, column in enumerate(every) if place not in unwanted and is_usable(column)]
@@ -72,7 +74,9 @@ def _refuse_a_sum(columns: list[Column]) -> None:
 
 def is_usable(column: Column, id_name: re.Pattern[str] = _ID) -> bool:
     """Not if it is free text or an id, or has no name."""
-    if not column.name or (id_name.fullmatch(column.name) and len(column.texts) >= DISTINCT * len(column.rows)):
+    if not column.name or (
+        id_name.fullmatch(column.name) and len(column.cells.unique()) >= DISTINCT * len(column.rows)
+    ):
         return False
     return column.kind != CATEGORY or len(column.texts) <= max(MIN_EXAMPLES, column.counts.sum() / 2)
 
@@ -80,24 +84,31 @@ def is_usable(column: Column, id_name: re.Pattern[str] = _ID) -> bool:
 def judged_label(column: Column, kind: str | None) -> Column:
     if kind is not None:
         column.kind = NUMBER if kind == targets.REGRESSION else CATEGORY
-    elif column.kind == DATE or cells.matches(column.sample, r"^\d{16,}$").any():  # A float would merge those.
+    elif column.kind == DATE or _has_long_codes(column):
         column.kind = CATEGORY
     return column
 
 
+def _has_long_codes(column: Column) -> bool:
+    """A float would merge them."""
+    return not pa.types.is_floating(column.cells.type) and bool(cells.matches(column.sample, r"^\d{16,}$").any())
+
+
 def _targets(column: Column, kind: str | None) -> tuple[np.ndarray, np.ndarray, list[str] | None]:
     """Which rows have a label, and their labels as `targets.read` gives them."""
-    labels = column.quantities() if column.kind == NUMBER else column.codes
-    if column.kind == CATEGORY and kind is None:
-        labels = column.codes_without_slips()
-    are_numbers = column.kind == NUMBER or (column.is_number.any() and column.is_number.all())
-    missing = cells.NO_QUANTITY if are_numbers else ()  # Among texts, NA is a class.
-    kept = cells.where(cells.text_of(column.texts, missing).is_valid())[column.codes]
+    if column.kind == NUMBER:
+        labels = column.quantities()
+        kept = ~np.isnan(labels)
+    else:
+        labels = column.codes if kind else column.codes_without_slips()
+        are_numbers = column.is_number.any() and column.is_number.all()
+        missing = cells.NO_QUANTITY if are_numbers else ()  # Among texts, NA is a class.
+        kept = cells.where(cells.text_of(column.texts, missing).is_valid())[column.codes]
     count = int(kept.sum())
     if count < MIN_EXAMPLES:
         raise InputError(f"{column.sheet.path} has {count} rows with a label, and training needs {MIN_EXAMPLES}")
     what = f"{column.sheet.path}: {column.name!r}"
-    distinct, firsts, numbers = np.unique(labels[kept], return_index=True, return_inverse=True)
+    distinct, _ = np.unique(labels[kept], return_counts=True)
     if len(distinct) == 1:
         raise InputError(f"{what} is the same in every row, so there is nothing to learn")
     if column.kind == NUMBER and (kind or not targets.are_classes(distinct, count, what)):
@@ -107,6 +118,7 @@ def _targets(column: Column, kind: str | None) -> tuple[np.ndarray, np.ndarray, 
             f"{what} has {len(distinct):,} different texts in {count:,} rows, which do not look like classes: "
             "check --label, or give --kind classes"
         )
+    _, firsts, numbers = np.unique(labels[kept], return_index=True, return_inverse=True)
     names = column.texts.take(distinct if column.kind == CATEGORY else column.codes[kept][firsts])
     alphabetical = np.array(list(map(folded, names.to_pylist())))
     order = np.lexsort([alphabetical, cells.numbers(names, column.notation or cells.POINT)])

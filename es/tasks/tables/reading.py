@@ -14,6 +14,7 @@ from es.tasks.tables import cells
 from es.tasks.tables.columns import NUMBER, Column
 from es.tasks.tables.sheets import Sheet
 
+_SAMPLED = 200  # cells
 _FLOAT32_SPREADS = 100  # Numbers that lie further from 0 than so many times their spread need float64.
 
 
@@ -41,7 +42,8 @@ def _typing(sheet: Sheet, place: int, first: pa.Array, decimal: str | None, exac
     for whole in _Typing(pa.int32()), _Typing(pa.int64()):
         if not pa.types.is_floating(first.type) and whole(first) is not None:
             return whole
-    column = Column(sheet, place, [first], np.arange(len(first)), None)
+    some = first[:: 1 + len(first) // _SAMPLED]
+    column = Column(sheet, place, [some], np.arange(len(some)), None)
     mark = column.shown() if column.kind == NUMBER and len(column.sample) > cells.FEW else None
     if mark is None or decimal not in (None, mark) or (values := _Typing(pa.float64(), mark)(first)) is None:
         return None

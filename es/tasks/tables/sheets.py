@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from es.errors import InputError
@@ -114,9 +115,10 @@ def _headers(path: Path, tops: dict[str, Rows], wanted: set[str]) -> dict[str, i
 
 
 def _in_blocks(rows: Iterable[list[str]], width: int) -> Blocks:
-    padded = ((cells + [""] * width)[:width] for cells in rows)
-    while block := list(itertools.islice(padded, 1 + _BLOCK_CELLS // width)):
-        yield [pa.array([cell or None for cell in cells], pa.string()) for cells in zip(*block, strict=True)]
+    padded = itertools.chain.from_iterable((cells + [""] * width)[:width] for cells in rows)
+    while len(block := pa.array(list(itertools.islice(padded, width * (1 + _BLOCK_CELLS // width))), pa.string())):
+        block = pc.if_else(pc.equal(block, ""), None, block)
+        yield [block[place::width] for place in range(width)]
 
 
 def _delimited(path: Path, wanted: set[str], encoding: str | None) -> Sheet:
