@@ -250,6 +250,17 @@ def a_local_import(monkeypatch):
     return loss, lambda: setattr(support, "SCALE", support.SCALE + 1)
 
 
+def a_renamed_attribute(monkeypatch):
+    bag = types.SimpleNamespace(x=1.0)
+
+    def rename():
+        ((name, value),) = vars(bag).items()
+        delattr(bag, name)
+        setattr(bag, name + "x", value)
+
+    return lambda model, x: model(x) * len(next(iter(vars(bag)))), rename
+
+
 def a_slight_change(monkeypatch):
     """No comparison of one member's loss would see it."""
     hidden = memoryview(array.array("d", [1.0]))
@@ -280,6 +291,7 @@ def an_array_as_a_tensor(monkeypatch):
 
 
 CHANGES = [
+    a_renamed_attribute,
     *(a_gradient, a_tensors_length, a_reloaded_function, an_array_as_a_tensor),
     *(a_scheduler, a_user_dict, an_extensions_memory, a_file, a_librarys_global, a_local_import, a_slight_change),
     *(closure, a_global, an_attribute, a_class_attribute, a_computed_name, a_nested_container, an_array),

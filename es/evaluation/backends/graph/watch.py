@@ -111,7 +111,7 @@ class Watch:
             maker: object = kind.__new__
             _require(isinstance(value, torch.Tensor | types.SimpleNamespace) or maker is object.__new__)
             _require(hasattr(value, "__dict__") and not any(vars(base).get("__slots__") for base in kind.__mro__))
-            self._follow_all(vars(value).values())
+            self._waiting.append(vars(value))
             self._follow(type, value)
             if isinstance(value, torch.Tensor) and not (value.is_nested or nn.parameter.is_lazy(value)):
                 self._tensors.append(value)
