@@ -75,7 +75,7 @@ class GymSettings(EsSettings):
 
 _ANY_ENVIRONMENT = GymSettings(method="ars", validate_every=10, device="cpu")
 _BY_METHOD = {
-    "ars": GymSettings(population=64, top=8, sigma=0.1, lr=0.05),
+    "ars": GymSettings(population=64, top=8, sigma=0.15, lr=0.15),
     "openes": GymSettings(population=32, sigma=0.1, lr=0.05),
     "pgpe": GymSettings(population=32, sigma=0.1),
     **dict.fromkeys(("cma", "sepcma", "lmma", "snes"), GymSettings(population=32, sigma=0.3)),
@@ -89,7 +89,7 @@ class _Tuned(NamedTuple):
 
 _LINEAR = GymSettings(model="linear", lr_schedule="constant")
 # Large steps drive the actions to their bounds. That suits these, and spoils a task that needs exact ones.
-_COARSE = ("CartPole", "Acrobot", "MountainCar", "MountainCarContinuous", "InvertedPendulum")
+_COARSE = ("CartPole", "Acrobot", "MountainCar", "MountainCarContinuous", "InvertedPendulum", "FrozenLake")
 _BY_ENVIRONMENT = {
     **dict.fromkeys(_COARSE, _Tuned(GymSettings(), GymSettings(sigma=0.3, lr=0.3))),
     "Pendulum": _Tuned(
