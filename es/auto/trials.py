@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,6 @@ class Trials:
         self._is_slow = is_slow
         self._twins: dict[int, tuple[OpenES, Callable[[], np.ndarray]]] = {}
         self._responses: dict[tuple[float, int], Response] = {}
-        self._start: float | None = None
 
     def costs(self, sigma: float, members: int) -> np.ndarray:
         """Of so many members, in mirrored pairs."""
@@ -48,14 +48,14 @@ class Trials:
 
     def response(self, sigma: float, members: int) -> Response:
         if (sigma, members) not in self._responses:
-            start = self._start_cost()
+            start = self._start_cost
             self._responses[sigma, members] = Response.of(sigma, self.costs(sigma, members), start)
         return self._responses[sigma, members]
 
     def fall(self, step: float) -> float:
         """How far a short descent lowers the cost. Its first step moves a weight by about `step`."""
         twin, losses = self._twin(_DESCENT_MEMBERS)
-        path = [self._start_cost()]
+        path = [self._start_cost]
         weights = copy_of(twin.space.named())
         try:
             for _ in range(_DESCENT_STEPS):
@@ -72,12 +72,11 @@ class Trials:
             twin.space.assign(weights)
         return path[0] - min(path)
 
+    @cached_property
     def _start_cost(self) -> float:
-        if self._start is None:
-            self._start = self._unperturbed_cost()
-        if not math.isfinite(self._start):
+        if not math.isfinite(cost := self._unperturbed_cost()):
             raise TrainingError("the loss of the first batch is not finite, so auto has nothing to measure")
-        return self._start
+        return cost
 
     def _unperturbed_cost(self) -> float:
         return float(self.costs(self.scale * 1e-20, 2).mean())
