@@ -24,7 +24,7 @@ from es.errors import InputError, check_number, check_same
 from es.evaluation import precision as rounding
 from es.evaluation.calls import Caller
 from es.evaluation.closures import held_by
-from es.interrupts import uninterrupted
+from es.interrupts import Uninterrupted
 from es.noise.population import Population
 from es.objectives.function import as_objective
 from es.options import Options, check_together
@@ -234,7 +234,7 @@ class Trainer:
 
         trials = self._engine.ask()
         prepared, gathered = self._gathered(trials, batch)
-        with uninterrupted():  # Running statistics and weights move together, or not at all.
+        with Uninterrupted():  # Running statistics and weights move together, or not at all.
             losses = self._engine.settle(trials, prepared, gathered)
             evaluated = time.perf_counter()
             self._transport.announce()
@@ -360,7 +360,6 @@ class Trainer:
             state["frozen"] = frozen_weights.digest(frozen)
         return state
 
-    @uninterrupted()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if not isinstance(state, dict) or not {"strategy", "module", "plan"} <= state.keys():
             raise InputError("this is not the state of an es.Trainer")
@@ -371,10 +370,11 @@ class Trainer:
             frozen, unsearched = frozen_weights.split(unsearched)
             frozen_weights.check(frozen, state["frozen"])
         check_same("the saved state is of another model", layout(state["module"]), layout(unsearched))
-        self.strategy.load_state_dict(state["strategy"])
-        for name, tensor in unsearched.items():
-            tensor.detach().copy_(state["module"][name])
-        self._engine.load_state_dict(state)
+        with Uninterrupted():
+            self.strategy.load_state_dict(state["strategy"])
+            for name, tensor in unsearched.items():
+                tensor.detach().copy_(state["module"][name])
+            self._engine.load_state_dict(state)
         self._precision_checked = -1
         options = self._caller.options
         if options.chunk_size is None and options.min_chunks is None:

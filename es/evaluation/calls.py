@@ -14,8 +14,8 @@ import torch
 from es.batches import copy_of
 from es.errors import InputError, TrainingError, first_line, is_out_of_memory
 from es.evaluation.arithmetic import exact_cudnn
-from es.evaluation.ctrl_c import CtrlC
 from es.evaluation.module_state import ModuleState, StateKeeper
+from es.interrupts import Uninterrupted
 from es.noise.generators import seeded
 from es.noise.philox import Key, Stream
 from es.observations import ObservationNorm, Tally
@@ -93,12 +93,12 @@ class Caller:
     @contextmanager
     def isolated(self, trials: Trials, autocast: bool = True) -> Iterator[Calls]:
         """At its end the module is as it was. Without `autocast` the calls run in the weights' own precision."""
-        with CtrlC() as ctrl_c, self._context(trials, autocast) as rewind:
+        with Uninterrupted(may_hang=True) as signals, self._context(trials, autocast) as rewind:
             state: ModuleState | None = None
 
             def reset() -> None:
                 nonlocal state
-                ctrl_c.let_through()
+                signals.let_through()
                 if state is None:  # Not before, since a compiled graph needs none.
                     state = self._keeper.save()
                 else:

@@ -11,7 +11,7 @@ import torch
 
 from es.batches import copy_of, to_device
 from es.errors import InputError, NonFiniteError, check_integer, check_same
-from es.interrupts import uninterrupted
+from es.interrupts import Uninterrupted
 from es.noise.philox import MAX_SEED
 from es.noise.population import Population, as_losses
 from es.space.parameters import REVISION, Space, Vector
@@ -140,7 +140,7 @@ class Strategy(ABC, Generic[P]):
             )
         sign = -1.0 if self.maximize else 1.0
         costs = np.where(finite, sign * values, np.inf)
-        with uninterrupted(), self.space.without_autocast():
+        with Uninterrupted(), self.space.without_autocast():
             winner = int(costs.argmin())
             best = self._best
             if self.space.module is None and (best is None or costs[winner] < sign * best[1]):
@@ -212,21 +212,21 @@ class Strategy(ABC, Generic[P]):
             "state": self._state(),
         }
 
-    @uninterrupted()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state`, seed included. It must come from a strategy of the same kind, settings and shapes."""
         if not isinstance(state, dict) or not {"settings", "seed", "generation", "mean", "best", "state"} <= set(state):
             raise InputError("this is not the state_dict() of a strategy")
         check_same("the saved state has other settings", state["settings"], self.settings())
         self.space.check_fits(state["mean"])
-        self._retire(list(self._asked))
-        self.space.follow_revision(state.get("revision", 0))
-        self.revised_at = state.get("revised_at")
-        self.space.assign(state["mean"])
-        self._restore(state["state"])
-        self.seed, self.generation = state["seed"], state["generation"]
-        best = state["best"]
-        self._best = None if best is None else (best[0].to(self.space.device, copy=True), best[1])
+        with Uninterrupted():
+            self._retire(list(self._asked))
+            self.space.follow_revision(state.get("revision", 0))
+            self.revised_at = state.get("revised_at")
+            self.space.assign(state["mean"])
+            self._restore(state["state"])
+            self.seed, self.generation = state["seed"], state["generation"]
+            best = state["best"]
+            self._best = None if best is None else (best[0].to(self.space.device, copy=True), best[1])
 
 
 def check_pairs(population: int) -> int:

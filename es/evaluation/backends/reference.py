@@ -8,7 +8,7 @@ import torch
 
 from es.evaluation.arithmetic import float32_losses
 from es.evaluation.calls import Caller, Calls
-from es.interrupts import uninterrupted
+from es.interrupts import Uninterrupted
 from es.members import running
 from es.noise.population import Population
 from es.protocols import Backend, Reduce
@@ -45,7 +45,7 @@ class ReferenceBackend(Backend):
                 with running(alone):
                     losses.append(loss().to(space.device, copy=True))
             finally:
-                with uninterrupted():
+                with Uninterrupted():
                     space.assign(mean)
         torch.clear_autocast_cache()
         return torch.stack(losses)

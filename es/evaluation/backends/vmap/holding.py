@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from es.interrupts import uninterrupted
+from es.interrupts import Uninterrupted
 from es.noise.population import Factors, Population, spans
 from es.space.parameters import working_dtype
 
@@ -25,12 +25,12 @@ def holding(population: Population, member: int, stretch: float = 1.0) -> Iterat
     """
     undo = ExitStack()
     try:
-        with uninterrupted():
+        with Uninterrupted():
             _write(population, range(member, member + 1), stretch, undo)
         torch.clear_autocast_cache()
         yield
     finally:
-        with uninterrupted():
+        with Uninterrupted():
             undo.close()
         torch.clear_autocast_cache()
 
