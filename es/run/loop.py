@@ -164,6 +164,7 @@ class Run:
         group.status = Status(totals.seconds)
         origin = 0.0
         group.own_status = lambda: Status(time.perf_counter() - origin, self._signalled)
+        extra = ""
         saved_at, first = totals.seconds, dataclasses.replace(totals)
         while True:
             reason = self._stop_reason()
@@ -183,13 +184,13 @@ class Run:
             if totals.steps % settings.validate_every == 0 and self.validate():
                 row["validation"] = self._validation
                 self._keep_if_best(self._validation)
+                shown = {name: value for name, value in self._validation.items() if name != "loss"} or self._validation
+                extra = f", validation {in_words(shown)}"
             self._keeper.log(row, self._learner.entry())
             if group.status.seconds - saved_at >= settings.checkpoint_seconds:
                 saved_at = group.status.seconds
                 self.save()
             rate = (totals.evaluations - first.evaluations) / (totals.seconds - first.seconds)
-            shown = {name: value for name, value in self._validation.items() if name != "loss"} or self._validation
-            extra = f", validation {in_words(shown)}" if shown else ""
             progress.update(totals.steps, totals.seconds, self._spent(), row["loss"], rate, extra)
 
     def _go_back(self, step: int) -> None:
