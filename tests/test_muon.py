@@ -53,8 +53,12 @@ def test_both_trainers_take_the_same_steps_along_the_same_gradient():
     ours = nn.Sequential(nn.Embedding(9, 6), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6), nn.Linear(6, 9)).double()
     theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
     options = {"optimizer": "muon", "lr": 0.02, "weight_decay": 0.1}
-    forward = es.Trainer(es.ActivityES(ours, sigma=1e-6, damping=0, **options), next_byte_loss)
-    backward = backprop_baseline.Trainer(theirs, next_byte_loss, **options)
+
+    def loss(model, batch):  # It is large, so that the baseline's larger epsilon plays no part in Adam's steps.
+        return 1000 * next_byte_loss(model, batch)
+
+    forward = es.Trainer(es.ActivityES(ours, sigma=1e-6, damping=0, **options), loss)
+    backward = backprop_baseline.Trainer(theirs, loss, **options)
     for batch in torch.randint(9, (4, 8, 6)):
         forward.step(batch)
         backward.step(batch)
