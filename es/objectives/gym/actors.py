@@ -24,7 +24,8 @@ class TorchActor:
 
     def __init__(self, policy: nn.Module, envs: Environments, members: int, episodes: int) -> None:
         self._policy, self._envs, self._shape = policy, envs, (members, episodes)
-        self._like = next((p for p in policy.parameters() if p.is_floating_point()), torch.empty(0))
+        like = next((p for p in policy.parameters() if p.is_floating_point()), torch.empty(0))
+        self._dtype, self._device = like.dtype, like.device
         self._state: tuple[Any, ...] = ()
 
     def act(self, running: list[int], observations: np.ndarray) -> np.ndarray:
@@ -32,8 +33,8 @@ class TorchActor:
         (members, episodes), envs = self._shape, self._envs
         slots = np.full((members * episodes, *observations.shape[1:]), np.nan)  # an ObservationNorm skips NaN
         slots[running] = observations
-        x = torch.from_numpy(slots.reshape(members, episodes, *slots.shape[1:]))
-        result = self._policy(from_members(x.to(self._like.device, self._like.dtype)), *self._state)
+        x = torch.as_tensor(slots.reshape(members, episodes, *slots.shape[1:]), dtype=self._dtype, device=self._device)
+        result = self._policy(from_members(x), *self._state)
         if isinstance(result, tuple) and len(result) == 2:
             result, self._state = result[0], result[1:]
         if not isinstance(result, torch.Tensor) or result.numel() != episodes * envs.outputs:
