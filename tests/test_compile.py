@@ -7,6 +7,7 @@ import array
 import collections
 import copy
 import functools
+import gc
 import io
 import itertools
 import json
@@ -520,6 +521,17 @@ def test_cuda_graphs_follow_the_batch_and_sigma(name):
         pair.strategy.sigma *= 2
     assert not pair.compiled._notified
     assert [type(chunk.trace._run).__name__ for chunk in pair.graphs._chosen.values()] == ["CudaGraph"]
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_outlive_the_first_one(monkeypatch):
+    monkeypatch.setattr(backend, "_KEPT", 2)
+    pair = Pair(mlp().cuda(), probe, chunk_size=4)
+    for rows in (4, 4, 5, 5, 6, 6, 5, 6):
+        pair.check(torch.randn(rows, 6, device="cuda"), tolerance=1e-3)
+        gc.collect()
+        torch.cuda.empty_cache()
+    assert not pair.compiled._notified
 
 
 def test_a_failed_capture_leaves_the_compiled_program_running(traced_only, monkeypatch):
