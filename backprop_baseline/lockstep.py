@@ -74,5 +74,8 @@ def _graph_of(loss: Tensor) -> set[Any]:
     while waiting:
         if (node := waiting.pop()) is not None and node not in nodes:
             nodes.add(node)
-            waiting += [source for source, _ in node.next_functions]
-    return nodes | {node.variable for node in nodes if hasattr(node, "variable")}
+            if sources := node.next_functions:
+                waiting += [source for source, _ in sources]
+            else:
+                nodes.add(getattr(node, "variable", node))
+    return nodes
