@@ -178,7 +178,7 @@ class Trainer:
             return
 
         def first_losses(precision: str) -> np.ndarray:
-            work = self._alone(self.strategy, precision).work(batch)
+            work = self._alone(self.strategy, precision)._replica.work(batch)
             jobs = min(len(work.costs), int(work.edges.searchsorted(rounding.MEMBERS)))
             return work.run(range(jobs)).numbers[: rounding.MEMBERS]
 
@@ -323,7 +323,7 @@ class Trainer:
         self.strategy.revise()
         self._measure(batch, Outlook())
         self._check_precision(batch)
-        self._engine.work(self._engine.ask(), self._prepared(batch))
+        self._replica.work(batch)
         return self.chunk_size
 
     def save(self, folder: str | os.PathLike[str], *, frozen: bool = True) -> None:
@@ -396,8 +396,5 @@ class Trainer:
 
 
 class _Trial(Trainer):
-    def work(self, batch: Any) -> Work:
-        return self._engine.work(self._engine.ask(), self._prepared(batch))
-
     def _notify_once(self, message: str) -> None:
         """The real trainer gives the notices that hold for the real sigma."""

@@ -37,6 +37,11 @@ def anchor_model(model: str, folder: Path) -> str:
     return model
 
 
+def is_path(text: str) -> bool:
+    """Whether it is written as `anchor_path` or `relative_path` gives it, and so is no name."""
+    return text.startswith(("/", "./", "../"))
+
+
 def relative_path(path: str, folder: Path) -> str:
     """The inverse of `anchor_path`. It begins with a dot, so that it is not taken for a name."""
     relative = os.path.relpath(path, folder.resolve())

@@ -12,7 +12,7 @@ from es.errors import InputError, first_line
 from es.files import checksum, read_bytes
 from es.settings.base import Setting, Table
 from es.settings.common import RunSettings
-from es.settings.paths import anchor_path, is_reference, relative_path
+from es.settings.paths import anchor_path, is_path, is_reference, relative_path
 from es.settings.tables import FORMAT
 from es.store import stored
 from es.store.places import CHECKPOINTS, CONFIG, PROVENANCE
@@ -76,7 +76,7 @@ def _meaning(table: Table, setting: Setting) -> Any:
     kind = kind_of(table["task"])
     if is_reference(value):
         return kind.form, Path(value).name
-    if setting.name == "task" and value.startswith(("/", "./", "../")):
+    if setting.name == "task" and is_path(value):
         return kind.form
     if setting.anchor is anchor_path or (setting.name == "model" and kind.fine_tunes):
         return "a file"

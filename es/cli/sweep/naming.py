@@ -9,6 +9,7 @@ from pathlib import Path
 
 from es.cli.sweep.plan import Run
 from es.settings.base import Table
+from es.settings.paths import is_path
 
 _IN_THE_LABEL = ("method", "parallel")
 _LONGEST = 150  # characters of a name, before its digest
@@ -31,9 +32,7 @@ def differing(runs: Iterable[Run]) -> set[str]:
 def values_of(run: Run, names: Collection[str]) -> Table:
     """Of a path, only its end."""
     chosen = {name: value for name, value in run.settings.table().items() if name in names and name in run.named}
-    return {
-        name: Path(value).name if str(value).startswith(("/", "./", "../")) else value for name, value in chosen.items()
-    }
+    return {name: Path(value).name if is_path(str(value)) else value for name, value in chosen.items()}
 
 
 def folder_name(run: Run, names: Collection[str]) -> str:
