@@ -35,7 +35,7 @@ GPU_FIGURES ?= runs/gpu
 gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no CUDA device')"
 	mkdir -p $(GPU_FIGURES)
-	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest --quiet -m gpu tests/test_devices.py tests/test_activity_local.py tests/test_compile*.py $(wildcard tests/*_gpu.py)
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest --quiet -m gpu tests/evaluation/test_devices.py tests/activity/test_activity_local.py tests/*/test_compile*.py tests/*/*_gpu.py
 	$(PYTHON) -m experiments.throughput.compiled --device cuda --rounds 5 --profile --out $(GPU_FIGURES)
 
 # Only installs: docs/results.md says how to run the experiments.

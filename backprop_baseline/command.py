@@ -11,7 +11,7 @@ from torch import nn
 from backprop_baseline.fine_tuning import FineTuner
 from backprop_baseline.settings import BaselineSettings, fine_tuning_defaults
 from backprop_baseline.trainer import Trainer
-from es.errors import TrainingError
+from es.core.errors import TrainingError
 from es.run.command_line import Request
 from es.run.job import Job
 from es.run.learner import Learner

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from backprop_baseline import anatomy
 from backprop_baseline.settings import BaselineSettings
 from backprop_baseline.trainer import Report, Trainer
-from es.errors import InputError
-from es.protocols import Transport
-from es.store import journal
-from es.tasks.task import Task
+from es.core import journal
+from es.core.errors import InputError
+from es.core.protocols import Transport
+from es.data.task import Task
 
 
 class FineTuner(Trainer):

@@ -16,8 +16,8 @@ from backprop_baseline.messages import gather_json
 from backprop_baseline.schemes.base import Scheme
 from backprop_baseline.snapshot import Generators, Snapshot
 from backprop_baseline.stepper import Stepper
-from es.errors import InputError, NonFiniteError
-from es.protocols import Status
+from es.core.errors import InputError, NonFiniteError
+from es.core.protocols import Status
 
 # A worker's tally; whether its gradient is finite, and has missed a parameter; its clock and wish to stop.
 _HEADER = struct.Struct("<I5d???f?")

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from es.errors import InputError, check_integer, check_same
-from es.store import tensor_files
+from es.core import tensor_files
+from es.core.errors import InputError, check_integer, check_same
 
 SHIPPED = Path(__file__).with_name("learned.safetensors")
 _DECAYS, _SQUARE_DECAY, _LOSS_DECAYS = (0.5, 0.9, 0.99), 0.999, (0.8, 0.97)

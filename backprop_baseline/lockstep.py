@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from es.batches import tensors_in
-from es.protocols import Transport
+from es.core.batches import tensors_in
+from es.core.protocols import Transport
 
 _CALL = b"c"  # of a block, with its number
 _END = b"e"  # of the pass, with a checksum of what the backward pass will reach

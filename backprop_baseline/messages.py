@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from es.protocols import Transport
+from es.core.protocols import Transport
 
 _SIZE = struct.Struct("<I")
 

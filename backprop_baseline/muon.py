@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from es import muon
-from es.muon import Role
-from es.space.parameters import working_dtype
+from es.core import muon
+from es.core.muon import Role
+from es.core.space.parameters import working_dtype
 
 
 def state_keys(role: Role) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, fields
 
-from es.errors import InputError, check_choice, check_integer, check_number
+from es.core.errors import InputError, check_choice, check_integer, check_number
 
 SCHEMES = ("ddp", "zero1", "zero2", "zero3", "pipeline", "tensor", "hybrid", "expert")
 PIPELINE_SCHEDULES = ("gpipe", "1f1b", "interleaved", "breadth-first", "zero-bubble")

@@ -15,7 +15,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from backprop_baseline import means
 from backprop_baseline.sharded import local
 from backprop_baseline.snapshot import Snapshot
-from es.errors import InputError, first_line
+from es.core.errors import InputError, first_line
 
 _VALUE_TOLERANCE, _GRADIENT_TOLERANCE = 1e-3, 2e-2  # relative
 # A noisy gap is dismissed once it is within a standard error of zero, and believed once it is far beyond.

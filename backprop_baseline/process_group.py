@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from es.errors import InputError
-from es.protocols import Transport
+from es.core.errors import InputError
+from es.core.protocols import Transport
 
 
 def shares_a_gpu(group: Transport, device: torch.device) -> bool:

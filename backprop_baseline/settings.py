@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from backprop_baseline.options import NAMES, OPTIMIZERS, PIPELINE_SCHEDULES, SCHEMES
-from es.errors import InputError
-from es.settings.base import setting
-from es.settings.common import RunSettings
-from es.settings.paths import anchor_path
-from es.settings.prompts import PromptSettings
-from es.settings.readers import choice, integer, number, switch, text
-from es.tasks.kinds import kind_of, task_defaults, tuning_key, with_task_settings
+from es.core.errors import InputError
+from es.core.settings.base import setting
+from es.core.settings.common import RunSettings
+from es.core.settings.paths import anchor_path
+from es.core.settings.readers import choice, integer, number, switch, text
+from es.lm.settings import PromptSettings
+from es.run.kinds import kind_of, task_defaults, tuning_key, with_task_settings
 
 
 @dataclass(frozen=True, kw_only=True)

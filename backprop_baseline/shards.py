@@ -9,10 +9,10 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from backprop_baseline.messages import on_first
-from es.errors import InputError, check_same
-from es.files import checksum
-from es.protocols import Transport
-from es.store import stored, tensor_files
+from es.core import stored, tensor_files
+from es.core.errors import InputError, check_same
+from es.core.files import checksum
+from es.core.protocols import Transport
 
 
 def write(tensors: dict[str, Tensor], folder: Path, group: Transport) -> dict[str, int]:

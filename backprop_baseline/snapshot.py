@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from es.batches import fingerprint
+from es.core.batches import fingerprint
 
 
 class _Bindings:

@@ -15,7 +15,7 @@ from backprop_baseline.learned import LearnedOptimizer
 from backprop_baseline.muon import Muon, state_keys, zero_state
 from backprop_baseline.options import Options
 from backprop_baseline.sharded import local
-from es.muon import Role
+from es.core.muon import Role
 
 
 def _square_norm(tensors: list[Tensor]) -> float:

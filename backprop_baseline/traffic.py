@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from es.batches import tensors_in
+from es.core.batches import tensors_in
 
 _TCP_INFO = struct.Struct("<144xI52xQQ")  # Linux's tcp_info: bytes not yet sent, sent, and sent again
 

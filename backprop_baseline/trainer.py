@@ -23,15 +23,15 @@ from backprop_baseline.recompute import recompute_blocks
 from backprop_baseline.schemes.base import Loss, Scheme
 from backprop_baseline.sharded import is_sharded, laid_out_like, local
 from backprop_baseline.stepper import Stepper
-from es.batches import fingerprint
-from es.cluster.audit import differing_ranks
-from es.cluster.join import join
-from es.cluster.replicas import align
-from es.errors import InputError, TrainingError, check_choice, check_number
-from es.muon import roles_of
-from es.protocols import Occasion
-from es.space import unperturbed
-from es.store import checkpoint
+from es.core import checkpoint
+from es.core.batches import fingerprint
+from es.core.errors import InputError, TrainingError, check_choice, check_number
+from es.core.muon import roles_of
+from es.core.protocols import Occasion
+from es.core.space import unperturbed
+from es.distributed.audit import differing_ranks
+from es.distributed.join import join
+from es.distributed.replicas import align
 
 _SCHEMES = {
     "ddp": "ddp.DDP",

@@ -5,24 +5,26 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from es.cluster.mpi.environment import is_launched as _is_launched
-from es.cluster.mpi.failure import abort_on_uncaught_errors as _abort_on_uncaught_errors
-from es.errors import InputError, TrainingError
+from es.core.errors import InputError, TrainingError
+from es.distributed.mpi.environment import is_launched as _is_launched
+from es.distributed.mpi.failure import abort_on_uncaught_errors as _abort_on_uncaught_errors
 
 if TYPE_CHECKING:
     from es.activity.strategy import ActivityES
-    from es.cluster.swarm.transport import Swarm
-    from es.exporting import load_policy
-    from es.fitting import fit
-    from es.members import member_numbers
-    from es.minimizer import minimize
-    from es.objectives.gym.episodes import Episodes
-    from es.objectives.language.completions import Completions
-    from es.observations import ObservationNorm
-    from es.protocols import Objective
-    from es.space.unperturbed import unperturbed
-    from es.space.variables import Choice, Float, Int
-    from es.store.pretrained import load_pretrained
+    from es.core.members import member_numbers
+    from es.core.observations import ObservationNorm
+    from es.core.protocols import Objective
+    from es.core.space.unperturbed import unperturbed
+    from es.core.space.variables import Choice, Float, Int
+    from es.data.task import Task
+    from es.distributed.swarm.transport import Swarm
+    from es.lm.completions import Completions
+    from es.rl.episodes import Episodes
+    from es.run.exporting import load_policy
+    from es.run.fitting import fit
+    from es.run.pretrained import load_pretrained
+    from es.run.volunteering import volunteer
+    from es.search.minimizer import minimize
     from es.strategies.ars import ARS
     from es.strategies.cmaes import CMAES
     from es.strategies.compact_ga import CompactGA
@@ -32,9 +34,7 @@ if TYPE_CHECKING:
     from es.strategies.pgpe import PGPE
     from es.strategies.sepcmaes import SepCMAES
     from es.strategies.snes import SNES
-    from es.tasks.task import Task
     from es.trainer import Trainer
-    from es.volunteering import volunteer
 
 __version__ = "0.2.0"
 __all__ = [
@@ -74,30 +74,30 @@ _HOMES = {
     "ARS": "strategies.ars",
     "ActivityES": "activity.strategy",
     "CMAES": "strategies.cmaes",
-    "Choice": "space.variables",
+    "Choice": "core.space.variables",
     "CompactGA": "strategies.compact_ga",
-    "Completions": "objectives.language.completions",
-    "Episodes": "objectives.gym.episodes",
-    "Float": "space.variables",
+    "Completions": "lm.completions",
+    "Episodes": "rl.episodes",
+    "Float": "core.space.variables",
     "GaussianStrategy": "strategies.gaussian",
-    "Int": "space.variables",
-    "Objective": "protocols",
+    "Int": "core.space.variables",
+    "Objective": "core.protocols",
     "LMMAES": "strategies.lmmaes",
-    "ObservationNorm": "observations",
+    "ObservationNorm": "core.observations",
     "OpenES": "strategies.openes",
     "PGPE": "strategies.pgpe",
     "SNES": "strategies.snes",
     "SepCMAES": "strategies.sepcmaes",
-    "Swarm": "cluster.swarm.transport",
-    "Task": "tasks.task",
+    "Swarm": "distributed.swarm.transport",
+    "Task": "data.task",
     "Trainer": "trainer",
-    "fit": "fitting",
-    "load_policy": "exporting",
-    "load_pretrained": "store.pretrained",
-    "member_numbers": "members",
-    "minimize": "minimizer",
-    "unperturbed": "space.unperturbed",
-    "volunteer": "volunteering",
+    "fit": "run.fitting",
+    "load_policy": "run.exporting",
+    "load_pretrained": "run.pretrained",
+    "member_numbers": "core.members",
+    "minimize": "search.minimizer",
+    "unperturbed": "core.space.unperturbed",
+    "volunteer": "run.volunteering",
 }
 
 if not TYPE_CHECKING:

@@ -13,27 +13,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from es import stages
-from es.auto.measure import Outlook, choose
-from es.batches import copy_of, fingerprint, quick_fingerprint
-from es.cluster.join import join
-from es.cluster.replicas import align
-from es.cluster.teams import team_for
-from es.engines import ENGINES
-from es.errors import InputError, check_number, check_same
+from es.activity.engines import ENGINES
+from es.core import checkpoint, stages
+from es.core import frozen as frozen_weights
+from es.core.batches import copy_of, fingerprint, quick_fingerprint
+from es.core.errors import InputError, check_number, check_same
+from es.core.interrupts import Uninterrupted
+from es.core.objectives import as_objective
+from es.core.population import Population
+from es.core.protocols import Audit, Checks, Engine, Gathered, Loss, Occasion, Work
+from es.core.space.parameters import layout
+from es.core.space.scales import tensor_scales
+from es.distributed.join import join
+from es.distributed.replicas import align
+from es.distributed.swarm.replica import Replica
+from es.distributed.teams import team_for
 from es.evaluation import precision as rounding
 from es.evaluation.calls import Caller
 from es.evaluation.closures import held_by
-from es.interrupts import Uninterrupted
-from es.noise.population import Population
-from es.objectives.function import as_objective
-from es.options import Options, check_together
-from es.protocols import Audit, Checks, Engine, Gathered, Loss, Occasion, Work
-from es.replica import Replica
-from es.space.parameters import layout
-from es.space.scales import tensor_scales
-from es.store import checkpoint
-from es.store import frozen as frozen_weights
+from es.evaluation.options import Options, check_together
+from es.strategies.auto.measure import Outlook, choose
 from es.strategies.base import Strategy
 from es.strategies.stepping import SteppingStrategy
 

@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
-from es import hardware
-from es.cluster.join import join
-from es.cluster.mpi.launch import find_mpirun, mpirun_command
-from es.files import write_atomically
+from es.core import hardware
+from es.core.files import write_atomically
+from es.distributed.join import join
+from es.distributed.mpi.launch import find_mpirun, mpirun_command
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parent.parent

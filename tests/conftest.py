@@ -9,7 +9,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # On some processors, bitsandbytes asks the 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from processes import Mpi, start_servers
+
+from tests.processes import Mpi, start_servers
 
 settings.register_profile(
     "quick", max_examples=40, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

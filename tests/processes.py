@@ -16,7 +16,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from es.cluster.mpi.launch import mpirun_command
+from es.distributed.mpi.launch import mpirun_command
 
 PROGRAMS = Path(__file__).parent / "programs"
 WARM = Path(__file__).parent / "warm"

@@ -10,10 +10,9 @@ import tomllib
 from pathlib import Path
 from unittest import mock
 
-from processes import run, warmed
-
 from backprop_baseline import cli as baseline
 from es import cli
+from tests.processes import run, warmed
 
 ROOT = Path(__file__).parent.parent
 MAINS = {"es": cli.main, "backprop-baseline": baseline.main}

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from PIL import Image
-from reader import ROOT, Reader, blocks, shell
-from support import classification, cross_entropy, mlp, same
 
 import es
-from es.cluster.mpi.launch import Stopper
+from es.distributed.mpi.launch import Stopper
+from tests.reader import ROOT, Reader, blocks, shell
+from tests.support import classification, cross_entropy, mlp, same
 
 DOCS = ROOT / "docs"
 README = ROOT / "README.md"

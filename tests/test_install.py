@@ -5,7 +5,7 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
-from processes import python, run
+from tests.processes import python, run
 
 ROOT = Path(__file__).parent.parent
 

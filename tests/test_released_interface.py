@@ -17,12 +17,12 @@ import pytest
 import scipy.optimize
 import tomli_w
 import torch
-from stored.release_0_1_0 import surface
 
 import backprop_baseline.cli
 import es.cli
 from es.interop.evotorch import Searcher, solve
 from es.interop.scipy import method as scipy_method
+from tests.stored.release_0_1_0 import surface
 
 RELEASED = tomllib.loads(Path(surface.__file__).with_name("interface.toml").read_text())
 LIBRARY = RELEASED["library"]

@@ -7,14 +7,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import classification, cross_entropy, mlp, same
 from torch import nn
 
 import es
-from es.batches import fingerprint
-from es.cluster.dealing import deal, updated_speeds
-from es.evaluation.backends.vmap.chunking import default_chunk_size, size_for_enough_chunks
-from es.store import checkpoint
+from es.core import checkpoint
+from es.core.batches import fingerprint
+from es.distributed.dealing import deal, updated_speeds
+from es.evaluation.vmap.chunking import default_chunk_size, size_for_enough_chunks
+from tests.support import classification, cross_entropy, mlp, same
 
 
 @pytest.mark.parametrize("noise", ["lowrank", "dense"])

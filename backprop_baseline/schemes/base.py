@@ -17,12 +17,12 @@ from backprop_baseline.messages import gather_json
 from backprop_baseline.options import Options
 from backprop_baseline.probe import Probe, steadied
 from backprop_baseline.sharded import is_sharded
-from es import protocols
-from es.batches import copy_of, row_count, rows_of
-from es.errors import InputError, first_line
-from es.noise.generators import seeded
-from es.noise.philox import Key, Stream
-from es.protocols import Occasion, Transport
+from es.core import protocols
+from es.core.batches import copy_of, row_count, rows_of
+from es.core.errors import InputError, first_line
+from es.core.generators import seeded
+from es.core.noise.philox import Key, Stream
+from es.core.protocols import Occasion, Transport
 
 Loss = Callable[[Any, Any], Any]
 _OF_ABSENT_WEIGHTS = re.compile(r"DTensor|\bmeta\b")  # in torch's errors

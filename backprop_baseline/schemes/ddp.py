@@ -12,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from backprop_baseline.schemes.base import Scheme
-from es.errors import InputError
+from es.core.errors import InputError
 
 
 class DDP(Scheme):

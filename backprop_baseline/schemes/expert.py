@@ -11,8 +11,8 @@ from torch import Tensor
 
 from backprop_baseline.schemes.base import divisors
 from backprop_baseline.schemes.hybrid import PartlyReplicated
-from es.errors import InputError
-from es.tasks.models.experts import Experts
+from es.core.errors import InputError
+from es.data.models.experts import Experts
 
 
 class _AllToAll(torch.autograd.Function):

@@ -15,7 +15,7 @@ from backprop_baseline import anatomy
 from backprop_baseline.lockstep import Lockstep
 from backprop_baseline.process_group import mesh_of_all
 from backprop_baseline.schemes.base import Scheme
-from es.errors import InputError
+from es.core.errors import InputError
 
 
 class _ByAllToAll:

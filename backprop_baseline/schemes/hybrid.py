@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from backprop_baseline.means import Part
 from backprop_baseline.process_group import mesh_of_all
 from backprop_baseline.schemes.ddp import DDP
-from es.errors import InputError
+from es.core.errors import InputError
 
 
 class PartlyReplicated(DDP):

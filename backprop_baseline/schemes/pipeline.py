@@ -17,8 +17,8 @@ from backprop_baseline.means import Part
 from backprop_baseline.schemes import fsdp
 from backprop_baseline.schemes.base import Scheme, divisors
 from backprop_baseline.snapshot import Generators
-from es.batches import copy_of, rows_of
-from es.errors import InputError
+from es.core.batches import copy_of, rows_of
+from es.core.errors import InputError
 
 _ONE_STAGE = {"gpipe": pipelining.ScheduleGPipe, "1f1b": pipelining.Schedule1F1B}
 _LOOPED = {

@@ -8,9 +8,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from backprop_baseline.process_group import mesh_of_all
 from backprop_baseline.schemes.base import Scheme, divisors
-from es.errors import InputError
-from es.tasks.models.experts import Experts
-from es.tasks.models.transformer import Block
+from es.core.errors import InputError
+from es.data.models.experts import Experts
+from es.data.models.transformer import Block
 
 
 class TensorParallel(Scheme):

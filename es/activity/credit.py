@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from es.noise.philox import Key, Stream
+from es.core.noise.philox import Key, Stream
 
 _UNMOVED = 1e-4  # of the largest change
 _LAG_COST = 4.0  # see `Layout.spread`

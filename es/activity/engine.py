@@ -9,9 +9,9 @@ import numpy as np
 from es.activity.prober import Prober
 from es.activity.probes import Estimate, Probes
 from es.activity.strategy import ActivityES
-from es.errors import NonFiniteError
+from es.core.errors import NonFiniteError
+from es.core.protocols import Engine, Exchange, Gathered, Share, Work
 from es.evaluation.calls import Caller
-from es.protocols import Engine, Exchange, Gathered, Share, Work
 
 
 class ActivityEngine(Engine[Probes]):

@@ -8,7 +8,7 @@ from es.activity.layers import Layer
 from es.activity.local.plan import Plan
 from es.activity.routes import Routes
 from es.activity.trace import Trace
-from es.space.parameters import Space
+from es.core.space.parameters import Space
 
 _NAMED = 4  # parameters in a notice
 

@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_map
 from es.activity.layers import LAYERS
 from es.activity.replay import replay
 from es.activity.trace import Trace
+from es.core.space.parameters import Space
 from es.evaluation.arithmetic import Widening, widened
-from es.evaluation.backends.vmap.chunk import without_vmap_warnings
-from es.space.parameters import Space
+from es.evaluation.vmap.chunk import without_vmap_warnings
 
 Fresh = Callable[[], Callable[[], Any]]  # -> one call of the loss, from a clean slate
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from es.noise import signs
-from es.noise.philox import Key, Stream
+from es.core.noise import signs
+from es.core.noise.philox import Key, Stream
 
 MOST_PROBES = 4  # times `Probes.number`, for what is cheap to probe
 

@@ -16,12 +16,12 @@ from es.activity.probes import Part
 from es.activity.tape import Operand, Tape
 from es.activity.trace import Step, Trace, Walk
 from es.activity.written_out import unseen
-from es.batches import tensors_in
+from es.core.batches import tensors_in
+from es.core.space.parameters import Space
 from es.evaluation.arithmetic import HALVES
-from es.evaluation.backends.graph.recorder import HIDDEN_READS
-from es.evaluation.backends.vmap.batched import name_of
-from es.evaluation.backends.vmap.chunk import eagerly
-from es.space.parameters import Space
+from es.evaluation.compile.recorder import HIDDEN_READS
+from es.evaluation.vmap.batched import name_of
+from es.evaluation.vmap.chunk import eagerly
 
 
 class _Record(Walk):

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from es.activity.layers import Layer
 from es.activity.trace import Trace, Walk
-from es.batches import tensors_in
+from es.core.batches import tensors_in
+from es.core.space.parameters import Space
 from es.evaluation.arithmetic import widened
-from es.evaluation.backends.vmap.chunk import Chunk, eagerly, without_vmap_warnings
-from es.evaluation.backends.vmap.rules import attention, losses, normalisation
-from es.space.parameters import Space
+from es.evaluation.vmap.chunk import Chunk, eagerly, without_vmap_warnings
+from es.evaluation.vmap.rules import attention, losses, normalisation
 
 
 def _shared_linear(chunk: Chunk, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:

@@ -17,11 +17,11 @@ from es.activity.probes import Probes
 from es.activity.site import Route, Site
 from es.activity.tape import memory_of
 from es.activity.trace import Trace
-from es.errors import first_line, is_out_of_memory
+from es.core.errors import first_line, is_out_of_memory
+from es.core.space.parameters import Space
 from es.evaluation.arithmetic import widened
-from es.evaluation.backends.vmap.audit import audit
-from es.evaluation.backends.vmap.chunk import Unbatchable
-from es.space.parameters import Space
+from es.evaluation.vmap.audit import audit
+from es.evaluation.vmap.chunk import Unbatchable
 
 _MIXED = "its output reaches other examples' losses, being shared by all or mixed by a batch norm"
 _AGREEMENT = 0.02  # of the largest change, between a fast route and the plain one

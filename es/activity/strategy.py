@@ -9,11 +9,11 @@ import torch
 
 from es.activity import whitening
 from es.activity.probes import Estimate, Part, Probes
-from es.errors import InputError, NonFiniteError, check_choice, check_integer, check_number
+from es.core.errors import InputError, NonFiniteError, check_choice, check_integer, check_number
+from es.core.population import Population
+from es.core.space.parameters import Rows, working_dtype
 from es.evaluation.arithmetic import widened
-from es.noise.population import Population
-from es.space.parameters import Rows, working_dtype
-from es.strategies.parts.optimizers import Adam, OptimizerFactory
+from es.strategies.optimizers import Adam, OptimizerFactory
 from es.strategies.stepping import SteppingStrategy
 
 ESTIMATORS = ("local", "full")

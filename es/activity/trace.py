@@ -16,12 +16,12 @@ from es.activity.layers import LAYERS, Layer, sum_to
 from es.activity.probes import Estimate, Part
 from es.activity.tape import Tape
 from es.activity.written_out import unseen
-from es.batches import tensors_in
+from es.core.batches import tensors_in
+from es.core.members import from_members, per_member
+from es.core.space.parameters import Space
 from es.evaluation.arithmetic import widened
-from es.evaluation.backends.vmap.batched import OPENED
-from es.evaluation.backends.vmap.rules import views
-from es.members import from_members, per_member
-from es.space.parameters import Space
+from es.evaluation.vmap.batched import OPENED
+from es.evaluation.vmap.rules import views
 
 _DESCRIPTIONS, _CONVERSIONS = set(views.DESCRIPTIONS), set(views.CONVERSIONS)
 _VIEWS = set(views.RULES) - _DESCRIPTIONS - {per_member, from_members}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from es.space.parameters import working_dtype
+from es.core.space.parameters import working_dtype
 
 aten = torch.ops.aten
 unseen = torch._C._DisableTorchDispatch  # A tape records no kernel in this context.

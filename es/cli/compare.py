@@ -6,14 +6,14 @@ import argparse
 import sys
 from pathlib import Path
 
-from es import stages
 from es.cli.evaluate import run_settings
-from es.errors import InputError
-from es.files import check_out
+from es.core import stages
+from es.core.errors import InputError
+from es.core.files import check_out
+from es.core.settings.common import RunSettings
+from es.core.settings.readers import integer
 from es.run import command_line
-from es.settings.common import RunSettings
-from es.settings.readers import integer
-from es.tasks.kinds import kind_of, own_settings
+from es.run.kinds import kind_of, own_settings
 
 HELP = "measure the barrier between two runs' weights"
 
@@ -41,7 +41,7 @@ def run(flags: argparse.Namespace) -> int:
 
     command_line.import_torch()
     from es.cli import line
-    from es.store.folder import to_json
+    from es.run.folder import to_json
 
     with stages.shown_alone():
         found = line.measure(flags.folders, settings, points, flags.split, flags.best)

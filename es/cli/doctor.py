@@ -8,13 +8,13 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from es.cluster.mpi.launch import find_mpirun, mpirun_command
-from es.errors import InputError
-from es.evolution.defaults import with_defaults
-from es.settings import tables
-from es.settings.evolution import EsSettings
-from es.settings.readers import integer
-from es.tasks.kinds import with_task_settings
+from es.core.errors import InputError
+from es.core.settings import tables
+from es.core.settings.readers import integer
+from es.distributed.mpi.launch import find_mpirun, mpirun_command
+from es.run.defaults import with_defaults
+from es.run.kinds import with_task_settings
+from es.run.settings import EsSettings
 
 HELP = "check MPI, devices and threads; with a task, say what its workers would lose to the update"
 _SECONDS = 60
@@ -22,7 +22,7 @@ _PER_HOST = 8
 _LIBRARY = "from mpi4py import MPI; name, version = MPI.get_vendor(); print(name, '.'.join(map(str, version)))"
 _ROUND_TRIP = """
 import time
-from es.cluster.join import join
+from es.distributed.join import join
 group = join()
 group.gather(b".")
 start = time.perf_counter()
@@ -75,7 +75,7 @@ def _mpi() -> Iterator[Finding]:
 def _resources() -> Iterator[Finding]:
     import torch
 
-    from es.cluster.resources import own_cores, share_of_threads
+    from es.distributed.resources import own_cores, share_of_threads
 
     cores = own_cores()
     threads = share_of_threads(2)

@@ -8,19 +8,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from es import stages
-from es.errors import InputError
-from es.evolution.defaults import with_defaults
-from es.run import command_line
-from es.settings.evolution import EsSettings
-from es.settings.readers import integer
-from es.store import ownership, provenance, saved_settings, stored
-from es.store.places import ADAPTER, ADAPTER_CONFIG, CHECKPOINTS, SUMMARY
-from es.tasks.kinds import kind_of, with_task_settings
-from es.tasks.kinds.gym import GymSettings
+from es.core import stages, stored
+from es.core.errors import InputError
+from es.core.settings.readers import integer
+from es.rl.kind import GymSettings
+from es.run import command_line, ownership, provenance, saved_settings
+from es.run.defaults import with_defaults
+from es.run.kinds import kind_of, with_task_settings
+from es.run.places import ADAPTER, ADAPTER_CONFIG, CHECKPOINTS, SUMMARY
+from es.run.settings import EsSettings
 
 if TYPE_CHECKING:
-    from es.tasks.task import LoadedTask
+    from es.data.task import LoadedTask
 
 HELP = "print the metrics of a run's model as JSON"
 
@@ -77,10 +76,10 @@ def _from_own_files(folder: Path, settings: EsSettings) -> EsSettings:
 def _evaluate(folder: Path, settings: EsSettings, split: str, record: Path | None, best: bool) -> None:
     import torch
 
-    from es.cluster.resources import pick_device
-    from es.objectives.gym import recording
-    from es.store.folder import load_weights, to_json
-    from es.tasks.load import load_task
+    from es.distributed.resources import pick_device
+    from es.rl import recording
+    from es.run.folder import load_weights, to_json
+    from es.run.load import load_task
 
     if record is not None:
         recording.check_path(record)
@@ -101,7 +100,7 @@ def _evaluate(folder: Path, settings: EsSettings, split: str, record: Path | Non
 def _notices(folder: Path, settings: EsSettings, task: LoadedTask, best: bool) -> Iterator[str]:
     """Why the figures may not be those of the run. Data that would be split anew are refused."""
     from es.run import inputs
-    from es.store.folder import logged_steps
+    from es.run.folder import logged_steps
 
     began = provenance.read(folder)
     first_batch = task.batch(0, settings.batch_size or 0) if began.samples else None

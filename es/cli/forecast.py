@@ -7,14 +7,14 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from es.cluster.emulated import EmulatedTeam, EmulatedTransport
-from es.cluster.resources import share_of_threads
-from es.errors import AUTO
-from es.evolution.compiling import compiles_by_default
-from es.evolution.learner import make_strategy
+from es.core.errors import AUTO
+from es.distributed.emulated import EmulatedTeam, EmulatedTransport
+from es.distributed.resources import share_of_threads
 from es.run.command_line import Request
+from es.run.compiling import compiles_by_default
+from es.run.es_learner import make_strategy
 from es.run.job import Job
-from es.settings.evolution import TRAINER_KEYWORDS, EsSettings
+from es.run.settings import TRAINER_KEYWORDS, EsSettings
 from es.strategies.base import Strategy
 from es.trainer import Report, Trainer
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from es.cli import portable
-from es.cluster.swarm.messages import Task
-from es.cluster.swarm.transport import SwarmTransport
-from es.evolution.learner import EsLearner
-from es.journalling import JournallingTrainer
-from es.settings.evolution import EsSettings
-from es.store import journal
-from es.store.places import AUDIT, BEST, INVITATION, JOURNAL
-from es.tasks.task import LoadedTask
+from es.core import journal
+from es.data.task import LoadedTask
+from es.distributed.swarm.messages import Task
+from es.distributed.swarm.transport import SwarmTransport
+from es.run.es_learner import EsLearner
+from es.run.journalling import JournallingTrainer
+from es.run.places import AUDIT, BEST, INVITATION, JOURNAL
+from es.run.settings import EsSettings
 
 
 class HostingLearner(EsLearner):

@@ -7,15 +7,15 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from es.cluster.swarm.invitation import Invitation
-from es.errors import InputError
+from es.core.errors import InputError
+from es.core.settings.paths import is_reference
+from es.core.settings.readers import integer, number
+from es.distributed.swarm.invitation import Invitation
 from es.run import command_line
-from es.settings.evolution import EsSettings
-from es.settings.paths import is_reference
-from es.settings.readers import integer, number
+from es.run.settings import EsSettings
 
 if TYPE_CHECKING:
-    from es.cluster.swarm.messages import Welcome
+    from es.distributed.swarm.messages import Welcome
 
 HELP = "help a run that has --listen"
 
@@ -45,11 +45,11 @@ def run(flags: argparse.Namespace) -> int:
 
     command_line.import_torch()
     from es.cli import portable
-    from es.cluster.local import LocalTransport
-    from es.cluster.resources import own_cores, pick_device
-    from es.evolution.learner import make_strategy
+    from es.distributed.local import LocalTransport
+    from es.distributed.resources import own_cores, pick_device
+    from es.run.es_learner import make_strategy
     from es.run.job import Job
-    from es.volunteering import PATIENCE, serve
+    from es.run.volunteering import PATIENCE, serve
 
     pick_device(flags.device, 0)
 

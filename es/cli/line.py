@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from es import stages
-from es.cluster.resources import pick_device
-from es.errors import InputError
-from es.files import replacing
-from es.settings.common import RunSettings
-from es.store import provenance
-from es.store.folder import load_weights
-from es.tasks.load import load_task
+from es.core import stages
+from es.core.errors import InputError
+from es.core.files import replacing
+from es.core.settings.common import RunSettings
+from es.distributed.resources import pick_device
+from es.run import provenance
+from es.run.folder import load_weights
+from es.run.load import load_task
 
 
 def measure(folders: Sequence[Path], settings: RunSettings, points: int, split: str, best: bool) -> dict[str, Any]:

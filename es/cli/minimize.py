@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from es.errors import InputError
+from es.core.errors import InputError
+from es.core.settings.readers import any_number, integer, number
 from es.run import command_line
-from es.settings.readers import any_number, integer, number
-from es.store.places import SUMMARY
+from es.run.places import SUMMARY
 
 if TYPE_CHECKING:
     from es.search.plan import Callback, Result
@@ -39,9 +39,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
+    from es.core.space.variables import Variables
     from es.search.program import Program
     from es.search.space_file import read_space
-    from es.space.variables import Variables
 
     if not flags.program:
         raise InputError(f"name the program after two dashes: {_USAGE}")
@@ -54,7 +54,7 @@ def run(flags: argparse.Namespace) -> int:
     program = Program(flags.program, Variables(space), workers, timeout)
 
     command_line.import_torch()
-    from es.cluster.join import join
+    from es.distributed.join import join
     from es.search import running
     from es.search.plan import Plan
     from es.search.warm import warmed

@@ -7,12 +7,12 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from es.errors import InputError
-from es.settings import tables
-from es.settings.base import Table
-from es.settings.evolution import EsSettings
-from es.settings.paths import is_reference, with_paths
-from es.tasks.kinds import kind_of, with_task_settings
+from es.core.errors import InputError
+from es.core.settings import tables
+from es.core.settings.base import Table
+from es.core.settings.paths import is_reference, with_paths
+from es.run.kinds import kind_of, with_task_settings
+from es.run.settings import EsSettings
 
 _OF_THE_MACHINE = ("listen", "advertise", "workers", "device", "tensorboard", "timeout", "share_update", "audit")
 _STAND_IN = re.compile(r"/file-\d+/[^/]*")  # for a path

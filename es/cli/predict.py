@@ -5,15 +5,14 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from es import stages
-from es.errors import InputError
-from es.files import check_out
-from es.run import command_line
-from es.settings.data import NotationSettings
-from es.settings.evolution import EsSettings
-from es.store import provenance, saved_settings
-from es.tasks.kinds import kind_of, with_task_settings
-from es.tasks.kinds.arrays import Supervised
+from es.core import stages
+from es.core.errors import InputError
+from es.core.files import check_out
+from es.data.kinds.arrays import Supervised
+from es.data.settings import NotationSettings
+from es.run import command_line, provenance, saved_settings
+from es.run.kinds import kind_of, with_task_settings
+from es.run.settings import EsSettings
 
 HELP = "write a run's predictions for new rows, images or arrays"
 _NOTATION = [setting for setting in NotationSettings.declared() if setting.name not in EsSettings.names()]

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from es.cluster.resources import pick_device
-from es.errors import InputError
-from es.settings.common import RunSettings
-from es.settings.data import NotationSettings
-from es.store import best, provenance, remarks
-from es.store.folder import load_weights
-from es.store.places import BEST, MODEL
-from es.tasks import arrays, npz, supervised
-from es.tasks.examples import Inputs, Recipe
-from es.tasks.kinds.own_data import TABLE_SUFFIXES
-from es.tasks.load import load_task
+from es.core.errors import InputError
+from es.core.settings.common import RunSettings
+from es.data import arrays, npz, supervised
+from es.data.examples import Inputs, Recipe
+from es.data.kinds.own_data import TABLE_SUFFIXES
+from es.data.settings import NotationSettings
+from es.distributed.resources import pick_device
+from es.run import best, provenance, remarks
+from es.run.folder import load_weights
+from es.run.load import load_task
+from es.run.places import BEST, MODEL
 
 Columns = list[tuple[str, list[Any]]]
 
@@ -60,7 +60,7 @@ class Predictor:
     def _inputs(self, path: Path, notation: NotationSettings) -> Iterator[Inputs]:
         recipe = self._recipe
         if recipe.table is not None:
-            from es.tasks.tables import applying
+            from es.data.tables import applying
 
             if path.suffix.lower() not in TABLE_SUFFIXES:
                 raise InputError(f"the run was trained on a table, so {path} must be {', '.join(TABLE_SUFFIXES)}")
@@ -68,7 +68,7 @@ class Predictor:
         if notation.given:
             raise InputError(f"--{min(notation.given)} is for tables")
         if recipe.reads == "images":
-            from es.tasks.images import folder
+            from es.data.images import folder
 
             return folder.inputs(path, recipe.shape, recipe.levels)
         return iter([_arrays(path, recipe.shape)])

@@ -7,9 +7,9 @@ import itertools
 import json
 from pathlib import Path
 
-from es.errors import InputError
-from es.settings.readers import integer
-from es.tasks.language.arithmetic import GENERATORS
+from es.core.errors import InputError
+from es.core.settings.readers import integer
+from es.lm.task.arithmetic import GENERATORS
 
 HELP = "write arithmetic prompts to fine-tune on"
 

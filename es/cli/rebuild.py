@@ -12,27 +12,27 @@ from typing import Any
 import torch
 from torch import nn
 
-from es.cluster.resources import pick_device
-from es.engines import ENGINES
-from es.errors import InputError, check_same
-from es.evolution.learner import make_strategy
-from es.files import read_text
-from es.journalling import JournallingTrainer
-from es.methods import strategy_class
-from es.muon import WithRoles
-from es.observations import ObservationNorm
-from es.run import inputs
-from es.settings.evolution import EsSettings
-from es.settings.prompts import PromptSettings
-from es.space.parameters import layout
-from es.store import journal, provenance, remarks, tensor_files
-from es.store.folder import RunFolder, rows_after
-from es.store.places import JOURNAL, MODEL, START, SUMMARY, check_free
+from es.activity.engines import ENGINES
+from es.core import journal, tensor_files
+from es.core.errors import InputError, check_same
+from es.core.files import read_text
+from es.core.muon import WithRoles
+from es.core.observations import ObservationNorm
+from es.core.space.parameters import layout
+from es.data.task import LoadedTask
+from es.distributed.resources import pick_device
+from es.lm.settings import PromptSettings
+from es.lm.task.base import load_base
+from es.run import inputs, provenance, remarks
+from es.run.es_learner import make_strategy
+from es.run.folder import RunFolder, rows_after
+from es.run.journalling import JournallingTrainer
+from es.run.kinds import kind_of
+from es.run.load import load_task
+from es.run.places import JOURNAL, MODEL, START, SUMMARY, check_free
+from es.run.settings import EsSettings
+from es.strategies.methods import strategy_class
 from es.strategies.stepping import SteppingStrategy
-from es.tasks.kinds import kind_of
-from es.tasks.language.base import load_base
-from es.tasks.load import load_task
-from es.tasks.task import LoadedTask
 
 Tensors = dict[str, torch.Tensor]
 _MAX_SUMMARY_BYTES = 2**26

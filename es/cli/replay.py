@@ -5,13 +5,12 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from es.errors import InputError
-from es.evolution.defaults import with_defaults
-from es.run import command_line
-from es.settings.evolution import EsSettings
-from es.settings.readers import integer
-from es.store import saved_settings
-from es.tasks.kinds import kind_of, with_task_settings
+from es.core.errors import InputError
+from es.core.settings.readers import integer
+from es.run import command_line, saved_settings
+from es.run.defaults import with_defaults
+from es.run.kinds import kind_of, with_task_settings
+from es.run.settings import EsSettings
 
 HELP = "rebuild a step's model from a run's journal"
 

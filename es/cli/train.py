@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import argparse
 
-from es.cluster.mpi.environment import launcher_size
-from es.cluster.swarm.transport import SwarmTransport
-from es.errors import InputError
-from es.evolution.defaults import with_defaults
+from es.core.errors import InputError
+from es.distributed.mpi.environment import launcher_size
+from es.distributed.swarm.transport import SwarmTransport
 from es.run import command_line
-from es.settings.evolution import OFF, EsSettings
-from es.store.places import INVITATION
-from es.tasks.kinds import with_task_settings
+from es.run.defaults import with_defaults
+from es.run.kinds import with_task_settings
+from es.run.places import INVITATION
+from es.run.settings import OFF, EsSettings
 
 HELP = command_line.TRAIN_HELP
 
@@ -43,9 +43,9 @@ def run(flags: argparse.Namespace) -> int:
 
 def _train(request: command_line.Request[EsSettings], swarm: SwarmTransport | None) -> int:
     command_line.import_torch()
-    from es.evolution.learner import EsLearner
-    from es.evolution.setup import set_up
+    from es.run.es_learner import EsLearner
     from es.run.job import Job
+    from es.run.setup import set_up
 
     job = Job(request, swarm)
     trainer = set_up(job)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from es.members import KernelMode
+from es.core.members import KernelMode
 
 HALVES = (torch.float16, torch.bfloat16)
 LOSSES: set[Callable[..., Any]] = {

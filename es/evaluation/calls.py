@@ -11,18 +11,18 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from es.batches import copy_of
-from es.errors import InputError, TrainingError, first_line, is_out_of_memory
+from es.core.batches import copy_of
+from es.core.errors import InputError, TrainingError, first_line, is_out_of_memory
+from es.core.generators import seeded
+from es.core.interrupts import Uninterrupted
+from es.core.noise.philox import Key, Stream
+from es.core.observations import ObservationNorm, Tally
+from es.core.protocols import Objective
+from es.core.space.parameters import Space
+from es.core.space.unperturbed import refresh_copies
 from es.evaluation.arithmetic import exact_cudnn
 from es.evaluation.module_state import ModuleState, StateKeeper
-from es.interrupts import Uninterrupted
-from es.noise.generators import seeded
-from es.noise.philox import Key, Stream
-from es.observations import ObservationNorm, Tally
-from es.options import Options
-from es.protocols import Objective
-from es.space.parameters import Space
-from es.space.unperturbed import refresh_copies
+from es.evaluation.options import Options
 
 
 class Trials(Protocol):

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from es.batches import row_count
-from es.errors import InputError
+from es.core.batches import row_count
+from es.core.errors import InputError
+from es.core.observations import Tally, pool
+from es.core.population import Population
+from es.core.protocols import Engine, Gathered, Plan, Share, Work
 from es.evaluation.calls import Caller, Calls
 from es.evaluation.evaluator import Evaluator
-from es.noise.population import Population
-from es.observations import Tally, pool
-from es.protocols import Engine, Gathered, Plan, Share, Work
 from es.strategies.base import Strategy
-from es.strategies.parts.shaping import centred_by_example
+from es.strategies.shaping import centred_by_example
 
 
 class PopulationEngine(Engine[Population]):

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from es.batches import element_count
-from es.errors import TrainingError, first_line, is_out_of_memory
+from es.core.batches import element_count
+from es.core.errors import TrainingError, first_line, is_out_of_memory
+from es.core.population import Population, spans
+from es.core.protocols import Plan, Reduce
 from es.evaluation.backends import BACKENDS
-from es.evaluation.backends.vmap.chunking import size_for_enough_chunks
 from es.evaluation.calls import Caller, Calls
-from es.noise.population import Population, spans
-from es.protocols import Plan, Reduce
+from es.evaluation.vmap.chunking import size_for_enough_chunks
 
 T = TypeVar("T")
 

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from es.errors import TrainingError
-from es.space import unperturbed
-from es.space.parameters import Space
+from es.core.errors import TrainingError
+from es.core.space import unperturbed
+from es.core.space.parameters import Space
 
 _LARGE_ITEMS, _LARGE_BYTES = 10_000, 2**22  # Past either, a value is probably data, and dear to copy in each step.
 _LARGE_FROZEN_BYTES, _MOST_FROZEN_BYTES = 2**16, 2**25  # one frozen parameter, and all those that are ever copied

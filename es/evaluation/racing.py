@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from es.batches import row_count, rows_of
-from es.errors import InputError
+from es.core.batches import row_count, rows_of
+from es.core.errors import InputError
+from es.core.population import Population, spans
+from es.core.protocols import Plan
 from es.evaluation.calls import Calls
 from es.evaluation.engine import PopulationEngine
-from es.noise.population import Population, spans
-from es.protocols import Plan
 
 _FIRST_LAP = 16  # examples; each later lap doubles those seen
 

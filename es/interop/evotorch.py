@@ -8,10 +8,10 @@ import torch
 from evotorch import Problem, SolutionBatch
 from evotorch.algorithms.searchalgorithm import SearchAlgorithm, SinglePopulationAlgorithmMixin
 
-from es import minimizer
-from es.errors import InputError
-from es.methods import check_options
+from es.core.errors import InputError
+from es.search import minimizer
 from es.strategies.base import Strategy
+from es.strategies.methods import check_options
 
 __all__ = ["Searcher", "solve"]
 

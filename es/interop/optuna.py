@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from es.errors import InputError, check_integer
-from es.noise.philox import MAX_SEED, Key, Stream
+from es.core.errors import InputError, check_integer
+from es.core.noise.philox import MAX_SEED, Key, Stream
+from es.core.space.variables import Choice, Float, Int
 from es.search.lagrangian import Lagrangian
-from es.space.variables import Choice, Float, Int
 from es.strategies.cmaes import CMAES
 
 try:

@@ -13,9 +13,9 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint, OptimizeResult, OptimizeWarning
 
 import es
-from es.errors import InputError, check_choice, check_integer
-from es.methods import SEARCH_METHODS, options_of
-from es.minimizer import Result, minimize
+from es.core.errors import InputError, check_choice, check_integer
+from es.search.minimizer import Result, minimize
+from es.strategies.methods import SEARCH_METHODS, options_of
 
 __all__ = ["method"]
 Ranged = tuple[Callable[[np.ndarray], Any], Any, Any]  # a function, and the ends that its values must lie between

@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
-from es.protocols import Transport
-from es.store import best
-from es.store.best import Best
-from es.store.places import BEST
-from es.tasks.task import LoadedTask
+from es.core.protocols import Transport
+from es.data.task import LoadedTask
+from es.run import best
+from es.run.best import Best
+from es.run.places import BEST
 
 
 class Champion:

@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
 import es
-from es.cluster.mpi.environment import launcher_rank, launcher_size, leave_word
-from es.cluster.mpi.failure import fail
-from es.cluster.mpi.launch import launch
-from es.errors import InputError, SeedwiseError, check_choice, first_line, is_out_of_memory
-from es.settings import tables
-from es.settings.common import RunSettings
-from es.settings.paths import USER_MODULE
-from es.store import curves, ownership, saved_settings
+from es.core.errors import InputError, SeedwiseError, check_choice, first_line, is_out_of_memory
+from es.core.settings import tables
+from es.core.settings.common import RunSettings
+from es.core.settings.paths import USER_MODULE
+from es.distributed.mpi.environment import launcher_rank, launcher_size, leave_word
+from es.distributed.mpi.failure import fail
+from es.distributed.mpi.launch import launch
+from es.run import curves, ownership, saved_settings
 
 BAD_INPUT, INTERRUPTED = 2, 130
 TRAIN_HELP = "train a model and write a run folder"

@@ -12,17 +12,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from es import hardware
-from es.batches import fingerprint
-from es.files import checksum
-from es.settings.common import RunSettings
-from es.store import tensor_files
-from es.store.places import ADAPTER_CONFIG, BEST, MODEL, START, SUMMARY
-from es.store.provenance import Provenance, edited_files
-from es.tasks.feeds import steers_its_batches
-from es.tasks.held import held_checksums
-from es.tasks.kinds import kind_of
-from es.tasks.task import LoadedTask, Pretrained
+from es.core import hardware, tensor_files
+from es.core.batches import fingerprint
+from es.core.files import checksum
+from es.core.settings.common import RunSettings
+from es.data.feeds import steers_its_batches
+from es.data.held import held_checksums
+from es.data.task import LoadedTask, Pretrained
+from es.run.kinds import kind_of
+from es.run.places import ADAPTER_CONFIG, BEST, MODEL, START, SUMMARY
+from es.run.provenance import Provenance, edited_files
 
 _LIMITS = ("steps", "seconds", "patience", "target")
 

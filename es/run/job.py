@@ -14,25 +14,24 @@ from typing import Any, Generic
 import torch
 from torch import nn
 
-from es import stages
-from es.batches import fingerprint
-from es.cluster.join import join
-from es.cluster.resources import is_crowded, pick_device, share_of_threads
-from es.errors import InputError
-from es.run import inputs, trial_losses
+from es.core import checkpoint, journal, stages, stored, tensor_files
+from es.core.batches import fingerprint
+from es.core.errors import InputError
+from es.core.settings.common import RunSettings
+from es.data.feeds import Feed
+from es.data.task import Built
+from es.distributed.join import join
+from es.distributed.resources import is_crowded, pick_device, share_of_threads
+from es.run import inputs, ownership, provenance, trial_losses
 from es.run.command_line import INTERRUPTED, Request, S, until_exit
+from es.run.folder import logged_steps, rows_after
 from es.run.keeper import Keeper
+from es.run.kinds import kind_of
 from es.run.learner import Learner
+from es.run.load import load_task
 from es.run.loop import Run, Totals
+from es.run.places import CHECKPOINTS, JOURNAL, METRICS, PROVENANCE, START
 from es.run.progress import Progress, in_words
-from es.settings.common import RunSettings
-from es.store import checkpoint, journal, ownership, provenance, stored, tensor_files
-from es.store.folder import logged_steps, rows_after
-from es.store.places import CHECKPOINTS, JOURNAL, METRICS, PROVENANCE, START
-from es.tasks.feeds import Feed
-from es.tasks.kinds import kind_of
-from es.tasks.load import load_task
-from es.tasks.task import Built
 
 
 class Job(Generic[S]):

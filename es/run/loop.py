@@ -15,23 +15,22 @@ from typing import Any
 
 from torch import nn
 
-from es import hardware
-from es.errors import NonFiniteError
-from es.protocols import Status, Transport
+from es.core import checkpoint, hardware, journal
+from es.core.errors import NonFiniteError
+from es.core.protocols import Status, Transport
+from es.core.settings.common import RunSettings
+from es.core.settings.schedules import SCHEDULES
+from es.data.task import LoadedTask
+from es.run.best import read as read_best
 from es.run.champion import Champion
+from es.run.folder import RunFolder, load_weights, rows_through
 from es.run.keeper import Keeper
+from es.run.kinds import kind_of
 from es.run.learner import Learner
+from es.run.places import CHECKPOINTS, START
 from es.run.progress import Progress, in_words
+from es.run.provenance import Provenance
 from es.run.trial_losses import undone
-from es.settings.common import RunSettings
-from es.settings.schedules import SCHEDULES
-from es.store import checkpoint, journal
-from es.store.best import read as read_best
-from es.store.folder import RunFolder, load_weights, rows_through
-from es.store.places import CHECKPOINTS, START
-from es.store.provenance import Provenance
-from es.tasks.kinds import kind_of
-from es.tasks.task import LoadedTask
 
 _TOTALS = struct.Struct("<qq")
 

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from es.batches import copy_of
-from es.noise.generators import seeded
-from es.noise.philox import Key, Stream
-from es.objectives.function import as_objective
-from es.protocols import Occasion
-from es.space.unperturbed import refresh_copies
-from es.store import tensor_files
-from es.tasks.task import LoadedTask
+from es.core import tensor_files
+from es.core.batches import copy_of
+from es.core.generators import seeded
+from es.core.noise.philox import Key, Stream
+from es.core.objectives import as_objective
+from es.core.protocols import Occasion
+from es.core.space.unperturbed import refresh_copies
+from es.data.task import LoadedTask
 
 _SMALL = 2**16  # elements. Larger parameters are not moved, and so need no copy.
 _MOVE = 0.05

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from es.errors import NonFiniteError
-from es.noise.philox import MAX_SEED
-from es.noise.population import Population
+from es.core.errors import NonFiniteError
+from es.core.noise.philox import MAX_SEED
+from es.core.population import Population
 from es.search.lagrangian import Lagrangian
 from es.search.ledger import Ledger
 from es.search.logbook import Logbook

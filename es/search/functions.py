@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from es.errors import InputError, first_line
-from es.noise.population import as_losses, spans
+from es.core.errors import InputError, first_line
+from es.core.population import as_losses, spans
 from es.search.outcome import Outcome, Outcomes
 from es.search.plan import Plan
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from es.errors import InputError
+from es.core.errors import InputError
 from es.search.logbook import Logbook
 from es.search.outcome import Evaluator, Outcome
 from es.search.plan import Plan

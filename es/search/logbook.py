@@ -17,15 +17,15 @@ from typing import IO, Any
 
 import numpy as np
 
-from es.errors import InputError, check_same
-from es.files import write_atomically
+from es.core.errors import InputError, check_same
+from es.core.files import write_atomically
+from es.core.locking import locked
+from es.core.settings.tables import FORMAT
+from es.run.places import CONFIG, SUMMARY
 from es.search import records
 from es.search.outcome import Evaluator, Outcome
 from es.search.plan import Plan
 from es.search.recheck import Logged, Recheck
-from es.settings.tables import FORMAT
-from es.store.locking import locked
-from es.store.places import CONFIG, SUMMARY
 
 _WORTH_A_SYNC = 0.05  # seconds of an evaluation
 _ADVICE = "To go on from it, choose another folder, and give this one as the warm start"

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from es.search.plan import Plan, Result
 from es.strategies.base import Strategy
 from es.strategies.gaussian import GaussianStrategy
-from es.strategies.parts.restarts import Restarts
+from es.strategies.restarts import Restarts
 
 _HOPELESS = 1e-3  # a restart ends when its losses vary by less than this share of its distance from the best
 

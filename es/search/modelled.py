@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from es.errors import InputError
+from es.core.errors import InputError
+from es.core.space.domains import Unbounded
 from es.search.descent import descend
 from es.search.direct import Direct
 from es.search.plan import as_rows
 from es.search.surrogate import Surrogate, rank_agreement
-from es.space.domains import Unbounded
 from es.strategies.cmaes import CMAES
 
 _TRUSTED = 0.85  # Kendall's tau between the model and the latest evaluations

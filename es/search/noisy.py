@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from es.errors import InputError, NonFiniteError
+from es.core.errors import InputError, NonFiniteError
 from es.search.direct import Direct
 from es.search.ledger import Standing, standing_of
 from es.search.plan import Result, as_rows

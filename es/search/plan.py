@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 import es
-from es.errors import InputError, check_choice, check_integer
-from es.methods import SEARCH_METHODS, check_options
-from es.space.mixed import MixedSpace
-from es.space.parameters import Space
-from es.space.variables import Variables
+from es.core.errors import InputError, check_choice, check_integer
+from es.core.space.mixed import MixedSpace
+from es.core.space.parameters import Space
+from es.core.space.variables import Variables
 from es.strategies.base import Strategy
+from es.strategies.methods import SEARCH_METHODS, check_options
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from es.errors import InputError, check_choice
+from es.core.errors import InputError, check_choice
+from es.core.space.variables import Variables
 from es.search.outcome import Outcome, Outcomes
-from es.space.variables import Variables
 
 _KEPT_BYTES = 4096  # of each output's end
 _LOOKS_LIKE_A_NAME = re.compile(r"(?<!\$)\{([A-Za-z_][\w.-]*)\}")

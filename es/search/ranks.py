@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from es import errors
-from es.noise.population import spans
-from es.protocols import Transport
+from es.core import errors
+from es.core.population import spans
+from es.core.protocols import Transport
 from es.search.outcome import Evaluator, Outcome, Outcomes
 from es.search.plan import Callback, Plan, Result, as_rows
 

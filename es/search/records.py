@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from es.errors import InputError, first_line
-from es.files import read_text
-from es.settings.tables import FORMAT
-from es.store.places import SUMMARY
+from es.core.errors import InputError, first_line
+from es.core.files import read_text
+from es.core.settings.tables import FORMAT
+from es.run.places import SUMMARY
 
 SEARCH, EVALUATIONS, GENERATIONS = "search.json", "evaluations.jsonl", "generations.jsonl"
 _MAX_BYTES = 2**28

@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import nullcontext
 from pathlib import Path
 
-from es.errors import InputError
-from es.protocols import Transport
+from es.core.errors import InputError
+from es.core.protocols import Transport
 from es.search.direct import Direct
 from es.search.logbook import Departure, Logbook
 from es.search.loop import search

@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from es.errors import InputError, check_choice
-from es.settings.tables import read_table
-from es.space.variables import Choice, Float, Int
+from es.core.errors import InputError, check_choice
+from es.core.settings.tables import read_table
+from es.core.space.variables import Choice, Float, Int
 
 _MOST_VARIABLES = 1000
 

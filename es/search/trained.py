@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from es.errors import NonFiniteError
-from es.noise.population import as_losses
-from es.objectives.function import PointFunction
-from es.protocols import Transport
+from es.core.errors import NonFiniteError
+from es.core.objectives import PointFunction
+from es.core.population import as_losses
+from es.core.protocols import Transport
 from es.search.loop import Course
 from es.search.plan import Callback, Plan, Result
 from es.strategies.base import Best, Strategy

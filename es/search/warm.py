@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from es.errors import InputError
+from es.core.errors import InputError
+from es.core.space.variables import Choice, Variables
+from es.run.places import SUMMARY
 from es.search import records
 from es.search.plan import Plan, as_rows
-from es.space.variables import Choice, Variables
-from es.store.places import SUMMARY
 from es.strategies.gaussian import GaussianStrategy
 from es.strategies.mixed import DEFAULT_SIGMA
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from es.errors import InputError, check_integer, check_number
-from es.noise.gaussian import GaussianPopulation
+from es.core.errors import InputError, check_integer, check_number
+from es.core.noise.gaussian import GaussianPopulation
 from es.strategies.gaussian import GaussianStrategy
-from es.strategies.parts.shaping import by_rank, raw
-from es.strategies.parts.starts import Starts
+from es.strategies.shaping import by_rank, raw
+from es.strategies.starts import Starts
 
 _START_STEPS = 25
 

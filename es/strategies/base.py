@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from es.batches import copy_of, to_device
-from es.errors import InputError, NonFiniteError, check_integer, check_same
-from es.interrupts import Uninterrupted
-from es.noise.philox import MAX_SEED
-from es.noise.population import Population, as_losses
-from es.space.parameters import REVISION, Space, Vector
+from es.core.batches import copy_of, to_device
+from es.core.errors import InputError, NonFiniteError, check_integer, check_same
+from es.core.interrupts import Uninterrupted
+from es.core.noise.philox import MAX_SEED
+from es.core.population import Population, as_losses
+from es.core.space.parameters import REVISION, Space, Vector
 
 MAX_POPULATION = 2**20
 P = TypeVar("P", bound=Population)
@@ -37,7 +37,7 @@ class Strategy(ABC, Generic[P]):
     or has `state_dict` and `load_state_dict`. A subclass lists only its own.
     """
 
-    engine = "population"  # a key of `es.engines.ENGINES`
+    engine = "population"  # a key of `es.activity.engines.ENGINES`
     _STATE: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, subject: Any, *, seed: int, maximize: bool) -> None:

@@ -11,11 +11,11 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from es.errors import InputError
-from es.noise.gaussian import GaussianPopulation, Transform
+from es.core.errors import InputError
+from es.core.noise.gaussian import GaussianPopulation, Transform
+from es.strategies.arrays import lean, tensor
 from es.strategies.gaussian import GaussianStrategy
-from es.strategies.parts.arrays import lean, tensor
-from es.strategies.parts.recombination import Recombination, cumulate
+from es.strategies.recombination import Recombination, cumulate
 
 MAX_DIMENSION = 10_000
 _MAX_CONDITION = 1e14

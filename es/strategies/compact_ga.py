@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from es.errors import InputError, check_integer, check_number
-from es.noise.bits import BitPopulation
-from es.noise.population import Race
-from es.space.parameters import working_dtype
+from es.core.errors import InputError, check_integer, check_number
+from es.core.noise.bits import BitPopulation
+from es.core.population import Race
+from es.core.space.parameters import working_dtype
 from es.strategies.base import MAX_POPULATION, Strategy, check_pairs
 
 _PATIENCE = 20  # in units of 1 / lr members: the population that is simulated

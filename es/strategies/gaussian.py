@@ -11,15 +11,15 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from es.batches import fingerprint
-from es.errors import InputError, NonFiniteError, check_integer, check_number
-from es.noise.gaussian import GaussianPopulation, Transform
-from es.protocols import Domain
-from es.space.domains import make_domain
-from es.space.parameters import Space, working_dtype
+from es.core.batches import fingerprint
+from es.core.errors import InputError, NonFiniteError, check_integer, check_number
+from es.core.noise.gaussian import GaussianPopulation, Transform
+from es.core.protocols import Domain
+from es.core.space.domains import make_domain
+from es.core.space.parameters import Space, working_dtype
+from es.strategies.arrays import lean, tensor
 from es.strategies.base import MAX_POPULATION, Strategy, check_pairs
-from es.strategies.parts.arrays import lean, tensor
-from es.strategies.parts.history import FLAT_GENERATIONS, History
+from es.strategies.history import FLAT_GENERATIONS, History
 
 _GROWTH_LIMIT = 1e20
 _NARROW = 1e-6  # of the search's extent

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from es.errors import InputError
-from es.noise.gaussian import GaussianPopulation, centred_uniforms
-from es.noise.philox import Key, Stream
-from es.protocols import Domain
-from es.space.mixed import MixedDomain, MixedSpace
-from es.space.variables import Variables
+from es.core.errors import InputError
+from es.core.noise.gaussian import GaussianPopulation, centred_uniforms
+from es.core.noise.philox import Key, Stream
+from es.core.protocols import Domain
+from es.core.space.mixed import MixedDomain, MixedSpace
+from es.core.space.variables import Variables
+from es.strategies.categories import Categories
 from es.strategies.cmaes import CMAES
-from es.strategies.parts.categories import Categories
-from es.strategies.parts.margin import with_margin
+from es.strategies.margin import with_margin
 
 DEFAULT_SIGMA = 0.25
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from es.errors import InputError, NonFiniteError, check_choice, check_integer
-from es.noise.mirrored import EXACT_LIMIT, MirroredPopulation
-from es.noise.philox import Key, Stream
+from es.core.errors import InputError, NonFiniteError, check_choice, check_integer
+from es.core.noise.mirrored import EXACT_LIMIT, MirroredPopulation
+from es.core.noise.philox import Key, Stream
 from es.strategies.base import check_pairs
-from es.strategies.parts.optimizers import OptimizerFactory
-from es.strategies.parts.shaping import SHAPINGS, to_integers, without_outliers
+from es.strategies.optimizers import OptimizerFactory
+from es.strategies.shaping import SHAPINGS, to_integers, without_outliers
 from es.strategies.stepping import SteppingStrategy
 
 BASELINES = ("pairs", "leave-one-out")

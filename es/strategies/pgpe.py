@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.linalg import vector_norm
 
-from es.errors import check_number
-from es.noise.gaussian import GaussianPopulation
+from es.core.errors import check_number
+from es.core.noise.gaussian import GaussianPopulation
 from es.strategies.gaussian import GaussianStrategy
-from es.strategies.parts.shaping import centred_ranks
+from es.strategies.shaping import centred_ranks
 
 _MOMENTUM = 0.9
 _MOST_SIGMA_CHANGE = 0.2

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from es.noise.gaussian import GaussianPopulation
+from es.core.noise.gaussian import GaussianPopulation
 from es.strategies.gaussian import GaussianStrategy
-from es.strategies.parts.recombination import Recombination, cumulate
+from es.strategies.recombination import Recombination, cumulate
 
 
 class SepCMAES(GaussianStrategy):

@@ -7,9 +7,9 @@ import math
 import numpy as np
 import torch
 
-from es.noise.gaussian import GaussianPopulation
+from es.core.noise.gaussian import GaussianPopulation
 from es.strategies.gaussian import GaussianStrategy
-from es.strategies.parts.shaping import by_rank
+from es.strategies.shaping import by_rank
 
 
 class SNES(GaussianStrategy):

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from es.errors import AUTO, InputError, check_choice, check_number
-from es.space.parameters import Space
-from es.space.scales import tensor_scales
+from es.core.errors import AUTO, InputError, check_choice, check_number
+from es.core.space.parameters import Space
+from es.core.space.scales import tensor_scales
 from es.strategies.base import P, Strategy
-from es.strategies.parts.muon import Muon
-from es.strategies.parts.optimizers import SGD, Adam, Optimizer, OptimizerFactory, TorchOptimizer
+from es.strategies.muon import Muon
+from es.strategies.optimizers import SGD, Adam, Optimizer, OptimizerFactory, TorchOptimizer
 
 
 class SteppingStrategy(Strategy[P]):

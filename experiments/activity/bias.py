@@ -17,10 +17,10 @@ from torch import nn
 
 import backprop_baseline
 import es
-from es.settings.common import RunSettings
-from es.tasks.load import load_task
-from es.tasks.supervised import cross_entropy
-from es.tasks.text import next_byte_loss
+from es.core.settings.common import RunSettings
+from es.data.supervised import cross_entropy
+from es.data.text import next_byte_loss
+from es.run.load import load_task
 from experiments import harness
 from experiments.activity.tune import sources
 

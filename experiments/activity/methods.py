@@ -15,12 +15,12 @@ import es
 from backprop_baseline.muon import Muon
 from es.activity import whitening
 from es.activity.layers import convolution
-from es.evolution.defaults import TUNED
-from es.muon import roles_of
-from es.settings.common import RunSettings
-from es.settings.schedules import SCHEDULES
-from es.tasks.load import load_task
-from es.tasks.task import LoadedTask
+from es.core.muon import roles_of
+from es.core.settings.common import RunSettings
+from es.core.settings.schedules import SCHEDULES
+from es.data.task import LoadedTask
+from es.run.defaults import TUNED
+from es.run.load import load_task
 from experiments import harness
 
 Step = Callable[[Any, float], object]  # of the batch and the factor on the learning rate

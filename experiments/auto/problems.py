@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from sklearn import datasets as sklearn_datasets
 from torch import Tensor, nn
 
-from es.tasks import datasets
-from es.tasks.models import for_arrays, for_text
-from es.tasks.text import next_byte_loss
+from es.data import datasets
+from es.data.models import for_arrays, for_text
+from es.data.text import next_byte_loss
 
 Data = tuple[Tensor, ...]
 

@@ -13,11 +13,11 @@ import torch
 
 from backprop_baseline import Trainer
 from backprop_baseline.options import PIPELINE_SCHEDULES
-from es.cluster.join import join
-from es.settings.common import RunSettings
-from es.tasks.load import load_task
-from es.tasks.models import for_text
-from es.tasks.text import next_byte_loss
+from es.core.settings.common import RunSettings
+from es.data.models import for_text
+from es.data.text import next_byte_loss
+from es.distributed.join import join
+from es.run.load import load_task
 from experiments import harness
 
 HERE = Path(__file__).parent

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 import es
-from es.settings.common import RunSettings
-from es.tasks.load import load_task
+from es.core.settings.common import RunSettings
+from es.run.load import load_task
 from experiments import harness
 
 LIMIT = 0.25  # every weight and bias is this or its negative

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import es
-from es.batches import tensors_in
-from es.settings.prompts import PromptSettings
-from es.tasks.language.base import load_base
+from es.core.batches import tensors_in
+from es.lm.settings import PromptSettings
+from es.lm.task.base import load_base
 from experiments import harness
 from experiments.language.speed import MODELS, SEQUENCES, loss, strategy, tokens
 

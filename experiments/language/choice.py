@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 import es
-from es.settings.prompts import PromptSettings
-from es.tasks.language.inputs import read_data
-from es.tasks.language.task import make_task
+from es.lm.settings import PromptSettings
+from es.lm.task.inputs import read_data
+from es.lm.task.task import make_task
 from experiments import harness
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

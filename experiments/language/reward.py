@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 import es
-from es.settings.prompts import PromptSettings
-from es.tasks.language import judging, pretrained
-from es.tasks.language.inputs import read_data
+from es.lm.settings import PromptSettings
+from es.lm.task import judging, pretrained
+from es.lm.task.inputs import read_data
 from experiments import harness
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import es
-from es.hardware import peak_memory
-from es.tasks.language import pretrained
+from es.core.hardware import peak_memory
+from es.lm.task import pretrained
 from experiments import harness
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")

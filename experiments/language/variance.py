@@ -20,9 +20,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import es
-from es.protocols import Occasion
-from es.settings.prompts import PromptSettings
-from es.tasks.language.task import make_task
+from es.core.protocols import Occasion
+from es.lm.settings import PromptSettings
+from es.lm.task.task import make_task
 from experiments import harness
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -14,8 +14,8 @@ import torch
 from sklearn import datasets as bundled
 
 from backprop_baseline import LearnedOptimizer
-from es.settings.common import RunSettings
-from es.tasks.load import load_task
+from es.core.settings.common import RunSettings
+from es.run.load import load_task
 from experiments import harness
 from experiments.activity.tune import sources
 from experiments.learned.tasks import Problem, final_loss, network, on_arrays

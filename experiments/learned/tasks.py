@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from es.tasks import datasets
+from es.data import datasets
 
 
 class Problem(NamedTuple):

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import es
-from es.hardware import peak_memory
+from es.core.hardware import peak_memory
 from experiments import harness
 from experiments.workloads import loss, workload
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from es.cli.evaluate import run_settings
-from es.store.folder import load_weights
-from es.tasks import datasets
-from es.tasks.load import load_task
+from es.data import datasets
+from es.run.folder import load_weights
+from es.run.load import load_task
 from experiments import harness
 
 FACTORS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0)  # Pixels are not clipped.

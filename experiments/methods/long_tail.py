@@ -19,11 +19,11 @@ from torch import Tensor, nn
 
 import es
 from es.cli.evaluate import run_settings
-from es.store.folder import load_weights
-from es.tasks import datasets, supervised
-from es.tasks.arrays import as_examples
-from es.tasks.examples import Examples
-from es.tasks.load import load_task
+from es.data import datasets, supervised
+from es.data.arrays import as_examples
+from es.data.examples import Examples
+from es.run.folder import load_weights
+from es.run.load import load_task
 from experiments import harness
 
 COUNTS = (6000 * 0.01 ** (np.arange(10) / 9)).round().astype(int)

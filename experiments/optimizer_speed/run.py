@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import es
-from es.hardware import peak_memory
+from es.core.hardware import peak_memory
 from experiments import harness
 
 GENERATIONS = {10: 50, 100: 100, 1000: 100}  # in a round; enough for each library's lazy decompositions to count

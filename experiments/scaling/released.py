@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 import workload
-from es.cluster.exchange import Exchange
-from es.cluster.group import Group
+from es.distributed.exchange import Exchange
+from es.distributed.group import Group
 
 import es
 
 
 class Echoes(Group):
-    """As `es.cluster.emulated` does it."""
+    """As `es.distributed.emulated` does it."""
 
     def __init__(self, workers: int) -> None:
         super().__init__()

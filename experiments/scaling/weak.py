@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from es.cli.forecast import EmulatedTrainer
-from es.cluster.join import join
-from es.cluster.mpi.environment import is_launched
-from es.store import journal
+from es.core import journal
+from es.distributed.join import join
+from es.distributed.mpi.environment import is_launched
 from experiments import harness
 from experiments.scaling import workload
 from experiments.study import links

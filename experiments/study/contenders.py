@@ -13,13 +13,13 @@ import backprop_baseline
 import es
 from backprop_baseline import settings as baseline
 from backprop_baseline.options import PIPELINE_SCHEDULES
-from es.evolution import defaults
-from es.evolution.learner import make_strategy
-from es.methods import work_of
-from es.settings.common import RunSettings
-from es.settings.evolution import TRAINER_KEYWORDS, EsSettings
-from es.tasks.load import load_task
-from es.tasks.models import for_arrays
+from es.core.settings.common import RunSettings
+from es.data.models import for_arrays
+from es.run import defaults
+from es.run.es_learner import make_strategy
+from es.run.load import load_task
+from es.run.settings import TRAINER_KEYWORDS, EsSettings
+from es.strategies.methods import work_of
 from experiments import harness
 
 # Small, middle and large. Each has four parts, for the pipelines with two stages a worker.

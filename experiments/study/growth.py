@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from es.cluster.join import join
-from es.errors import NonFiniteError
-from es.settings.schedules import SCHEDULES
+from es.core.errors import NonFiniteError
+from es.core.settings.schedules import SCHEDULES
+from es.distributed.join import join
 from experiments import harness
 from experiments.study.contenders import CONTENDERS, MODELS, Entrant, levels
 from experiments.study.quality import SEEDS, accuracy

@@ -17,9 +17,9 @@ from typing import Any
 
 import torch
 
-from es.cluster.join import join
-from es.errors import NonFiniteError
-from es.settings.schedules import SCHEDULES
+from es.core.errors import NonFiniteError
+from es.core.settings.schedules import SCHEDULES
+from es.distributed.join import join
 from experiments import harness
 from experiments.study.contenders import ALL_MODELS, LARGE, MODELS, Entrant, levels
 

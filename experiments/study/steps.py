@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from es import hardware
-from es.cluster.join import join
+from es.core import hardware
+from es.distributed.join import join
 from experiments import harness
 from experiments.study import links
 from experiments.study.contenders import ALL_MODELS, CONTENDERS, DATA_PARALLEL, ES, LARGE, MODELS, Entrant

@@ -12,15 +12,15 @@ from typing import Any
 
 import torch
 
-from es.cluster.join import join
-from es.cluster.mpi.environment import is_launched
-from es.evolution.defaults import with_defaults
-from es.evolution.learner import make_strategy
-from es.journalling import JournallingTrainer
-from es.protocols import Checks
-from es.settings.evolution import EsSettings
-from es.store.folder import RunFolder
-from es.tasks.load import load_task
+from es.core.protocols import Checks
+from es.distributed.join import join
+from es.distributed.mpi.environment import is_launched
+from es.run.defaults import with_defaults
+from es.run.es_learner import make_strategy
+from es.run.folder import RunFolder
+from es.run.journalling import JournallingTrainer
+from es.run.load import load_task
+from es.run.settings import EsSettings
 from experiments import harness
 
 PAIRS = 800

@@ -21,9 +21,9 @@ from unittest import mock
 import torch
 
 import es
-from es.cluster.join import join
-from es.cluster.mpi.environment import is_launched
-from es.cluster.swarm.messages import Found
+from es.distributed.join import join
+from es.distributed.mpi.environment import is_launched
+from es.distributed.swarm.messages import Found
 from experiments import harness, workloads
 from experiments.scaling import workload
 from experiments.swarm.relay import relay
@@ -177,8 +177,8 @@ def main() -> None:
         [
             "experiments.harness",
             "experiments.scaling.workload",
-            "es.volunteering",
-            "es.cluster.swarm.client",
+            "es.run.volunteering",
+            "es.distributed.swarm.client",
             "torch._dynamo",
         ]
     )

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 
 from backprop_baseline import Trainer, traffic
 from es import InputError
-from es.cluster.join import join
-from es.tasks.models import for_arrays, for_text
-from es.tasks.text import next_byte_loss
+from es.data.models import for_arrays, for_text
+from es.data.text import next_byte_loss
+from es.distributed.join import join
 
 STEPS = 4
 DEVICE = sys.argv[3] if len(sys.argv) > 3 else "cpu"

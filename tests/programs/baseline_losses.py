@@ -15,8 +15,8 @@ from torch import nn
 from backprop_baseline import Trainer
 from backprop_baseline.messages import gather_json
 from es import InputError, TrainingError, unperturbed
-from es.cluster.join import join
-from es.tasks.models import for_arrays, for_text
+from es.data.models import for_arrays, for_text
+from es.distributed.join import join
 
 SCHEMES = {
     "ddp": {},

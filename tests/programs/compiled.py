@@ -6,7 +6,7 @@ import torch
 import torch._inductor.config
 
 import es
-from es.batches import fingerprint
+from es.core.batches import fingerprint
 
 torch._inductor.config.cpp.cxx = ("no-such-compiler",)
 

@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 import es
-from es.cluster import teams
-from es.store import checkpoint
-from es.strategies.parts import optimizers
+from es.core import checkpoint
+from es.distributed import teams
+from es.strategies import optimizers
 
 hazard = sys.argv[1] if len(sys.argv) > 1 else ""
 rank = int(os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("PMI_RANK")))

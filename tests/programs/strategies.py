@@ -13,7 +13,7 @@ import numpy as np  # noqa: E402
 import torch  # noqa: E402 - it reads the variables above
 
 import es  # noqa: E402
-from es.methods import METHODS  # noqa: E402
+from es.strategies.methods import METHODS  # noqa: E402
 
 calls = 0
 

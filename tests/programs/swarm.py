@@ -46,4 +46,4 @@ if __name__ == "__main__":
 
     batches = (lambda generation: batch(generation + 1)) if conduct == "other data" else batch
     es.volunteer(invitation, own, conducted, batches, name=conduct)
-    print(es.batches.fingerprint(own.space.module.state_dict()))
+    print(es.core.batches.fingerprint(own.space.module.state_dict()))

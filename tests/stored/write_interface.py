@@ -17,7 +17,7 @@ from write import STORED, check_release
 import backprop_baseline.cli
 import es.cli
 from backprop_baseline.options import Options
-from es.methods import METHODS
+from es.strategies.methods import METHODS
 
 HEADING = """# The public interface of release 0.1.0, from ../write_interface.py. Later versions may only add to it.
 # A flag or a config key lists its choices, or else one value that it takes. A flag with no values is a switch.

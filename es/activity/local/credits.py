@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from es.activity.tape import Node, Operand
-from es.space.parameters import working_dtype
+from es.core.space.parameters import working_dtype
 
 
 class Credits:

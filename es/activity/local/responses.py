@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from es.activity.local.team import Task, Team, tile_for
-from es.evaluation.backends.graph.compiler import compile_function
 from es.evaluation.calls import Caller
+from es.evaluation.compile.compiler import compile_function
 
 _LEAST_ROWS = 8  # that meet a block of weights while it is in the cache
 _FEW_OUTPUTS = 32  # Along fewer, a kernel could not use its vectors.

@@ -13,7 +13,7 @@ from es.activity.local.team import Team
 from es.activity.probes import Estimate, Part
 from es.activity.tape import Operand, memory_of
 from es.activity.trace import Trace
-from es.space.parameters import Space, working_dtype
+from es.core.space.parameters import Space, working_dtype
 
 
 def sweep(

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from es.core.population import spans
+from es.core.protocols import Exchange, Share, Work
 from es.evaluation.calls import Caller
-from es.noise.population import spans
-from es.protocols import Exchange, Share, Work
 
 _TILE = {"cpu": 2**17, "accelerator": 2**27}  # elements at once. A CPU's should stay in its cache.
 _LEAST_TILES = 16  # Less work than this is done sooner than sent.

@@ -14,10 +14,10 @@ from typing import NamedTuple, TypeVar
 
 from es.cli.report.reading import Point, Record
 from es.cli.report.setup import Setup
-from es.settings.common import BUDGET
-from es.settings.evolution import EsSettings
-from es.tasks.kinds import main_metrics
-from es.tasks.kinds.kind import main_metric
+from es.core.settings.common import BUDGET
+from es.data.kinds.kind import main_metric
+from es.run.kinds import main_metrics
+from es.run.settings import EsSettings
 
 _OF_THE_SCHEME = {"parallel", "powersgd", "local_steps", "pipeline_schedule", "stages", "data_parallel"}
 _INCIDENTAL = [setting.name for setting in EsSettings.declared() if setting.incidental]

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from es.errors import AUTO, InputError
-from es.methods import MODULE_METHODS, work_of
-from es.settings.evolution import EsSettings
-from es.settings.paths import anchor_path, relative_path, with_paths
-from es.settings.tables import FORMAT, read_table
-from es.store.places import CONFIG
-from es.tasks.kinds import implied, with_task_settings
+from es.core.errors import AUTO, InputError
+from es.core.settings.paths import anchor_path, relative_path, with_paths
+from es.core.settings.tables import FORMAT, read_table
+from es.run.kinds import implied, with_task_settings
+from es.run.places import CONFIG
+from es.run.settings import EsSettings
+from es.strategies.methods import MODULE_METHODS, work_of
 
 _SETTINGS = with_task_settings(EsSettings)
 _SCHEMES = {"ddp": "DDP", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}

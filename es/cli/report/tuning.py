@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from es.errors import InputError, first_line
-from es.files import read_text, write_atomically
-from es.settings.tables import FORMAT
+from es.core.errors import InputError, first_line
+from es.core.files import read_text, write_atomically
+from es.core.settings.tables import FORMAT
 
 _MAX_BYTES = 2**26
 

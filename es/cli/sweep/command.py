@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from es.cluster.mpi.environment import launcher_size
-from es.errors import InputError
-from es.settings.base import Table
-from es.settings.evolution import SHARING, EsSettings
-from es.settings.readers import integer
+from es.core.errors import InputError
+from es.core.settings.base import Table
+from es.core.settings.readers import integer
+from es.distributed.mpi.environment import launcher_size
+from es.run.settings import SHARING, EsSettings
 
 HELP = "run both trainers over a grid, and report"
 _OF_ES = [setting for setting in EsSettings.declared() if setting.name in SHARING]

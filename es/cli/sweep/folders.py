@@ -10,13 +10,13 @@ from pathlib import Path
 
 from es.cli.sweep.naming import folder_name
 from es.cli.sweep.plan import Run
-from es.errors import InputError
-from es.settings.common import RunSettings
-from es.settings.evolution import EsSettings
-from es.settings.tables import read_table
-from es.store import provenance, saved_settings
-from es.store.places import CONFIG
-from es.tasks.kinds import kind_of, own_settings, with_task_settings
+from es.core.errors import InputError
+from es.core.settings.common import RunSettings
+from es.core.settings.tables import read_table
+from es.run import provenance, saved_settings
+from es.run.kinds import kind_of, own_settings, with_task_settings
+from es.run.places import CONFIG
+from es.run.settings import EsSettings
 
 _DIGEST = re.compile(r"(?<=-)[0-9a-f]{8}(?=-|$)")
 
@@ -98,7 +98,7 @@ def _data_checksum(source: RunSettings) -> int | None:
     """None if the data cannot be read here, as on a cluster where only the workers see them."""
     import torch
 
-    from es.tasks.load import load_task
+    from es.run.load import load_task
 
     try:
         return load_task(source, torch.device("cpu")).data_checksum

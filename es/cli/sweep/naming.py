@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from es.cli.sweep.plan import Run
-from es.settings.base import Table
-from es.settings.paths import is_path
+from es.core.settings.base import Table
+from es.core.settings.paths import is_path
 
 _IN_THE_LABEL = ("method", "parallel")
 _LONGEST = 150  # characters of a name, before its digest

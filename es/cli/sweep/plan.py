@@ -16,16 +16,16 @@ from typing import Any, NamedTuple
 
 from backprop_baseline import settings as baseline
 from backprop_baseline.options import SCHEME_OPTIONS, Options
-from es.errors import InputError, check_choice
-from es.evolution import defaults
-from es.methods import work_of
-from es.settings.base import Setting, Table, flag_of
-from es.settings.common import BUDGET, RunSettings
-from es.settings.evolution import SHARING, EsSettings
-from es.settings.paths import portable_table
-from es.settings.readers import switch
-from es.settings.tables import checked_values, read_table
-from es.tasks.kinds import with_task_settings
+from es.core.errors import InputError, check_choice
+from es.core.settings.base import Setting, Table, flag_of
+from es.core.settings.common import BUDGET, RunSettings
+from es.core.settings.paths import portable_table
+from es.core.settings.readers import switch
+from es.core.settings.tables import checked_values, read_table
+from es.run import defaults
+from es.run.kinds import with_task_settings
+from es.run.settings import SHARING, EsSettings
+from es.strategies.methods import work_of
 
 PRESETS = ("quick", "full")
 MAX_RUNS = 20_000  # trials included

@@ -14,9 +14,9 @@ from es.cli.report.tuning import Tuning, in_words, write_tunings
 from es.cli.sweep import naming, verdicts
 from es.cli.sweep.folders import Folders
 from es.cli.sweep.plan import Choice, Run
-from es.cluster.mpi.launch import Stopper
-from es.errors import InputError, TrainingError
-from es.store.places import CONFIG, METRICS, TRIALS, TUNING
+from es.core.errors import InputError, TrainingError
+from es.distributed.mpi.launch import Stopper
+from es.run.places import CONFIG, METRICS, TRIALS, TUNING
 
 _WORKERS = "{workers}"
 

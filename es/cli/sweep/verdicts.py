@@ -11,9 +11,9 @@ from es.cli.report.reading import read_summary
 from es.cli.report.tuning import Trial, Tuning
 from es.cli.sweep import naming
 from es.cli.sweep.plan import Run
-from es.errors import InputError
-from es.tasks.kinds import kind_of
-from es.tasks.kinds.kind import main_metric
+from es.core.errors import InputError
+from es.data.kinds.kind import main_metric
+from es.run.kinds import kind_of
 
 _MOST_ROWS = 30  # on the console
 

@@ -1,0 +1,71 @@
+"""The journal: a line for each generation, of all that its update read.
+
+A line is the CRC-32 of its JSON as 8 hexadecimal digits, a space, and that JSON. So damage stays within its lines.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from es.core.batches import raw_bytes
+from es.core.errors import InputError
+
+FORMAT = 1
+
+
+def to_line(entry: Mapping[str, Any]) -> bytes:
+    """Bytes become base64."""
+    text = json.dumps(entry, separators=(",", ":"), default=lambda data: base64.b64encode(data).decode()).encode()
+    return b"%08x %s\n" % (zlib.crc32(text), text)
+
+
+def from_line(line: bytes) -> dict[str, Any] | None:
+    """None if it is damaged."""
+    text = line[9:].rstrip(b"\r\n")
+    return json.loads(text) if line.endswith(b"\n") and line[:8] == b"%08x" % zlib.crc32(text) else None
+
+
+def scan(path: Path) -> Iterator[tuple[dict[str, Any] | None, int]]:
+    """Each line's entry, or None if it is damaged, and where the line ends. The first is the header, of step 0."""
+    end = 0
+    try:
+        with path.open("rb") as file:
+            for line in file:
+                end += len(line)
+                entry = from_line(line)
+                if entry is not None and entry.get("format", FORMAT) > FORMAT:
+                    raise InputError(f"{path} has format {entry['format']}, from a later Seedwise: upgrade to read it")
+                yield entry, end
+    except FileNotFoundError:
+        return
+
+
+def following(path: Path, step: int) -> tuple[list[dict[str, Any]], bool]:
+    """The unbroken run of entries after `step`, and whether anything after those had to be left out."""
+    entries: list[dict[str, Any]] = []
+    dropped = False
+    for entry, _ in scan(path):
+        if entry is not None and entry["step"] == step + len(entries) + 1:
+            entries.append(entry)
+        dropped = entry is None or entry["step"] > step + len(entries)
+    return entries, dropped
+
+
+def length_through(path: Path, step: int) -> int:
+    return max((end for entry, end in scan(path) if entry is not None and entry["step"] <= step), default=0)
+
+
+def weights_hash(module: torch.nn.Module) -> str:
+    """SHA-256 of the parameters' bytes, end to end in the module's order."""
+    digest = hashlib.sha256()
+    for parameter in module.parameters():
+        digest.update(raw_bytes(parameter).data)
+    return digest.hexdigest()

@@ -1,0 +1,223 @@
+"""A generation's members, made on demand."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from es.core.errors import InputError, first_line
+from es.core.noise import rounding, signs
+from es.core.protocols import Team
+from es.core.space.parameters import Space, working_dtype
+
+_ITERATION_ELEMENTS = 2**20
+_BLOCK_ELEMENTS = 2**24
+BUFFER_BYTES = 2**30  # the most that a chunk's noise may take when it is made at once
+_NOTHING = torch.empty(0)
+
+
+class Factors(NamedTuple):
+    """Member m of a matrix is `mean + left[m].T @ right[m]`. A tensor counts as the matrix [shape[0], rest]."""
+
+    left: torch.Tensor  # [members, rank, rows], with sigma folded in
+    right: torch.Tensor  # [members, rank, columns]
+
+    def added_to(self, mean: torch.Tensor) -> torch.Tensor:
+        """The members themselves, not yet rounded to half precision: [members, *mean.shape]."""
+        left, right = self.left.unsqueeze(-1), self.right.unsqueeze(-2)
+        noise = left[:, 0] * right[:, 0]
+        for term in range(1, left.shape[1]):
+            noise.addcmul_(left[:, term], right[:, term])
+        return noise.view(-1, *mean.shape).add_(mean.detach())
+
+
+class Race(NamedTuple):
+    """Only the order within each pair of members matters, so a pair is scored until one leads with `confidence`."""
+
+    confidence: float
+
+
+class Population(ABC):
+    """What `ask` returns. It holds seeds, not weights: a member is computed when it is read.
+
+    `population[i]` and iteration give vectors if the strategy searches a vector, and else `state_dict(i)`.
+    """
+
+    race: Race | None = None
+    is_quantised = False  # whether members lie on levels of their own, which rounding must keep
+    may_be_read_later = True  # False if no user ever sees it, so that it need not outlast the update
+    team: Team | None = None  # the workers that share its update
+
+    def __init__(self, space: Space, size: int, seed: int, generation: int) -> None:
+        self.space = space
+        self.seed = seed
+        self.generation = generation
+        self._size = size
+        self._thresholds = range(0), _NOTHING
+
+    def members(self, parameter: int, span: range) -> torch.Tensor:
+        """One searched tensor of consecutive members, in new memory: [len(span), *shape]."""
+        if (tie := self.space.ties.get(parameter)) is not None:
+            return tie.of(self.members(tie.owner, span))
+        mean = self.space.tensors[parameter]
+        values = self.rounded(self._unrounded(parameter, span), span, mean.dtype)
+        if (row := self.space.padding_rows.get(parameter)) is not None:
+            values[:, row] = mean.detach()[row]
+        return values
+
+    @abstractmethod
+    def _unrounded(self, parameter: int, span: range) -> torch.Tensor:
+        """The members as they are drawn, in new memory. They are float32 for a tensor of half precision."""
+
+    def rounded(self, values: torch.Tensor, span: range, dtype: torch.dtype) -> torch.Tensor:
+        """Some weights [len(span), ...] of the members `span`, in their parameter's type."""
+        if values.dtype == dtype:
+            return values
+        if self.is_quantised or self.space.module is None:
+            return values.to(dtype)
+        return self._at_random(values, span, dtype)
+
+    def _at_random(self, values: torch.Tensor, span: range, dtype: torch.dtype) -> torch.Tensor:
+        return rounding.round_at_random(values, self._thresholds_of(span).to(values.device), dtype)
+
+    def _thresholds_of(self, span: range) -> torch.Tensor:
+        if self._thresholds[0] != span:
+            drawn = rounding.draw_thresholds(self.seed, self.generation, span)
+            self._thresholds = span, signs.upload(drawn, self.space.device)
+        return self._thresholds[1]
+
+    def factors(self, parameter: int, span: range) -> Factors | None:
+        """The same members as low-rank changes to the mean, or None if they are not such."""
+        if (tie := self.space.ties.get(parameter)) is not None:
+            is_whole = tie.is_transpose and tuple(tie.shape) == self.space.tensors[tie.owner].shape[::-1]
+            owners = self.factors(tie.owner, span) if is_whole else None
+            return owners and Factors(owners.right, owners.left)
+        factors = self._own_factors(parameter, span)
+        if factors is not None and (row := self.space.padding_rows.get(parameter)) is not None:
+            factors.left[..., row].zero_()
+        return factors
+
+    def _own_factors(self, parameter: int, span: range) -> Factors | None:
+        """In new memory."""
+        return None
+
+    def focus(self, span: range) -> None:  # noqa: B027
+        """A hint that only these members will be read for now, so that no others' noise need be made."""
+
+    def has_buffers(self, members: int) -> bool:
+        """Whether `buffers` can give a chunk of so many."""
+        return False
+
+    def buffers(self, span: range) -> list[torch.Tensor]:
+        """A few tensors on the device, from which `on_buffers` computes these members."""
+        raise NotImplementedError
+
+    def on_buffers(self, buffers: Sequence[torch.Tensor]) -> Population:
+        """One chunk, whose members follow whatever these tensors hold when they are computed."""
+        raise NotImplementedError
+
+    def detach(self) -> None:  # noqa: B027 - a population that reads nothing live has nothing to do
+        """Stop reading the strategy's live state, which is about to change."""
+
+    def attach(self) -> None:  # noqa: B027
+        """Undo `detach`, as the state has not changed after all."""
+
+    def __len__(self) -> int:
+        return self._size
+
+    def state_dict(self, member: int) -> dict[str, torch.Tensor]:
+        """The searched parameters of one member, by name. Tied parameters appear under their first name."""
+        if not -len(self) <= operator.index(member) < len(self):
+            raise IndexError(f"member {member} is not in a population of {len(self)}")
+        start = operator.index(member) % len(self)
+        return {name: self.members(i, range(start, start + 1))[0] for i, name in enumerate(self.space.names)}
+
+    def __getitem__(self, member: int) -> Any:
+        values = self.state_dict(member)
+        return values if self.space.module is not None else self.space.export(values["x"])
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.space.module is not None:
+            yield from map(self.state_dict, range(len(self)))
+            return
+        for span in spans(range(len(self)), max(1, _ITERATION_ELEMENTS // self.space.size)):
+            yield from self.space.export(self.members(0, span))
+
+
+class FlatPopulation(Population):
+    """Members that are made whole, as rows of all the searched numbers end to end.
+
+    Rows are made in fixed blocks, so a member has the same bits whoever asks for it, and beside whichever others.
+    """
+
+    def __init__(self, space: Space, size: int, seed: int, generation: int, row_elements: int | None = None) -> None:
+        super().__init__(space, size, seed, generation)
+        self._block_rows = max(2, _BLOCK_ELEMENTS // (row_elements or space.size) // 2 * 2)  # whole pairs
+        self._last_block = self._last_rows = range(0), _NOTHING
+
+    @abstractmethod
+    def _block(self, span: range) -> torch.Tensor:
+        """[len(span), space.size], for one of `blocks()`."""
+
+    def blocks(self) -> list[range]:
+        return spans(range(len(self)), self._block_rows)
+
+    def _unrounded(self, parameter: int, span: range) -> torch.Tensor:
+        rows, like = self._rows(span), self.space.tensors[parameter]
+        if self.space.module is None:
+            return rows.clone() if rows.dtype == like.dtype else rows.to(like.dtype)
+        values = rows[:, self.space.places[parameter]].view(-1, *like.shape)
+        return values.to(like.device, working_dtype(like.dtype), copy=True, memory_format=torch.contiguous_format)
+
+    def has_buffers(self, members: int) -> bool:
+        return self.race is None and 8 * members * self.space.size <= BUFFER_BYTES
+
+    def buffers(self, span: range) -> list[torch.Tensor]:
+        return [self._rows(span), self._thresholds_of(span)]
+
+    def on_buffers(self, buffers: Sequence[torch.Tensor]) -> Population:
+        from es.core.noise.buffered import BufferedRows  # a subclass of this file's
+
+        return BufferedRows(self, *buffers)
+
+    def _rows(self, span: range) -> torch.Tensor:
+        if self._last_rows[0] != span:
+            pieces = []
+            for start in range(span.start - span.start % self._block_rows, span.stop, self._block_rows):
+                block = range(start, min(start + self._block_rows, len(self)))
+                if self._last_block[0] != block:
+                    with self.space.without_autocast():
+                        self._last_block = block, self._block(block)
+                rows = self._last_block[1]
+                pieces.append(rows if block == span else rows[max(span.start - start, 0) : span.stop - start])
+            self._last_rows = span, pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        return self._last_rows[1]
+
+
+def spans(whole: range, size: int) -> list[range]:
+    """Cut a range into pieces of `size`; the last may be shorter."""
+    return [whole[start : start + size] for start in range(0, len(whole), size)]
+
+
+def as_losses(losses: Any, count: int) -> np.ndarray:
+    try:
+        if isinstance(losses, torch.Tensor):
+            values = losses.detach().to("cpu", torch.float64).numpy()
+        elif isinstance(losses, np.ndarray):
+            values = losses.astype(np.float64, casting="same_kind")
+        else:
+            values = np.array([loss if isinstance(loss, float) else _as_number(loss) for loss in losses], np.float64)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"losses must be one number a member: {first_line(error)}") from None
+    if values.shape != (count,):
+        raise InputError(f"expected {count} losses, one a member, but got shape {list(values.shape)}")
+    return values
+
+
+def _as_number(loss: Any) -> float:
+    return loss.item() if hasattr(loss, "item") else float(loss)

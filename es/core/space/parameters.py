@@ -1,0 +1,240 @@
+"""What a strategy searches: the trainable parameters of a module, or one vector."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from types import EllipsisType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from es.core.errors import InputError, check_same, first_line
+from es.core.space.ties import Tie, find_padding_rows, find_ties
+from es.core.space.walking import Parts
+
+Vector = np.ndarray | torch.Tensor
+Rows = slice | EllipsisType  # of a tensor
+REVISION = 1  # of the rules for updates. docs/formats.md says what revision 0 lacks.
+_GROUP_ELEMENTS = {"cpu": 2**18, "accelerator": 2**26}  # On a CPU, a group stays in the cache.
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type that noise and updates are computed in: half precision would lose them."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Space:
+    """The searched tensors, by name. They are the mean of the search, and are updated in place.
+
+    A module's own parameters are used, each tie once. A vector is copied, and is named "x".
+    A parameter in `ties` is a view of another. It keeps its number, but has its owner's noise and takes no step.
+    The rows in `padding_rows` have no noise.
+    """
+
+    def __init__(self, subject: Any) -> None:
+        self.module = subject if isinstance(subject, nn.Module) else None
+        self.parts = Parts(self.module)
+        self.gives_numpy = self.module is None and not isinstance(subject, torch.Tensor)
+        named = {"x": _as_vector(subject)} if self.module is None else _trainable(self.module)
+        if any(tensor.device.type == "mps" for tensor in named.values()):
+            raise InputError("the device mps has no float64, which exact updates need: use the CPU or a CUDA device")
+        self._hold(named)
+        self.follow_revision(REVISION)
+
+    def follow_revision(self, revision: int) -> None:
+        """A journal's steps are taken again under the rules that they were first taken under."""
+        if revision > REVISION:
+            raise InputError(f"this run follows revision {revision}, from a later Seedwise: upgrade to read it")
+        self.revision = revision
+        self.ties: dict[int, Tie] = {}
+        self.padding_rows: dict[int, int] = {}
+        if self.module is not None and revision > 0:
+            self.ties = find_ties(self.named())
+            self.padding_rows = find_padding_rows(self.module, self.tensors)
+
+    def rules(self) -> dict[str, Any]:
+        """Under the keys of a journal's line."""
+        return {
+            "revision": self.revision,
+            "views": list(self.ties.items()),
+            "padding_rows": list(self.padding_rows.items()),
+        }
+
+    def follow_rules(self, line: Mapping[str, Any]) -> None:
+        """The inverse of `rules`. A replay's module may be a stand-in, which does not show its ties."""
+        self.follow_revision(line.get("revision", 0))
+        self.ties = {index: Tie(*tie) for index, tie in line.get("views", [])}
+        self.padding_rows = dict(line.get("padding_rows", []))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of a parameter has memory of its own, so views are tied to their owners again."""
+        vars(self).update(state)
+        for index, tie in self.ties.items():
+            owner = self.tensors[tie.owner].detach()
+            self.tensors[index].data = owner.as_strided(tie.shape, tie.strides, owner.storage_offset() + tie.offset)
+
+    def _hold(self, named: dict[str, torch.Tensor]) -> None:
+        self.names = list(named)
+        self.tensors = list(named.values())
+        edges = [0, *itertools.accumulate(tensor.numel() for tensor in self.tensors)]
+        self.places = [slice(*pair) for pair in itertools.pairwise(edges)]  # of each tensor, in the flat vector
+        self.size = edges[-1]
+        self.groups = _like_groups(self.tensors)
+        self.is_on_one_device = len({tensor.device for tensor in self.tensors}) == 1
+
+    def subset(self, indices: list[int]) -> Space:
+        """The same module, with only some of its parameters searched."""
+        part = copy.copy(self)
+        part._hold({self.names[index]: self.tensors[index] for index in indices})
+        part.follow_revision(self.revision)
+        return part
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensors[0].device
+
+    @property
+    def loss_dtype(self) -> torch.dtype:
+        """Losses are compared in float64, except that a module of lower precision makes do with float32."""
+        precise = self.module is None or any(self.tensors[group[0]].dtype == torch.float64 for group in self.groups)
+        return torch.float64 if precise else torch.float32
+
+    def without_autocast(self) -> AbstractContextManager[Any]:
+        """A strategy's own products must not be rounded because the loss, or its caller, uses autocast."""
+        kind = "cuda" if self.tensors[0].is_cuda else "cpu"
+        active = torch.is_autocast_enabled(kind)
+        return torch.autocast(kind, enabled=False) if active else nullcontext()
+
+    def wait_for_device(self) -> None:
+        """A GPU runs behind the host, so a time that is taken without this leaves work out."""
+        if self.tensors[0].is_cuda:
+            torch.cuda.synchronize(self.device)
+
+    def export(self, vector: torch.Tensor) -> Vector:
+        """A vector in the kind of array that the user gave."""
+        return vector.numpy() if self.gives_numpy else vector
+
+    def as_point(self, point: Any) -> torch.Tensor:
+        """The inverse of `export`, for a vector that a user gives."""
+        if np.shape(point) != (self.size,) or not np.isfinite((values := self.each("the point", point)).numpy()).all():
+            raise InputError(f"the point must be a vector of {self.size} finite numbers")
+        return values.to(self.tensors[0])
+
+    def flat(self) -> torch.Tensor:
+        """A copy of all the numbers, end to end."""
+        return torch.cat([tensor.detach().flatten().to(self.device) for tensor in self.tensors])
+
+    def assign_flat(self, values: torch.Tensor) -> None:
+        if self.module is None:
+            self.tensors[0].copy_(values)
+            return
+        padding = {index: self.tensors[index].detach()[row].clone() for index, row in self.padding_rows.items()}
+        for index, (tensor, place) in enumerate(zip(self.tensors, self.places, strict=True)):
+            if index not in self.ties:
+                tensor.detach().copy_(values[place].view(tensor.shape))
+        for index, row in self.padding_rows.items():
+            self.tensors[index].detach()[row] = padding[index]
+
+    def each(self, name: str, values: Any) -> torch.Tensor:
+        """An argument that is one number, or one a searched number, as float64 [size] on the host."""
+        try:
+            array = np.array(
+                values.detach().cpu().double().numpy() if isinstance(values, torch.Tensor) else values, np.float64
+            )
+        except (TypeError, ValueError):
+            array = None
+        if (
+            array is None
+            or isinstance(values, str | bool)
+            or array.shape not in ((), (self.size,))
+            or np.isnan(array).any()
+        ):
+            raise InputError(f"{name} must be a number, or one for each of the {self.size} coordinates, and not NaN")
+        return torch.from_numpy(array).expand(self.size)
+
+    def snapshot(self) -> dict[str, torch.Tensor]:
+        return {name: tensor.detach().clone() for name, tensor in zip(self.names, self.tensors, strict=True)}
+
+    def check_fits(self, saved: Mapping[str, torch.Tensor]) -> None:
+        check_same("the saved state is of another model", layout(saved), layout(self.named()))
+
+    def named(self) -> dict[str, torch.Tensor]:
+        return dict(zip(self.names, self.tensors, strict=True))
+
+    def assign(self, values: Mapping[str, torch.Tensor]) -> None:
+        for name, tensor in zip(self.names, self.tensors, strict=True):
+            tensor.detach().copy_(values[name])
+
+    def check_attached(self) -> None:
+        """Searching a parameter that the module has since dropped would train nothing, silently."""
+        if self.module is not None:
+            present = {id(parameter) for part in self.parts() for parameter in part._parameters.values()}
+            for name, tensor in zip(self.names, self.tensors, strict=True):
+                if id(tensor) not in present:
+                    raise InputError(f"parameter {name} was replaced after the strategy was made: make a new strategy")
+
+
+def _like_groups(tensors: list[torch.Tensor]) -> list[list[int]]:
+    """The numbers of tensors of one shape, type and device, which an update treats as one. A large one is alone."""
+    groups: list[list[int]] = []
+    open_groups: dict[tuple[Any, ...], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        kind = tensor.shape, tensor.dtype, tensor.device
+        most = _GROUP_ELEMENTS["cpu" if tensor.is_cpu else "accelerator"] // tensor.numel()
+        if kind not in open_groups or len(open_groups[kind]) >= most:
+            open_groups[kind] = []
+            groups.append(open_groups[kind])
+        open_groups[kind].append(index)
+    return groups
+
+
+def layout(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """Type and shape by name, such as "float32[10, 64]"."""
+    return {name: f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for name, t in tensors.items()}
+
+
+def _trainable(module: nn.Module) -> dict[str, torch.Tensor]:
+    found: dict[str, torch.Tensor] = {}
+    seen = set()
+    for name, parameter in module.named_parameters():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise InputError(f"parameter {name} is lazy and has no shape yet: run the module on one batch first")
+        if not parameter.requires_grad or parameter.numel() == 0:
+            continue
+        if parameter.dtype not in _DTYPES or parameter.layout != torch.strided:
+            raise InputError(f"parameter {name} is not a dense real tensor: freeze it with requires_grad_(False)")
+        # Two Parameter objects over the same memory are a tie as well.
+        place = (parameter.device, parameter.data_ptr() or id(parameter), parameter.shape, parameter.stride())
+        if place not in seen:
+            seen.add(place)
+            found[name] = parameter
+    if not found:
+        raise InputError("the module has no parameter with requires_grad=True, so there is nothing to search")
+    return found
+
+
+def _as_vector(subject: Any) -> torch.Tensor:
+    if isinstance(subject, Mapping):
+        raise InputError('a dict of variables is searched by es.CMAES, or by the method "cma" or "lq"')
+    if isinstance(subject, torch.Tensor):
+        if subject.is_complex():
+            raise InputError("the start must be real, not complex")
+        vector = subject.detach().clone()
+        if not vector.is_floating_point():
+            vector = vector.to(torch.get_default_dtype())
+    else:
+        try:
+            vector = torch.tensor(np.array(subject, dtype=np.float64))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"a strategy searches a torch module or a vector: {first_line(error)}") from None
+    if vector.ndim != 1 or len(vector) == 0:
+        raise InputError(f"the start must be a vector of one or more numbers, not of shape {list(vector.shape)}")
+    if not vector.is_meta and not vector.isfinite().all():
+        raise InputError("the start holds NaN or infinity")
+    return vector

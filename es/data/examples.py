@@ -1,0 +1,139 @@
+"""Labelled examples from any kind of file, and the record of how they were made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from es.core.noise.philox import Key, Stream
+
+MIN_EXAMPLES = 10
+_MAX_VALIDATION = 5000
+_SPLIT = Key(0, Stream.DATA, parameter=1)  # the splits are the same for every seed
+_HASH = Key(0, Stream.DATA, parameter=3)
+_HASHED_AT_ONCE = 2**18  # numbers
+_COMMON_ROWS, _COMMON_SHARE = 20, 0.01  # A common input fills more rows than the first, and than this share of them.
+_OVER_CHANCE = 4  # An input that is so many times as common as its values make likely has been copied.
+DISTINCT = 0.9  # the share of a counter's values that differ, as a few rows may be copies
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that is needed to use a model on new data. It is saved with the weights: see docs/formats.md."""
+
+    reads: str  # "arrays", "images" or "table"
+    shape: list[int]  # of one input
+    classes: list[Any] | None  # what each output stands for. None for a regression.
+    values: int = 1  # that a regression predicts
+    table: dict[str, Any] | None = None
+    levels: dict[str, list[float]] | None = None  # of images: black and white, for "integer" and "float" pixels
+    counters: list[int] | None = None  # of arrays: the columns that the model ignores
+
+
+class Examples(NamedTuple):
+    inputs: Callable[[np.ndarray], np.ndarray]  # of the examples with these numbers
+    y: np.ndarray  # int64 [examples] for classes, or float32 [examples, values]
+    splits: dict[str, np.ndarray]
+    recipe: Recipe
+    checksum: int
+    notes: Sequence[str] = ()  # for the user
+
+
+class Inputs(NamedTuple):
+    """Some examples to predict for."""
+
+    x: np.ndarray
+    names: list[tuple[str, list[Any]]]  # columns that say which they are
+
+
+def split(count: int, test: int = 0, validation: int = 0, keys: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    """The examples' numbers. After the first `count` come any that were given for the test, and then for validation.
+
+    Where none were given, a fifth is held out for the test, and a tenth for validation.
+    `keys` has one value for each example, and equal values for equal inputs. Those stay in one split, so a copy of an
+    example that was given as held out is in no other. If too little is then left to train on, none counts as given.
+    """
+    total = count + test + validation
+    firsts = np.arange(total) if keys is None else _first_copies(keys)
+    distinct = np.flatnonzero(firsts[:count] == np.arange(count))
+    distinct = distinct[~np.isin(distinct, firsts[count:])]
+    if keys is not None and len(distinct) < MIN_EXAMPLES and total > count:
+        return split(count, keys=keys[:count])
+
+    def with_copies(chosen: np.ndarray) -> np.ndarray:
+        if len(distinct) == total:
+            return chosen
+        ranks = np.full(total, total)
+        ranks[chosen] = np.arange(len(chosen))
+        rows = np.flatnonzero(ranks[firsts] < total)
+        return rows[np.argsort(ranks[firsts[rows]], kind="stable")]
+
+    rest = distinct[_SPLIT.permutation(len(distinct))]
+    splits = {"validation": np.arange(count + test, total), "test": np.arange(count, count + test)}
+    for name, size in ("test", len(rest) // 5), ("validation", min(len(rest) // 10, _MAX_VALIDATION)):
+        if not len(splits[name]):
+            splits[name], rest = with_copies(rest[:size]), rest[size:]
+    return {"train": with_copies(rest)} | splits
+
+
+def _first_copies(keys: np.ndarray) -> np.ndarray:
+    """For each example, the number of the first that has its key. Too few keys to be split count as all different."""
+    if not MIN_EXAMPLES <= len(np.unique(keys, return_counts=True)[0]) < len(keys):
+        return np.arange(len(keys))
+    _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+    return firsts[groups]
+
+
+def spread_usual(keys: np.ndarray, y: np.ndarray, columns: Iterable[np.ndarray]) -> tuple[np.ndarray, list[str]]:
+    """The keys with a new one for each row of a usual input, and a note if held-out inputs are then trained on.
+
+    New data will have such an input too, so the model has to see it. It is common, and its rows are no copies: their
+    labels differ, or its values in the `columns` would meet about so often by chance.
+    """
+    distinct, counts = np.unique(keys, return_counts=True)
+    common = [np.flatnonzero(keys == key) for key in distinct[counts > max(_COMMON_ROWS, _COMMON_SHARE * len(keys))]]
+    likely = np.full(len(common), float(len(keys)))
+    for values in columns if common else ():
+        _, places, repeats = np.unique(values, return_inverse=True, return_counts=True)
+        likely *= [repeats[places[rows[0]]] / len(keys) for rows in common]
+    is_usual = np.full(len(keys), len(distinct) < MIN_EXAMPLES)
+    for rows, expected in zip(common, likely, strict=True):
+        is_usual[rows] |= (y[rows] != y[rows[0]]).any() or len(rows) < _OVER_CHANCE * expected
+    if not is_usual.any():
+        return keys, []
+    groups = np.where(is_usual, -1 - np.arange(len(keys)), np.searchsorted(distinct, keys))
+    return groups, [f"examples with a usual input, which is both trained on and held out: {is_usual.sum():,}"]
+
+
+def originals(keys: np.ndarray) -> np.ndarray | None:
+    """The first row of each input, where there are many inputs and copies of them would hide a counter."""
+    if not _COMMON_ROWS < len(np.unique(keys, return_counts=True)[0]) < DISTINCT * len(keys):
+        return None
+    return np.sort(np.unique(keys, return_index=True)[1])
+
+
+def is_counter(values: np.ndarray) -> bool:
+    """Whole numbers that hardly repeat, and either follow the order of the rows or are evenly spaced.
+
+    They would give away the labels of a sorted file.
+    """
+    least = DISTINCT * len(values)
+    if np.nanmax(values) - np.nanmin(values) + 1 < least or (values > np.floor(values)).any():
+        return False
+    values = values[~np.isnan(values)]
+    steps, spaces = np.diff(values), np.diff(np.unique(values))
+    if len(spaces) + 1 < least:
+        return False
+    are_even = (spaces == spaces.min()).sum() > len(spaces) / 2 + 5  # more than chance gives a short column
+    return bool(are_even or (steps >= 0).all() or (steps <= 0).all())
+
+
+def row_keys(x: np.ndarray) -> np.ndarray:
+    """A 64-bit hash of each example in a uint8 or float32 array."""
+    rows = x.reshape(len(x), -1)
+    factors = _HASH.words(0, rows.shape[1]) | np.uint64(1)
+    blocks = np.array_split(rows, 1 + rows.size // _HASHED_AT_ONCE)
+    return np.concatenate([(block + 0).view(f"u{x.itemsize}") @ factors for block in blocks])  # -0.0 is 0.0

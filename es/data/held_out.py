@@ -1,0 +1,174 @@
+"""The `evaluate` of a task that has held-out data in its place: the loss of the whole set, in bounded memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from contextlib import nullcontext
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from es.core.batches import copy_of, row_count, rows_of, tensors_in, to_device
+from es.core.errors import InputError, first_line
+from es.core.objectives import as_objective
+from es.core.protocols import Objective, Occasion
+from es.data.feeds import Feed
+
+_ROOM = 2**30  # bytes, for the largest tensor that a loss makes of a part of the set
+_TOLERANCE = 1e-5
+_UNDEFINED = (ValueError, ZeroDivisionError)  # what a metric may raise for a piece that lacks a class
+_aten = torch.ops.aten
+
+
+class _Watch(TorchDispatchMode):
+    """Notes the largest tensor that a loss makes, and the last count by which it divides a sum."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.largest = 0
+        self.count = 1.0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not getattr(func, "is_view", False):
+            self.largest = max([self.largest, *(made.numel() * made.itemsize for made in tensors_in(result))])
+        if func in (_aten.nll_loss_forward.default, _aten.nll_loss2d_forward.default):
+            self.count = float(result[1])
+        elif func is _aten.div.Tensor and result.ndim == 0:
+            self.count = float(args[1])
+        elif func is _aten.mean.default and args[0].ndim:
+            self.count = args[0].numel()
+        return result
+
+
+class _Score(NamedTuple):
+    value: float
+    weight: float
+    has_one_an_example: bool
+    piece: Any = None
+
+
+def _mean(scores: list[_Score]) -> float:
+    total = sum(score.weight for score in scores)
+    return sum(score.value * score.weight for score in scores if score.weight) / total if total else math.nan
+
+
+class _Split:
+    """A loss is averaged over pieces if that gives the set's value. Else it gets the whole set at once.
+
+    The average is tried with each piece weighted by its examples, and then by what the loss divides by, such as tokens.
+    """
+
+    def __init__(self, objective: Objective, name: str, feed: Feed) -> None:
+        self._objective = objective
+        self._name = name
+        self._feed = feed
+        self._ways = [False, True]  # to weigh pieces, that have not failed yet: whether by the loss's own count
+        self._fitting = 1  # so many pieces at once are known to need little memory
+
+    def loss(self, model: nn.Module) -> float:
+        while self._ways:
+            if (value := self._averaged(model)) is not None:
+                return value
+            self._ways.pop(0)
+        pieces: list[Any] = []
+        for piece, _ in self._feed.pieces():
+            if len(pieces) == 2 * self._fitting:
+                self._check_room(model, pieces)
+            pieces.append(piece)
+        return self._score(model, self._joined(pieces)).value
+
+    def _score(self, model: nn.Module, batch: Any, rows: int = 1) -> _Score:
+        objective = self._objective
+        batch = to_device(batch, next(model.parameters()).device)
+        prepared = objective.precompute(model, objective.prepare(batch), Occasion(0, 0))
+        with _Watch() if self._ways and self._ways[0] else nullcontext() as watch:
+            values = torch.as_tensor(objective(model, prepared))
+        weight = values.numel() if values.numel() != 1 else rows
+        return _Score(values.double().mean().item(), watch.count if watch else weight, values.shape[:1] == (rows,))
+
+    def _tried(self, model: nn.Module, batch: Any, rows: int = 1) -> _Score:
+        try:
+            return self._score(model, batch, rows)
+        except _UNDEFINED:  # Any other cause is raised again for the whole set.
+            return _Score(math.nan, rows, False)
+
+    def _averaged(self, model: nn.Module) -> float | None:
+        """None if pieces that are joined do not give their average. The lowest and the highest show that best."""
+        scores: list[_Score] = []
+        samples: dict[str, _Score] = {}
+        for piece, rows in self._feed.pieces():
+            scores.append(self._tried(model, self._feed.joined([piece]), rows))
+            score = scores[-1]._replace(piece=piece)
+            samples.setdefault("first", score)
+            samples["lowest"] = min(samples.get("lowest", score), score, key=lambda one: one.value)
+            samples["highest"] = max(samples.get("highest", score), score, key=lambda one: one.value)
+            samples["last"] = score
+        value = _mean(scores)
+        if all(score.has_one_an_example for score in scores):
+            return value
+        distinct = {id(score): score for score in samples.values()}.values()
+        holds = not math.isnan(value) and all(self._holds_for(model, *pair) for pair in pairwise(distinct))
+        return value if holds else None
+
+    def _holds_for(self, model: nn.Module, one: _Score, other: _Score) -> bool:
+        """Two pieces are joined. If they cannot be, as when each is padded to its own length, they are cut in two."""
+        try:
+            batch = self._joined([one.piece, other.piece])
+        except InputError:
+            return all(self._is_mean(model, self._feed.joined([score.piece])) for score in (one, other))
+        return self._is_mean(model, batch, [one, other])
+
+    def _is_mean(self, model: nn.Module, batch: Any, parts: list[_Score] | None = None) -> bool:
+        """Whether the batch's loss is the mean of its `parts`, or else of its halves."""
+        try:
+            parts = parts or self._halves(model, batch)
+            together = self._score(model, copy_of(batch)).value
+        except Exception:  # The loss needs one size of batch, so the mean over those is its only value for the set.
+            return True
+        tolerance = _TOLERANCE * max((abs(part.value) for part in parts if part.weight), default=0)
+        if math.isclose(together, _mean(parts), rel_tol=_TOLERANCE, abs_tol=tolerance):
+            return True
+        return abs(self._score(model, batch).value - together) > tolerance  # Noise hides the rest.
+
+    def _halves(self, model: nn.Module, batch: Any) -> list[_Score]:
+        count = row_count(batch) or 1
+        cuts = [slice(start, stop) for start, stop in pairwise((0, count // 2, count)) if stop > start]
+        return [self._tried(model, copy_of(rows_of(batch, cut, count)), cut.stop - cut.start) for cut in cuts]
+
+    def _joined(self, pieces: list[Any]) -> Any:
+        try:
+            return self._feed.joined(pieces)
+        except Exception as error:  # A user's collate_fn may raise anything.
+            raise self._refusal(f"its batches cannot be joined ({first_line(error):.80})") from error
+
+    def _check_room(self, model: nn.Module, pieces: list[Any]) -> None:
+        with _Watch() as watch:
+            self._tried(model, self._joined(pieces))
+        if watch.largest > _ROOM:
+            raise self._refusal(f"a part of it already makes a tensor of {watch.largest / 1e9:.1f} GB")
+        self._fitting = len(pieces)
+
+    def _refusal(self, cause: str) -> InputError:
+        return InputError(
+            f"the loss is no mean over examples, so it needs the whole {self._name} set at once, but {cause}: "
+            "return one value an example, give the set as a loader of one batch, or give a Task an evaluate function"
+        )
+
+
+class MeanLoss:
+    """`evaluate(model, split)`, with one metric."""
+
+    def __init__(self, loss: Any, name: str, splits: Mapping[str, Feed]) -> None:
+        objective = as_objective(loss)
+        self._name = name
+        self._splits = {split: _Split(objective, split, feed) for split, feed in splits.items()}
+
+    def __call__(self, model: nn.Module, split: str) -> dict[str, float]:
+        return {self._name: self._splits[split].loss(model)} if split in self._splits else {}

@@ -1,0 +1,118 @@
+"""A small pre-norm transformer, over bytes or over patches of an image."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from es.core.errors import InputError
+from es.data.models.experts import Experts
+from es.data.models.feedforward import nearest
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, causal: bool, experts: int) -> None:
+        super().__init__()
+        if width % heads:
+            raise InputError(f"the transformer's width, {width}, must be a multiple of its {heads} heads")
+        self.heads, self.head_width, self.causal = heads, width // heads, causal
+        self.attention_norm = nn.LayerNorm(width)
+        self.query_key_value = nn.Linear(width, 3 * width)
+        self.mix = nn.Linear(width, width)
+        inner = (
+            [Experts(width, experts)]
+            if experts
+            else [nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)]
+        )
+        self.feedforward = nn.Sequential(nn.LayerNorm(width), *inner)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """[batch, tokens, width] in and out."""
+        # By head first, so that a slice of the projection's outputs is some whole heads.
+        packed = self.query_key_value(self.attention_norm(x)).unflatten(2, (-1, 3, self.head_width))
+        query, key, value = packed.permute(3, 0, 2, 1, 4).unbind()
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
+        x = x + self.mix(attended.transpose(1, 2).flatten(2))
+        return torch.add(x, self.feedforward(x))
+
+
+class _Piece(nn.Module):
+    """A function of some of a model's modules, as a module."""
+
+    def __init__(self, function: Callable[[torch.Tensor], torch.Tensor], *parts: nn.Module) -> None:
+        super().__init__()
+        self._function, self.parts = function, nn.ModuleList(parts)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._function(x)
+
+
+class _Trunk(nn.Module):
+    embed: nn.Module
+
+    def __init__(
+        self, tokens: int, outputs: int, causal: bool, *, width: int, depth: int, heads: int, experts: int = 0
+    ):
+        super().__init__()
+        self.positions = nn.Embedding(tokens, width)
+        self.blocks = nn.Sequential(*(Block(width, heads, causal, experts) for _ in range(depth)))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
+
+    def tokens(self, x: torch.Tensor) -> torch.Tensor:
+        return self.embed(x)
+
+    def enter(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.tokens(x)
+        return x + self.positions(torch.arange(x.shape[1], device=x.device))
+
+    def leave(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(x)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.leave(self.blocks(self.enter(x)))
+
+    def layers_in_order(self) -> list[nn.Module]:
+        """For a pipeline: a module a block, the first with the embedding and the last with the head."""
+        layers: list[list[nn.Module]] = [[block] for block in self.blocks]
+        layers[0].insert(0, _Piece(self.enter, self.embed, self.positions))
+        layers[-1].append(_Piece(self.leave, self.head))
+        return [nn.Sequential(*layer) for layer in layers]
+
+
+class ByteTransformer(_Trunk):
+    """Bytes [batch, tokens] to the logits of each next byte [batch, tokens, 256]."""
+
+    def __init__(self, *, context: int, **sizes: int) -> None:
+        super().__init__(context, 256, True, **sizes)
+        self.embed = embed = nn.Embedding(256, sizes["width"])
+        nn.init.uniform_(embed.weight, -0.5, 0.5)
+        nn.init.uniform_(self.positions.weight, -0.2, 0.2)
+
+
+class PatchTransformer(_Trunk):
+    """Images [batch, channels, height, width] to [batch, outputs]. Sides are padded to a multiple of `patch`."""
+
+    def __init__(self, shape: tuple[int, ...], outputs: int, *, patch: int, **sizes: int) -> None:
+        super().__init__(math.prod(math.ceil(side / patch) for side in shape[1:]), outputs, False, **sizes)
+        self._patch = patch
+        self._grid = [math.ceil(side / patch) for side in shape[1:]]
+        self.embed = nn.Conv2d(shape[0], sizes["width"], patch, stride=patch)
+
+    def tokens(self, x: torch.Tensor) -> torch.Tensor:
+        padding = (0, -x.shape[3] % self._patch, 0, -x.shape[2] % self._patch)
+        return self.embed(F.pad(x, padding)).flatten(2).transpose(1, 2).contiguous()
+
+    def enter(self, x: torch.Tensor) -> torch.Tensor:
+        """The patches of a smaller image take the nearest positions."""
+        grid = [math.ceil(side / self._patch) for side in x.shape[2:]]
+        if grid == self._grid:
+            return super().enter(x)
+        places = nearest(grid, self._grid)
+        return self.tokens(x) + self.positions(torch.tensor(places, device=x.device))
+
+    def leave(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(x.mean(1))

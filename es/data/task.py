@@ -1,0 +1,175 @@
+"""The description of a training job that does not depend on the trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from es.core.batches import to_device
+from es.core.errors import InputError
+from es.core.evaluating import evaluating
+from es.core.generators import seeded
+from es.core.noise.philox import Key, Stream
+from es.data import reliability
+from es.data.feeds import Feed, feed_of
+from es.data.frequency import Frequencies
+from es.data.held_out import MeanLoss
+from es.data.kinds.kind import main_metric
+
+Confirm = Callable[[nn.Module, float, int], bool]  # whether further trials bear out a target, at a step
+
+
+def _no_batch(step: int, size: int) -> None:
+    return None
+
+
+@dataclass(kw_only=True)
+class Task:
+    """What `es train FILE.py:NAME` trains.
+
+    Args:
+        model: the module.
+        loss: `loss(model, batch)`, giving a number or one an example.
+        batch: `batch(step, size)`, giving the training batch for a step, counted from 0. The global generators of
+            torch, NumPy and Python are seeded from the run's seed and the step while it runs, so `torch.randint`
+            gives all workers the same batch. It must keep no state, or a resumed run would differ.
+        evaluate: `evaluate(model, split)`, giving metrics by name for the split "validation" or "test".
+        maximize: whether a higher `loss` is better.
+        data: in place of `batch`: a `DataLoader`, a `Dataset`, or tensors with one row an example.
+        validation, test: likewise, in place of `evaluate`. The metric is then the loss of the whole set.
+    """
+
+    model: nn.Module
+    loss: Callable[[Any, Any], Any]
+    batch: Callable[[int, int], Any] = _no_batch
+    evaluate: Callable[[Any, str], Mapping[str, Any]] | None = None
+    maximize: bool = False
+    data: Any = None
+    validation: Any = None
+    test: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise InputError(f"a task's model must be a torch.nn.Module, not {type(self.model).__name__}")
+        for name in ("loss", "batch", "evaluate"):
+            value = getattr(self, name)
+            if not callable(value) and not (name == "evaluate" and value is None):
+                raise InputError(f"a task's {name} must be a function, not {type(value).__name__}")
+        self._take_data()
+
+    def _take_data(self) -> None:
+        """A copy that `dataclasses.replace` makes already has the functions."""
+        floats = (parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point())
+        dtype = next(floats, torch.float32)
+        if self.data is not None and not isinstance(self.batch, Feed):
+            if self.batch is not _no_batch:
+                raise InputError("a task takes data or batch, and not both")
+            self.batch = feed_of(self.data, "data", dtype)
+        held_out = {name: data for name in ("validation", "test") if (data := getattr(self, name)) is not None}
+        if held_out and not isinstance(self.evaluate, MeanLoss):
+            if self.evaluate is not None:
+                raise InputError(f"a task takes {next(iter(held_out))} or evaluate, and not both")
+            feeds = {name: feed_of(data, name, dtype) for name, data in held_out.items()}
+            self.evaluate = MeanLoss(self.loss, "reward" if self.maximize else "loss", feeds)
+
+
+@dataclass(kw_only=True)
+class Classification(Task):
+    examples: Callable[[str, int], tuple[torch.Tensor, torch.Tensor]]  # up to so many of a split, evenly spaced
+    deviation: torch.Tensor  # of the inputs
+    frequencies: Frequencies | None
+
+
+class Adapter(NamedTuple):
+    """How the adapter of a model is saved without its base."""
+
+    weights: Callable[[nn.Module], dict[str, torch.Tensor]]
+    load: Callable[[nn.Module, Mapping[str, torch.Tensor], str], None]  # the text names their file, for errors
+
+
+class Pretrained(NamedTuple):
+    """A model that was loaded by name, and did not start from the seed."""
+
+    name: str
+    write_companions: Callable[[Path], None]  # the files that make a folder with its weights loadable
+    samples: Callable[[], list[dict[str, Any]]]  # a few outputs on held-out prompts
+    labels: list[str] | None = None  # of an encoder's outputs, in order
+    adapter: Adapter | None = None
+
+
+class Built(NamedTuple):
+    """What a kind of task loads."""
+
+    task: Task
+    about: str  # one line for the user
+    data_checksum: int = 0
+    pretrained: Pretrained | None = None
+    recipe: dict[str, Any] | None = None  # for a model that `es predict` can use
+    confirm: Confirm | None = None
+    frequencies: Frequencies | None = None
+
+
+@dataclass
+class LoadedTask:
+    """A task as a run uses it: seeded, and on a device."""
+
+    task: Task
+    about: str  # one line for the user
+    data_checksum: int
+    seed: int
+    device: torch.device
+    main_metrics: Mapping[str, bool]  # as its kind has them
+    pretrained: Pretrained | None = None
+    recipe: dict[str, Any] | None = None
+    confirm: Confirm | None = None
+    frequencies: Frequencies | None = None
+    breach: Callable[[Mapping[str, float]], float] = lambda metrics: 0.0  # as its kind has it
+    draws: bool = True  # whether making a batch may use the global generators, which take a while to seed
+
+    def batch(self, step: int, size: int) -> Any:
+        with seeded(Key(self.seed, Stream.DATA, step), self.device) if self.draws else nullcontext():
+            return to_device(self.task.batch(step, size), self.device)
+
+    def metrics(self, split: str) -> dict[str, float]:
+        """The metrics of the present weights, in eval mode. Empty if the task has no `evaluate`."""
+        model = self.task.model
+        if self.task.evaluate is None:
+            return {}
+        with evaluating(model, Key(self.seed, Stream.HELD_OUT, parameter=split == "test"), self.device):
+            metrics = self.task.evaluate(model, split)
+        try:
+            return {str(name): float(value) for name, value in metrics.items()}
+        except (AttributeError, TypeError, ValueError):
+            raise InputError(f"a task's evaluate must return numbers by name, not {metrics!r:.80}") from None
+
+    def showing(self) -> dict[str, Any]:
+        """The test metrics, accuracy by frequency, a classifier's reliability, and a pretrained model's outputs."""
+        task, shown = self.task, dict[str, Any](test=self.metrics("test"))
+        if self.frequencies is not None and (rows := self.frequencies.rows()):
+            shown["by_frequency"] = rows
+        with evaluating(task.model, Key(self.seed, Stream.HELD_OUT), self.device):
+            if isinstance(task, Classification):
+                examples = task.examples("test", reliability.EXAMPLES)
+                shown["reliability"] = reliability.reliability(task.model, *examples, task.deviation)
+            if self.pretrained is not None:
+                shown["samples"] = self.pretrained.samples()
+        return shown
+
+    def main_metric(self, metrics: Mapping[str, float]) -> tuple[str, int] | None:
+        return main_metric(self.main_metrics, metrics, self.task.maximize)
+
+    def require_main_metric(self, metrics: Mapping[str, float], flag: str) -> tuple[str, int]:
+        if (main := self.main_metric(metrics)) is None:
+            raise InputError(f"{flag} needs a task whose evaluate reports one of: {', '.join(self.main_metrics)}")
+        return main
+
+    def reached(self, metrics: Mapping[str, float], target: float) -> bool:
+        """Whether the main metric is at least as good as `target`, within any hard limit."""
+        name, sign = self.require_main_metric(metrics, "--target")
+        return sign * metrics[name] >= sign * target and not self.breach(metrics)

@@ -1,0 +1,142 @@
+"""`--workers N`: start a command under mpirun on this host, with the flags that it needs."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import os
+import re
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from es.core.errors import InputError, TrainingError
+from es.distributed.mpi.watch import Watch
+
+_PR_SET_PDEATHSIG = 1
+_STARTS = 3
+_ANNOUNCE = 'true > "$SEEDWISE_JOB/started-$$"; exec "$@"'  # sooner than Python could
+# By these mpirun would find a Slurm job, and start its ranks through srun on the job's nodes, or join the shell's step.
+_ALLOCATION = re.compile(r"SLURM_(JOBID|(JOB_)?NODELIST)|PMI_(FD|JOBID|RANK|SIZE)|PMIX_(NAMESPACE|RANK|SERVER_URI\d*)")
+# Open MPI's notes that a rank has failed. The rank has already said why, and no flag turns them off.
+_BANNER = re.compile(
+    rb"-{70,}\n(?:MPI_ABORT was invoked|\w+ detected that one or more|\w+ has exited due to [^\n]* calling)"
+    rb".*?-{70,}\n|\0|NBC_Progress: an error [^\n]*\n+",
+    re.DOTALL,
+)
+
+
+def find_mpirun() -> str:
+    """SEEDWISE_MPIRUN if it is set. Else the one beside this Python, which mpi4py also prefers, or on the PATH."""
+    if named := os.environ.get("SEEDWISE_MPIRUN"):
+        if not (found := shutil.which(named)):
+            raise InputError(f"SEEDWISE_MPIRUN names {named}, which is not a program")
+        return found
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    found = shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)
+    if not found or importlib.util.find_spec("mpi4py") is None:
+        raise InputError(
+            f"several workers need {'mpi4py' if found else 'mpirun'}: install the extra seedwise[mpi], "
+            "or mpi4py beside your cluster's own MPI"
+        )
+    return found
+
+
+def mpirun_command(mpirun: str, workers: int, survive: bool = False) -> tuple[list[str], dict[str, str]]:
+    """The start of a command line for `workers` processes on this host, and its environment.
+
+    With `survive`, the job goes on when a rank dies, if this MPI can do that.
+    """
+    environment = {name: value for name, value in os.environ.items() if not _ALLOCATION.fullmatch(name)}
+    environment["SEEDWISE_UNBOUND"] = "1"
+    version = subprocess.run([mpirun, "--version"], capture_output=True, text=True, check=False).stdout
+    flags = []
+    if "Open MPI" in version or "OpenRTE" in version:
+        flags = ["--oversubscribe", "--bind-to", "none"]
+        if os.geteuid() == 0:
+            flags.append("--allow-run-as-root")
+        environment.setdefault("OMPI_MCA_pml", "ob1")  # With these two, no second goes on looking for a network.
+        recent = re.search(r"Open MPI\) ([5-9]|\d\d)", version)
+        environment.setdefault("OMPI_MCA_btl", "self,sm" if recent else "self,vader")
+        if survive and recent:
+            flags += ["--with-ft", "ulfm", "--mca", "async_mpi_finalize", "1"]
+    return [mpirun, *flags, "-n", str(workers)], environment
+
+
+class Stopper:
+    """Within it, signals are passed on to the job that it started last.
+
+    mpirun kills its ranks too soon after SIGINT or SIGTERM for a checkpoint. So the job gets a session of its own, and
+    the first such signal reaches it as SIGUSR1, which asks the ranks to save and stop. The second ends it.
+    """
+
+    def __init__(self) -> None:
+        self.asked = False
+        self._job: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Stopper:
+        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+        self._previous = {number: signal.signal(number, self._pass_on) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _pass_on(self, number: int, _: object) -> None:
+        if self._job is not None:
+            self._job.send_signal(signal.SIGTERM if self.asked and number != signal.SIGUSR1 else signal.SIGUSR1)
+        self.asked = True
+
+    def start(self, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+        orphaned = _end_with_parent if sys.platform == "linux" else None
+        self._job = job = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=orphaned, **options
+        )
+        return job
+
+
+def launch(workers: int, arguments: list[str], survive: bool) -> int:
+    """Run `python *arguments` on `workers` ranks, and return the job's exit status."""
+    command, environment = mpirun_command(find_mpirun(), workers, survive)
+    command += ["sh", "-c", _ANNOUNCE, "sh", sys.executable, *arguments]
+    with Stopper() as stopper:
+        for _ in range(_STARTS):
+            with tempfile.TemporaryDirectory(prefix="seedwise-") as folder:
+                job = stopper.start(command, env=environment | {"SEEDWISE_JOB": folder}, stderr=subprocess.PIPE)
+                watch = Watch(Path(folder), job)
+                watcher = threading.Thread(target=watch.run, daemon=True)
+                watcher.start()
+                assert job.stderr is not None
+                _relay_without_banners(job.stderr.fileno())
+                own = job.wait()
+                watcher.join()
+                watch.end_stragglers()
+                if (status := watch.status()) is not None and (status or "--with-ft" in command or not own):
+                    return status
+            if stopper.asked or not watch.lost_at_start:
+                break
+            print("seedwise: a worker was lost before the others had met, so they start again", file=sys.stderr)
+    if stopper.asked:
+        raise KeyboardInterrupt
+    raise TrainingError("the workers died before the run was finished: if it had begun, --resume goes on with it")
+
+
+def _relay_without_banners(pipe: int) -> None:
+    while output := os.read(pipe, 2**16):
+        while b"-" * 70 in output and select.select([pipe], [], [], 0.1)[0] and len(output) < 2**16:
+            if not (rest := os.read(pipe, 2**16)):  # a banner can come in pieces
+                break
+            output += rest
+        sys.stderr.buffer.write(_BANNER.sub(b"", output))
+        sys.stderr.buffer.flush()
+
+
+def _end_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

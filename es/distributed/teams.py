@@ -1,0 +1,140 @@
+"""How a host's workers share an update: through its memory on CPUs, and by NCCL between its GPUs."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from es.core.protocols import Team, Transport
+from es.core.space.parameters import Space
+from es.distributed.host import FIRST_MARK, Host
+
+_CPU, _GPU, _OTHER = range(3)
+_DEATH_SECONDS = 1.0  # A dying process may close its connections before it loses its locks.
+
+
+def team_for(transport: Transport, space: Space, size: int) -> Team | None:
+    """A collective. `size` is that of the memory that an update fills. None, with a notice, if there can be no team."""
+    kind = {"cpu": _CPU, "cuda": _GPU}.get(space.device.type, _OTHER) if space.is_on_one_device else _OTHER
+    kinds = set(transport.gather(bytes([kind])))
+    if kinds == {_CPU}:
+        return MemoryTeam(transport, size)
+    if kinds == {_GPU}:
+        card = str(torch.cuda.get_device_properties(space.device).uuid).encode()[:40].ljust(40)
+        cards = np.frombuffer(transport.gather(card), "S40")
+        if len(set(cards)) == len(cards):
+            return DeviceTeam(transport, space.device, _nccl)
+    transport.notify("every worker repeats the update, as to share it all need CPUs, or each one GPU of its own")
+    return None
+
+
+class MemoryTeam(Team):
+    """Calls fill the two halves of the memory in turn, so a worker that dies in one cannot spoil the last one's.
+
+    A worker marks its part as done with the call's number, modulo 3: a peer is at most one call ahead or behind. The
+    first of the living does the parts of the dead.
+    """
+
+    has_memory = True
+
+    def __init__(self, transport: Transport, size: int) -> None:
+        def form() -> None:
+            self._host = Host(transport)
+            self._halves = list(self._host.memory(2 * size).reshape(2, -1))
+
+        transport.retry(form)
+        self._mark = FIRST_MARK
+
+    def fill(self, write: Callable[[np.ndarray, int, int], None]) -> np.ndarray:
+        host, memory = self._host, self._halves[0]
+        peers, before = host.peers(), self._mark
+        after = before % 3 + 1
+
+        def do_part_of(worker: int) -> None:
+            write(memory, peers.index(worker), len(peers))
+            host.mark(worker, after)
+
+        def awaited() -> list[int]:
+            marks = host.marks()
+            return [peer for peer in peers if marks[peer] == before]
+
+        do_part_of(host.me)
+        for _ in host.polling(awaited):
+            ended = host.ended()  # before the marks, as a worker may do its part and then end
+            if not (unfinished := awaited()):
+                break
+            if host.me == next(peer for peer in peers if peer not in ended):
+                for peer in set(unfinished) & set(ended):
+                    do_part_of(peer)
+        self._mark = after
+        self._halves.reverse()
+        return memory
+
+
+class DeviceTeam(Team):
+    """Each worker adds up some of the directions. If one is lost, the others add up all until the next generation."""
+
+    def __init__(self, transport: Transport, device: torch.device, connect: Callable[..., Any]) -> None:
+        """`connect(store, place, count, timeout)` gives a process group of torch's."""
+        self._transport = transport
+        self._device = device
+        self._connect = connect
+        self._group: Any = None
+        transport.retry(self._form)
+
+    def _form(self) -> None:
+        self._leave()
+        self._host = host = Host(self._transport)
+        self._workers = self._transport.size
+        self._place, self._count = host.peers().index(host.me), len(host.peers())
+        if self._count > 1:
+            store = torch.distributed.FileStore(f"{host.path}.store", self._count)
+            # Torch ends the process when its own time is up, so ours must be up first.
+            self._group = self._connect(store, self._place, self._count, timedelta(seconds=2 * self._transport.timeout))
+            self._reduce(torch.zeros(1, device=self._device))  # NCCL connects at its first call.
+
+    def add_up(self, part: Callable[[int, int], Tensor]) -> Tensor:
+        if self._workers != self._transport.size:
+            self._transport.retry(self._form)
+        if self._group is not None:
+            total = part(self._place, self._count).contiguous()
+            if self._reduce(total):
+                return total
+        return part(0, 1)
+
+    def _reduce(self, total: Tensor) -> bool:
+        """Whether `total` now has the sum. NCCL itself would wait for a dead peer for ever."""
+        host = self._host
+        try:
+            work = self._group.allreduce([total])
+            for _ in host.polling(lambda: [peer for peer in host.peers() if peer != host.me]):
+                if work.is_completed() or host.ended():
+                    break
+            if not host.ended():
+                return bool(work.wait())
+        except RuntimeError:
+            time.sleep(_DEATH_SECONDS)
+            if not host.ended():
+                self._leave()
+                raise
+        self._leave()
+        return False
+
+    def _leave(self) -> None:
+        if self._group is not None:
+            with contextlib.suppress(RuntimeError):
+                self._group.abort()
+        self._group = None
+
+
+def _nccl(store: Any, place: int, count: int, timeout: timedelta) -> Any:
+    options = torch.distributed.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return torch.distributed.ProcessGroupNCCL(store, place, count, options)

@@ -1,0 +1,274 @@
+"""Consecutive members as one batch: the link between a parameter, its noise and vmap's hidden dimension.
+
+This is the only file that uses functorch's private calls. The public way to give an operation a vmap rule, a
+custom operator, would send every layer through the dispatcher twice more.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
+
+from es.core.members import is_tracing
+from es.core.population import Factors, Population
+
+outside_vmap = temporarily_pop_interpreter_stack  # for work on physical tensors
+_CACHE_BYTES = 2**26  # materialised members kept for a second use within one chunk
+
+
+class Unbatchable(Exception):
+    """The loss does something that only works on one member at a time."""
+
+
+@contextmanager
+def without_vmap_warnings() -> Iterator[None]:
+    """Around `torch.vmap`, which warns when it loops over the members for an operation that it has no rule for.
+
+    The warning is switched off at its source, so Python's filters stay as they are. Torch cannot tell how the switch
+    stood before, so it is left on, which is its default.
+    """
+    switch = _functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Run compiled modules uncompiled, since a compiled graph would hide its calls. Never imports the compiler."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+class Outer(NamedTuple):
+    """Factors for a view of any shape: member m is `mean + (left[m] * right[m]).sum(0)`.
+
+    Both are [members, rank, *shape], expanded with a stride of 0 along the axes that belong to the other.
+    """
+
+    left: torch.Tensor
+    right: torch.Tensor
+
+    def added_to(self, mean: torch.Tensor) -> torch.Tensor:
+        members = torch.addcmul(mean.detach(), self.left[:, 0], self.right[:, 0])
+        for term in range(1, self.left.shape[1]):
+            members.addcmul_(self.left[:, term], self.right[:, term])
+        return members
+
+
+def own_axes(factor: torch.Tensor) -> list[int]:
+    """The axes of the weight along which one of an `Outer`'s factors varies."""
+    sizes = factor.shape[2:]
+    strides = factor.stride()[2:]
+    return [axis for axis, size in enumerate(sizes) if size != 1 and strides[axis] != 0]
+
+
+class Scaled(NamedTuple):
+    """The weight `direction * scale`, not yet multiplied out."""
+
+    direction: torch.Tensor  # searched, or the same for all members
+    scale: torch.Tensor  # [members, *sizes], where every size but that of `axis` is 1
+    axis: int
+
+
+@dataclass
+class _Searched:
+    """A searched parameter, or a view of one that is still a low-rank change to `mean`."""
+
+    parameter: int
+    mean: torch.Tensor
+    factors: Factors | Outer | None = None
+    members: torch.Tensor | None = None
+
+
+@dataclass
+class _Deferred:
+    """A weight that is computed only if a call with no rule reads it. The loss holds `stand_in`."""
+
+    stand_in: torch.Tensor
+    scaled: Scaled
+    members: torch.Tensor | None = None
+    parameter: None = None  # It may stand for several.
+
+
+class Chunk:
+    """Made inside `torch.vmap`. The module's parameters stay as they are, and stand for all members at once.
+
+    "Physical" tensors show the member dimension, first. The tensors that the loss sees hide it.
+    """
+
+    def __init__(self, population: Population | None, span: range) -> None:
+        """With no population, no parameter differs between members."""
+        self.size = len(span)
+        self.operation = ""  # the torch function under way
+        self.slow: dict[int, str] = {}  # low-rank parameters that had to be materialised, and for what
+        self.weights_read = self.multiplications = 0  # by matrix products, for one member
+        self.largest_materialised = 0  # bytes
+        self._population, self._span = population, span
+        self._level = _functorch.current_level()
+        tensors = [] if population is None else population.space.tensors
+        self.searched: dict[int, _Searched | _Deferred] = {
+            id(tensor): _Searched(i, tensor) for i, tensor in enumerate(tensors)
+        }
+        self._cached = 0
+        self._outdated: dict[int, torch.Tensor] = {}  # running statistics that a member would have moved, by id
+        if population is not None and population.space.device.type == "cpu" and not is_tracing():
+            # Drawn between a pass's large temporaries, these small tensors would leave the heap full of holes.
+            for tensor in tensors:
+                self._noise(tensor)
+
+    def without_autocast(self) -> AbstractContextManager[Any]:
+        assert self._population is not None
+        return self._population.space.without_autocast()
+
+    def count_temporary(self, physical: torch.Tensor) -> None:
+        """Let the chunk size allow for a tensor that a rule needs and does not return."""
+        self.largest_materialised = max(self.largest_materialised, physical.nbytes)
+
+    def is_innermost(self) -> bool:
+        """False while the loss runs a torch.func transform of its own, whose tensors the rules cannot see into."""
+        return _functorch.current_level() == self._level
+
+    def is_searched(self, value: Any) -> bool:
+        return id(value) in self.searched
+
+    def varies(self, tensor: torch.Tensor) -> bool:
+        """Whether it differs between members."""
+        return id(tensor) in self.searched or _functorch.is_functorch_wrapped_tensor(tensor)
+
+    def factors(self, value: Any) -> Factors | None:
+        """The low-rank noise of `value`, if it is a searched matrix or a known view of one."""
+        noise = self._noise(value)
+        return None if isinstance(noise, Outer) else noise
+
+    def outer(self, value: Any) -> Outer | None:
+        """The same noise in the shape of `value`, which may also be a view of a stack of matrices."""
+        noise = self._noise(value)
+        if noise is None or isinstance(noise, Outer):
+            return noise
+        shape = (*noise.left.shape[:2], *value.shape)
+        left = noise.left.unflatten(2, (len(value), *[1] * (value.ndim - 1)))
+        right = noise.right.unflatten(2, (1, *value.shape[1:]))
+        return Outer(left.expand(shape), right.expand(shape))
+
+    def _noise(self, value: Any) -> Factors | Outer | None:
+        searched = self.searched.get(id(value))
+        if not isinstance(searched, _Searched):
+            return None
+        if searched.factors is None and self._population is not None:
+            with outside_vmap():  # vmap would inspect each of these small operations
+                searched.factors = self._population.factors(searched.parameter, self._span)
+        return searched.factors
+
+    def rounded(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Weights of all members, [members, ...], rounded as their parameter's are."""
+        assert self._population is not None
+        with outside_vmap():
+            return self._population.rounded(values, self._span, dtype)
+
+    def outdate(self, *statistics: torch.Tensor | None) -> None:
+        """Each member would have written its own values to these tensors, so none may be read any more."""
+        self._outdated.update((id(tensor), tensor) for tensor in statistics if tensor is not None)
+
+    @property
+    def has_outdated(self) -> bool:
+        return bool(self._outdated)
+
+    def _check_current(self, value: Any) -> None:
+        if id(value) in self._outdated:
+            raise Unbatchable("the loss reads a norm's running statistics after it has moved them")
+
+    def add_view(self, view: torch.Tensor, of: torch.Tensor, factors: Factors | Outer) -> torch.Tensor:
+        source = self.searched[id(of)]
+        assert isinstance(source, _Searched)
+        self.searched[id(view)] = _Searched(source.parameter, view, factors)
+        return view
+
+    def defer(self, scaled: Scaled) -> torch.Tensor:
+        """A tensor that stands for this weight. Code that evades the interception reads NaN, and so is found out."""
+        stand_in = scaled.direction.new_full((), torch.nan).expand(scaled.direction.shape)
+        self.searched[id(stand_in)] = _Deferred(stand_in, scaled)
+        return stand_in
+
+    def scaled(self, value: Any) -> Scaled | None:
+        """What `value` stands for. None once it has been multiplied out, as the loss may then have written to it."""
+        deferred = self.searched.get(id(value))
+        if isinstance(deferred, _Deferred) and deferred.members is None:
+            return deferred.scaled
+        return None
+
+    def physical(self, tensor: torch.Tensor, wanted: bool = False) -> tuple[torch.Tensor, bool]:
+        """The tensor's data, and whether it differs between members and so has a member dimension.
+
+        `wanted`: the loss has asked for the members, so to materialise them is no fallback to tell the user of.
+        """
+        if id(tensor) in self.searched:
+            return self._materialise(self.searched[id(tensor)], wanted), True
+        self._check_current(tensor)
+        data, dimension = _functorch._unwrap_batched(tensor, self._level)
+        if dimension is None:
+            return data, False
+        return (data.movedim(dimension, 0) if dimension else data), True
+
+    def hidden(self, physical: torch.Tensor) -> torch.Tensor:
+        return _functorch._add_batch_dim(physical, 0, self._level)
+
+    def substitute(self, value: Any) -> Any:
+        """Put the members in the place of every searched tensor among a call's arguments."""
+        if id(value) in self.searched:
+            return self.hidden(self._materialise(self.searched[id(value)]))
+        if type(value) in (tuple, list):
+            return type(value)([self.substitute(item) for item in value])
+        if type(value) is dict:
+            return {key: self.substitute(item) for key, item in value.items()}
+        if isinstance(value, tuple | list) and any(isinstance(item, torch.Tensor) for item in value):
+            items = [self.substitute(item) for item in value]  # a namedtuple, say
+            return tuple(items) if isinstance(value, tuple) else items
+        if self._outdated:
+            self._check_current(value)
+        return value
+
+    def bytes_per_member(self, value: Any) -> int:
+        """The size of a result that differs between members, else 0."""
+        if isinstance(value, tuple | list):
+            return max(map(self.bytes_per_member, value), default=0)
+        if isinstance(value, torch.Tensor) and _functorch.is_batchedtensor(value):
+            return value.numel() * value.element_size()
+        return 0
+
+    def _materialise(self, searched: _Searched | _Deferred, wanted: bool = False) -> torch.Tensor:
+        if searched.members is not None:
+            return searched.members
+        if isinstance(searched, _Deferred):
+            direction, _ = self.physical(searched.scaled.direction, wanted)
+            searched.members = (direction * searched.scaled.scale).to(direction.dtype)
+            self.count_temporary(searched.members)
+            return searched.members
+        factors = self._noise(searched.mean)
+        if factors is None:
+            assert self._population is not None
+            with outside_vmap():
+                members = self._population.members(searched.parameter, self._span)
+        else:
+            members = self.rounded(factors.added_to(searched.mean), searched.mean.dtype)
+            if not (wanted or _is_vector(factors)):
+                self.slow.setdefault(searched.parameter, self.operation)
+        self.count_temporary(members)
+        if self._cached + members.nbytes <= _CACHE_BYTES:
+            self._cached += members.nbytes
+            searched.members = members
+        return members
+
+
+def _is_vector(factors: Factors | Outer) -> bool:
+    """In all but shape: one factor is as large as the members, so to copy them costs little more."""
+    if isinstance(factors, Outer):
+        return not all(map(own_axes, factors))
+    return min(factors.left.shape[-1], factors.right.shape[-1]) == 1

@@ -1,0 +1,47 @@
+"""Batched forms of torch functions.
+
+A rule takes the chunk and then the function's own arguments. It returns NotImplemented for a call that it does
+not cover, which then runs under vmap on materialised members: slower, but always right.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from es.evaluation.vmap.rules import (
+    activations,
+    attention,
+    contraction,
+    convolution,
+    linear,
+    losses,
+    normalisation,
+    packing,
+    recurrent,
+    stacks,
+    views,
+    weight_norm,
+)
+
+Rule = Callable[..., Any]
+
+
+def _first_that_covers(first: Rule, second: Rule, /, *args: Any, **kwargs: Any) -> Any:
+    result = first(*args, **kwargs)
+    return second(*args, **kwargs) if result is NotImplemented else result
+
+
+def _joined(*tables: dict[Any, Rule]) -> dict[Any, Rule]:
+    """Where two tables have a rule for one function, the earlier is tried first."""
+    rules: dict[Any, Rule] = {}
+    for table in tables:
+        for function, rule in table.items():
+            rules[function] = partial(_first_that_covers, rules[function], rule) if function in rules else rule
+    return rules
+
+
+_PARTS = [linear, convolution, attention, losses, normalisation, views, activations]
+_PARTS += [stacks, contraction, weight_norm, recurrent, packing]
+RULES = _joined(*(part.RULES for part in _PARTS))

@@ -1,0 +1,176 @@
+"""LSTM, GRU and RNN layers and cells, which vmap has no rule for.
+
+The input's part of the gates is one product for many steps. The state's part is one product a step, for all members.
+All work is on physical tensors [members, rows, width], where a sequence's rows are those of one step after another.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from es.core.batches import tensors_in
+from es.core.population import spans
+from es.evaluation.vmap.chunk import Chunk, outside_vmap
+from es.evaluation.vmap.rules.gates import Gates, Parts, with_members
+
+State = tuple[Tensor, ...]  # h, and for an LSTM c
+Cell = Callable[[Gates, Parts, State], State]  # one step, given the input's part of its gates
+
+_BLOCKS = 2  # of steps whose inputs are projected together. An LSTM's gates are then twice as large as its output.
+
+
+def _lstm(gates: Gates, fed: Parts, state: State) -> State:
+    h, c = state
+    admit, keep, new, show = gates.summed(fed, h).chunk(4, 2)
+    c = (c * keep.sigmoid()).addcmul_(admit.sigmoid(), new.tanh())
+    h = c.tanh().mul_(show.sigmoid())
+    return (h if gates.projection is None else gates.projection(h)), c
+
+
+def _gru(gates: Gates, fed: Parts, state: State) -> State:
+    (h,) = state
+    sizes = [2 * h.shape[2], h.shape[2]]
+    input_gates, input_new = gates.input.total(fed).split(sizes, 2)
+    state_gates, state_new = gates.state(h).split(sizes, 2)
+    reset, keep = (input_gates + state_gates).sigmoid_().chunk(2, 2)
+    new = torch.addcmul(input_new, reset, state_new).tanh_()
+    return (torch.addcmul(new, keep, h - new),)
+
+
+def _tanh(gates: Gates, fed: Parts, state: State) -> State:
+    return (gates.summed(fed, state[0]).tanh_(),)
+
+
+def _relu(gates: Gates, fed: Parts, state: State) -> State:
+    return (gates.summed(fed, state[0]).relu_(),)
+
+
+def _blocks(x: Tensor, sizes: list[int]) -> list[Tensor]:
+    """Runs of steps that have equally many sequences: [steps, members or 1, sequences, width] each."""
+    longest = math.ceil(len(sizes) / _BLOCKS)
+    shapes = []
+    for count, run in itertools.groupby(sizes):
+        shapes += [(len(steps), count) for steps in spans(range(len(list(run))), longest)]
+    pieces = x.split([steps * count for steps, count in shapes], 1)
+    return [piece.unflatten(1, shape).transpose(0, 1) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def _sweep(cell: Cell, gates: Gates, blocks: list[Tensor], state: State, backwards: bool) -> tuple[Tensor, State]:
+    """One direction of one layer. A step has the first so many sequences, and the others keep their state."""
+    order = -1 if backwards else 1
+    outputs = []
+    for block in blocks[::order]:
+        count = block.shape[2]
+        moving = tuple(part[:, :count] for part in state)
+        fed = gates.input.parts(block)
+        steps = list(map(Parts, fed.shared.unbind(), fed.along.unbind()))
+        for step in steps[::order]:
+            moving = cell(gates, step, moving)
+            outputs.append(moving[0])
+        state = tuple(torch.cat([new, old[:, count:]], 1) for new, old in zip(moving, state, strict=True))
+    return torch.cat(outputs[::order], 1), state
+
+
+def _gates(cell: Cell, chunk: Chunk, weights: Sequence[Tensor], has_biases: bool) -> Gates:
+    """Torch's order is two matrices, their biases if any, and the projection if any."""
+    if has_biases:
+        return Gates(chunk, [*weights[:2], *weights[4:]], weights[2:4], is_summed=cell is not _gru)
+    return Gates(chunk, weights, [], is_summed=cell is not _gru)
+
+
+def _layers(
+    cell: Cell,
+    chunk: Chunk,
+    x: Tensor,
+    sizes: list[int],
+    hx: Any,
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+) -> tuple[Tensor, State]:
+    """The physical output, and the last states as the loss sees them."""
+    sides = 2 if bidirectional else 1
+    each = len(params) // (num_layers * sides)
+    gates = [_gates(cell, chunk, params[start : start + each], has_biases) for start in range(0, len(params), each)]
+    starts = [with_members(chunk, part) for part in tensors_in(hx)]
+    ends = []
+    with outside_vmap():
+        for layer in range(num_layers):
+            if layer and train and dropout:
+                x = x * F.dropout(x.new_ones(x.shape[1:]), dropout)  # one mask for all members
+            blocks = _blocks(x, sizes)
+            outputs = []
+            for side in range(sides):
+                place = layer * sides + side
+                start = tuple(part[:, place].expand(chunk.size, -1, -1) for part in starts)
+                output, end = _sweep(cell, gates[place], blocks, start, backwards=side == 1)
+                outputs.append(output)
+                ends.append(end)
+            x = torch.cat(outputs, 2) if bidirectional else outputs[0]
+    return x, tuple(chunk.hidden(torch.stack(parts, 1)) for parts in zip(*ends, strict=True))
+
+
+def sequence(cell: Cell, chunk: Chunk, *args: Any, **unusual: Any) -> Any:
+    """Torch has two forms: `(input, hx, params, ..., batch_first)` and `(data, batch_sizes, hx, params, ...)`."""
+    if unusual or not any(map(chunk.varies, tensors_in(args))):
+        return NotImplemented
+    x = with_members(chunk, args[0])
+    if args[0].ndim == 2:
+        # The lengths are on the host. Unlike `tolist`, `int` is seen by a tracer, which must not take them for fixed.
+        sizes = [int(size) for size in args[1]]
+        output, state = _layers(cell, chunk, x, sizes, *args[2:])
+        return chunk.hidden(output), *state
+    *options, batch_first = args[1:]
+    x = x.transpose(1, 2) if batch_first else x
+    steps, count = x.shape[1:3]
+    if steps == 0:
+        return NotImplemented
+    output, state = _layers(cell, chunk, x.flatten(1, 2), [count] * steps, *options)
+    output = output.unflatten(1, (steps, count))
+    return chunk.hidden(output.transpose(1, 2) if batch_first else output), *state
+
+
+def one_step(
+    cell: Cell,
+    chunk: Chunk,
+    input: Tensor,
+    hx: Any,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> Any:
+    if not any(map(chunk.varies, tensors_in((input, hx, w_ih, w_hh, b_ih, b_hh)))):
+        return NotImplemented
+    if input.ndim != 2 or any(part.shape != (len(input), w_hh.shape[1]) for part in tensors_in(hx)):
+        return NotImplemented  # for torch to name the fault, where these operations would broadcast
+    gates = Gates(chunk, [w_ih, w_hh], [b_ih, b_hh], is_summed=cell is not _gru)
+    x = with_members(chunk, input)
+    state = tuple(with_members(chunk, part).expand(chunk.size, -1, -1) for part in tensors_in(hx))
+    with outside_vmap():
+        state = cell(gates, gates.input.parts(x), state)
+    hidden = tuple(map(chunk.hidden, state))
+    return hidden if len(hidden) > 1 else hidden[0]
+
+
+RULES: dict[Any, Callable[..., Any]] = {
+    torch.lstm: partial(sequence, _lstm),
+    torch.gru: partial(sequence, _gru),
+    torch.rnn_tanh: partial(sequence, _tanh),
+    torch.rnn_relu: partial(sequence, _relu),
+    torch.lstm_cell: partial(one_step, _lstm),
+    torch.gru_cell: partial(one_step, _gru),
+    torch.rnn_tanh_cell: partial(one_step, _tanh),
+    torch.rnn_relu_cell: partial(one_step, _relu),
+}

@@ -1,0 +1,123 @@
+"""The model that a fine-tuning run starts from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from es.core import stages
+from es.core.errors import InputError
+from es.core.generators import seeded
+from es.core.noise.philox import Key, Stream
+from es.data.task import Adapter, Pretrained
+from es.lm.anatomy import labels_of, unwrapped
+from es.lm.encoding import Encoding
+from es.lm.settings import PromptSettings
+from es.lm.task import adapters, encoders, last, lora_sum, pretrained, quantizing
+
+_HEAD, _LORA, _TOKENS = 1, 2, 3  # their places in the stream of a model's random numbers
+
+
+@dataclass(frozen=True)
+class Base:
+    name: str
+    model: Any  # Only what is to be trained has `requires_grad`.
+    tokenizer: Any
+    labels: list[str] | None = None  # of an encoder's outputs, in order
+    adapter: Adapter | None = None
+
+    def as_pretrained(self, samples: Callable[[], list[dict[str, Any]]]) -> Pretrained:
+        write = partial(pretrained.write_companions, self.model, self.tokenizer)
+        if self.adapter is not None:
+            write = partial(adapters.write_companions, self.model, self.tokenizer, self.labels)
+        return Pretrained(self.name, write, samples, self.labels, self.adapter)
+
+
+def load_base(settings: PromptSettings, labels: list[str] | None = None) -> Base:
+    """`labels` are the file's choices, if all its rows have the same: an encoder gets an output for each."""
+    name = str(settings.model)
+    dtype = settings.dtype or "float32"
+    stages.announce(f"loading {name}")
+    pretrained.import_transformers()
+    with pretrained.loading(name, dtype):
+        saved = adapters.find(name)
+    if settings.quantize is not None and saved is None and settings.lora is None:
+        raise InputError("--quantize is for a frozen base model: add --lora RANK, or give an adapter as --model")
+    if saved is None:
+        with pretrained.loading(name, dtype):
+            model = _load_whole(name, settings, labels, saved)
+            tokenizer = pretrained.load_tokenizer(name)
+    else:
+        if settings.lora is not None:
+            raise InputError(f"{name} is an adapter already: drop --lora to train it further, or give its base model")
+        with pretrained.loading(f"{saved.base_name}, the base of {name}", dtype):
+            model = _load_whole(saved.base_name, settings, labels, saved)
+        with pretrained.loading(name, dtype):
+            tokenizer = pretrained.load_tokenizer(saved.tokenizer_name)
+
+    is_encoder = encoders.is_encoder(model.config)
+    if not is_encoder:
+        _set_ends(model, encoding_of(tokenizer, settings))
+    head = list(encoders.head_of(model)) if is_encoder else []
+    picked = last.picked(model, settings.last)
+    adapter = None
+    if saved is not None:
+        with pretrained.loading(name, dtype), seeded(Key(settings.seed, Stream.MODEL, parameter=_TOKENS)):
+            adapters.fit_vocabulary(model, saved, tokenizer)
+            model = adapters.with_saved(model, saved)
+        with_embeddings = adapters.has_embeddings(model, saved.weights)
+        adapter = Adapter(partial(adapters.weights, with_embeddings=with_embeddings), adapters.load_weights)
+        picked = last.picked(model, settings.last)
+    elif settings.lora is not None:
+        with seeded(Key(settings.seed, Stream.MODEL, parameter=_LORA)):
+            model = adapters.with_new_lora(model, settings.lora, picked, head)
+        adapter = Adapter(adapters.weights, adapters.load_weights)
+    if adapter is not None:
+        lora_sum.install(model)
+    if settings.quantize is not None:
+        quantizing.quantize(model, settings.quantize)
+    if picked is not None and settings.lora is None:
+        last.freeze_all_but(model, [*picked, *map(unwrapped(model).get_submodule, head)])
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError(f"the adapter {name} has no weights in the part that --last {settings.last} picks: use all")
+    return Base(name, model, tokenizer, labels_of(model.config) if is_encoder else None, adapter)
+
+
+def encoding_of(tokenizer: Any, settings: PromptSettings) -> Encoding:
+    return Encoding(tokenizer, settings.chat, settings.chat_options)
+
+
+def _set_ends(model: Any, encoding: Encoding) -> None:
+    """So that the saved model stops where training does, also at an end of turn that its base does not know."""
+    ends = encoding.ends(model)
+    own = model.generation_config.eos_token_id
+    if set(ends) - set(own if isinstance(own, list) else [own]):
+        model.generation_config.eos_token_id = ends
+
+
+def _load_whole(name: str, settings: PromptSettings, labels: list[str] | None, saved: adapters.Saved | None) -> Any:
+    """The model without the adapter that has been `saved` for it, if there is one."""
+    dtype = settings.dtype or "float32"
+    config = pretrained.read_config(name)
+    if not encoders.is_encoder(config):
+        return pretrained.load_writer(name, config, dtype)
+    if settings.objective != "choice":
+        raise InputError("it is an encoder, which classifies and cannot write: add --objective choice")
+    if not labels:
+        raise InputError(
+            "it is an encoder, which has one output for each label, so all rows must have the same choices: "
+            "use a model that writes text for this file"
+        )
+    if saved is not None and saved.config.task_type != "SEQ_CLS":
+        raise InputError("it is an encoder, and the adapter has no classifier's head: its task_type is not SEQ_CLS")
+    if saved is not None:
+        labels = saved.ordered(labels)
+        config.id2label = dict(enumerate(labels))
+    model, new = encoders.load_classifier(name, config, dtype, labels)
+    with seeded(Key(settings.seed, Stream.MODEL, parameter=_HEAD)):
+        encoders.draw_anew(new)
+    if new and saved is None:
+        stages.announce(f"{name} has no head for these {len(labels)} labels, so it gets a new one")
+    return model

@@ -1,0 +1,91 @@
+"""`minimize`: one call from a function to its best point."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from es.core.errors import InputError, check_integer
+from es.core.objectives import PointFunction
+from es.distributed.join import join
+from es.search.functions import Functions
+from es.search.loop import search
+from es.search.plan import Plan, Result
+from es.search.trained import Trained
+
+__all__ = ["Result", "minimize"]
+
+
+def minimize(
+    f: Callable[[Any], Any],
+    x0: Any,
+    *,
+    sigma: Any = None,
+    method: str = "cma",
+    lower: Any = None,
+    upper: Any = None,
+    max_evaluations: int = 10_000,
+    target: float | None = None,
+    batched: bool = False,
+    restarts: str | None = "ipop",
+    callback: Callable[[Result], Any] | None = None,
+    progress: bool = False,
+    maximize: bool = False,
+    seed: int = 0,
+    comm: Any = None,
+    chunk_size: int | None = None,
+    constraints: Callable[[Any], Any] | None = None,
+    noisy: bool = False,
+    out: str | os.PathLike[str] | None = None,
+    warm_start: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Result:
+    """Minimise `f(x)` from the vector `x0`, or over a dict of `Float`, `Int` and `Choice`.
+
+    Under mpirun all ranks must call, and all get the same result. The start is evaluated first, so unless `f`
+    is noisy the result is never worse. For "cga" it is rounded to the nearest levels.
+
+    Args:
+        sigma: the first standard deviation, one number or one a coordinate. By default the strategy's: 0.5 for most.
+        method: "cma", "lq" (CMA-ES with a surrogate, for an expensive `f`), "sepcma", "lmma", "snes", "pgpe",
+            "ars", "openes" or "cga".
+        lower, upper: box bounds. No point outside them is evaluated.
+        max_evaluations: never exceeded: the last generation is cut short if need be.
+        target: stop when a value is this good.
+        batched: `f` takes points [rows, n] and gives [rows] values, for `chunk_size` rows at a time.
+        restarts: when the strategy stops, start again from `x0` with twice the population ("ipop"), or alternate
+            that with small, local runs ("bipop"). None ends the search there.
+        callback: gets the result so far after each generation, on every rank. A true return value stops the search.
+        progress: show a bar on standard error.
+        comm: as for `Trainer`.
+        constraints: gives a number or several for a point, which is feasible if all are at most 0.
+        noisy: the result is then a recommended point, and its value the mean of fresh evaluations.
+        out: a folder that logs every evaluation. The same call resumes from it.
+        warm_start: the folder of an earlier search, whose result becomes the start.
+        options: further arguments of the strategy, such as `population`.
+    """
+    if not callable(f) or not all(given is None or callable(given) for given in (callback, constraints)):
+        raise InputError("f, and callback and constraints if they are given, must be functions")
+    options |= {
+        name: value for name, value in {"sigma": sigma, "lower": lower, "upper": upper}.items() if value is not None
+    }
+    is_constrained = constraints is not None
+    plan = Plan(x0, method, options, max_evaluations, target, restarts, maximize, seed, is_constrained, noisy)
+    if warm_start is not None:
+        from es.search.warm import warmed
+
+        plan = warmed(plan, Path(warm_start))
+    group = join(comm)
+    progress = progress and group.rank == 0
+    if not (isinstance(x0, Mapping) or method == "lq" or is_constrained or noisy or out is not None):
+        return search(Trained(plan, PointFunction(f, batched), group, chunk_size, callback), progress)
+
+    from es.search import running  # Late, like `warmed`: both import SciPy, which a plain search does without.
+
+    plan.workers = group.size
+    chunk_size = None if chunk_size is None else check_integer("chunk_size", chunk_size, 1)
+    evaluate = Functions(plan, f, constraints, batched, chunk_size)
+    folder = None if out is None else Path(out)
+    return running.run(plan, evaluate, group, out=folder, progress=progress, callback=callback)

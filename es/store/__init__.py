@@ -1,1 +1,0 @@
-"""Every stored format: checkpoints, the journal and the run folder."""

@@ -1,1 +1,0 @@
-"""What several strategies share: shaping, optimizers, recombination, stopping and restarts."""
