@@ -1,12 +1,15 @@
-"""Writing files so that a crash leaves the old one or the new one, and reading text as people save it."""
+"""Files that survive a crash: atomic writes, JSON and logs of lines. Also reading text as people save it."""
 
 from __future__ import annotations
 
+import json
 import logging
+import math
 import os
+import shutil
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -44,6 +47,85 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, which any reader can parse: NaN and infinity become null."""
+
+    def strict(item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return {key: strict(part) for key, part in item.items()}
+        if isinstance(item, list | tuple):
+            return list(map(strict, item))
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(strict(value), indent=indent)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, f"{to_json(value, indent=2)}\n".encode())
+
+
+def parse_json_line(line: bytes) -> dict[str, Any] | None:
+    """The object that a line holds, or None if the line is damaged."""
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def whole_lines(path: Path) -> Iterator[bytes]:
+    """The lines of a log, with their line ends. A missing file has none.
+
+    A last line with no end was cut off by a crash, or is still being written, and is left out.
+    """
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        yield from (line for line in file if line.endswith(b"\n"))
+
+
+def read_json_lines(path: Path, skip_damaged: bool = False) -> Iterator[dict[str, Any]]:
+    """The objects in a log of JSON lines. Blank lines, and a last line with no end, are left out."""
+    for number, line in enumerate(whole_lines(path), 1):
+        if (record := parse_json_line(line)) is not None:
+            yield record
+        elif line.strip() and not skip_damaged:
+            raise InputError(f"{path} is damaged in line {number}, which is not a JSON object")
+
+
+class LineLog:
+    """A file that grows by whole lines. Each reaches the kernel at once, so it outlives the process.
+
+    Args:
+        path: the file, which is made if it is missing. A last line with no end is cut off.
+        keep: whether a line is still wanted. The file is cut after the last line that is. By default all are.
+    """
+
+    def __init__(self, path: Path, keep: Callable[[bytes], object] = bool) -> None:
+        end = size = 0
+        for line in whole_lines(path):
+            end += len(line)
+            if keep(line):
+                size = end
+        if path.exists() and (path.is_symlink() or path.stat().st_nlink > 1):
+            with replacing(path) as partial:  # The folder that shares the file through a link keeps its own.
+                shutil.copyfile(path, partial)
+        self._file = path.open("ab", buffering=0)
+        self._file.truncate(size)
+
+    def append(self, record: Mapping[str, Any]) -> None:
+        self.append_line(f"{to_json(record)}\n".encode())
+
+    def append_line(self, line: bytes) -> None:
+        while line:
+            line = line[self._file.write(line) :]
+
+    def sync(self) -> None:
+        """Wait until the lines are on disk."""
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
 
 
 def checksum(path: Path, size: int | None = None) -> int:
