@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from es.core.protocols import Backend
+from es.evaluation.calls import Backend
 from es.evaluation.compile.backend import GraphBackend
 from es.evaluation.function import FunctionBackend
 from es.evaluation.reference import ReferenceBackend

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import numbers
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -17,12 +18,15 @@ from es.core.generators import seeded
 from es.core.interrupts import Uninterrupted
 from es.core.noise.philox import Key, Stream
 from es.core.observations import ObservationNorm, Tally
+from es.core.population import Population
 from es.core.protocols import Objective
 from es.core.space.parameters import Space
 from es.core.space.unperturbed import refresh_copies
 from es.evaluation.arithmetic import exact_cudnn
 from es.evaluation.module_state import ModuleState, StateKeeper
 from es.evaluation.options import Options
+
+Reduce = Callable[[Any], torch.Tensor]  # from what a loss returned to what is kept of it
 
 
 class Trials(Protocol):
@@ -166,3 +170,42 @@ class Caller:
         if len(values) % examples:
             raise InputError(f"to centre by example, the loss must give {examples} values, not {len(values)}")
         return values.view(examples, -1).mean(1)
+
+
+class Backend(ABC):
+    """Computes members' losses. One that `batches` may raise anything: a plain one then takes over."""
+
+    batches: ClassVar[bool] = False
+
+    def __init__(self, caller: Caller) -> None:
+        self.caller = caller
+
+    @classmethod
+    @abstractmethod
+    def suits(cls, caller: Caller) -> bool: ...
+
+    @abstractmethod
+    def plan(self, population: Population, batch: Any, wanted: int | None) -> int:
+        """The chunk size. `wanted` is the user's."""
+
+    def fault(self, population: Population, batch: Any, chunk_size: int) -> str | None:
+        """How its losses are wrong for this plan, if they are. It is asked in every generation, so must remember."""
+        return None
+
+    def begin(self, population: Population, batch: Any, chunk_size: int) -> None:  # noqa: B027
+        """Get ready for a generation. Every worker calls, whatever its share."""
+
+    def state(self) -> list[str]:
+        """What it has settled that decides the losses' bits, besides the plan."""
+        return []
+
+    def restore(self, state: list[str]) -> None:  # noqa: B027
+        """The inverse of `state`."""
+
+    def isolated(self, population: Population) -> AbstractContextManager[Calls]:
+        """Around all the chunks of a share."""
+        return self.caller.isolated(population)
+
+    @abstractmethod
+    def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> torch.Tensor:
+        """`reduce` of each member's loss: [len(span), ...], on any device."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,12 +14,24 @@ import torch
 from es.core.batches import element_count
 from es.core.errors import TrainingError, first_line, is_out_of_memory
 from es.core.population import Population, spans
-from es.core.protocols import Plan, Reduce
 from es.evaluation.backends import BACKENDS
-from es.evaluation.calls import Caller, Calls
+from es.evaluation.calls import Caller, Calls, Reduce
 from es.evaluation.vmap.chunking import size_for_enough_chunks
 
 T = TypeVar("T")
+
+
+@dataclass
+class Plan:
+    """How members are evaluated. It decides the losses' last bits, so workers share it and checkpoints keep it.
+
+    The journal stores the fields in this order.
+    """
+
+    chunk_size: int
+    batched: bool
+    batch_elements: int  # the size of the batch that it was made for
+    in_float32: bool = False  # though bfloat16 was asked for, as its rounding drowned the members' differences
 
 
 class Evaluator:
@@ -45,7 +58,7 @@ class Evaluator:
         self.plan.in_float32 = self.caller.in_float32
         self.caller.chunk_size = self.plan.chunk_size
         if self._fast is not None and self.plan.batched:
-            begin = partial(self._fast.begin, population, batch, self.plan)
+            begin = partial(self._fast.begin, population, batch, self.plan.chunk_size)
             _, refusal = _either(begin, partial(self._try_plainly, population, batch))
             if refusal is not None:
                 self.caller.notify(f"the loss runs uncompiled, as it cannot be traced: {refusal}")
@@ -114,7 +127,7 @@ class Evaluator:
     def _checked(self, plan: Plan, population: Population, batch: Any) -> Plan:
         """The same plan, or a plain one if the fast back end gives some members wrong losses."""
         assert self._fast is not None
-        check = partial(self._fast.fault, population, batch, plan)
+        check = partial(self._fast.fault, population, batch, plan.chunk_size)
         fault, refusal = _either(check, partial(self._try_plainly, population, batch))
         if reason := fault or refusal:
             self._notify_unbatched(reason)

@@ -11,8 +11,7 @@ import torch
 
 from es.core.objectives import PointFunction
 from es.core.population import Population, as_losses, spans
-from es.core.protocols import Backend, Reduce
-from es.evaluation.calls import Caller, Calls
+from es.evaluation.calls import Backend, Caller, Calls, Reduce
 
 _CALLS_TO_SHARE = 8  # of a batched function, in a generation
 _HELD_ELEMENTS = 2**20

@@ -9,9 +9,8 @@ import torch
 from es.core.interrupts import Uninterrupted
 from es.core.members import running
 from es.core.population import Population
-from es.core.protocols import Backend, Reduce
 from es.evaluation.arithmetic import float32_losses
-from es.evaluation.calls import Caller, Calls
+from es.evaluation.calls import Backend, Caller, Calls, Reduce
 
 
 class ReferenceBackend(Backend):

@@ -13,9 +13,8 @@ from es.core.members import repeating_with
 from es.core.noise.rounding import rounds_products
 from es.core.observations import Tally
 from es.core.population import Population
-from es.core.protocols import Plan, Reduce
 from es.evaluation.arithmetic import is_autocasting
-from es.evaluation.calls import Caller, Calls
+from es.evaluation.calls import Caller, Calls, Reduce
 from es.evaluation.compile.chunk import TracedChunk, batch_key
 from es.evaluation.compile.dry_run import DryRun
 from es.evaluation.compile.loops import Loops
@@ -57,7 +56,7 @@ class GraphBackend(VmapBackend):
         self._signatures = list(state)
         self._traced.clear()
 
-    def begin(self, population: Population, batch: Any, plan: Plan) -> None:
+    def begin(self, population: Population, batch: Any, chunk_size: int) -> None:
         self._population = None
         self._chosen = {}
         if _GIVEN_UP in self._signatures:
@@ -69,7 +68,7 @@ class GraphBackend(VmapBackend):
         if self.caller.objective.repeats_itself:
             self._loops.begin_generation()
             return
-        size = min(plan.chunk_size, len(population))
+        size = min(chunk_size, len(population))
         dry_run = cache(partial(DryRun, self.caller, population, batch))
         for chunk_size in dict.fromkeys([size, len(population) % size or size]):
             chunk = self._choose(population, range(chunk_size), batch, dry_run)

@@ -11,8 +11,7 @@ import torch
 from es.core.errors import TrainingError
 from es.core.noise.rounding import rounds_products
 from es.core.population import Population
-from es.core.protocols import Backend, Plan, Reduce
-from es.evaluation.calls import Caller, Calls
+from es.evaluation.calls import Backend, Caller, Calls, Reduce
 from es.evaluation.vmap import verification
 from es.evaluation.vmap.audit import audit
 from es.evaluation.vmap.batched import Survey, Use, batched_losses
@@ -90,11 +89,11 @@ class VmapBackend(Backend):
         unread = set(range(len(self.caller.space.tensors))).difference(parameter for _, parameter in uses)
         return uses | {(None, parameter) for parameter in unread}
 
-    def fault(self, population: Population, batch: Any, plan: Plan) -> str | None:
+    def fault(self, population: Population, batch: Any, chunk_size: int) -> str | None:
         modes = tuple(part.training for part in self.caller.space.parts())
         if modes in self._checked_modes:
             return None
-        fault = self._check(population, batch, plan.chunk_size)
+        fault = self._check(population, batch, chunk_size)
         self._checked_modes.add(modes)
         return fault
 
