@@ -22,9 +22,9 @@ from es.core.population import Population
 from es.core.protocols import Objective
 from es.core.space.parameters import Space
 from es.core.space.unperturbed import refresh_copies
-from es.evaluation.arithmetic import exact_cudnn
 from es.evaluation.module_state import ModuleState, StateKeeper
 from es.evaluation.options import Options
+from es.evaluation.precision import exact_cudnn
 
 Reduce = Callable[[Any], torch.Tensor]  # from what a loss returned to what is kept of it
 

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from es.core.batches import element_count
 from es.core.errors import TrainingError, first_line, is_out_of_memory
-from es.core.population import Population, spans
-from es.evaluation.backends import BACKENDS
-from es.evaluation.calls import Caller, Calls, Reduce
-from es.evaluation.vmap.chunking import size_for_enough_chunks
+from es.core.objectives import PointFunction
+from es.core.population import Population, as_losses, spans
+from es.evaluation.calls import Backend, Caller, Calls, Reduce
+from es.evaluation.compile.backend import GraphBackend
+from es.evaluation.plain import ReferenceBackend
+from es.evaluation.vmap.backend import VmapBackend, size_for_enough_chunks
 
 T = TypeVar("T")
 
@@ -164,3 +168,37 @@ def _outcome(attempt: Callable[[], T]) -> T | Exception:
         if isinstance(error, TrainingError) or is_out_of_memory(error):
             raise
         return error
+
+
+_CALLS_TO_SHARE = 8  # of a batched function, in a generation
+_HELD_ELEMENTS = 2**20
+
+
+class FunctionBackend(Backend):
+    def __init__(self, caller: Caller) -> None:
+        super().__init__(caller)
+        assert isinstance(caller.objective, PointFunction)
+        self._function = caller.objective
+
+    @classmethod
+    def suits(cls, caller: Caller) -> bool:
+        return isinstance(caller.objective, PointFunction)
+
+    def plan(self, population: Population, batch: Any, wanted: int | None) -> int:
+        return wanted or (math.ceil(len(population) / _CALLS_TO_SHARE) if self._function.batched else 1)
+
+    def isolated(self, population: Population) -> AbstractContextManager[Calls]:
+        return nullcontext(Calls(self.caller, reset=lambda: None, rewind=lambda: None))
+
+    def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> torch.Tensor:
+        space = population.space
+        rows = self.caller.chunk_size if self._function.batched else max(1, _HELD_ELEMENTS // space.size)
+        losses = np.full(len(span), np.nan)
+        for part in spans(range(span.start, min(span.stop, self._function.allowed)), rows):
+            values = self._function(space.export(population.members(0, part)))
+            losses[part.start - span.start : part.stop - span.start] = as_losses(values, len(part))
+        return torch.from_numpy(losses)
+
+
+# Of those that suit a loss, the first that batches is tried, and the first that does not is the fallback.
+BACKENDS: list[type[Backend]] = [GraphBackend, VmapBackend, FunctionBackend, ReferenceBackend]

@@ -2,7 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+from es.core.members import KernelMode
 
 MEMBERS = 32  # that are evaluated in both precisions
 LEAST_AGREEMENT = 0.8  # as a cosine. Below it, rounding is over a third of the differences' variance.
@@ -23,3 +34,83 @@ def agreement(rounded: np.ndarray, true: np.ndarray) -> float:
     if not wanted.any():
         return 1.0  # There is nothing to lose.
     return float(found @ wanted / (np.linalg.norm(found) * np.linalg.norm(wanted))) if found.any() else 0.0
+
+
+HALVES = (torch.float16, torch.bfloat16)
+LOSSES: set[Callable[..., Any]] = {
+    *(getattr(F, name) for name in dir(F) if name.endswith("_loss") and not name.startswith("_")),
+    *(F.cross_entropy, F.binary_cross_entropy_with_logits, F.kl_div),
+}
+
+
+def is_autocasting() -> bool:
+    return torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+
+
+def in_float32(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For a loss function under autocast. CUDA's leaves a cross-entropy's softmax in bf16, and vmap evades both."""
+    return tuple(map(widened, arguments))
+
+
+class _Float32Losses(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in LOSSES and is_autocasting():
+            args = in_float32(args)
+        return func(*args, **(kwargs or {}))
+
+
+def float32_losses() -> AbstractContextManager[Any]:
+    """Around a plain call of the loss. A CPU's autocast needs no help."""
+    return _Float32Losses() if torch.is_autocast_enabled("cuda") else nullcontext()
+
+
+def widened(item: Any) -> Any:
+    """A tensor of half precision as one of float32, and likewise such a type. Anything else is left as it is."""
+    if isinstance(item, Tensor):
+        return item.float() if item.dtype in HALVES else item
+    return torch.float32 if isinstance(item, torch.dtype) and item in HALVES else item
+
+
+class Widening(KernelMode):
+    """Runs in float32 what would run in half precision. A tensor from outside that is written to keeps its type."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            if func._schema.is_mutable or func.is_view:
+                return func(*args, **(kwargs or {}))
+            return func(*tree_map(widened, args), **tree_map(widened, kwargs or {}))
+
+
+@contextmanager
+def in_a_fixed_order(device: torch.device) -> Iterator[None]:
+    """Around a scattered sum, whose terms a GPU would add as they come."""
+    if device.type == "cpu" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@contextmanager
+def exact_cudnn(device: torch.device) -> Iterator[None]:
+    """cuDNN's defaults round float32 to TF32, and allow algorithms whose bits differ from call to call."""
+    if device.type != "cuda":
+        yield
+        return
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    try:
+        _set_cudnn(True, False, "ieee", "ieee")
+        yield
+    finally:
+        _set_cudnn(*before)
+
+
+def _set_cudnn(deterministic: bool, benchmark: bool, convolutions: str, recurrent: str) -> None:
+    cudnn: Any = torch.backends.cudnn
+    cudnn.deterministic, cudnn.benchmark = deterministic, benchmark
+    cudnn.allow_tf32 = convolutions == "tf32"  # `cudnn.flags` raises if this older switch and the newer ones differ.
+    cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = convolutions, recurrent

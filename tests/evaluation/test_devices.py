@@ -17,8 +17,8 @@ from es.core.batches import quick_fingerprint
 from es.core.noise import signs
 from es.data.models import for_arrays, for_text
 from es.distributed.resources import pick_device, share_of_threads
-from es.evaluation.arithmetic import exact_cudnn
-from es.evaluation.compile import program
+from es.evaluation.compile import compiler as program
+from es.evaluation.precision import exact_cudnn
 from es.evaluation.vmap.batched import batched_losses
 from es.strategies.methods import MODULE_METHODS
 from tests.support import classification, cross_entropy, mlp, need_run_folders, probe, same

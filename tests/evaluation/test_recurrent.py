@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations, rnn
 
 import es
 from es.core.batches import tensors_in
-from es.evaluation.vmap.audit import audit
+from es.evaluation.vmap.batched import audit
 from tests.support import against_members
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:LSTM with projections is not supported with oneDNN")

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import es
+from es.evaluation.plain import holding
 from es.evaluation.vmap import rules
-from es.evaluation.vmap.holding import holding
 from tests.support import Function, against_members, classification, cross_entropy, mlp, probe, same
 
 SLOW = "one member at a time"
@@ -273,7 +273,7 @@ def break_linear(monkeypatch, when):
     """A rule that leaves out the bias."""
 
     def faulty(chunk, input, weight, bias=None):
-        return rules.linear.linear(chunk, input, weight, None if when() else bias)
+        return rules.products.linear(chunk, input, weight, None if when() else bias)
 
     monkeypatch.setitem(rules.RULES, F.linear, faulty)
 
@@ -287,7 +287,7 @@ def test_the_safety_net_finds_a_faulty_rule_even_in_a_later_chunk(monkeypatch, w
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_the_safety_net_sees_one_bias_that_is_not_perturbed(monkeypatch, caplog, precision):
     def faulty(chunk, input, weight, bias):
-        return rules.linear.linear(chunk, input, weight, bias.detach() if len(bias) == 3 else bias)
+        return rules.products.linear(chunk, input, weight, bias.detach() if len(bias) == 3 else bias)
 
     monkeypatch.setitem(rules.RULES, F.linear, faulty)
     assert es.Trainer(es.OpenES(mlp()), cross_entropy, precision=precision).prepare(classification()) == 1
@@ -333,7 +333,7 @@ OWN = torch.Generator()
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("sigma", [1e-3, 1.0])
 def test_a_member_is_held_and_taken_out_to_the_bit(dtype, sigma, monkeypatch):
-    monkeypatch.setattr("es.evaluation.vmap.holding._BLOCK_ELEMENTS", 500)
+    monkeypatch.setattr("es.evaluation.plain._BLOCK_ELEMENTS", 500)
     model = nn.Sequential(nn.Linear(40, 30), nn.Conv2d(3, 40, 3).to(memory_format=torch.channels_last)).to(dtype)
     model[0].weight.data[0, 0] = -0.0
     before = copy.deepcopy(model)
@@ -568,7 +568,7 @@ def test_ctrl_c_waits_for_the_call_under_way_unless_it_comes_twice(presses):
 
 @pytest.mark.parametrize("mask_shape", [None, (5, 5), (3, 1, 5, 5)])
 def test_attention_is_split_where_the_batch_is_over_the_kernels_limit(mask_shape, monkeypatch):
-    monkeypatch.setattr(rules.attention, "_MOST_ROWS", 4)
+    monkeypatch.setattr(rules.layers, "_MOST_ROWS", 4)
     mask = mask_shape and torch.randn(mask_shape).double()
     model = Function(lambda self, x: F.scaled_dot_product_attention(x @ self.weight, x, x, mask), weight=(6, 6))
     assert not against_members(model, torch.randn(3, 2, 5, 6))

@@ -2,25 +2,222 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._C import _functorch
+from torch.overrides import _pop_mode_temporarily
+from torch.utils import _python_dispatch
 
-from es.core.members import repeating_with
+from es.core.batches import copy_of, outline, tensors_in
+from es.core.generators import seeded
+from es.core.members import Step, from_members, per_member, repeating_with
+from es.core.noise.philox import Key, Stream
 from es.core.noise.rounding import rounds_products
 from es.core.observations import Tally
 from es.core.population import Population
-from es.evaluation.arithmetic import is_autocasting
+from es.evaluation import plain as verification
 from es.evaluation.calls import Caller, Calls, Reduce
-from es.evaluation.compile.chunk import TracedChunk, batch_key
-from es.evaluation.compile.dry_run import DryRun
-from es.evaluation.compile.loops import Loops
-from es.evaluation.vmap import verification
+from es.evaluation.compile.guards import DryRun, Watch
+from es.evaluation.compile.trace import Trace
+from es.evaluation.precision import is_autocasting
 from es.evaluation.vmap.backend import VmapBackend
 from es.evaluation.vmap.batched import Use
+from es.evaluation.vmap.chunk import outside_vmap
+
+_KEPT_BYTES = 2**30  # of the state of loops that have not been used in this generation
+_COPIED_BYTES = 2**20  # A larger tensor of the state, such as a cache, is handed back without a copy.
+
+
+class _Loop:
+    """One step, traced on fixed copies of its state."""
+
+    def __init__(self, noise: FixedNoise, state: list[Tensor], varies: list[bool]) -> None:
+        self.noise = noise
+        self.state = [tensor.clone(memory_format=torch.contiguous_format) for tensor in state]
+        self.varies = varies
+        self.trace: Trace
+        self.watch: Watch
+
+    def holds(self) -> bool:
+        """A step has no dry run. If the watch cannot vouch for it, it is traced anew."""
+        return self.trace.objection is not None or (self.watch.holds() and self.trace.holds())
+
+    def once(self, step: Callable[[list[Tensor]], list[Tensor]]) -> Tensor:
+        """Under vmap: take the step, and leave the new state in the place of the old."""
+        pairs = zip(self.state, self.varies, strict=True)
+        old = [from_members(tensor) if varies else tensor for tensor, varies in pairs]
+        changes = [(target, new) for target, new in zip(old, step(list(old)), strict=True) if new is not target]
+        for target, new in [(target, new.clone()) for target, new in changes]:  # A new one may view an old one.
+            target.copy_(new)
+        return torch.zeros(())
+
+    def load(self, state: list[Tensor]) -> None:
+        for fixed, tensor in zip(self.state, state, strict=True):
+            if tensor.data_ptr() != fixed.data_ptr():
+                fixed.copy_(tensor)
+
+
+class Loops:
+    """Every shape of a step is compiled, so a result never depends on which shapes a worker has met before."""
+
+    def __init__(self, caller: Caller, batched: Batched) -> None:
+        self._caller = caller
+        self._batched = batched
+        self._loops: dict[Hashable, _Loop] = {}
+        self._current: set[Hashable] = set()  # those that are known to hold in this generation
+
+    @property
+    def was_used(self) -> bool:
+        """In this generation."""
+        return bool(self._current)
+
+    def begin_generation(self) -> None:
+        idle = [key for key in self._loops if key not in self._current]
+        while sum(tensor.nbytes for key in idle for tensor in self._loops[key].state) > _KEPT_BYTES:
+            del self._loops[idle.pop(0)]
+        self._current.clear()
+
+    def repeat(
+        self,
+        population: Population,
+        span: range,
+        step: Step,
+        model: nn.Module,
+        state: list[Tensor],
+        times: int,
+        *options: Hashable,
+    ) -> list[Tensor]:
+        """It is called under vmap, for the members `span`."""
+        varies = [_functorch.is_batchedtensor(tensor) for tensor in state]
+        physical = [per_member(tensor) if own else tensor for tensor, own in zip(state, varies, strict=True)]
+        with _pop_mode_temporarily(), _python_dispatch._pop_mode_temporarily(), outside_vmap():  # the audit too
+            forms = tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in physical)
+            key = (step, options, len(span), forms, tuple(varies), torch.get_num_threads(), is_autocasting())
+            loop = self._loops.get(key)
+            if loop is None or not (key in self._current or loop.holds()):
+                buffers = population.buffers(span)
+                loop = self._loops[key] = _Loop(FixedNoise(population, buffers), physical, varies)
+                self._compile(loop, lambda state: step(model, state, *options), [step, model, options])
+            self._current.add(key)
+            if loop.trace.objection is None:
+                loop.noise.load(population, span)
+                loop.load(physical)
+                for _ in range(times):
+                    loop.trace.run()
+                physical = [tensor.clone() if tensor.nbytes < _COPIED_BYTES else tensor for tensor in loop.state]
+        if loop.trace.objection is None:
+            return [from_members(tensor) if own else tensor for tensor, own in zip(physical, varies, strict=True)]
+        self._caller.notify(f"the loss runs uncompiled, as {loop.trace.objection}")
+        for _ in range(times):
+            state = step(model, state, *options)
+        return state
+
+    def _compile(self, loop: _Loop, step: Callable[[list[Tensor]], list[Tensor]], roots: list[Any]) -> None:
+        members = loop.noise.members
+        start = [tensor.clone() if tensor.nbytes < _COPIED_BYTES else tensor for tensor in loop.state]
+
+        def call() -> None:
+            self._batched(members, range(len(members)), lambda: loop.once(step))
+
+        # Whether a worker has to trace must not move its generators.
+        with seeded(Key(0, Stream.LOSS), self._caller.space.device):
+            torch.clear_autocast_cache()
+            loop.trace = Trace(self._caller, call, loop.noise.tensors, loop.state)
+            torch.clear_autocast_cache()
+            loop.watch = Watch(roots)
+            if loop.trace.objection is None:
+                loop.trace.compile(before_each_run=lambda: loop.load(start))
+                loop.trace.capture()
+
+
+Batched = Callable[[Population, range, Callable[[], Any]], Tensor]  # (members, span, a call of the loss) -> values
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), range, np.generic, torch.dtype, torch.device)
+
+
+class FixedNoise:
+    """A chunk's members, in tensors that stay where they are from chunk to chunk."""
+
+    def __init__(self, population: Population, buffers: list[Tensor]) -> None:
+        self.tensors = [buffer.clone(memory_format=torch.contiguous_format) for buffer in buffers]
+        self.members = population.on_buffers(self.tensors)
+
+    def load(self, population: Population, span: range) -> None:
+        buffers = population.buffers(span)
+        for tensor, buffer in zip(self.tensors, buffers, strict=True):
+            tensor.copy_(buffer)
+
+
+class _Identity:
+    """An object of the batch that we cannot see into. It stays alive, so that no other can take its id."""
+
+    def __init__(self, held: object) -> None:
+        self.held = held
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.held is self.held
+
+
+def _describe(leaf: Any) -> object:
+    if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+        return leaf.shape, leaf.stride(), leaf.dtype, leaf.device, leaf.requires_grad
+    if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+        return leaf.shape, leaf.dtype, leaf.tobytes()
+    return (type(leaf), leaf) if isinstance(leaf, _PLAIN) else _Identity(leaf)
+
+
+def batch_key(batch: Any) -> object:
+    """All of a batch but the values in its tensors."""
+    return outline(batch, _describe)
+
+
+class TracedChunk:
+    def __init__(
+        self,
+        caller: Caller,
+        batched: Batched,
+        population: Population,
+        buffers: list[Tensor],
+        batch: Any,
+        dry_run: DryRun,
+    ):
+        self._caller = caller
+        self._batched = batched
+        self._noise = FixedNoise(population, buffers)
+        self._batch = copy_of(batch)
+        self._batch_tensors = [tensor.detach() for tensor in tensors_in(self._batch)]
+        self.dry_run = dry_run
+        self.is_compiled = False
+        self.generations = 0  # in which it has been used
+        self.watch = Watch([caller.objective, caller.space.module, self._batch])  # It sees side effects as changes.
+        with caller.isolated(population) as calls:
+            self.trace = self.record(calls)
+
+    def record(self, calls: Calls) -> Trace:
+        calls.reset()
+        torch.clear_autocast_cache()  # A cast that it served would be missing from the trace.
+        members = self._noise.members
+
+        def call() -> Tensor:
+            loss = partial(self._caller.objective, self._caller.space.module, copy_of(self._batch))
+            return self._batched(members, range(len(members)), loss)
+
+        return Trace(self._caller, call, self._noise.tensors)
+
+    def load_batch(self, batch: Any) -> None:
+        for fixed, tensor in zip(self._batch_tensors, tensors_in(batch), strict=True):
+            fixed.copy_(tensor.detach())
+
+    def values(self, calls: Calls, population: Population, span: range) -> Tensor:
+        """[members, values], until the next run."""
+        self._noise.load(population, span)
+        calls.rewind()
+        return self.trace.run()[0]
+
 
 MOST_COMPILED = 8  # different passes in a run. More would spend the run on compiling.
 _KEPT = 8  # traces

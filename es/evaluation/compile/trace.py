@@ -16,11 +16,8 @@ from torch import Tensor
 
 from es.core.errors import first_line, is_out_of_memory
 from es.evaluation.calls import Caller
-from es.evaluation.compile.compiler import compile_all
-from es.evaluation.compile.program import CudaGraph, Program, waits_for_the_gpu
-from es.evaluation.compile.recorder import Recorder
-from es.evaluation.compile.segments import Segment, cut
-from es.evaluation.compile.tape import Source, needed_for
+from es.evaluation.compile.compiler import CudaGraph, Program, Segment, compile_all, cut, waits_for_the_gpu
+from es.evaluation.compile.recorder import Recorder, Source, needed_for
 
 _DTYPE = operator.attrgetter("dtype")
 

@@ -3,25 +3,100 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 from torch._C import _has_storage, _pop_torch_dispatch_stack, _push_on_torch_dispatch_stack
 from torch.overrides import TorchFunctionMode
 
 from es.core.batches import tensors_in
 from es.core.errors import first_line, is_out_of_memory
-from es.core.members import running
+from es.core.members import KernelMode, running
 from es.core.population import Population
-from es.evaluation.arithmetic import HALVES, LOSSES, in_float32, is_autocasting
-from es.evaluation.vmap.audit import Audit
+from es.core.space.parameters import Space
+from es.evaluation.precision import HALVES, LOSSES, in_float32, is_autocasting
 from es.evaluation.vmap.chunk import Chunk, Unbatchable, eagerly, without_vmap_warnings
-from es.evaluation.vmap.chunking import Products
 from es.evaluation.vmap.rules import RULES
 from es.evaluation.vmap.rules.views import DESCRIPTIONS
+
+_FROM_NUMPY = torch.ops.aten.lift_fresh.default
+
+
+def storage_of(tensor: torch.Tensor) -> int | None:
+    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
+
+
+class Audit(KernelMode):
+    """Sees every kernel, whoever launches it, and objects to one that touches weights which it was not `given`."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self.names = {storage_of(tensor): name for name, tensor in zip(space.names, space.tensors, strict=True)}
+        self.given: set[int | None] = set()  # the storages that the Python call under way may read
+        self.is_paused = False
+        self.objection: Unbatchable | None = None  # kept, since the loss may catch it
+
+    def object(self, reason: str) -> NoReturn:
+        self.objection = Unbatchable(reason)
+        raise self.objection
+
+    def check_is_no_weight(self, tensor: torch.Tensor) -> None:
+        if (name := self.names.get(storage_of(tensor))) is not None:
+            self.object(f"{name} is read by TorchScript, an extension or an older view of it")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is _FROM_NUMPY and not torch._C._len_torch_dispatch_stack():
+            return args[0]  # It reads nothing, no recorder waits for it, and an environment's loop is full of it.
+        if self.is_paused:
+            return func(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            for place, argument in enumerate(func._schema.arguments):
+                is_written = argument.alias_info is not None and argument.alias_info.is_write
+                for tensor in tensors_in(args[place] if place < len(args) else kwargs.get(argument.name)):
+                    if is_written and storage_of(tensor) in self.names:
+                        self.object(f"the loss writes to {self.names[storage_of(tensor)]}")
+                    if storage_of(tensor) not in self.given:
+                        self.check_is_no_weight(tensor)
+            return func(*args, **kwargs)
+
+
+class _PythonCalls(TorchFunctionMode):
+    """Tells the audit which parameters the call under way was given, directly or as a view taken in this trial."""
+
+    def __init__(self, space: Space, audit: Audit) -> None:
+        super().__init__()
+        self._audit = audit
+        self._known = {id(tensor): tensor for tensor in space.tensors}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = {storage_of(tensor) for tensor in tensors_in((args, kwargs)) if id(tensor) in self._known}
+        if given and getattr(func, "__name__", "") == "__set__":
+            self._audit.object("the loss assigns to a parameter")
+        self._audit.given = given
+        try:
+            result = func(*args, **(kwargs or {}))
+        finally:
+            self._audit.given = set()
+        if given:
+            self._known.update((id(view), view) for view in tensors_in(result) if storage_of(view) in given)
+        return result
+
+
+def audit(space: Space, loss: Callable[[], Any]) -> None:
+    """Call `loss` on the mean weights. Raise if it uses them in such a way, before any write lands."""
+    kernels = Audit(space)
+    with eagerly(), without_flattening(recurrent_layers(space.module)), _PythonCalls(space, kernels), kernels:
+        loss()
+    if kernels.objection is not None:
+        raise kernels.objection
+
 
 Use = tuple[Any, int | None]  # a torch function, and the number of a parameter that it was given
 _PLAIN = {bool, int, float, str, slice, type(None), torch.dtype}
@@ -41,6 +116,13 @@ def name_of(function: Any) -> str:
     """A torch function's name, or the attribute's if it is a getter."""
     name = getattr(function, "__name__", str(function))
     return function.__self__.__name__ if name == "__get__" else name
+
+
+class Products(NamedTuple):
+    """The matrix products of one member's loss, in sum."""
+
+    weights: int = 0  # elements
+    multiplications: int = 0
 
 
 @dataclass
@@ -168,3 +250,49 @@ def batched_losses(
     with eagerly(), without_vmap_warnings(), running(span):
         # "same": members share their dropout masks, so a pair differs by its perturbation alone.
         return torch.vmap(for_all_members, randomness="same")(torch.empty(len(span), 0))
+
+
+def recurrent_layers(module: nn.Module | None) -> list[nn.RNNBase]:
+    parts = [] if module is None else module.modules()
+    return [part for part in parts if isinstance(part, nn.RNNBase) and "flatten_parameters" not in vars(part)]
+
+
+@contextmanager
+def without_flattening(layers: Sequence[nn.RNNBase]) -> Iterator[None]:
+    for layer in layers:
+        vars(layer)["flatten_parameters"] = _skip
+    try:
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("flatten_parameters", None)
+
+
+def _skip() -> None:
+    pass
+
+
+def padding_encoders(module: nn.Module | None) -> list[nn.TransformerEncoder]:
+    parts = [] if module is None else module.modules()
+    encoders = [part for part in parts if isinstance(part, nn.TransformerEncoder)]
+    return [encoder for encoder in encoders if getattr(encoder, "use_nested_tensor", False)]
+
+
+@contextmanager
+def zeroing_padding(encoders: Sequence[nn.TransformerEncoder]) -> Iterator[None]:
+    with ExitStack() as hooks:
+        for encoder in encoders:
+            hooks.enter_context(encoder.layers[-1].register_forward_hook(partial(_zero, encoder), with_kwargs=True))
+        yield
+
+
+def _zero(encoder: nn.TransformerEncoder, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+    mask = kwargs.get("src_key_padding_mask")
+    if mask is None or kwargs.get("src_mask") is not None or output.ndim != 3 or encoder.layers[0].training:
+        return output
+    if torch.is_autocast_enabled() or not torch.backends.mha.get_fastpath_enabled():
+        return output
+    padded = mask != 0
+    if getattr(encoder, "mask_check", True):  # Padding before a real token, anywhere in the batch, ends the fast path.
+        padded = padded & ~(padded[:, :-1] & ~padded[:, 1:]).any()
+    return output.masked_fill(padded.unsqueeze(2), 0.0)

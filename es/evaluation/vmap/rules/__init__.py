@@ -10,20 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from es.evaluation.vmap.rules import (
-    activations,
-    attention,
-    contraction,
-    convolution,
-    linear,
-    losses,
-    normalisation,
-    packing,
-    recurrent,
-    stacks,
-    views,
-    weight_norm,
-)
+from es.evaluation.vmap.rules import convolution, layers, products, recurrent, views
 
 Rule = Callable[..., Any]
 
@@ -42,6 +29,13 @@ def _joined(*tables: dict[Any, Rule]) -> dict[Any, Rule]:
     return rules
 
 
-_PARTS = [linear, convolution, attention, losses, normalisation, views, activations]
-_PARTS += [stacks, contraction, weight_norm, recurrent, packing]
-RULES = _joined(*(part.RULES for part in _PARTS))
+RULES = _joined(
+    products.RULES,
+    convolution.RULES,
+    layers.RULES,
+    views.RULES,
+    views.STACK_RULES,
+    products.STACKED_RULES,
+    layers.WEIGHT_NORM_RULES,
+    recurrent.RULES,
+)
