@@ -8,9 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from es.core.protocols import Audit, Checks, Gathered, Sizes, Team, Work
-from es.distributed.dealing import deal
-from es.distributed.local import LocalTransport
-from es.distributed.mpi.exchange import Exchange
+from es.distributed.collective import Exchange, deal
+from es.distributed.transport import LocalTransport
 
 
 class EmulatedTransport(LocalTransport):

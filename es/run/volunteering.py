@@ -63,7 +63,7 @@ def serve(invitation: Invitation, build: Build, name: str | None, timeout: float
     """`build` is called again if the host comes back with other settings."""
     check_installed()
     from es.distributed.swarm import messages
-    from es.distributed.swarm.client import Client
+    from es.distributed.swarm.network import Client
 
     name = f"volunteer-{os.urandom(4).hex()}" if name is None else name
     if not isinstance(name, str) or not 0 < len(name) <= 64 or not name.isprintable():

@@ -16,7 +16,7 @@ import torch
 
 import es
 from es.cli.forecast import EmulatedTrainer
-from es.distributed.join import join
+from es.distributed.mpi.transport import join
 from experiments import harness, workloads
 from experiments.scaling import weak, workload
 

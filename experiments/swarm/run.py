@@ -21,8 +21,8 @@ from unittest import mock
 import torch
 
 import es
-from es.distributed.join import join
 from es.distributed.mpi.environment import is_launched
+from es.distributed.mpi.transport import join
 from es.distributed.swarm.messages import Found
 from experiments import harness, workloads
 from experiments.scaling import workload
@@ -178,7 +178,7 @@ def main() -> None:
             "experiments.harness",
             "experiments.scaling.workload",
             "es.run.volunteering",
-            "es.distributed.swarm.client",
+            "es.distributed.swarm.network",
             "torch._dynamo",
         ]
     )

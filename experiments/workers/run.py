@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import es
-from es.distributed.join import join
+from es.distributed.mpi.transport import join
 from experiments import harness
 from experiments.workloads import loss, workload
 

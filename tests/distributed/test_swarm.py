@@ -16,8 +16,9 @@ import pytest
 import es
 from es.cli import main
 from es.cli.hosting import HostingLearner
-from es.distributed.swarm import audit_log, server
-from es.distributed.swarm.volunteers import Credit, Volunteer
+from es.distributed.swarm import audit as audit_log
+from es.distributed.swarm import network as server
+from es.distributed.swarm.peers import Credit, Volunteer
 from tests.processes import PROGRAMS, TIMEOUT, warmed
 from tests.support import same
 

@@ -16,7 +16,9 @@ import es
 from es.cli import main, portable
 from es.core.observations import Tally
 from es.core.protocols import Proof, Share
-from es.distributed.swarm import judging, messages, server
+from es.distributed.swarm import audit as judging
+from es.distributed.swarm import messages
+from es.distributed.swarm import network as server
 from es.distributed.swarm.invitation import Invitation
 from es.run.kinds import with_task_settings
 from es.run.settings import EsSettings

@@ -1,90 +1,9 @@
-"""An uncaught error on any rank ends the whole job, and is printed once.
+"""SHIM es/distributed/mpi/environment.py"""
 
-Left alone, the failed rank would wait in MPI_Finalize and the others in their next collective, for ever.
-"""
-
-from __future__ import annotations
-
-import contextlib
-import os
+# ruff: noqa
 import sys
-import time
-from collections.abc import Callable
-from types import TracebackType
-from typing import Any
 
-from es.distributed.mpi.environment import launcher_rank, leave_word
+import es.distributed.mpi.environment
+from es.distributed.mpi.environment import *
 
-_CLAIM = 32767  # a message tag: "I will report"
-_GRACE_SECONDS = 0.5  # how long a rank leaves for a lower one to claim
-_START_GRACE_SECONDS = 3.0
-_FLUSH_SECONDS = 0.1  # MPICH's launcher drops output that it has not passed on when the abort arrives
-_PATIENCE_SECONDS = 10.0
-_installed = False
-
-
-def _world() -> Any:
-    """The world communicator, if MPI is running with more than one rank."""
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
-        return mpi.COMM_WORLD
-    return None
-
-
-def fail(report: Callable[[], object], status: int = 1) -> None:
-    """Call `report` on one of the ranks that have failed, and abort the job. Returns only outside MPI."""
-    world = _world()
-    if world is None:
-        if launcher_rank():  # With no MPI to agree over, give rank 0 the time to report and end the job.
-            time.sleep(_START_GRACE_SECONDS)
-        report()
-        leave_word("status", status)
-        return
-    lost = sys.modules["mpi4py.MPI"].Exception  # under fault tolerance, some ranks may be gone
-    requests = []
-
-    def claim(ranks: range) -> None:
-        for rank in ranks:
-            with contextlib.suppress(lost):
-                requests.append(world.Isend(b"", rank, _CLAIM))
-
-    def is_claimed() -> bool:
-        for rank in range(world.size):
-            with contextlib.suppress(lost):
-                if world.Iprobe(rank, _CLAIM):
-                    return True
-        return False
-
-    claim(range(world.rank + 1, world.size))
-    deadline = time.monotonic() + (_GRACE_SECONDS if world.rank else 0.02)
-    while not (claimed := is_claimed()) and time.monotonic() < deadline:
-        time.sleep(0.002)
-    if not claimed:
-        claim(range(world.rank))
-        report()
-        leave_word("status", status)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    deadline = time.monotonic() + (_PATIENCE_SECONDS if claimed else _FLUSH_SECONDS)
-    while time.monotonic() < deadline:
-        is_claimed()  # keeps the claims moving
-        time.sleep(0.002)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI's banner would bury the cause
-    world.Abort(status)
-
-
-def abort_on_uncaught_errors() -> None:
-    """Wrap `sys.excepthook` in `fail`."""
-    global _installed
-    if _installed:
-        return
-    _installed = True
-    previous = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        # torch.distributed wraps this hook and holds back its output until it returns, which an abort never does.
-        stream = sys.stderr if _world() is None else sys.__stderr__
-        with contextlib.redirect_stderr(stream):
-            fail(lambda: previous(kind, error, traceback))
-
-    sys.excepthook = hook
+sys.modules[__name__] = sys.modules["es.distributed.mpi.environment"]

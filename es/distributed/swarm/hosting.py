@@ -14,15 +14,11 @@ from websockets.frames import CloseCode
 from es.core.errors import InputError
 from es.core.protocols import Audit, Checks, Gathered, Leader, T, Work
 from es.distributed.swarm import messages
-from es.distributed.swarm.audit_log import AuditLog
-from es.distributed.swarm.history import History
+from es.distributed.swarm.audit import AuditLog, Claim, Review
 from es.distributed.swarm.invitation import Credentials, Invitation, split_address
-from es.distributed.swarm.judging import Claim
-from es.distributed.swarm.review import Review
-from es.distributed.swarm.roll import Roll
+from es.distributed.swarm.network import Listener, Server
+from es.distributed.swarm.peers import Credit, History, Roll
 from es.distributed.swarm.round import Round
-from es.distributed.swarm.server import Listener, Server
-from es.distributed.swarm.volunteers import Credit
 
 _ANY_ADDRESS = ("0.0.0.0", "[::]")
 _LEVEL_SECONDS = 2.0  # that volunteers get to reach the final weights

@@ -2,18 +2,58 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
+import secrets
 import statistics
 import time
 from collections import deque
+from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from es.core.protocols import Audit, Checks, Gathered, Leader, Proof, Share, Work
-from es.distributed.swarm import judging, leasing, messages
-from es.distributed.swarm.roll import Answer, Roll
-from es.distributed.swarm.volunteers import PROBATION, Loan, Volunteer
+from es.distributed.swarm import audit as judging
+from es.distributed.swarm import messages
+from es.distributed.swarm.peers import PROBATION, Answer, Loan, Roll, Volunteer
+
+_RANDOM = secrets.SystemRandom()
+
+
+class Offer(NamedTuple):
+    jobs: list[int]
+    audited: set[int]
+
+
+def offers(
+    jobs: Sequence[int], volunteers: Sequence[Volunteer], own_seconds: float, queued: int, most: int, audit: float
+) -> dict[Volunteer, Offer]:
+    """Each job in turn goes to the volunteer that would finish it first, while that is before the host would.
+
+    The host takes `own_seconds` for a job, has `queued` besides these, and always keeps one, to judge others by.
+    A volunteer gets at most `most`. `audit` is the least share of them that is checked.
+    """
+    left = list(jobs)
+    load = len(jobs) + queued
+    finishes = [(volunteer.seconds_for(1), place) for place, volunteer in enumerate(volunteers)]
+    heapq.heapify(finishes)
+    found: dict[Volunteer, Offer] = {}
+    while left and finishes and load > 1 and finishes[0][0] < load * own_seconds:
+        _, place = heapq.heappop(finishes)
+        volunteer = volunteers[place]
+        offer = found.setdefault(volunteer, Offer([], set()))
+        job = left.pop(_RANDOM.randrange(len(left)))  # so that a job's number tells nothing of an audit
+        if _RANDOM.random() < volunteer.credit.audit_share(audit, len(offer.jobs)):
+            offer.audited.add(job)
+        else:
+            load -= 1
+        offer.jobs.append(job)
+        if len(offer.jobs) < most:
+            heapq.heappush(finishes, (volunteer.seconds_for(len(offer.jobs) + 1), place))
+    return found
+
 
 LEAST_AUDIT = 0.03
 _SLACK = 0.25  # of its expected time, by which a lease may be late
@@ -110,12 +150,12 @@ class Round:
         jobs = [job for job in self._queue if job not in self._audited and job not in self._lent]
         trusted = [one for one in free if one.is_trusted and self._paces]
         pace = statistics.median_low(self._paces or [0])
-        offers = leasing.offers(jobs, trusted, pace, len(kept), self._most_jobs, self._audit.share or LEAST_AUDIT)
-        for volunteer, offer in offers.items():
+        made = offers(jobs, trusted, pace, len(kept), self._most_jobs, self._audit.share or LEAST_AUDIT)
+        for volunteer, offer in made.items():
             expected = volunteer.seconds_for(len(offer.jobs))
             self._awaited.add(self._lend(volunteer, offer, expected + max(_SLACK * expected, pace)))
             kept += offer.audited
-        leased = {job for offer in offers.values() for job in offer.jobs}
+        leased = {job for offer in made.values() for job in offer.jobs}
         self._queue = deque([*kept, *(job for job in jobs if job not in leased)])
         for volunteer in free:
             is_due = not volunteer.is_trusted or abs(generation - volunteer.last_lent) >= _STALE
@@ -126,9 +166,9 @@ class Round:
         """Lend jobs that the host does anyway, and wait for none: that shows its honesty and its speed at no cost."""
         count = min(self._most_jobs, max(1, PROBATION - volunteer.credit.agreed))
         jobs = list(itertools.islice(itertools.chain(self._own, self._queue), count))
-        self._lend(volunteer, leasing.Offer(jobs, set(jobs)), None)
+        self._lend(volunteer, Offer(jobs, set(jobs)), None)
 
-    def _lend(self, volunteer: Volunteer, offer: leasing.Offer, seconds: float | None) -> Loan:
+    def _lend(self, volunteer: Volunteer, offer: Offer, seconds: float | None) -> Loan:
         jobs, proof, generation = sorted(offer.jobs), self._proof, self._leader.generation
         lease = messages.Lease(generation, jobs, self._checks.batch, *self._leader.situation())
         self._roll.send(volunteer, messages.encode(lease))

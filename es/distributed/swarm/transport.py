@@ -11,8 +11,8 @@ from typing import Any, Self
 
 from es.core.errors import InputError
 from es.core.protocols import Audit, Checks, Gathered, Leader, T, Work
-from es.distributed.local import LocalTransport
 from es.distributed.swarm.invitation import check_installed
+from es.distributed.transport import LocalTransport
 
 
 def credit_list(credits: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
