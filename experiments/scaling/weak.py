@@ -83,27 +83,23 @@ def main() -> None:
             print(json.dumps(found))
         return
     results: dict[str, Any] = {"gather_seconds": harness.last_json_line(2, "-m", __spec__.name, survive=True)}
-    with harness.released(str(HERE / "released.py")) as ask:
 
-        def contenders(name: str, workers: int, each: int) -> dict[str, Step]:
-            return {
-                f"shared on {workers}": emulated(name, workers, each * workers, True),
-                f"repeated on {workers}": emulated(name, workers, each * workers, False),
-                f"release on {workers}": lambda: json.loads(ask(f"{name} {workers} {each * workers}")),
-            }
+    def contenders(name: str, workers: int, each: int) -> dict[str, Step]:
+        return {
+            f"shared on {workers}": emulated(name, workers, each * workers, True),
+            f"repeated on {workers}": emulated(name, workers, each * workers, False),
+        }
 
-        results["trifle"] = in_turns(contenders("trifle", 2, 64) | contenders("trifle", 1024, 64), 2 * ROUNDS)
-        steps = {name: step for count in WORKERS for name, step in contenders("transformer", count, MEMBERS).items()}
-        del steps["shared on 1"]
-        results["transformer"] = in_turns(steps, ROUNDS)
+    results["trifle"] = in_turns(contenders("trifle", 2, 64) | contenders("trifle", 1024, 64), 2 * ROUNDS)
+    steps = {name: step for count in WORKERS for name, step in contenders("transformer", count, MEMBERS).items()}
+    del steps["shared on 1"]
+    results["transformer"] = in_turns(steps, ROUNDS)
 
     seconds = {}
     for name, phases in results["transformer"].items():
         kind, _, workers = name.split()
         seconds[name] = step_seconds(phases, kind == "shared") + results["gather_seconds"][workers]
-    results["efficiency"] = {
-        name: seconds["release on 1" if "release" in name else "repeated on 1"] / step for name, step in seconds.items()
-    }
+    results["efficiency"] = {name: seconds["repeated on 1"] / step for name, step in seconds.items()}
     harness.save(HERE / "weak.json", results | {"step_seconds": seconds})
     for kind in ("trifle", "transformer"):
         for name, phases in results[kind].items():

@@ -1,4 +1,4 @@
-"""What the scaling experiments train. The release's code must be able to run this file too."""
+"""What the scaling experiments train."""
 
 from __future__ import annotations
 
