@@ -1,1 +1,1 @@
-"""All MPI: launching, gathering, failing together, and keeping replicas equal."""
+"""Several workers on one run: how they share a generation's jobs, stay alike, and survive one another."""

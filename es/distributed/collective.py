@@ -1,4 +1,7 @@
-"""A generation's traffic: a short header from every worker, and then the results of its share."""
+"""A generation among workers that run in step: deal the jobs, gather the results, and audit some of them.
+
+There may be thousands of workers, so nothing here loops over them.
+"""
 
 from __future__ import annotations
 
@@ -7,80 +10,129 @@ import os
 import time
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from es.core.errors import TrainingError
-from es.core.protocols import Audit, Checks, Gathered, Status, Transport, Work
+from es.core.protocols import Gathered, Work
+from es.distributed.transport import Audit, Checks, Sizes, Status, Transport, differing_ranks
 
-
-def differing_ranks(values: ArrayLike) -> str | None:
-    """Rank 0 and the first that disagrees with it, as words."""
-    values = np.asarray(values)
-    rank = (values != values[0]).argmax()
-    return f"0 and {rank}" if rank else None
-
-
-def cross_check(group: Transport, work: Work, claimed: np.ndarray, shares: np.ndarray, audit: Audit) -> None:
-    """Have some jobs run again by another worker, and raise if any differs from `claimed` by more than rounding.
-
-    `shares` are those of `deal`. The jobs are drawn once the results are in, from bytes that every worker adds to, so
-    none can know them before. A collective.
-    """
-    tolerance = audit.rounding * _typical_size(group, claimed if work.typical_losses is None else work.typical_losses)
-    secret = hashlib.sha256(group.gather(os.urandom(8), np.full(group.size, 8))).digest()
-    draw = np.random.RandomState(np.frombuffer(secret, "<u4"))  # This generator is the same in every NumPy.
-
-    def rerun(jobs: np.ndarray, runners: np.ndarray) -> np.ndarray:
-        """`claimed`, with the runners' own numbers for these jobs."""
-        jobs_in_order = jobs[runners.argsort(kind="stable")]
-        mine = b"".join(work.run(range(job, job + 1)).numbers.tobytes() for job in jobs[runners == group.rank])
-        totals = np.bincount(runners, sizes[jobs], group.size).astype(int)
-        lengths = sizes[jobs_in_order]
-        places = np.arange(totals.sum()) + (work.edges[jobs_in_order] - (lengths.cumsum() - lengths)).repeat(lengths)
-        numbers = claimed.copy()
-        numbers[places] = np.frombuffer(group.gather(mine, totals * claimed.itemsize), claimed.dtype)
-        return numbers
-
-    def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        return ~np.isclose(first, second, 0, tolerance, equal_nan=True)
-
-    sizes = np.diff(work.edges)
-    jobs = np.flatnonzero(draw.random_sample(len(sizes)) < audit.share)
-    if not len(jobs):
-        return
-    owners = shares.searchsorted(jobs, "right") - 1
-    checkers = (owners + draw.randint(1, group.size, len(jobs))) % group.size
-    second = rerun(jobs, checkers)
-    if not (doubted := differ(claimed, second)).any():
-        return
-
-    which = jobs.searchsorted(work.edges.searchsorted(doubted.argmax(), "right") - 1)
-    wrong = pair = [owners[which], checkers[which]]
-    if group.size > 2:
-        third = rerun(jobs[[which]], draw.choice(np.setdiff1d(range(group.size), pair), 1))
-        place = slice(work.edges[jobs[which]], work.edges[jobs[which] + 1])
-        found = zip(pair, (claimed, second), strict=True)
-        wrong = [rank for rank, seen in found if differ(seen[place], third[place]).any()] or pair
-    names = sorted(group.names[rank] for rank in wrong)
-    who = f"worker {names[0]} gave" if len(names) == 1 else f"worker {names[0]} or worker {names[1]} gave"
-    raise TrainingError(
-        f"the audit found that {who} returns that are wrong beyond rounding. They were not used: go on without it"
-    )
-
-
-def _typical_size(group: Transport, losses: np.ndarray) -> float:
-    """Rank 0's smallest quartile, so that a liar cannot widen the tolerance."""
-    sizes = np.abs(losses[np.isfinite(losses)] if group.rank == 0 else losses[:0])
-    quartile = np.float64(np.quantile(sizes, 0.25) if len(sizes) else 0)
-    return float(np.frombuffer(group.broadcast(quartile.tobytes()))[0])
-
-
-_LEARNING_RATE = 0.25
+_HEADER = np.dtype([*((name, "<u4") for name in Checks._fields), ("clock", "<f4"), ("seconds", "<f4"), ("flags", "u1")])
+_STOP, _UNBATCHED = 1, 2
+_MISMATCHES = {
+    "batch": "the batches differ between workers {ranks}. Every worker must pass the same batch: seed the shuffle "
+    "alike on all, as in DataLoader(..., generator=torch.Generator().manual_seed(0)), and use no DistributedSampler",
+    "settings": "the generation, seed, lr, sigma or chunk size differs between workers {ranks}: change them on all "
+    "workers alike",
+}
+_LEARNING_RATE = 0.25  # of the workers' speeds
 _MOST_SURPRISE = 3.0  # a factor: one hiccup must not starve a worker
 
 
+class CollectiveTransport(Transport):
+    """Deals each generation's jobs by the speeds that the workers have shown. Subclasses supply the collectives."""
+
+    _speeds = np.ones(0)
+
+    def add_up(self, mine: np.ndarray) -> np.ndarray:
+        """The sum of every worker's integers. Call it within `retry`."""
+        raise NotImplementedError
+
+    def run(self, work: Work, checks: Checks, audit: Audit) -> Gathered:
+        """A short header goes first, because workers that disagree may also disagree on the shares' sizes."""
+        if len(self._speeds) != self.size:
+            self._speeds = np.ones(self.size)
+        shares = deal(work.costs, self._speeds)
+        start = time.perf_counter()
+        mine = work.run(range(shares[self.rank], shares[self.rank + 1]))
+        finished = time.perf_counter()
+
+        status = self.own_status()
+        flags = _STOP * status.stop | _UNBATCHED * (mine.refusal is not None)
+        header = np.array((*checks, status.seconds, finished - start, flags), _HEADER).tobytes()
+        headers = np.frombuffer(self.gather(header, np.full(self.size, len(header))), _HEADER)
+        for column, message in _MISMATCHES.items():
+            if ranks := differing_ranks(headers[column]):
+                raise TrainingError(message.format(ranks=ranks))
+
+        sizes = np.diff(work.edges[shares]) * mine.numbers.itemsize
+        numbers = np.frombuffer(self.gather(mine.numbers.tobytes(), sizes), mine.numbers.dtype).copy()
+        any_flags = np.bitwise_or.reduce(headers["flags"])
+        self.status = Status(float(headers["clock"].max()), bool(any_flags & _STOP))
+        costs = np.diff(np.append(0, work.costs.cumsum())[shares])
+        self._speeds = updated_speeds(self._speeds, costs, headers["seconds"].astype(np.float64))
+        self.seconds_waited += time.perf_counter() - finished
+        if drifted := differing_ranks(headers["weights"]):
+            return Gathered(numbers, drifted=drifted)
+
+        if audit.share and self.size > 1:
+            self._audit(work, numbers, shares, audit)
+        refusal = mine.refusal
+        if refusal is None and any_flags & _UNBATCHED:
+            refusal = "vmap failed on another worker"
+        return Gathered(numbers, None if mine.observed is None else self.add_up(mine.observed), refusal)
+
+    def _audit(self, work: Work, claimed: np.ndarray, shares: np.ndarray, audit: Audit) -> None:
+        """Have some jobs run again by another worker, and raise if any differs from `claimed` by more than rounding.
+
+        The jobs are drawn once the results are in, from bytes that every worker adds to, so none can know them before.
+        The tolerance is rank 0's, so that a liar cannot widen it.
+        """
+        losses = claimed if work.typical_losses is None else work.typical_losses
+        own = np.float64(audit.rounding * typical_size(losses)).tobytes() if self.rank == 0 else None
+        tolerance = np.frombuffer(self.broadcast(own))[0]
+        secret = hashlib.sha256(self.gather(os.urandom(8), np.full(self.size, 8))).digest()
+        draw = np.random.RandomState(np.frombuffer(secret, "<u4"))  # This generator is the same in every NumPy.
+
+        def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+            return ~np.isclose(first, second, 0, tolerance, equal_nan=True)
+
+        jobs = np.flatnonzero(draw.random_sample(len(work.costs)) < audit.share)
+        if not len(jobs):
+            return
+        owners = shares.searchsorted(jobs, "right") - 1
+        checkers = (owners + draw.randint(1, self.size, len(jobs))) % self.size
+        second = self._run_again(work, claimed, jobs, checkers)
+        if not (doubted := differ(claimed, second)).any():
+            return
+
+        which = jobs.searchsorted(work.edges.searchsorted(doubted.argmax(), "right") - 1)
+        wrong = pair = [owners[which], checkers[which]]
+        if self.size > 2:
+            judge = draw.choice(np.setdiff1d(range(self.size), pair), 1)
+            third = self._run_again(work, claimed, jobs[[which]], judge)
+            place = slice(work.edges[jobs[which]], work.edges[jobs[which] + 1])
+            found = zip(pair, (claimed, second), strict=True)
+            wrong = [rank for rank, seen in found if differ(seen[place], third[place]).any()] or pair
+        who = " or ".join(f"worker {self.names[rank]}" for rank in sorted(wrong))
+        raise TrainingError(
+            f"the audit found that {who} gave returns that are wrong beyond rounding. They were not used: "
+            "go on without it"
+        )
+
+    def _run_again(self, work: Work, claimed: np.ndarray, jobs: np.ndarray, runners: np.ndarray) -> np.ndarray:
+        """A copy of `claimed`, in which each of `jobs` has the numbers that its worker in `runners` finds."""
+        mine = b"".join(work.run(range(job, job + 1)).numbers.tobytes() for job in jobs[runners == self.rank])
+        sizes = np.diff(work.edges)
+        totals = np.bincount(runners, sizes[jobs], self.size).astype(int)
+        as_gathered = jobs[runners.argsort(kind="stable")]
+        lengths = sizes[as_gathered]
+        places = np.arange(totals.sum()) + (work.edges[as_gathered] - (lengths.cumsum() - lengths)).repeat(lengths)
+        numbers = claimed.copy()
+        numbers[places] = np.frombuffer(self.gather(mine, totals * claimed.itemsize), claimed.dtype)
+        return numbers
+
+
+def typical_size(losses: np.ndarray) -> float:
+    """The lower quartile of the finite losses' magnitudes. Rounding is judged by it."""
+    sizes = np.abs(losses[np.isfinite(losses)])
+    return float(np.quantile(sizes, 0.25)) if len(sizes) else 0.0
+
+
 def deal(costs: np.ndarray, speeds: np.ndarray) -> np.ndarray:
-    """Where each worker's consecutive jobs start, and their total. All should finish at about the same time."""
+    """Where each worker's consecutive jobs start, and their total. All should finish at about the same time.
+
+    A job's result does not depend on who runs it, so this may follow the clock. But every worker must deal alike, so it
+    uses only arithmetic that has the same bits on any machine.
+    """
     if len(costs) and costs.min() < costs.max():
         return _by_cost(costs, speeds)
     return np.append(0, _counts(len(costs), speeds).cumsum())
@@ -100,7 +152,7 @@ def _counts(jobs: int, speeds: np.ndarray) -> np.ndarray:
 def _by_cost(costs: np.ndarray, speeds: np.ndarray) -> np.ndarray:
     ends = np.cumsum(costs)
     edges = np.append(0, np.searchsorted(ends - costs / 2, np.cumsum(speeds) / _total(speeds) * ends[-1]))
-    # A dear job can span several shares. While there are jobs enough, all but the slow workers still get one.
+    # A costly job can span several shares. While there are jobs enough, all but the slow workers still get one.
     least = np.append(0, np.cumsum(speeds > _total(speeds) / len(speeds) / 2))
     if least[-1] > len(costs):
         return edges
@@ -124,54 +176,48 @@ def _total(values: np.ndarray) -> float:
     return float(values.cumsum()[-1])
 
 
-_HEADER = np.dtype([*((name, "<u4") for name in Checks._fields), ("clock", "<f4"), ("seconds", "<f4"), ("flags", "u1")])
-_STOP, _UNBATCHED = 1, 2
-_MISMATCHES = {
-    "batch": "the batches differ between workers {ranks}. Every worker must pass the same batch: seed the shuffle "
-    "alike on all, as in DataLoader(..., generator=torch.Generator().manual_seed(0)), and use no DistributedSampler",
-    "settings": "the generation, seed, lr, sigma or chunk size differs between workers {ranks}: change them on all "
-    "workers alike",
-}
+class EmulatedTransport(CollectiveTransport):
+    """One real worker among many that are made up, for timing a large job on one machine.
 
+    All are equally fast, and the real one has the costliest share. The others echo its messages at once.
+    """
 
-class Exchange:
-    """Deals each generation's jobs by the speeds that the workers have shown, and gathers the results."""
+    def __init__(self, workers: int) -> None:
+        super().__init__()
+        self.jobs = 0  # the most in one exchange, of which a step may have several
+        self.gathered_bytes = 0  # in the last exchange, from all workers
+        self._names = list(range(workers))
+        self._rank = 0
+        self._random = np.random.default_rng(0)
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
-        self._speeds = np.ones(transport.size)
+    @property
+    def rank(self) -> int:
+        return self._rank
 
-    def __call__(self, work: Work, checks: Checks, audit: Audit) -> Gathered:
-        """The header goes first because workers that disagree may also disagree on the shares' sizes."""
-        transport = self._transport
-        if len(self._speeds) != transport.size:
-            self._speeds = np.ones(transport.size)
+    @property
+    def names(self) -> list[int]:
+        return self._names
+
+    def run(self, work: Work, checks: Checks, audit: Audit) -> Gathered:
+        self.jobs = max(self.jobs, len(work.costs))
+        self.gathered_bytes = 0
+        self._speeds = np.ones(self.size)
         shares = deal(work.costs, self._speeds)
-        start = time.perf_counter()
-        mine = work.run(range(shares[transport.rank], shares[transport.rank + 1]))
-        finished = time.perf_counter()
+        self._rank = int(np.diff(np.append(0, work.costs.cumsum())[shares]).argmax())
+        gathered = super().run(work, checks, Audit())
+        self._rank = 0
+        # Echoed losses would tie, and an update's time depends on how its weights are spread.
+        spread = self._random.random(len(gathered.numbers), np.float32)
+        return gathered._replace(numbers=gathered.numbers * (1 + spread))
 
-        status = transport.own_status()
-        flags = _STOP * status.stop | _UNBATCHED * (mine.refusal is not None)
-        header = np.array((*checks, status.seconds, finished - start, flags), _HEADER).tobytes()
-        headers = np.frombuffer(transport.gather(header, np.full(transport.size, len(header))), _HEADER)
-        for column, message in _MISMATCHES.items():
-            if ranks := differing_ranks(headers[column]):
-                raise TrainingError(message.format(ranks=ranks))
+    def gather(self, mine: bytes, sizes: Sizes | None = None) -> bytes:
+        total = len(mine) * self.size if sizes is None else int(np.sum(sizes))
+        self.bytes_sent += len(mine)
+        self.gathered_bytes += total
+        return (mine * -(-total // len(mine)))[:total] if mine else bytes(total)
 
-        sizes = np.diff(work.edges[shares]) * mine.numbers.itemsize
-        numbers = np.frombuffer(transport.gather(mine.numbers.tobytes(), sizes), mine.numbers.dtype).copy()
-        any_flags = np.bitwise_or.reduce(headers["flags"])
-        transport.status = Status(float(headers["clock"].max()), bool(any_flags & _STOP))
-        costs = np.diff(np.append(0, work.costs.cumsum())[shares])
-        self._speeds = updated_speeds(self._speeds, costs, headers["seconds"].astype(np.float64))
-        transport.seconds_waited += time.perf_counter() - finished
-        if drifted := differing_ranks(headers["weights"]):
-            return Gathered(numbers, drifted=drifted)
+    def add_up(self, mine: np.ndarray) -> np.ndarray:
+        return mine * self.size
 
-        if audit.share and transport.size > 1:
-            cross_check(transport, work, numbers, shares, audit)
-        refusal = mine.refusal
-        if refusal is None and any_flags & _UNBATCHED:
-            refusal = "vmap failed on another worker"
-        return Gathered(numbers, None if mine.observed is None else transport.add_up(mine.observed), refusal)
+    def notify(self, message: str) -> None:
+        """Its notices would be about a run that nobody has asked for."""

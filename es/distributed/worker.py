@@ -1,4 +1,4 @@
-"""A worker's part of its host: threads and a device."""
+"""Setting up a worker: its share of its host's threads and devices, and the weights that all start from."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ import torch
 
 from es.core.batches import fingerprint, raw_bytes
 from es.core.errors import InputError
-from es.core.protocols import Transport
 from es.core.space.parameters import layout
-from es.distributed.collective import differing_ranks
+from es.distributed.transport import Transport, differing_ranks
+
+_CHECKS = struct.Struct("<II")
 
 
 def share_of_threads(local_workers: int) -> int:
@@ -52,9 +53,6 @@ def pick_device(name: str, local_rank: int) -> torch.device:
     if count == 0 or (index and int(index) >= count):
         raise InputError(f"device {name} is not available, as torch sees {count} GPUs: use --device auto")
     return torch.device("cuda", int(index) if index else local_rank % count)
-
-
-_CHECKS = struct.Struct("<II")
 
 
 def align(group: Transport, tensors: Mapping[str, torch.Tensor], settings: Mapping[str, Any]) -> None:

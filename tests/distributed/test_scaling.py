@@ -15,7 +15,7 @@ from torch import nn
 import es
 from es.cli import main
 from es.cli.forecast import EmulatedTrainer
-from es.distributed.emulated import EmulatedTransport
+from es.distributed.collective import EmulatedTransport
 from es.distributed.mpi.launch import mpirun_command
 from es.evaluation.vmap.chunking import size_for_enough_chunks
 from es.strategies.sharing import Sharing

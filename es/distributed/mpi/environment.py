@@ -1,4 +1,7 @@
-"""What the launcher says about this process. Reading it needs no MPI library."""
+"""This process as a rank of a launcher's job: its place in it, and how an error ends the whole job.
+
+`import es` runs this file, so it imports nothing slow, and needs no MPI library.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -14,6 +18,11 @@ from typing import Any
 # SLURM_NTASKS is no use: a batch script has it too, with no srun.
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
+_CLAIM = 32767  # a message tag: "I will report"
+_GRACE_SECONDS = 0.5  # how long a rank leaves for a lower one to claim
+_START_GRACE_SECONDS = 3.0
+_FLUSH_SECONDS = 0.1  # MPICH's launcher drops output that it has not passed on when the abort arrives
+_PATIENCE_SECONDS = 10.0
 
 
 def _first_number(names: tuple[str, ...]) -> int | None:
@@ -43,19 +52,11 @@ def is_launched() -> bool:
     return "PMIX_RANK" in os.environ if size is None else size > 1
 
 
-def leave_word(subject: str, number: int = 0) -> None:
-    """Tell our own launcher, if it started this process, how far it has come. See `watch`."""
+def tell_launcher(subject: str, number: int = 0) -> None:
+    """Tell our own launcher, if it started this process, how far it has come. `launch` reads these files."""
     if folder := os.environ.get("SEEDWISE_JOB"):
         with contextlib.suppress(OSError):
             Path(folder, f"{subject}-{os.getpid()}").write_text(str(number))
-
-
-_CLAIM = 32767  # a message tag: "I will report"
-_GRACE_SECONDS = 0.5  # how long a rank leaves for a lower one to claim
-_START_GRACE_SECONDS = 3.0
-_FLUSH_SECONDS = 0.1  # MPICH's launcher drops output that it has not passed on when the abort arrives
-_PATIENCE_SECONDS = 10.0
-_installed = False
 
 
 def _world() -> Any:
@@ -67,13 +68,16 @@ def _world() -> Any:
 
 
 def fail(report: Callable[[], object], status: int = 1) -> None:
-    """Call `report` on one of the ranks that have failed, and abort the job. Returns only outside MPI."""
+    """Call `report` on one of the ranks that have failed, and abort the job. Returns only outside MPI.
+
+    Left alone, a failed rank would wait in MPI_Finalize and the others in their next collective, for ever.
+    """
     world = _world()
     if world is None:
         if launcher_rank():  # With no MPI to agree over, give rank 0 the time to report and end the job.
             time.sleep(_START_GRACE_SECONDS)
         report()
-        leave_word("status", status)
+        tell_launcher("status", status)
         return
     lost = sys.modules["mpi4py.MPI"].Exception  # under fault tolerance, some ranks may be gone
     requests = []
@@ -97,7 +101,7 @@ def fail(report: Callable[[], object], status: int = 1) -> None:
     if not claimed:
         claim(range(world.rank))
         report()
-        leave_word("status", status)
+        tell_launcher("status", status)
     sys.stdout.flush()
     sys.stderr.flush()
     deadline = time.monotonic() + (_PATIENCE_SECONDS if claimed else _FLUSH_SECONDS)
@@ -108,12 +112,9 @@ def fail(report: Callable[[], object], status: int = 1) -> None:
     world.Abort(status)
 
 
+@cache
 def abort_on_uncaught_errors() -> None:
-    """Wrap `sys.excepthook` in `fail`."""
-    global _installed
-    if _installed:
-        return
-    _installed = True
+    """Wrap `sys.excepthook` in `fail`, once."""
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
@@ -123,3 +124,6 @@ def abort_on_uncaught_errors() -> None:
             fail(lambda: previous(kind, error, traceback))
 
     sys.excepthook = hook
+
+
+leave_word = tell_launcher  # ALIAS

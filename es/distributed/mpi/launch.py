@@ -16,62 +16,15 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from es.core.errors import InputError, TrainingError
 
+_PR_SET_PDEATHSIG = 1
+_STARTS = 3
 _POLL_SECONDS = 0.1
 _JOIN_SECONDS = 2.0  # for the survivors to show that they go on without a rank that died as they started
 _EXIT_SECONDS = 15.0  # for the job to end once a rank has given its status
-
-
-class Watch:
-    """Reads the words that ranks leave in `folder`, as `environment.leave_word` writes them."""
-
-    def __init__(self, folder: Path, job: subprocess.Popen[bytes]) -> None:
-        self._folder, self._job = folder, job
-        self.lost_at_start = False
-
-    def status(self) -> int | None:
-        """The worst exit status that a rank has given."""
-        return max((int(text) for path in self._folder.glob("status-*") if (text := path.read_text())), default=None)
-
-    def run(self) -> None:
-        """Until the job ends, end it if it hangs: MPI's start-up waits for ever for a rank that is gone."""
-        since: float | None = None
-        while self._job.returncode is None:
-            ended = self.status() is not None
-            stuck = not ended and not any(self._folder.glob("joined-*")) and self._has_dead_rank()
-            since = (since or time.monotonic()) if ended or stuck else None
-            if since is not None and time.monotonic() - since > (_EXIT_SECONDS if ended else _JOIN_SECONDS):
-                self.lost_at_start = stuck
-                self._job.terminate()
-                return
-            time.sleep(_POLL_SECONDS)
-
-    def end_stragglers(self) -> None:
-        """A launcher can leave a stopped rank behind. Its environment shows that it is ours, and no reused number."""
-        for pid in self._ranks():
-            with contextlib.suppress(OSError):
-                if os.fsencode(f"SEEDWISE_JOB={self._folder}") in Path(f"/proc/{pid}/environ").read_bytes().split(
-                    b"\0"
-                ):
-                    os.kill(pid, signal.SIGKILL)
-
-    def _ranks(self) -> list[int]:
-        return [int(path.name.removeprefix("started-")) for path in self._folder.glob("started-*")]
-
-    def _has_dead_rank(self) -> bool:
-        for pid in self._ranks():
-            try:
-                os.kill(pid, 0)
-            except ProcessLookupError:
-                return True
-        return False
-
-
-_PR_SET_PDEATHSIG = 1
-_STARTS = 3
 _ANNOUNCE = 'true > "$SEEDWISE_JOB/started-$$"; exec "$@"'  # sooner than Python could
 # By these mpirun would find a Slurm job, and start its ranks through srun on the job's nodes, or join the shell's step.
 _ALLOCATION = re.compile(r"SLURM_(JOBID|(JOB_)?NODELIST)|PMI_(FD|JOBID|RANK|SIZE)|PMIX_(NAMESPACE|RANK|SERVER_URI\d*)")
@@ -154,24 +107,27 @@ class Stopper:
 
 
 def launch(workers: int, arguments: list[str], survive: bool) -> int:
-    """Run `python *arguments` on `workers` ranks, and return the job's exit status."""
+    """Run `python *arguments` on `workers` ranks, and return the job's exit status.
+
+    With fault tolerance, mpirun exits with 0 even if every rank dies. So the ranks report their progress themselves, as
+    files in a temporary folder: `started-PID`, `joined-PID`, and `status-PID` with an exit status.
+    """
     command, environment = mpirun_command(find_mpirun(), workers, survive)
     command += ["sh", "-c", _ANNOUNCE, "sh", sys.executable, *arguments]
     with Stopper() as stopper:
         for _ in range(_STARTS):
             with tempfile.TemporaryDirectory(prefix="seedwise-") as folder:
                 job = stopper.start(command, env=environment | {"SEEDWISE_JOB": folder}, stderr=subprocess.PIPE)
-                watch = Watch(Path(folder), job)
-                watcher = threading.Thread(target=watch.run, daemon=True)
-                watcher.start()
-                assert job.stderr is not None
-                _relay_without_banners(job.stderr.fileno())
+                relay = threading.Thread(target=_relay_without_banners, args=[job.stderr], daemon=True)
+                relay.start()
+                was_lost_at_start = _end_if_stuck(job, Path(folder))
                 own = job.wait()
-                watcher.join()
-                watch.end_stragglers()
-                if (status := watch.status()) is not None and (status or "--with-ft" in command or not own):
-                    return status
-            if stopper.asked or not watch.lost_at_start:
+                _kill_leftover_ranks(Path(folder))
+                relay.join()
+                status = _worst_status(Path(folder))
+            if status is not None and (status or "--with-ft" in command or not own):
+                return status
+            if stopper.asked or not was_lost_at_start:
                 break
             print("seedwise: a worker was lost before the others had met, so they start again", file=sys.stderr)
     if stopper.asked:
@@ -179,7 +135,48 @@ def launch(workers: int, arguments: list[str], survive: bool) -> int:
     raise TrainingError("the workers died before the run was finished: if it had begun, --resume goes on with it")
 
 
-def _relay_without_banners(pipe: int) -> None:
+def _worst_status(folder: Path) -> int | None:
+    return max((int(text) for path in folder.glob("status-*") if (text := path.read_text())), default=None)
+
+
+def _rank_pids(folder: Path) -> list[int]:
+    return [int(path.name.removeprefix("started-")) for path in folder.glob("started-*")]
+
+
+def _end_if_stuck(job: subprocess.Popen[bytes], folder: Path) -> bool:
+    """Watch the job until it ends. True if it hung in MPI's start-up, which waits for ever for a rank that is gone."""
+    last_healthy = time.monotonic()
+    while job.poll() is None:
+        has_ended = _worst_status(folder) is not None
+        is_stuck = not has_ended and not any(folder.glob("joined-*")) and _has_dead_rank(folder)
+        if not (has_ended or is_stuck):
+            last_healthy = time.monotonic()
+        elif time.monotonic() - last_healthy > (_EXIT_SECONDS if has_ended else _JOIN_SECONDS):
+            job.terminate()
+            return is_stuck
+        time.sleep(_POLL_SECONDS)
+    return False
+
+
+def _has_dead_rank(folder: Path) -> bool:
+    try:
+        for pid in _rank_pids(folder):
+            os.kill(pid, 0)
+    except ProcessLookupError:
+        return True
+    return False
+
+
+def _kill_leftover_ranks(folder: Path) -> None:
+    """A launcher can leave a stopped rank behind. Its environment shows that it is ours, and no reused number."""
+    for pid in _rank_pids(folder):
+        with contextlib.suppress(OSError):
+            if os.fsencode(f"SEEDWISE_JOB={folder}") in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                os.kill(pid, signal.SIGKILL)
+
+
+def _relay_without_banners(stderr: IO[bytes]) -> None:
+    pipe = stderr.fileno()
     while output := os.read(pipe, 2**16):
         while b"-" * 70 in output and select.select([pipe], [], [], 0.1)[0] and len(output) < 2**16:
             if not (rest := os.read(pipe, 2**16)):  # a banner can come in pieces

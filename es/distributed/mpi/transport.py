@@ -5,144 +5,49 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import socket
 import time
 from collections.abc import Callable
 from functools import cache
 from operator import methodcaller
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from es.core.errors import InputError, TrainingError, first_line
-from es.core.protocols import Audit, Checks, Gathered, Sizes, Transport, Work
-from es.distributed.collective import Exchange
-from es.distributed.mpi.environment import abort_on_uncaught_errors, is_launched, launcher_size, leave_word
-from es.distributed.transport import LocalTransport
+from es.distributed.collective import CollectiveTransport
+from es.distributed.mpi.environment import abort_on_uncaught_errors, is_launched, launcher_size, tell_launcher
+from es.distributed.transport import Sizes, Transport, WorkerLost
 
+_PIECE = 2**30  # MPI counts are 32-bit
 _SPIN_SECONDS = 2e-4  # a peer that is this close is worth a busy wait
 _SLEEP_SECONDS = 5e-5  # past that, sleep: a spinning rank starves the others on a shared core
 _LOOK_SECONDS = 0.05  # between looks for a peer that has left or stalled
-_ROLL_CALL_SECONDS = 1.0
+_REPLY_SECONDS = 1.0  # for the peers to show that they have not stalled
 _FAULT_TOLERANCE = "OMPI_MCA_mpi_ft_enable"  # what `mpirun --with-ft ulfm` sets
 _FAREWELL, _PRESENT = 1, 2  # message tags
+_channels: list[_Channel] = []
 
 
-class WorkerLost(Exception):
-    """The collective failed, and every survivor knows it. They have been numbered anew, and may try again."""
+def join(comm: Any = None) -> Transport:
+    """The transport that `comm=` asks for: an mpi4py communicator, "local", or None for the world of any launcher."""
+    if isinstance(comm, Transport):
+        return comm
+    if comm is None and is_launched():
+        comm = _world()
+    if comm is None or (isinstance(comm, str) and comm == "local"):
+        return Transport()
+    if not type(comm).__module__.startswith("mpi4py") or not isinstance(comm, _mpi().Intracomm) or not comm:
+        raise InputError(f'comm must be an mpi4py intracommunicator, an es.Swarm, "local" or None, not {comm!r}')
+    return MpiTransport(comm) if comm.size > 1 else Transport()
 
 
-class Channel:
-    """Under Open MPI's fault tolerance (ULFM), the workers agree after each collective that it reached them all.
-
-    A rank that exits tells the next in the ring how many collectives it has finished. If that one waits in a later
-    collective, it knows that the wait is in vain.
-    """
-
-    def __init__(self, mpi: Any, comm: Any) -> None:
-        self._mpi = mpi
-        self._survives = os.environ.get(_FAULT_TOLERANCE, "").lower() in ("1", "true")
-        self._failures = (mpi.ERR_PROC_FAILED, mpi.ERR_PROC_FAILED_PENDING, mpi.ERR_REVOKED) if self._survives else ()
-        self._first = comm.Get_group()
-        self._abandoned: list[Any] = []  # MPI may yet write to the buffers of a request that failed
-        self._adopt(comm.Shrink() if self._survives else comm.Dup())
-
-    def _adopt(self, comm: Any) -> None:
-        self.comm, self.rank, self.size = comm, comm.rank, comm.size
-        self.names: list[int] = comm.Get_group().Translate_ranks(None, self._first)  # each worker's rank at the start
-        self._finished, self._previous_finished = 0, np.full(1, np.iinfo(np.int64).max)
-        self._farewell = None
-        with contextlib.suppress(self._mpi.Exception):
-            self._farewell = comm.Irecv(self._previous_finished, (self.rank - 1) % self.size, _FAREWELL)
-
-    def collective(self, start: Callable[[Any], Any], timeout: float) -> None:
-        """Wait for the request that `start(comm)` makes. Raises WorkerLost if it cannot finish."""
-        done = self._attempt(start, timeout)
-        if self._survives:
-            if not done:
-                self.comm.Revoke()  # or a survivor could wait for ever for one that has given up
-            agreed = np.array([done], np.intc)
-            if not (self._attempt(lambda comm: comm.Iagree(agreed), timeout) and agreed[0]):
-                before = self.names
-                self._abandoned.append((start, agreed, self._farewell, self._previous_finished))
-                self.comm.Revoke()
-                self._adopt(self.comm.Shrink())
-                raise WorkerLost(", ".join(str(name) for name in before if name not in self.names))
-        self._finished += 1
-
-    def _attempt(self, start: Callable[[Any], Any], timeout: float) -> bool:
-        try:
-            self._wait(start(self.comm), timeout)
-        except self._mpi.Exception as error:
-            if error.Get_error_class() not in self._failures:
-                raise
-            return False
-        return True
-
-    def _wait(self, request: Any, timeout: float) -> None:
-        start = time.perf_counter()
-        next_look = start + _LOOK_SECONDS
-        while not request.Test():
-            if (now := time.perf_counter()) > next_look:
-                next_look = now + _LOOK_SECONDS
-                with contextlib.suppress(self._mpi.Exception):  # A lost peer is for the request itself to report.
-                    self._check_peers(now - start > timeout, timeout)
-            if now > start + _SPIN_SECONDS:
-                time.sleep(_SLEEP_SECONDS)
-
-    def _check_peers(self, overdue: bool, timeout: float) -> None:
-        if overdue or self.comm.Iprobe(tag=_PRESENT):
-            others = [rank for rank in range(self.size) if rank != self.rank]
-            self._abandoned += [self.comm.Isend(b"", rank, _PRESENT) for rank in others]
-            deadline = time.perf_counter() + _ROLL_CALL_SECONDS
-            while (
-                absent := [r for r in others if not self.comm.Iprobe(r, _PRESENT)]
-            ) and time.perf_counter() < deadline:
-                time.sleep(0.01)
-            who = f"worker {', '.join(str(self.names[rank]) for rank in absent)}" if absent else "a worker"
-            raise TrainingError(
-                f"{who} has stalled: the others waited over {timeout:g} s for it. If a step can take that long, "
-                "raise the timeout"
-            )
-        if self._farewell is not None and self._farewell.Test() and self._previous_finished[0] <= self._finished:
-            raise TrainingError(
-                f"worker {self.names[self.rank - 1]} has exited while worker {self.names[self.rank]} waits for it: "
-                "every worker must take the same steps"
-            )
-
-    def leave(self) -> list[Any]:
-        """Returns the requests that must finish before MPI does."""
-        requests = [] if self._farewell is None else [self._farewell]
-        with contextlib.suppress(self._mpi.Exception):
-            finished = np.array([self._finished], np.int64)
-            requests.append(self.comm.Isend(finished, (self.rank + 1) % self.size, _FAREWELL))
-        return requests
-
-
-_PIECE = 2**30  # MPI counts are 32-bit
-T = TypeVar("T")
-
-
-class MpiTransport(Transport):
-    def __init__(self, channel: Channel) -> None:
+class MpiTransport(CollectiveTransport):
+    def __init__(self, comm: Any) -> None:
         super().__init__()
-        self._channel = channel
-        self._exchange = Exchange(self)
-
-    @classmethod
-    def open(cls, comm: Any) -> Transport | None:
-        if comm is None and is_launched():
-            comm = _world()
-        if not type(comm).__module__.startswith("mpi4py") or not isinstance(comm, _mpi().Intracomm) or not comm:
-            return None
-        if comm.size == 1:
-            return LocalTransport()
-        if (channel := comm.Get_attr(_channel_key())) is None:  # communicators are few: duplicate each once
-            channel = Channel(_mpi(), comm)
-            comm.Set_attr(_channel_key(), channel)
-            _channels.append(channel)
-            leave_word("joined")
-        return cls(channel)
+        if comm.Get_attr(_channel_key()) is None:  # MPI has few communicators to give, so each is duplicated once.
+            comm.Set_attr(_channel_key(), _Channel(comm))
+            tell_launcher("joined")
+        self._channel: _Channel = comm.Get_attr(_channel_key())
 
     @property
     def rank(self) -> int:
@@ -151,37 +56,6 @@ class MpiTransport(Transport):
     @property
     def names(self) -> list[int]:
         return self._channel.names
-
-    def run(self, work: Work, checks: Checks, audit: Audit) -> Gathered:
-        return self._exchange(work, checks, audit)
-
-    def retry(self, attempt: Callable[[], T]) -> T:
-        while True:
-            with contextlib.suppress(WorkerLost):
-                return attempt()
-
-    def from_first(self, produce: Callable[[], bytes]) -> bytes:
-        return self.retry(lambda: self._from_first(produce))
-
-    def _from_first(self, produce: Callable[[], bytes]) -> bytes:
-        if self.size == 1:
-            return produce()
-        message = None
-        if self.rank == 0:
-            try:
-                message = b"+" + produce()
-            except InputError as error:
-                message = b"-" + str(error).encode(errors="backslashreplace")
-        message = self.broadcast(message)
-        if message.startswith(b"-"):
-            raise InputError(message[1:].decode())
-        return message[1:]
-
-    def host_peers(self) -> tuple[int, int]:
-        mine = socket.gethostname().encode()[:255].ljust(255)
-        names = self.gather(mine)
-        peers = [rank for rank in range(self.size) if names[255 * rank : 255 * rank + 255] == mine]
-        return peers.index(self.rank), len(peers)
 
     def gather(self, mine: bytes, sizes: Sizes | None = None) -> bytes:
         if sizes is None:
@@ -219,7 +93,95 @@ class MpiTransport(Transport):
             raise
 
 
-_channels: list[Channel] = []
+class _Channel:
+    """Our own duplicate of a communicator, and all that can go wrong while waiting on it.
+
+    Under Open MPI's fault tolerance (ULFM), the workers agree after each collective that it reached them all.
+
+    A rank that exits tells the next in the ring how many collectives it has finished. If that one waits in a later
+    collective, it knows that the wait is in vain.
+    """
+
+    def __init__(self, comm: Any) -> None:
+        mpi = _mpi()
+        self._survives = os.environ.get(_FAULT_TOLERANCE, "").lower() in ("1", "true")
+        self._failures = (mpi.ERR_PROC_FAILED, mpi.ERR_PROC_FAILED_PENDING, mpi.ERR_REVOKED) if self._survives else ()
+        self._first = comm.Get_group()
+        self._abandoned: list[Any] = []  # MPI may yet write to the buffers of a request that failed
+        self._adopt(comm.Shrink() if self._survives else comm.Dup())
+        _channels.append(self)
+
+    def _adopt(self, comm: Any) -> None:
+        self.comm, self.rank, self.size = comm, comm.rank, comm.size
+        self.names: list[int] = comm.Get_group().Translate_ranks(None, self._first)  # each worker's rank at the start
+        self._finished, self._previous_finished = 0, np.full(1, np.iinfo(np.int64).max)
+        self._farewell = None
+        with contextlib.suppress(_mpi().Exception):
+            self._farewell = comm.Irecv(self._previous_finished, (self.rank - 1) % self.size, _FAREWELL)
+
+    def collective(self, start: Callable[[Any], Any], timeout: float) -> None:
+        """Wait for the request that `start(comm)` makes. Raises WorkerLost if it cannot finish."""
+        done = self._attempt(start, timeout)
+        if self._survives:
+            if not done:
+                self.comm.Revoke()  # or a survivor could wait for ever for one that has given up
+            agreed = np.array([done], np.intc)
+            if not (self._attempt(lambda comm: comm.Iagree(agreed), timeout) and agreed[0]):
+                before = self.names
+                self._abandoned.append((start, agreed, self._farewell, self._previous_finished))
+                self.comm.Revoke()
+                self._adopt(self.comm.Shrink())
+                raise WorkerLost(", ".join(str(name) for name in before if name not in self.names))
+        self._finished += 1
+
+    def _attempt(self, start: Callable[[Any], Any], timeout: float) -> bool:
+        try:
+            self._wait(start(self.comm), timeout)
+        except _mpi().Exception as error:
+            if error.Get_error_class() not in self._failures:
+                raise
+            return False
+        return True
+
+    def _wait(self, request: Any, timeout: float) -> None:
+        start = time.perf_counter()
+        next_look = start + _LOOK_SECONDS
+        while not request.Test():
+            if (now := time.perf_counter()) > next_look:
+                next_look = now + _LOOK_SECONDS
+                with contextlib.suppress(_mpi().Exception):  # A lost peer is for the request itself to report.
+                    self._check_peers(now - start > timeout, timeout)
+            if now > start + _SPIN_SECONDS:
+                time.sleep(_SLEEP_SECONDS)
+
+    def _check_peers(self, overdue: bool, timeout: float) -> None:
+        """Raise if a peer has stalled or exited. Those that wait tell one another, so the silent one is known."""
+        if overdue or self.comm.Iprobe(tag=_PRESENT):
+            others = [rank for rank in range(self.size) if rank != self.rank]
+            self._abandoned += [self.comm.Isend(b"", rank, _PRESENT) for rank in others]
+            deadline = time.perf_counter() + _REPLY_SECONDS
+            absent = others
+            while absent and time.perf_counter() < deadline:
+                time.sleep(0.01)
+                absent = [rank for rank in absent if not self.comm.Iprobe(rank, _PRESENT)]
+            who = f"worker {', '.join(str(self.names[rank]) for rank in absent)}" if absent else "a worker"
+            raise TrainingError(
+                f"{who} has stalled: the others waited over {timeout:g} s for it. If a step can take that long, "
+                "raise the timeout"
+            )
+        if self._farewell is not None and self._farewell.Test() and self._previous_finished[0] <= self._finished:
+            raise TrainingError(
+                f"worker {self.names[self.rank - 1]} has exited while worker {self.names[self.rank]} waits for it: "
+                "every worker must take the same steps"
+            )
+
+    def leave(self) -> list[Any]:
+        """Returns the requests that must finish before MPI does."""
+        requests = [] if self._farewell is None else [self._farewell]
+        with contextlib.suppress(_mpi().Exception):
+            finished = np.array([self._finished], np.int64)
+            requests.append(self.comm.Isend(finished, (self.rank + 1) % self.size, _FAREWELL))
+        return requests
 
 
 def _leave_all() -> None:
@@ -258,16 +220,3 @@ def _world() -> Any:
             f"belong to the library that mpi4py loaded ({library}), so use that library's own mpirun"
         )
     return world
-
-
-TRANSPORTS: list[type[Transport]] = [MpiTransport, LocalTransport]  # The first that knows `comm` is taken.
-
-
-def join(comm: Any = None) -> Transport:
-    """`comm` is an mpi4py communicator, "local", or None for the world if there is a launcher."""
-    if isinstance(comm, Transport):
-        return comm
-    for kind in TRANSPORTS:
-        if (transport := kind.open(comm)) is not None:
-            return transport
-    raise InputError(f'comm must be an mpi4py intracommunicator, an es.Swarm, "local" or None, not {comm!r}')

@@ -12,7 +12,7 @@ from typing import Any, Self
 from es.core.errors import InputError
 from es.core.protocols import Audit, Checks, Gathered, Leader, T, Work
 from es.distributed.swarm.invitation import check_installed
-from es.distributed.transport import LocalTransport
+from es.distributed.transport import Transport
 
 
 def credit_list(credits: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -21,7 +21,7 @@ def credit_list(credits: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]
     return sorted(shown, key=lambda credit: -credit["chunks"])
 
 
-class SwarmTransport(LocalTransport):
+class SwarmTransport(Transport):
     """It works alone until its `hosting` has invited others."""
 
     def __init__(self, listen: str, advertise: str | None, earlier: Path | None) -> None:
