@@ -54,7 +54,7 @@ def run(flags: argparse.Namespace) -> int:
     program = Program(flags.program, Variables(space), workers, timeout)
 
     command_line.import_torch()
-    from es.distributed.join import join
+    from es.distributed.mpi.transport import join
     from es.search import running
     from es.search.plan import Plan
     from es.search.warm import warmed

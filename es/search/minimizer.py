@@ -9,7 +9,7 @@ from typing import Any
 
 from es.core.errors import InputError, check_integer
 from es.core.objectives import PointFunction
-from es.distributed.join import join
+from es.distributed.mpi.transport import join
 from es.search.functions import Functions
 from es.search.loop import search
 from es.search.plan import Plan, Result
