@@ -16,7 +16,7 @@ from es.activity.layers import LAYERS
 from es.activity.replay import replay
 from es.activity.trace import Trace
 from es.core.space.parameters import Space
-from es.evaluation.arithmetic import Widening, widened
+from es.evaluation.precision import Widening, widened
 from es.evaluation.vmap.chunk import without_vmap_warnings
 
 Fresh = Callable[[], Callable[[], Any]]  # -> one call of the loss, from a clean slate

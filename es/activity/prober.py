@@ -28,10 +28,10 @@ from es.core.errors import InputError, is_out_of_memory
 from es.core.noise.mirrored import MirroredPopulation
 from es.core.population import spans
 from es.core.protocols import Exchange, Plan
-from es.evaluation.arithmetic import exact_cudnn
 from es.evaluation.calls import Caller
 from es.evaluation.compile.compiler import can_compile
 from es.evaluation.evaluator import Evaluator
+from es.evaluation.precision import exact_cudnn
 
 _CHUNK_BYTES = {"cpu": 2**22, "accelerator": 2**29}  # of a chunk's largest activation
 _ELEMENT_COST = 32  # what to write an element and pass it on costs, in multiplications

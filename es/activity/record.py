@@ -18,8 +18,8 @@ from es.activity.trace import Step, Trace, Walk
 from es.activity.written_out import unseen
 from es.core.batches import tensors_in
 from es.core.space.parameters import Space
-from es.evaluation.arithmetic import HALVES
 from es.evaluation.compile.recorder import HIDDEN_READS
+from es.evaluation.precision import HALVES
 from es.evaluation.vmap.batched import name_of
 from es.evaluation.vmap.chunk import eagerly
 

@@ -13,9 +13,11 @@ from es.activity.layers import Layer
 from es.activity.trace import Trace, Walk
 from es.core.batches import tensors_in
 from es.core.space.parameters import Space
-from es.evaluation.arithmetic import widened
+from es.evaluation.precision import widened
 from es.evaluation.vmap.chunk import Chunk, eagerly, without_vmap_warnings
-from es.evaluation.vmap.rules import attention, losses, normalisation
+from es.evaluation.vmap.rules import layers as attention
+from es.evaluation.vmap.rules import layers as losses
+from es.evaluation.vmap.rules import layers as normalisation
 
 
 def _shared_linear(chunk: Chunk, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:

@@ -19,8 +19,8 @@ from es.activity.tape import memory_of
 from es.activity.trace import Trace
 from es.core.errors import first_line, is_out_of_memory
 from es.core.space.parameters import Space
-from es.evaluation.arithmetic import widened
-from es.evaluation.vmap.audit import audit
+from es.evaluation.precision import widened
+from es.evaluation.vmap.batched import audit
 from es.evaluation.vmap.chunk import Unbatchable
 
 _MIXED = "its output reaches other examples' losses, being shared by all or mixed by a batch norm"

@@ -17,7 +17,7 @@ from es.activity.credit import Layout
 from es.activity.layers import Layer
 from es.activity.probes import Groups, Probes
 from es.activity.trace import Trace
-from es.evaluation.arithmetic import widened
+from es.evaluation.precision import widened
 
 
 class Route(NamedTuple):

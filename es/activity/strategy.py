@@ -12,7 +12,7 @@ from es.activity.probes import Estimate, Part, Probes
 from es.core.errors import InputError, NonFiniteError, check_choice, check_integer, check_number
 from es.core.population import Population
 from es.core.space.parameters import Rows, working_dtype
-from es.evaluation.arithmetic import widened
+from es.evaluation.precision import widened
 from es.strategies.optimizers import Adam, OptimizerFactory
 from es.strategies.stepping import SteppingStrategy
 

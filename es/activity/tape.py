@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from es.activity.layers import Layer
 from es.activity.written_out import WRITTEN_OUT, unseen
-from es.evaluation.compile.tape import found_in, replaced, written_by
+from es.evaluation.compile.recorder import found_in, replaced, written_by
 
 aten = torch.ops.aten
 _CHECKS_OF_SHAPES = {"is_same_size", "_fused_sdp_choice", "_nested_tensor_from_mask_left_aligned"}

@@ -19,7 +19,7 @@ from es.activity.written_out import unseen
 from es.core.batches import tensors_in
 from es.core.members import from_members, per_member
 from es.core.space.parameters import Space
-from es.evaluation.arithmetic import widened
+from es.evaluation.precision import widened
 from es.evaluation.vmap.batched import OPENED
 from es.evaluation.vmap.rules import views
 

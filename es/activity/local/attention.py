@@ -20,7 +20,7 @@ from es.activity.local.team import Task, Team
 from es.activity.local.unitwise import Plain, Pointwise, Total
 from es.activity.probes import MOST_PROBES, Groups, Probes
 from es.activity.tape import Node, Operand, Tape
-from es.evaluation.arithmetic import widened
+from es.evaluation.precision import widened
 
 
 class _Call(NamedTuple):

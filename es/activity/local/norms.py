@@ -14,7 +14,7 @@ from es.activity.local.hop import Carried, Hop
 from es.activity.local.team import Team
 from es.activity.probes import Probes
 from es.activity.tape import Node, Operand
-from es.evaluation.arithmetic import widened
+from es.evaluation.precision import widened
 
 _LEAST_MOVE = 1e-2  # A unit that the probe moved by less than this share of its step is not judged by it.
 _SMALL_SET = 32

@@ -18,7 +18,7 @@ from es.activity.local.team import Task, Team
 from es.activity.local.unitwise import Pointwise
 from es.activity.probes import MOST_PROBES, Groups, Probes
 from es.activity.tape import Node, Operand, aten
-from es.evaluation.arithmetic import widened
+from es.evaluation.precision import widened
 
 
 class Dense(Hop):

@@ -16,7 +16,7 @@ from es.activity.local.hop import SMOOTH_STEP, Carried, Hop
 from es.activity.local.team import Team
 from es.activity.probes import Probes
 from es.activity.tape import Node, Operand, aten, plain_name
-from es.evaluation.arithmetic import in_a_fixed_order, widened
+from es.evaluation.precision import in_a_fixed_order, widened
 
 _DIFFERENCES = {aten.sub.Tensor, aten.sub_.Tensor, aten.neg.default}  # They negate their last operand.
 _COPIES = {aten.clone.default, aten._to_copy.default, aten.copy_.default}
