@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import time
 from collections.abc import Callable
@@ -13,29 +14,30 @@ from typing import Any
 import numpy as np
 import torch
 
-from es.activity.engines import ENGINES
-from es.core import checkpoint, stages
-from es.core import frozen as frozen_weights
-from es.core.batches import copy_of, fingerprint, quick_fingerprint
+from es.activity.engine import ActivityEngine
+from es.core import checkpoint, migrate, stages
+from es.core.batches import copy_of, fingerprint, quick_fingerprint, raw_bytes
 from es.core.errors import InputError, check_number, check_same
 from es.core.interrupts import Uninterrupted
 from es.core.objectives import as_objective
 from es.core.population import Population
-from es.core.protocols import Audit, Checks, Engine, Gathered, Loss, Occasion, Work
+from es.core.protocols import Engine, Gathered, Loss, Objective, StepContext, Work
 from es.core.space.parameters import layout
 from es.core.space.scales import tensor_scales
 from es.distributed.join import join
 from es.distributed.replicas import align
-from es.distributed.swarm.replica import Replica
 from es.distributed.teams import team_for
+from es.distributed.transport import Audit, Checks
 from es.evaluation import precision as rounding
 from es.evaluation.calls import Caller
 from es.evaluation.closures import held_by
-from es.evaluation.options import Options, check_together
-from es.strategies.auto.measure import Outlook, choose
+from es.evaluation.engine import PopulationEngine, scorer
+from es.evaluation.options import Options
+from es.evaluation.racing import RaceEngine
 from es.strategies.base import Strategy
 from es.strategies.stepping import SteppingStrategy
 
+_ENGINES: dict[str, Any] = {"population": PopulationEngine, "race": RaceEngine, "probes": ActivityEngine}
 _WEIGHT_CHECK_EVERY = 32  # generations
 _TIES_TO_WARN = 3  # generations in a row
 _ROUNDING, _HALF_ROUNDING = 1e-4, 2e-2  # of a loss, between honest workers
@@ -43,14 +45,23 @@ _ROUNDING, _HALF_ROUNDING = 1e-4, 2e-2  # of a loss, between honest workers
 
 @dataclass(frozen=True)
 class Report:
-    """One generation. `bytes_sent` and `seconds` are this worker's; the rest is the same on all."""
+    """What `Trainer.step` returns. `bytes_sent` and `seconds` are this worker's, and the rest is the same on all.
 
-    step: int  # generations finished, this one included
-    loss: float  # the mean of the members' finite losses
-    evaluations: int  # members evaluated, or episodes played, in this generation by all workers together
-    nonfinite: int  # members, or for ActivityES examples, whose loss was NaN or infinite
+    Attributes:
+        step: the generations finished, this one included.
+        loss: the mean of the members' finite losses.
+        evaluations: the members evaluated, or the episodes played, in this generation by all workers together.
+        nonfinite: the members, or for `ActivityES` the examples, whose loss was NaN or infinite.
+        bytes_sent: what this worker sent in this generation.
+        seconds: by phase: "evaluate", "gather" (waiting included) and "update".
+    """
+
+    step: int
+    loss: float
+    evaluations: int
+    nonfinite: int
     bytes_sent: int
-    seconds: dict[str, float]  # by phase: "evaluate", "gather" (waiting included) and "update"
+    seconds: dict[str, float]
 
 
 class Trainer:
@@ -91,7 +102,7 @@ class Trainer:
     ) -> None:
         if not isinstance(strategy, Strategy):
             raise InputError(f"the first argument must be a strategy, such as es.OpenES(model), not {type(strategy)}")
-        options = Options(
+        self.options = options = Options(
             chunk_size=chunk_size,
             precision=precision,
             centre=bool(centre),
@@ -100,23 +111,23 @@ class Trainer:
             min_chunks=min_chunks,
             share_update=share_update,
         )
-        engine = ENGINES[strategy.engine]
         self.strategy = strategy
         self._objective = as_objective(loss)
-        check_together(strategy, engine, self._objective, options)
+        engine = _ENGINES[strategy.engine]
+        _check_together(strategy, engine, self._objective, options)
 
         self._transport = join(comm)
-        self._notified: set[str] = set()
-        self._ties = 0  # generations in a row
-        caller = Caller(strategy.space, self._objective, options, self._notify_once, lambda: self.rank == 0)
-        if chunk_size is None:
-            caller.min_chunks = options.min_chunks or self.workers
-        self._caller = caller
-        self._engine: Engine[Any] = engine(strategy, caller)
         if timeout is not None:
             self._transport.timeout = check_number("timeout", timeout)
+        self._notified: set[str] = set()
+        self._caller = Caller(strategy.space, self._objective, options, self._notify_once, lambda: self.rank == 0)
+        if chunk_size is None:
+            self._caller.min_chunks = options.min_chunks or self.workers
+        self.engine: Engine[Any] = engine(strategy, self._caller)
+        self._engine = self.engine  # ALIAS
+        self._ties = 0  # generations in a row in which all members have tied
         self._precision_checked = -1  # the generation in which it last was
-        has_halves = caller.autocasts or any(tensor.element_size() < 4 for tensor in strategy.space.tensors)
+        has_halves = self._caller.autocasts or any(tensor.element_size() < 4 for tensor in strategy.space.tensors)
         self._audit = Audit(float(audit), _HALF_ROUNDING if has_halves else _ROUNDING)
 
         module = strategy.space.module
@@ -127,171 +138,86 @@ class Trainer:
             )
 
         settings = strategy.settings() | vars(options) | {"seed": strategy.seed, "chunk_size": None}
-        self._transport.retry(lambda: align(self._transport, strategy.space.named() | self._unsearched(), settings))
+        self._transport.retry(lambda: align(self._transport, strategy.space.named() | self.unsearched(), settings))
         if self.workers > 1:
             self._take_scales()
-        self._replica = Replica(
-            strategy,
-            self._engine,
-            options,
-            self._unsearched,
-            self._checkpoint_state,
-            self.load_state_dict,
-            self._prepared,
-        )
-        self._transport.lead(self._replica)
+        self._transport.lead(self)
         if share_update and self.workers > 1:
-            self._share_updates()
-
-    def _take_scales(self) -> None:
-        """From the start weights as they now are, and as rank 0 rounds them."""
-        strategy = self.strategy
-        if isinstance(strategy, SteppingStrategy) and strategy.scales is not None and strategy.generation == 0:
-            strategy.scales = self._transport.value_from_first(lambda: tensor_scales(strategy.space))
-
-    def _measure(self, batch: Any, outlook: Outlook) -> None:
-        """Put numbers in place of "auto". Rank 0 measures alone, so they do not depend on the workers."""
-        strategy = self.strategy
-        if not isinstance(strategy, SteppingStrategy) or not (wanted := strategy.unmeasured):
-            return
-
-        def evaluating(twin: Strategy[Any]) -> Callable[[], np.ndarray]:
-            alone = self._alone(twin, self._caller.options.precision)
-            prepared = alone._prepared(batch)
-            return lambda: alone._engine.losses_of(alone._gather(twin.ask(), batch, prepared))
-
-        self._take_scales()
-        chosen = self._transport.value_from_first(
-            lambda: choose(strategy, self._objective, batch, evaluating, outlook)._asdict()
-        )
-        for name in wanted:
-            setattr(strategy, name, chosen[name])
-        in_words = " and ".join(f"{name} {chosen[name]:g}" for name in wanted)
-        stages.announce(f"auto chose {in_words}: {chosen['reason']}")
-
-    def _check_precision(self, batch: Any) -> None:
-        """Go on in float32 if bfloat16 drowns the members' differences. Rank 0 measures, and the plan records it."""
-        generation = self.strategy.generation
-        is_due = rounding.is_due(generation) and generation != self._precision_checked
-        if not (is_due and self._caller.autocasts and self._engine.has_members):
-            return
-
-        def first_losses(precision: str) -> np.ndarray:
-            work = self._alone(self.strategy, precision)._replica.work(batch)
-            jobs = min(len(work.costs), int(work.edges.searchsorted(rounding.MEMBERS)))
-            return work.run(range(jobs)).numbers[: rounding.MEMBERS]
-
-        def measure() -> float:
-            rounded = first_losses("bfloat16")
-            try:
-                return rounding.agreement(rounded, first_losses("float32"))
-            except RuntimeError:  # The loss cannot run without autocast, so there is no choice.
-                return 1.0
-
-        agreement = self._transport.value_from_first(measure)
-        self._precision_checked = generation
-        if agreement < rounding.LEAST_AGREEMENT:
-            self._caller.in_float32 = True
-            self._notify_once(
-                f"the loss runs in float32 from step {generation + 1}, as bfloat16 rounds away the differences between "
-                f"members: their cosine with the true ones is {agreement:.2f}"
-            )
-
-    def _alone(self, strategy: Strategy[Any], precision: str) -> _Trial:
-        chunk_size = self._caller.options.chunk_size
-        return _Trial(strategy, self._objective, comm="local", chunk_size=chunk_size, precision=precision)
-
-    def _share_updates(self) -> None:
-        if (size := self.strategy.bytes_to_share()) is None:
-            self._notify_once("every worker repeats the update, as only those of OpenES with no Muon can be shared")
-        else:
-            self._engine.team = team_for(self._transport, self.strategy.space, size)
+            if (size := strategy.bytes_to_share()) is not None:
+                self.engine.team = team_for(self._transport, strategy.space, size)
+            else:
+                self._notify_once("every worker repeats the update, as only those of OpenES with no Muon can be shared")
 
     @property
     def rank(self) -> int:
+        """This worker's number. It may change when another worker is lost."""
         return self._transport.rank
 
     @property
     def workers(self) -> int:
+        """How many workers there are now."""
         return self._transport.size
 
     @property
     def chunk_size(self) -> int | None:
         """Members evaluated at once. None before the first batch, and for `ActivityES`, whose layers each have one."""
-        return self._engine.chunk_size
+        return self.engine.chunk_size
 
     def step(self, batch: Any = None) -> Report:
-        """One generation on `batch`."""
+        """Run one generation on `batch`, which the loss gets as its second argument."""
         return self._transport.supervise(self._step, batch)
 
     def _step(self, batch: Any) -> Report:
-        self.strategy.revise()
-        self._measure(batch, Outlook())
-        start = time.perf_counter()
-        sent_before = self._transport.bytes_sent
-        waited_before = self._transport.seconds_waited
+        engine, transport = self.engine, self._transport
+        self.measure(batch)
+        start, sent_before, waited_before = time.perf_counter(), transport.bytes_sent, transport.seconds_waited
 
-        trials = self._engine.ask()
+        trials = engine.ask()
         prepared, gathered = self._gathered(trials, batch)
         with Uninterrupted():  # Running statistics and weights move together, or not at all.
-            losses = self._engine.settle(trials, prepared, gathered)
+            losses = engine.settle(trials, prepared, gathered)
             evaluated = time.perf_counter()
-            self._transport.announce()
-            evaluations = self._engine.tell(trials, losses)
+            transport.announce()
+            evaluations = engine.tell(trials, losses)
         self._watch_for_ties(losses)
         self.strategy.space.wait_for_device()
 
-        waited = self._transport.seconds_waited - waited_before
-        finite = self._engine.reported(losses)[np.isfinite(losses)]
+        waited = transport.seconds_waited - waited_before
+        finite = engine.reported(losses)[np.isfinite(losses)]
+        updating = time.perf_counter() - evaluated
         return Report(
             step=self.strategy.generation,
             loss=float(finite.mean(dtype=np.float64)),
             evaluations=evaluations,
             nonfinite=len(losses) - len(finite),
-            bytes_sent=self._transport.bytes_sent - sent_before,
-            seconds={
-                "evaluate": evaluated - start - waited,
-                "gather": waited,
-                "update": time.perf_counter() - evaluated,
-            },
+            bytes_sent=transport.bytes_sent - sent_before,
+            seconds={"evaluate": evaluated - start - waited, "gather": waited, "update": updating},
         )
 
-    def _watch_for_ties(self, losses: np.ndarray) -> None:
-        self._ties = self._ties + 1 if self._engine.has_tied(losses) else 0
-        if self._ties == _TIES_TO_WARN and self.strategy.space.module is not None:
-            self._notify_once(
-                f"all members have tied for {_TIES_TO_WARN} steps, so nothing is being learnt. Unless the task is "
-                "solved, raise sigma or the batch size, or give the reward partial credit"
-            )
-
     def evaluate(self, population: Population, batch: Any = None) -> torch.Tensor:
-        """Every member's loss: [len(population)], on the host, the same on every worker."""
+        """Every member's loss on `batch`: [len(population)], on the host, the same on every worker.
+
+        The population is what `strategy.ask()` returned, and the result is for `strategy.tell`.
+        """
         self.strategy.check_current(population)
-        return torch.from_numpy(self._engine.settle(population, *self._gathered(population, batch)))
+        return torch.from_numpy(self.engine.settle(population, *self._gathered(population, batch)))
 
     def _gathered(self, trials: Any, batch: Any) -> tuple[Any, Gathered]:
         """The prepared batch, and what all workers have found on it."""
         self._check_precision(batch)
-        prepared = self._prepared(batch)
+        prepared = self.prepared(batch)
         return prepared, self._transport.retry(partial(self._gather, trials, batch, prepared))
-
-    def _prepared(self, batch: Any) -> Any:
-        strategy = self.strategy
-        occasion = Occasion(
-            strategy.seed, strategy.generation, self._engine.needs_example_losses, self._caller.autocasts
-        )
-        return self._objective.precompute(strategy.space.module, self._objective.prepare(batch), occasion)
 
     def _gather(self, trials: Any, batch: Any, prepared: Any) -> Gathered:
         """Evaluate this worker's share, and gather everyone's. It can start again if a worker is lost."""
         while True:
-            work = self._engine.work(trials, prepared)
+            work = self.engine.work(trials, prepared)
             idle = self.workers - len(work.costs)
             if idle > 0 and work.if_too_few is not None:
                 self._notify_once(f"{idle} of {self.workers} workers sit idle, as {work.if_too_few}")
             gathered = self._transport.run(work, self._checks(work, batch), self._audit)
             if gathered.drifted is None:
-                self._engine.follow_up(gathered, self._exchange if self._transport.has_peers else None)
+                self.engine.follow_up(gathered, self._exchange if self._transport.has_peers else None)
                 return gathered
             self._repair(trials, gathered.drifted)  # These were not the losses of one population.
 
@@ -311,19 +237,98 @@ class Trainer:
 
     def _repair(self, trials: Any, ranks: str) -> None:
         state = self._transport.from_first(lambda: checkpoint.encode(self.strategy.live_state()))
-        self._engine.repair(trials, checkpoint.decode(state))
+        self.engine.repair(trials, checkpoint.decode(state))
         self._notify_once(
             f"the weights of workers {ranks} had drifted apart, so all now have the state of worker 0. This will "
             "recur if their hardware or threads differ, except under OpenES with a built-in optimizer"
         )
 
+    def _watch_for_ties(self, losses: np.ndarray) -> None:
+        self._ties = self._ties + 1 if self.engine.has_tied(losses) else 0
+        if self._ties == _TIES_TO_WARN and self.strategy.space.module is not None:
+            self._notify_once(
+                f"all members have tied for {_TIES_TO_WARN} steps, so nothing is being learnt. Unless the task is "
+                "solved, raise sigma or the batch size, or give the reward partial credit"
+            )
+
     def prepare(self, batch: Any = None) -> int | None:
         """Try the loss on `batch` and settle how members are evaluated, as the first step would. Returns chunk_size."""
-        self.strategy.revise()
-        self._measure(batch, Outlook())
+        self.measure(batch)
         self._check_precision(batch)
-        self._replica.work(batch)
+        self.work(batch)
         return self.chunk_size
+
+    def measure(self, batch: Any) -> None:
+        """Put numbers in place of "auto". Rank 0 measures alone, so they do not depend on the workers."""
+        strategy = self.strategy
+        if not isinstance(strategy, SteppingStrategy) or not (wanted := strategy.unmeasured):
+            return
+        self._take_scales()
+        losses_of = self._scorer(batch, self.options.precision)
+        chosen = self._transport.value_from_first(lambda: strategy.measure(self._objective, batch, losses_of)._asdict())
+        for name in wanted:
+            setattr(strategy, name, chosen[name])
+        in_words = " and ".join(f"{name} {chosen[name]:g}" for name in wanted)
+        stages.announce(f"auto chose {in_words}: {chosen['reason']}")
+
+    def _take_scales(self) -> None:
+        """Each tensor's scale comes from the start weights as they now are, and as rank 0 rounds them."""
+        strategy = self.strategy
+        if isinstance(strategy, SteppingStrategy) and strategy.scales is not None and strategy.generation == 0:
+            strategy.scales = self._transport.value_from_first(lambda: tensor_scales(strategy.space))
+
+    def _check_precision(self, batch: Any) -> None:
+        """Go on in float32 if bfloat16 drowns the members' differences. Rank 0 measures, and the plan records it."""
+        generation = self.strategy.generation
+        is_due = rounding.is_due(generation) and generation != self._precision_checked
+        if not (is_due and self._caller.autocasts and self.engine.has_members):
+            return
+
+        def measure() -> float:
+            population = self.engine.ask()
+            rounded = self._scorer(batch, "bfloat16")(population, rounding.MEMBERS)
+            try:
+                return rounding.agreement(rounded, self._scorer(batch, "float32")(population, rounding.MEMBERS))
+            except RuntimeError:  # The loss cannot run without autocast, so there is no choice.
+                return 1.0
+
+        agreement = self._transport.value_from_first(measure)
+        self._precision_checked = generation
+        if agreement < rounding.LEAST_AGREEMENT:
+            self._caller.in_float32 = True
+            self._notify_once(
+                f"the loss runs in float32 from step {generation + 1}, as bfloat16 rounds away the differences between "
+                f"members: their cosine with the true ones is {agreement:.2f}"
+            )
+
+    def _scorer(self, batch: Any, precision: str) -> Callable[..., np.ndarray]:
+        options = Options(chunk_size=self.options.chunk_size, precision=precision)
+        prepared = partial(self._precomputed, batch, is_probed=False, autocast=precision == "bfloat16")
+        return scorer(self.strategy.space, self._objective, options, prepared)
+
+    def prepared(self, batch: Any) -> Any:
+        """The batch that the members of the present generation get."""
+        return self._precomputed(batch, self.engine.needs_example_losses, self._caller.autocasts)
+
+    def _precomputed(self, batch: Any, is_probed: bool, autocast: bool) -> Any:
+        context = StepContext(self.strategy.seed, self.strategy.generation, is_probed, autocast)
+        return self._objective.precompute(self.strategy.space.module, self._objective.prepare(batch), context)
+
+    def work(self, batch: Any) -> Work:
+        """The present generation as jobs."""
+        return self.engine.work(self.engine.ask(), self.prepared(batch))
+
+    def entry(self) -> dict[str, Any]:
+        """The journal's line for the last step. See docs/formats.md."""
+        return {"step": self.strategy.generation, **self.strategy.controls(), **self.engine.entry()}
+
+    def redo(self, entry: dict[str, Any], batch: Any = ...) -> None:
+        """Take a step again from its `entry`. Without the `batch`, running statistics stay as they are."""
+        self.strategy.set_controls(entry)
+        if self.engine.keeps_numbers:
+            self.engine.redo(entry, batch if batch is ... else self.prepared(batch))
+        else:
+            self.step(batch)
 
     def save(self, folder: str | os.PathLike[str], *, frozen: bool = True) -> None:
         """Add a checkpoint to `folder`, atomically. Rank 0 writes it; on other ranks the call does nothing.
@@ -331,7 +336,7 @@ class Trainer:
         With `frozen=False` it holds only a digest of the frozen parameters, and `load` needs a module that has them.
         """
         if self.rank == 0:
-            checkpoint.write(Path(folder), self._checkpoint_state(frozen))
+            checkpoint.write(Path(folder), self.checkpoint_state(frozen))
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Go on from the newest intact checkpoint, with any number of workers. Only rank 0 needs to see `folder`."""
@@ -340,46 +345,48 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that a checkpoint holds: the strategy, the rest of the module, and how it is evaluated."""
-        return copy_of(self.live_state())
+        return copy_of(self.checkpoint_state())
 
-    def live_state(self) -> dict[str, Any]:
-        min_chunks = self._caller.min_chunks
+    def checkpoint_state(self, with_frozen: bool = True) -> dict[str, Any]:
+        """The same with no copy made, to be written out before the next generation."""
+        unsearched = self.unsearched()
+        left_out = {} if with_frozen else _frozen(unsearched)
         return {
-            **({"min_chunks": min_chunks} if min_chunks > 1 else {}),
+            "format": migrate.FORMAT,
             "strategy": self.strategy.live_state(),
-            "module": {name: tensor.detach() for name, tensor in self._unsearched().items()},
-            **self._engine.state_dict(),
+            "module": {name: tensor.detach() for name, tensor in unsearched.items() if name not in left_out},
+            "frozen": _digest(left_out) if left_out else None,
+            "min_chunks": self._caller.min_chunks,
+            **self.engine.state_dict(),
         }
 
-    def _checkpoint_state(self, with_frozen: bool) -> dict[str, Any]:
-        state = self.live_state()
-        frozen, rest = frozen_weights.split(self._unsearched())
-        if frozen and not with_frozen:
-            state["module"] = {name: state["module"][name] for name in rest}
-            state["frozen"] = frozen_weights.digest(frozen)
-        return state
+    live_state = checkpoint_state  # ALIAS
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not isinstance(state, dict) or not {"strategy", "module", "plan"} <= state.keys():
+        """Go on from a `state_dict()`. It must come from a trainer with the same kind of strategy and model."""
+        if not isinstance(state, dict) or not {"strategy", "module"} <= state.keys():
             raise InputError("this is not the state of an es.Trainer")
-        if match_saved := getattr(self.strategy.space.module, "match_saved", None):  # A policy has an optional part.
-            match_saved(state["module"])
-        unsearched = self._unsearched()
-        if "frozen" in state:
-            frozen, unsearched = frozen_weights.split(unsearched)
-            frozen_weights.check(frozen, state["frozen"])
+        unsearched = self.unsearched()
+        state = migrate.trainer_state(state, unsearched)
+        if state["frozen"] is not None:
+            frozen = _frozen(unsearched)
+            if _digest(frozen) != state["frozen"]:
+                raise InputError(
+                    "the saved state was trained on other frozen weights, and does not hold them: "
+                    "load the same base model, in the same type, and freeze the same parameters"
+                )
+            unsearched = {name: tensor for name, tensor in unsearched.items() if name not in frozen}
         check_same("the saved state is of another model", layout(state["module"]), layout(unsearched))
         with Uninterrupted():
             self.strategy.load_state_dict(state["strategy"])
             for name, tensor in unsearched.items():
                 tensor.detach().copy_(state["module"][name])
-            self._engine.load_state_dict(state)
+            self.engine.load_state_dict(state)
         self._precision_checked = -1
-        options = self._caller.options
-        if options.chunk_size is None and options.min_chunks is None:
-            self._caller.min_chunks = state.get("min_chunks", 1)
+        if self.options.chunk_size is None and self.options.min_chunks is None:
+            self._caller.min_chunks = state["min_chunks"]
 
-    def _unsearched(self) -> dict[str, torch.Tensor]:
+    def unsearched(self) -> dict[str, torch.Tensor]:
         """The module's frozen parameters and persistent buffers."""
         space = self.strategy.space
         if space.module is None:
@@ -394,6 +401,25 @@ class Trainer:
             self._transport.notify(message)
 
 
-class _Trial(Trainer):
-    def _notify_once(self, message: str) -> None:
-        """The real trainer gives the notices that hold for the real sigma."""
+def _check_together(strategy: Strategy[Any], engine: type[Engine[Any]], objective: Objective, options: Options) -> None:
+    """Refuse parts that cannot work together, by the traits that they declare."""
+    if objective.is_reward and not strategy.maximize:
+        raise InputError(f"{type(objective).__name__} gives rewards, so make the strategy with maximize=True")
+    if options.centre and not engine.scores_every_example:
+        raise InputError("centre needs all members scored on all examples, which probes and races are not")
+    if engine.needs_example_losses and not objective.has_example_losses:
+        name = type(strategy).__name__
+        raise InputError(f"{name} cannot tell which step of an episode or text paid: use ARS or OpenES")
+
+
+def _frozen(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: t for name, t in tensors.items() if isinstance(t, torch.nn.Parameter) and not t.requires_grad}
+
+
+def _digest(tensors: dict[str, torch.Tensor]) -> str:
+    """SHA-256 of each one's name and bytes, in the order of the names."""
+    total = hashlib.sha256()
+    for name in sorted(tensors):
+        total.update(name.encode())
+        total.update(raw_bytes(tensors[name]).data)
+    return total.hexdigest()

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from es.activity.engines import ENGINES
 from es.core import journal, tensor_files
 from es.core.errors import InputError, check_same
 from es.core.files import read_text
 from es.core.muon import WithRoles
 from es.core.observations import ObservationNorm
 from es.core.space.parameters import layout
+from es.core.space.ties import Tie
 from es.data.task import LoadedTask
 from es.distributed.resources import pick_device
 from es.lm.settings import PromptSettings
@@ -26,13 +26,13 @@ from es.lm.task.base import load_base
 from es.run import inputs, provenance, remarks
 from es.run.es_learner import make_strategy
 from es.run.folder import RunFolder, rows_after
-from es.run.journalling import JournallingTrainer
 from es.run.kinds import kind_of
 from es.run.load import load_task
 from es.run.places import JOURNAL, MODEL, START, SUMMARY, check_free
 from es.run.settings import EsSettings
 from es.strategies.methods import strategy_class
 from es.strategies.stepping import SteppingStrategy
+from es.trainer import Trainer
 
 Tensors = dict[str, torch.Tensor]
 _MAX_SUMMARY_BYTES = 2**26
@@ -41,7 +41,7 @@ _MAX_SUMMARY_BYTES = 2**26
 def rebuild(folder: Path, settings: EsSettings, step: int | None, out: Path) -> None:
     """`step` None is the last one."""
     kind = strategy_class(settings.method)
-    if not ENGINES[kind.engine].keeps_numbers:
+    if kind.engine == "probes":
         raise InputError(
             f"{kind.__name__}'s updates read the data, so its runs cannot be replayed: use their checkpoints"
         )
@@ -74,15 +74,15 @@ def rebuild(folder: Path, settings: EsSettings, step: int | None, out: Path) -> 
     strategy, chosen = make_strategy(settings, module, header["maximize"])
     settings = settings.over(chosen)
     loss = (lambda *_: 0.0) if task is None else task.task.loss
-    trainer = JournallingTrainer(strategy, loss, comm="local", **settings.keywords(["precision"]))
-    space = strategy.space
-    space.follow_rules(header)
+    trainer = Trainer(strategy, loss, comm="local", **settings.keywords(["precision"]))
     if isinstance(strategy, SteppingStrategy):
         strategy.scales = header.get("scales")
     for done, entry in enumerate(entries):
         trainer.redo(entry, ... if task is None else task.batch(done, settings.batch_size or 0))
-    for index, tie in space.ties.items():  # In the start weights a view has memory of its own.
-        space.tensors[index].detach().copy_(tie.of(space.tensors[tie.owner].detach().unsqueeze(0))[0])
+    searched = [tensor.detach() for tensor in strategy.space.tensors]
+    for index, fields in entries[-1]["views"] if entries else []:  # In the start weights a view has memory of its own.
+        tie = Tie(*fields)
+        searched[index].copy_(tie.of(searched[tie.owner].unsqueeze(0))[0])
     if task is not None:
         tensors = module.state_dict()
     steps = trainer.strategy.generation

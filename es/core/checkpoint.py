@@ -16,11 +16,10 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from es.core import stored, tensor_files
+from es.core import migrate, stored, tensor_files
 from es.core.errors import InputError
 from es.core.files import checksum, replacing
 
-FORMAT = 1
 KEPT = 2
 
 
@@ -47,7 +46,7 @@ def _flattened(state: Any) -> dict[str, torch.Tensor]:
             return value
         raise InputError(f"a checkpoint holds tensors and plain values only, not a {type(value).__name__}")
 
-    text = json.dumps({"format": FORMAT, "state": pack(state)})
+    text = json.dumps({"format": migrate.FORMAT, "state": pack(state)})
     tensors["state"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
     tensors["~crc"] = torch.zeros(4, dtype=torch.uint8)  # the narrowest type and the last name are stored last
     return tensors
@@ -65,8 +64,7 @@ def is_intact(data: bytes) -> bool:
 def decode(data: bytes) -> Any:
     tensors = safetensors.torch.load(data)
     contents = json.loads(tensors["state"].numpy().tobytes())
-    if contents["format"] > FORMAT:
-        raise InputError(f"the checkpoint has format {contents['format']}, from a later Seedwise: upgrade to read it")
+    migrate.check_format("the checkpoint", contents["format"])
 
     def unpack(value: Any) -> Any:
         match value:

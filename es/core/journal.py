@@ -1,4 +1,4 @@
-"""The journal: a line for each generation, of all that its update read.
+"""The journal: a header, and then a line for each generation with all that its update read.
 
 A line is the CRC-32 of its JSON as 8 hexadecimal digits, a space, and that JSON. So damage stays within its lines.
 """
@@ -15,10 +15,11 @@ from typing import Any
 
 import torch
 
+from es.core import migrate
 from es.core.batches import raw_bytes
-from es.core.errors import InputError
+from es.core.files import whole_lines
 
-FORMAT = 1
+FORMAT = migrate.FORMAT
 
 
 def to_line(entry: Mapping[str, Any]) -> bytes:
@@ -35,17 +36,15 @@ def from_line(line: bytes) -> dict[str, Any] | None:
 
 def scan(path: Path) -> Iterator[tuple[dict[str, Any] | None, int]]:
     """Each line's entry, or None if it is damaged, and where the line ends. The first is the header, of step 0."""
-    end = 0
-    try:
-        with path.open("rb") as file:
-            for line in file:
-                end += len(line)
-                entry = from_line(line)
-                if entry is not None and entry.get("format", FORMAT) > FORMAT:
-                    raise InputError(f"{path} has format {entry['format']}, from a later Seedwise: upgrade to read it")
-                yield entry, end
-    except FileNotFoundError:
-        return
+    end, in_format_2 = 0, migrate.JournalLines()
+    for line in whole_lines(path):
+        end += len(line)
+        entry = from_line(line)
+        if entry is not None and entry["step"] == 0:
+            migrate.check_format(path, entry["format"])
+        yield entry and in_format_2(entry), end
+    if path.exists() and end < (size := path.stat().st_size):  # The last line is torn.
+        yield None, size
 
 
 def following(path: Path, step: int) -> tuple[list[dict[str, Any]], bool]:

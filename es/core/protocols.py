@@ -1,24 +1,13 @@
-"""The seams of a generation. `Trainer.step` knows these, and nothing that implements them.
+"""What a generation passes through: the objective, the engine that makes work of it, and that work's results.
 
-| Seam      | Its question                            | Its table                            |
-|-----------|-----------------------------------------|--------------------------------------|
-| Objective | What is a member's loss?                | none: the user passes one            |
-| Engine    | What is evaluated, and what is learnt?  | `es.activity.engines.ENGINES`                 |
-| Backend   | How are a chunk's losses computed?      | `es.evaluation.backends.BACKENDS`    |
-| Transport | Who evaluates what, and who is told?    | `es.distributed.join.TRANSPORTS`         |
-| Domain    | Which point is a searched vector?       | `es.core.space.domains.DOMAINS`           |
-
-This file imports no torch, so that a launcher can use a transport without waiting for it.
+`Trainer.step` knows these, and nothing that implements them. This file imports no torch, so that a launcher can use a
+transport without waiting for it.
 """
 
 from __future__ import annotations
 
-import json
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -26,18 +15,13 @@ import numpy as np
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from es.core.population import Population
-    from es.evaluation.calls import Caller, Calls
 
 T = TypeVar("T")
 Loss = Callable[[Any, Any], Any]
-Reduce = Callable[[Any], "Tensor"]  # from what a loss returned to what is kept of it
-Sizes = Sequence[int] | np.ndarray  # one for each worker
-_log = logging.getLogger("seedwise")
 
 
-class Occasion(NamedTuple):
-    """The step for which a batch is got ready."""
+class StepContext(NamedTuple):
+    """The step for which a batch is prepared."""
 
     seed: int
     step: int
@@ -45,20 +29,27 @@ class Occasion(NamedTuple):
     autocast: bool = False  # The loss will run under autocast to bfloat16.
 
 
+Occasion = StepContext  # ALIAS
+
+
 class Objective(ABC):
     """A loss that says more about itself than a plain function can.
+
+    Subclass it and write `__call__`. Write `prepare` too if a batch needs work that is the same for all members.
 
     Attributes:
         is_reward: higher is better, so the strategy must have `maximize=True`.
         has_example_losses: each value belongs to one example of one forward pass, as `ActivityES` needs.
         evaluations_per_member: what one member counts for in a report, such as the episodes that it plays.
+        columns: the names of the numbers that `measured` gives for each member. Workers gather them with the losses,
+            and the journal keeps them. If one is named "reported", a report shows its mean in place of the loss.
     """
 
     is_reward = False
     has_example_losses = True
     evaluations_per_member = 1
+    columns: tuple[str, ...] = ()
     runs_outside_torch = False  # It cannot be traced, so `compile=True` does not try.
-    only_ranks = False  # Its value orders the members, but means nothing to a reader, who is shown `reported`.
     repeats_itself = False  # Only the steps that it hands to `es.core.members.repeat` are compiled.
 
     def held_bytes(self, model: Any, batch: Any) -> int:
@@ -69,7 +60,7 @@ class Objective(ABC):
         """Work that is the same for all members, done once a generation. Its result is the batch that they get."""
         return batch
 
-    def precompute(self, model: Any, batch: Any, occasion: Occasion) -> Any:
+    def precompute(self, model: Any, batch: Any, context: StepContext) -> Any:
         """More such work, on a prepared batch, that needs the model. Its weights are the mean, and must stay so."""
         return batch
 
@@ -81,9 +72,9 @@ class Objective(ABC):
     def __call__(self, model: Any, batch: Any) -> Any:
         """A number, or one for each example."""
 
-    def reported(self, member: int) -> float:
-        """If it `only_ranks`: what its latest call for this member of the population has measured."""
-        raise NotImplementedError
+    def measured(self, member: int) -> Sequence[float]:
+        """One number for each of the `columns`, from the latest call for this member of the population."""
+        return ()
 
 
 class Share(NamedTuple):
@@ -91,7 +82,11 @@ class Share(NamedTuple):
 
     numbers: np.ndarray  # of its jobs, end to end
     observed: np.ndarray | None = None  # a tally of observations: int64, of one length on all workers
-    refusal: str | None = None  # why it could not keep to the plan
+    fallback_reason: str | None = None  # why it could not keep to the plan
+
+    @property
+    def refusal(self) -> str | None:  # ALIAS
+        return self.fallback_reason
 
 
 class Work(NamedTuple):
@@ -111,32 +106,16 @@ Exchange = Callable[[Work], np.ndarray]  # has the workers share some work, and 
 
 
 class Gathered(NamedTuple):
-    """What all workers have found. It is the same on each, but for the words of a refusal."""
+    """What all workers have found. It is the same on each, but for the wording of a fallback reason."""
 
     numbers: np.ndarray  # in the jobs' order
     observed: np.ndarray | None = None  # the sum of the workers' tallies
-    refusal: str | None = None
+    fallback_reason: str | None = None
     drifted: str | None = None  # two ranks whose weights differ. The rest is then worthless.
 
-
-class Checks(NamedTuple):
-    """Checksums of what must be the same on all workers."""
-
-    batch: int = 0
-    settings: int = 0
-    weights: int = 0
-
-
-class Audit(NamedTuple):
-    share: float = 0.0  # of the jobs, to be run again by a second worker
-    rounding: float = 0.0  # by which honest workers may differ, as a share of a typical loss
-
-
-class Status(NamedTuple):
-    """What workers must agree on although each has its own view: the time, and whether to stop."""
-
-    seconds: float = 0.0
-    stop: bool = False
+    @property
+    def refusal(self) -> str | None:  # ALIAS
+        return self.fallback_reason
 
 
 class Engine(ABC, Generic[T]):
@@ -168,10 +147,6 @@ class Engine(ABC, Generic[T]):
     @abstractmethod
     def tell(self, trials: T, losses: np.ndarray) -> int:
         """Update the strategy. Returns the evaluations that went into it."""
-
-    def losses_of(self, gathered: Gathered) -> np.ndarray:
-        """Without the numbers that were gathered only to be reported."""
-        return gathered.numbers
 
     def reported(self, losses: np.ndarray) -> np.ndarray:
         """What a report shows of the generation that was settled with these losses."""
@@ -205,56 +180,14 @@ class Engine(ABC, Generic[T]):
         raise NotImplementedError
 
 
-@dataclass
-class Plan:
-    """How members are evaluated. It decides the losses' last bits, so workers share it and checkpoints keep it.
+def __getattr__(name: str) -> Any:  # ALIAS
+    import importlib
 
-    The journal stores the fields in this order.
-    """
-
-    chunk_size: int
-    batched: bool
-    batch_elements: int  # the size of the batch that it was made for
-    in_float32: bool = False  # though bfloat16 was asked for, as its rounding drowned the members' differences
-
-
-class Backend(ABC):
-    """Computes members' losses. One that `batches` may raise anything: a plain one then takes over."""
-
-    batches: ClassVar[bool] = False
-
-    def __init__(self, caller: Caller) -> None:
-        self.caller = caller
-
-    @classmethod
-    @abstractmethod
-    def suits(cls, caller: Caller) -> bool: ...
-
-    @abstractmethod
-    def plan(self, population: Population, batch: Any, wanted: int | None) -> int:
-        """The chunk size. `wanted` is the user's."""
-
-    def fault(self, population: Population, batch: Any, plan: Plan) -> str | None:
-        """How its losses are wrong for this plan, if they are. It is asked in every generation, so must remember."""
-        return None
-
-    def begin(self, population: Population, batch: Any, plan: Plan) -> None:  # noqa: B027
-        """Get ready for a generation. Every worker calls, whatever its share."""
-
-    def state(self) -> list[str]:
-        """What it has settled that decides the losses' bits, besides the plan."""
-        return []
-
-    def restore(self, state: list[str]) -> None:  # noqa: B027
-        """The inverse of `state`."""
-
-    def isolated(self, population: Population) -> AbstractContextManager[Calls]:
-        """Around all the chunks of a share."""
-        return self.caller.isolated(population)
-
-    @abstractmethod
-    def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> Tensor:
-        """`reduce` of each member's loss: [len(span), ...], on any device."""
+    homes = dict.fromkeys(("Transport", "Status", "Checks", "Audit", "Sizes"), "es.distributed.transport")
+    homes["Plan"] = "es.evaluation.evaluator"
+    if name not in homes:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(homes[name]), name)
 
 
 class Proof(NamedTuple):
@@ -316,99 +249,6 @@ class Leader(ABC):
     @abstractmethod
     def redo(self, entry: dict[str, Any], batch: Any) -> None:
         """Take a step again from its line. A `batch` of ... leaves running statistics alone."""
-
-
-class Transport(ABC):
-    """The workers of one run. All must call the methods that communicate, in the same order.
-
-    Where the loss of a worker can be survived, the rest are numbered anew: `rank` and `size` may change in any call.
-    """
-
-    def __init__(self) -> None:
-        self.timeout = 1800.0  # seconds that workers wait for one another
-        self.bytes_sent = 0  # the payload that this worker has handed over
-        self.seconds_waited = 0.0  # in `run`, for the others and their numbers
-        self.own_status: Callable[[], Status] = Status  # read once in each `run`
-        self.status = Status()  # the latest agreed one: the longest time, and any wish to stop
-
-    @classmethod
-    @abstractmethod
-    def open(cls, comm: Any) -> Transport | None:
-        """The transport that `comm=` asks for, or None if that is of another kind."""
-
-    @property
-    @abstractmethod
-    def rank(self) -> int: ...
-
-    @property
-    @abstractmethod
-    def names(self) -> list[int]:
-        """The rank that each worker had at the start."""
-
-    @property
-    def size(self) -> int:
-        return len(self.names)
-
-    @property
-    def has_peers(self) -> bool:
-        """Whether anyone else may evaluate. Volunteers do, though they take no part in collectives and have no rank."""
-        return self.size > 1
-
-    @property
-    def contributors(self) -> int:
-        """The workers of the last generation."""
-        return self.size
-
-    def lead(self, leader: Leader) -> None:  # noqa: B027
-        """A new trainer will use this transport."""
-
-    def announce(self) -> None:  # noqa: B027
-        """The leader is about to make the update for the numbers of the last `run`."""
-
-    def supervise(self, step: Callable[[Any], T], batch: Any) -> T:
-        """Take the leader's `step`. If earlier steps prove to rest on wrong losses, they may be taken again too."""
-        return step(batch)
-
-    @abstractmethod
-    def run(self, work: Work, checks: Checks, audit: Audit) -> Gathered:
-        """Evaluate this worker's share, and gather everyone's. It also sets `status`. Call it within `retry`."""
-
-    def retry(self, attempt: Callable[[], T]) -> T:
-        """Call `attempt` until no worker is lost during it."""
-        return attempt()
-
-    @abstractmethod
-    def gather(self, mine: bytes, sizes: Sizes | None = None) -> bytes:
-        """Every worker's bytes, end to end in rank order.
-
-        With their lengths in `sizes` it needs them all, so call it within `retry`. Without, it takes the survivors'.
-        """
-
-    def add_up(self, mine: np.ndarray) -> np.ndarray:
-        """The sum of every worker's integers. Call it within `retry`."""
-        everyone = self.gather(mine.tobytes(), np.full(self.size, mine.nbytes))
-        return np.frombuffer(everyone, mine.dtype).reshape(self.size, -1).sum(0)
-
-    @abstractmethod
-    def broadcast(self, data: bytes | None) -> bytes:
-        """Rank 0's bytes. The other ranks pass None. Call it within `retry`."""
-
-    @abstractmethod
-    def from_first(self, produce: Callable[[], bytes]) -> bytes:
-        """Call `produce` on rank 0 alone. All workers get its result, or all raise its InputError."""
-
-    def value_from_first(self, compute: Callable[[], object]) -> Any:
-        """`from_first` for what JSON can hold. Rank 0 too gets it by way of JSON, so that all have the same."""
-        return json.loads(self.from_first(lambda: json.dumps(compute()).encode()))
-
-    @abstractmethod
-    def host_peers(self) -> tuple[int, int]:
-        """This worker's rank among those on its host, and their number."""
-
-    def notify(self, message: str) -> None:
-        """Tell the user something, from one worker for all."""
-        if self.rank == 0:
-            _log.warning("seedwise: %s", message)
 
 
 class Team:

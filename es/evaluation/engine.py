@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import base64
 import dataclasses
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,33 +15,52 @@ from es.core.batches import row_count
 from es.core.errors import InputError
 from es.core.observations import Tally, pool
 from es.core.population import Population
-from es.core.protocols import Engine, Gathered, Plan, Share, Work
+from es.core.protocols import Engine, Gathered, Objective, Share, Work
+from es.core.space.parameters import Space
+from es.core.space.ties import Tie
 from es.evaluation.calls import Caller, Calls
-from es.evaluation.evaluator import Evaluator
+from es.evaluation.evaluator import Evaluator, Plan
+from es.evaluation.options import Options
 from es.strategies.base import Strategy
 from es.strategies.shaping import centred_by_example
 
 
+def scorer(space: Space, objective: Objective, options: Options, batch: Callable[[], Any]) -> Callable[..., np.ndarray]:
+    """A function that gives the losses of any population, or of its first `count` members, on this worker alone.
+
+    No strategy need be behind the population, and no notice is given. `batch` is called once, for a prepared batch.
+    """
+    caller, prepared = Caller(space, objective, options, lambda _: None), cache(batch)
+    evaluator_for = cache(lambda size: Evaluator(caller))  # A chunk size suits one size of population.
+
+    def losses_of(population: Population, count: int | None = None) -> np.ndarray:
+        evaluator, members = evaluator_for(len(population)), range(len(population))[:count]
+        evaluator.prepare(population, prepared())
+        with evaluator.sharing(population) as calls:
+            population.focus(members)
+            return evaluator.losses(calls, population, members, prepared(), caller.mean).numpy()
+
+    return losses_of
+
+
 class PopulationEngine(Engine[Population]):
-    """A job is a chunk of consecutive members."""
+    """A job is a chunk of consecutive members. A member's result is a row: its loss, and the objective's `columns`.
+
+    With the option `centre`, the row that is gathered begins with a loss for each example.
+    """
 
     has_members = True
 
     def __init__(self, strategy: Strategy[Any], caller: Caller) -> None:
         self._strategy = strategy
         self._caller = caller
+        self._columns = list(caller.objective.columns)
         self._evaluator = Evaluator(caller)
-        self._losses = np.empty(0)  # of the last generation
-        self._reported = np.empty(0)  # likewise, if the objective only ranks
+        self._rows = np.empty((0, 1))  # of the generation that was settled last
         self._observed = b""
-        self._generation = -1  # that was settled last
-        self._journalled: list[str] = []  # the signatures of compiled graphs, as the journal last had them
-        self._has_new_graphs = False  # in the last generation
 
     def ask(self) -> Population:
-        return self._for_an_update(self._strategy.ask())
-
-    def _for_an_update(self, population: Population) -> Population:
+        population = self._strategy.ask()
         population.may_be_read_later = False
         population.team = self.team
         return population
@@ -49,24 +69,23 @@ class PopulationEngine(Engine[Population]):
         plan = self._plan(trials, batch)
         edges = np.append(np.arange(0, len(trials), plan.chunk_size), len(trials))
         chunks = len(edges) - 1
-        numbers_per_member = self._examples(batch) if self._caller.options.centre else 1
-        numbers_per_member += self._caller.objective.only_ranks
+        width = (self._examples(batch) if self._caller.options.centre else 1) + len(self._columns)
 
         def run(jobs: range) -> Share:
             share = range(edges[jobs.start], edges[jobs.stop])
             with self._evaluator.sharing(trials) as calls:
-                losses = torch.empty(0, dtype=trials.space.loss_dtype)
+                rows = torch.empty(0, dtype=trials.space.loss_dtype)
                 if share:
                     trials.focus(share)
-                    losses = self._share_losses(calls, trials, share, batch)
-                return Share(losses.numpy().reshape(-1), calls.tally.to_digits(), self._evaluator.refusal)
+                    rows = self._with_columns(self._losses(calls, trials, share, batch), share)
+                return Share(rows.numpy().reshape(-1), calls.tally.to_digits(), self._evaluator.refusal)
 
         remedy = "raise the population" + (" or lower the chunk size" if plan.chunk_size > 1 else "")
         advice = f"{len(trials)} members make only {chunks} chunks of {plan.chunk_size}: {remedy}"
         tally = Tally(trials.space.parts())
         return Work(
             run,
-            edges * numbers_per_member,
+            edges * width,
             np.ones(chunks),
             plan,
             if_too_few=advice,
@@ -77,23 +96,19 @@ class PopulationEngine(Engine[Population]):
     def _plan(self, population: Population, batch: Any) -> Plan:
         return self._evaluator.prepare(population, batch)
 
-    def _share_losses(self, calls: Calls, population: Population, share: range, batch: Any) -> torch.Tensor:
+    def _losses(self, calls: Calls, population: Population, share: range, batch: Any) -> torch.Tensor:
         reduce: Any = self._caller.mean
         if self._caller.options.centre:
             reduce = partial(self._caller.example_means, self._examples(batch))
-        losses = self._evaluator.losses(calls, population, share, batch, reduce)
-        if not self._caller.objective.only_ranks:
+        return self._evaluator.losses(calls, population, share, batch, reduce)
+
+    def _with_columns(self, losses: torch.Tensor, share: range) -> torch.Tensor:
+        if not self._columns:
             return losses
-        reported = losses.new_tensor([self._caller.objective.reported(member) for member in share])
-        return torch.column_stack([losses, reported])
-
-    def losses_of(self, gathered: Gathered) -> np.ndarray:
-        if not self._caller.objective.only_ranks:
-            return gathered.numbers
-        return gathered.numbers.reshape(self._strategy.settings()["population"], -1)[:, :-1].flatten()
-
-    def reported(self, losses: np.ndarray) -> np.ndarray:
-        return self._reported if self._caller.objective.only_ranks else losses
+        measured = losses.new_tensor([self._caller.objective.measured(member) for member in share])
+        if measured.shape != (len(share), len(self._columns)):
+            raise InputError(f"measured(member) must give one number for each of the columns {self._columns}")
+        return torch.column_stack([losses, measured])
 
     def _examples(self, batch: Any) -> int:
         listed = len(batch) if isinstance(batch, list | tuple) else 0
@@ -103,17 +118,14 @@ class PopulationEngine(Engine[Population]):
         return count
 
     def settle(self, trials: Population, batch: Any, gathered: Gathered) -> np.ndarray:
-        if gathered.refusal is not None:
-            self._evaluator.stop_batching(gathered.refusal)
-        if self._caller.objective.only_ranks:
-            self._reported = gathered.numbers.reshape(len(trials), -1)[:, -1]
-        losses = self.losses_of(gathered)
+        if gathered.fallback_reason is not None:
+            self._evaluator.stop_batching(gathered.fallback_reason)
+        self._rows = gathered.numbers.reshape(len(trials), -1)
         if self._caller.options.centre:
-            losses = centred_by_example(losses.reshape(len(trials), -1))
-        self._losses, self._generation = losses, trials.generation
-        self._has_new_graphs = self._evaluator.settled != self._journalled
-        self._journalled = self._evaluator.settled
+            by_example, measured = np.hsplit(self._rows, [self._examples(batch)])
+            self._rows = np.column_stack([centred_by_example(by_example), measured])
         self._observed = b"" if gathered.observed is None else pool(gathered.observed)
+        losses = self._rows[:, 0].copy()
         # With no finite loss the batch may be the cause, and must not reach the running statistics.
         if np.isfinite(losses).any():
             self._advance(trials, batch, self._observed)
@@ -129,6 +141,9 @@ class PopulationEngine(Engine[Population]):
         self._strategy.tell(trials, losses)
         return len(losses) * self._caller.objective.evaluations_per_member
 
+    def reported(self, losses: np.ndarray) -> np.ndarray:
+        return self._rows[:, 1 + self._columns.index("reported")] if "reported" in self._columns else losses
+
     def repair(self, trials: Population, state: dict[str, Any]) -> None:
         self._strategy.repair(state, trials)
 
@@ -139,39 +154,44 @@ class PopulationEngine(Engine[Population]):
 
     def state_dict(self) -> dict[str, Any]:
         plan = self._evaluator.plan
-        state: dict[str, Any] = {"plan": None if plan is None else dataclasses.asdict(plan), "probing": None}
-        if graphs := self._evaluator.settled:
-            state["graphs"] = graphs
-        return state
+        return {"plan": plan and dataclasses.asdict(plan), "graphs": self._evaluator.settled}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._evaluator.adopt(None if state["plan"] is None else Plan(**state["plan"]))
-        self._evaluator.settled = self._journalled = state.get("graphs", [])
+        self._evaluator.adopt(state["plan"] and Plan(**state["plan"]))
+        self._evaluator.settled = state["graphs"]
 
     def entry(self) -> dict[str, Any]:
         """See docs/formats.md. Only the worker that writes the journal turns these bytes into base64."""
         assert self._evaluator.plan is not None
-        little_endian = self._losses.astype(self._losses.dtype.newbyteorder("<"))
+        rows, space = self._rows, self._strategy.space
         entry = {
-            self._losses.dtype.name: little_endian.tobytes(),
+            rows.dtype.name: rows.astype(rows.dtype.newbyteorder("<")).tobytes(),
             "plan": list(vars(self._evaluator.plan).values()),
+            "graphs": self._evaluator.settled,
+            "views": list(space.ties.items()),
+            "padding_rows": list(space.padding_rows.items()),
+            "guarded": self._strategy.guards_losses,
         }
+        if self._columns:
+            entry["columns"] = self._columns
         if self._observed:
             entry["observed"] = self._observed
-        if self._has_new_graphs:
-            entry["graphs"] = self._journalled
-        if self._strategy.revised_at == self._generation:
-            entry |= self._strategy.space.rules()
         return entry
 
     def redo(self, entry: dict[str, Any], batch: Any) -> None:
-        if "revision" in entry:
-            self._strategy.space.follow_rules(entry)
-        population = self._for_an_update(self._strategy.ask_as_stored())
+        """The step follows the line's rules. A replay's module is only a stand-in, which shows no ties of its own."""
+        strategy, space = self._strategy, self._strategy.space
         kind = "float32" if "float32" in entry else "float64"
-        losses = np.frombuffer(base64.b64decode(entry[kind]), np.dtype(kind).newbyteorder("<"))
+        numbers = np.frombuffer(base64.b64decode(entry[kind]), np.dtype(kind).newbyteorder("<"))
         self._evaluator.adopt(Plan(*entry["plan"]))
-        if "graphs" in entry:
-            self._evaluator.settled = self._journalled = entry["graphs"]
-        self._advance(population, batch, base64.b64decode(entry.get("observed", "")))
-        self.tell(population, losses)
+        self._evaluator.settled = entry["graphs"]
+        own_rules = space.ties, space.padding_rows, strategy.guards_losses
+        try:
+            space.ties = {index: Tie(*tie) for index, tie in entry["views"]}
+            space.padding_rows = dict(entry["padding_rows"])
+            strategy.guards_losses = entry["guarded"]
+            population = self.ask()
+            self._advance(population, batch, base64.b64decode(entry.get("observed", "")))
+            self.tell(population, numbers.reshape(len(population), -1)[:, 0])
+        finally:
+            space.ties, space.padding_rows, strategy.guards_losses = own_rules

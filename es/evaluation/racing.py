@@ -12,9 +12,9 @@ import torch
 from es.core.batches import row_count, rows_of
 from es.core.errors import InputError
 from es.core.population import Population, spans
-from es.core.protocols import Plan
 from es.evaluation.calls import Calls
 from es.evaluation.engine import PopulationEngine
+from es.evaluation.evaluator import Plan
 
 _FIRST_LAP = 16  # examples; each later lap doubles those seen
 
@@ -27,7 +27,7 @@ class RaceEngine(PopulationEngine):
         plan.chunk_size += plan.chunk_size % 2  # a pair must stay together
         return plan
 
-    def _share_losses(self, calls: Calls, population: Population, share: range, batch: Any) -> torch.Tensor:
+    def _losses(self, calls: Calls, population: Population, share: range, batch: Any) -> torch.Tensor:
         def score(field: Population, rows: Any) -> torch.Tensor:
             return self._evaluator.losses(calls, field, range(len(field)), rows, self._caller.values)
 

@@ -31,7 +31,7 @@ class ARS(GaussianStrategy):
     """
 
     _MIRRORED = True
-    _STATE = ("lr",)
+    _STATE = ("lr", "starts")
     _starts: Starts | None = None
 
     def __init__(
@@ -65,9 +65,6 @@ class ARS(GaussianStrategy):
         if self._starts is not None:
             self._starts.after_update(self.generation, costs)
 
-    def _state_names(self) -> list[str]:
-        return super()._state_names() + ["starts"] * (self._starts is not None)
-
     def _default_population(self) -> int:
         return 32
 
@@ -91,7 +88,7 @@ class ARS(GaussianStrategy):
 
     def settings(self) -> dict[str, Any]:
         settings = super().settings() | {"top": self._top}
-        if self._starts is not None:  # State that is older than the argument has no such keys.
+        if self._starts is not None:
             settings |= {"starts": self._starts.count, "start_steps": self._starts.steps}
         return settings
 

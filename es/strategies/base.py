@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
+from es.core import migrate
 from es.core.batches import copy_of, to_device
 from es.core.errors import InputError, NonFiniteError, check_integer, check_same
 from es.core.interrupts import Uninterrupted
 from es.core.noise.philox import MAX_SEED
 from es.core.population import Population, as_losses
-from es.core.space.parameters import REVISION, Space, Vector
+from es.core.space.parameters import Space, Vector
 
 MAX_POPULATION = 2**20
 P = TypeVar("P", bound=Population)
@@ -37,7 +39,8 @@ class Strategy(ABC, Generic[P]):
     or has `state_dict` and `load_state_dict`. A subclass lists only its own.
     """
 
-    engine = "population"  # a key of `es.activity.engines.ENGINES`
+    engine = "population"  # how a `Trainer` evaluates it: "population", "race" or "probes"
+    guards_losses = True  # against huge raw ones. A journal's line says whether its step had the guard.
     _STATE: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, subject: Any, *, seed: int, maximize: bool) -> None:
@@ -47,7 +50,6 @@ class Strategy(ABC, Generic[P]):
         self.maximize = bool(maximize)
         self.space = subject if isinstance(subject, Space) else Space(subject)
         self.generation = 0
-        self.revised_at: int | None = None  # the generation from which an older run has followed the present rules
         self._best: tuple[torch.Tensor, float] | None = None
         self._asked: weakref.WeakSet[Population] = weakref.WeakSet()
 
@@ -98,23 +100,17 @@ class Strategy(ABC, Generic[P]):
         """What the user may change between generations, and every worker must change alike."""
         return {}
 
+    def set_controls(self, values: Mapping[str, Any]) -> None:
+        """The inverse of `controls`. Other keys are ignored."""
+        for name in self.controls():
+            setattr(self, name, values[name])
+
     def bytes_to_share(self) -> int | None:
         """The memory that an update fills if its population has a team. None if its update cannot be shared."""
         return None
 
     def ask(self) -> P:
         """The members of this generation. Asking again before `tell` gives the same ones."""
-        self.revise()
-        return self.ask_as_stored()
-
-    def revise(self) -> None:
-        """Go on under the present rules, if a loaded state has brought older ones."""
-        if self.space.revision < REVISION:
-            self.space.follow_revision(REVISION)
-            self.revised_at = self.generation
-
-    def ask_as_stored(self) -> P:
-        """For a step that is taken again from a journal."""
         population = self._sample()
         self._asked.add(population)
         return population
@@ -202,9 +198,8 @@ class Strategy(ABC, Generic[P]):
     def live_state(self) -> dict[str, Any]:
         """The same with no copy made, to be written out before the next generation."""
         return {
+            "format": migrate.FORMAT,
             "settings": self.settings(),
-            "revision": self.space.revision,
-            **({} if self.revised_at is None else {"revised_at": self.revised_at}),
             "seed": self.seed,
             "generation": self.generation,
             "mean": {name: tensor.detach() for name, tensor in self.space.named().items()},
@@ -216,12 +211,11 @@ class Strategy(ABC, Generic[P]):
         """Go on from `state`, seed included. It must come from a strategy of the same kind, settings and shapes."""
         if not isinstance(state, dict) or not {"settings", "seed", "generation", "mean", "best", "state"} <= set(state):
             raise InputError("this is not the state_dict() of a strategy")
+        state = migrate.strategy_state(state, self.settings())
         check_same("the saved state has other settings", state["settings"], self.settings())
         self.space.check_fits(state["mean"])
         with Uninterrupted():
             self._retire(list(self._asked))
-            self.space.follow_revision(state.get("revision", 0))
-            self.revised_at = state.get("revised_at")
             self.space.assign(state["mean"])
             self._restore(state["state"])
             self.seed, self.generation = state["seed"], state["generation"]

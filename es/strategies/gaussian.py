@@ -46,7 +46,17 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
 
     _MIRRORED: ClassVar[bool] = False
     _ALWAYS_DOUBLE: ClassVar[bool] = False
-    _STATE: ClassVar[tuple[str, ...]] = ("centre", "seen", "sigma", "scale", "start_deviations", "history", "box")
+    _STATE: ClassVar[tuple[str, ...]] = (
+        "centre",
+        "seen",
+        "sigma",
+        "scale",
+        "start_deviations",
+        "history",
+        "box",
+        "origin",
+        "waiting_points",
+    )
     _waiting_points: tuple[torch.Tensor, ...] = ()  # injected, and not yet told
 
     def __init__(
@@ -153,16 +163,9 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         longest = math.sqrt(self._n) + 2 * self._n / (self._n + 2)
         population.given = points, z * (longest / z.norm(dim=1, keepdim=True)).clamp_(max=1)
 
-    def _state(self) -> dict[str, Any]:
-        waiting = {"waiting points": list(self._waiting_points)} if self._waiting_points else {}
-        return super()._state() | waiting | ({} if self._origin is None else {"origin": self._origin})
-
     def _restore(self, state: dict[str, Any]) -> None:
         self._box = copy.copy(self._box)  # Populations keep the one that they were drawn from.
         super()._restore(state)
-        self._waiting_points = tuple(point.to(self.space.device) for point in state.get("waiting points", ()))
-        if "origin" in state:
-            self._origin = state["origin"].to(self.space.device, copy=True)
 
     def _set_deviations(self, deviations: torch.Tensor) -> None:
         deviations = deviations.clamp(*_limits(deviations.dtype))
@@ -210,7 +213,7 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         attributes = dict(vars(self))
         try:
             self._adapt(population, costs)
-            if self.space.revision > 0 and not math.isfinite(abs(lean(self._centre)).max() + self._sigma):
+            if not math.isfinite(abs(lean(self._centre)).max() + self._sigma):
                 raise NonFiniteError(
                     f"the update of generation {self.generation} is NaN or infinite, so nothing was changed: check "
                     "that it allows for a failed member's cost, which is infinite"

@@ -75,4 +75,4 @@ class History:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._best, self._median = list(state["best"]), list(state["median"])
         self._range, self._flat = state["range"], state["flat"]
-        self.first_range = state.get("first range", 0.0)
+        self.first_range = state["first range"]

@@ -41,8 +41,6 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
             rounded at random, from the seed, and is right on average.
     """
 
-    _has_masters = True  # for a pickle that is older than the argument
-
     def __init__(
         self,
         subject: Any,
@@ -92,7 +90,7 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
         )
 
     def _update(self, population: MirroredPopulation, costs: np.ndarray) -> None:
-        is_guarded = self._shaping == "raw" and self.space.revision > 0
+        is_guarded = self._shaping == "raw" and self.guards_losses
         if is_guarded:
             costs = without_outliers(costs)
         halves = SHAPINGS[self._shaping](costs) / 2  # halved first, so that no difference overflows
@@ -117,14 +115,12 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
         return self._optimizer.sharing.size if self._optimizer.can_be_shared else None
 
     def settings(self) -> dict[str, Any]:
-        settings = super().settings() | {
+        return super().settings() | {
             "population": self._size,
             "noise": self._noise,
             "rank": self._rank,
             "shaping": self._shaping,
             "baseline": self._baseline,
             "decay_to": "start" if self._optimizer.decays_to_start else "zero",
+            "masters": self._has_masters,
         }
-        if not self._has_masters:  # State that was saved with masters has no such key.
-            settings["masters"] = False
-        return settings

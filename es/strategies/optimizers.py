@@ -186,12 +186,12 @@ class Optimizer(ABC):
     def _descend(self, weights: dict[int, torch.Tensor], steps: Steps, key: Key | None) -> None: ...
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"lr": self.lr, "masters": list(self._by_parameter(self._masters).values()), "start": self._start}
-        return state if self.scales is None else state | {"scales": self.scales}
+        masters = list(self._by_parameter(self._masters).values())
+        return {"lr": self.lr, "masters": masters, "start": self._start, "scales": self.scales}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.lr = state["lr"]
-        self.scales = list(state["scales"]) if "scales" in state else None
+        self.scales = copy_of(state["scales"])
         _copy_all(list(self._by_parameter(self._masters).values()), state["masters"])
         pairs = zip(state["start"] or [], self._tensors, strict=False)
         self._start = [start.to(tensor.device, copy=True) for start, tensor in pairs] or None

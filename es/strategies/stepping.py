@@ -89,6 +89,12 @@ class SteppingStrategy(Strategy[P]):
     def unmeasured(self) -> list[str]:
         return [name for name in ("sigma", "lr") if getattr(self, name) == AUTO]
 
+    def measure(self, objective: Any, batch: Any, losses_of: Any) -> Any:  # ALIAS
+        from es.strategies.auto.measure import Outlook, choose
+
+        outlook = getattr(self, "outlook", Outlook())
+        return choose(self, objective, batch, lambda twin: lambda: losses_of(twin.ask()), outlook)
+
     def _check_measured(self) -> None:
         if self.unmeasured:
             raise InputError(f'{self.unmeasured[0]}="auto" is measured on a batch: call Trainer.prepare(batch) first')
@@ -103,10 +109,8 @@ class SteppingStrategy(Strategy[P]):
         self._optimizer.scales = scales
 
     def settings(self) -> dict[str, Any]:
-        settings = super().settings() | {"optimizer": self._optimizer.name, "weight_decay": self._weight_decay}
-        if self.scales is not None:  # State that is older than the argument has no such key.
-            settings["per_tensor"] = True
-        return settings
+        own = {"optimizer": self._optimizer.name, "weight_decay": self._weight_decay}
+        return super().settings() | own | {"per_tensor": self.scales is not None}
 
     def controls(self) -> dict[str, float]:
         return {"lr": self.lr, "sigma": self.sigma}

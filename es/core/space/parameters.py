@@ -19,7 +19,6 @@ from es.core.space.walking import Parts
 
 Vector = np.ndarray | torch.Tensor
 Rows = slice | EllipsisType  # of a tensor
-REVISION = 1  # of the rules for updates. docs/formats.md says what revision 0 lacks.
 _GROUP_ELEMENTS = {"cpu": 2**18, "accelerator": 2**26}  # On a CPU, a group stays in the cache.
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -45,32 +44,9 @@ class Space:
         if any(tensor.device.type == "mps" for tensor in named.values()):
             raise InputError("the device mps has no float64, which exact updates need: use the CPU or a CUDA device")
         self._hold(named)
-        self.follow_revision(REVISION)
 
-    def follow_revision(self, revision: int) -> None:
-        """A journal's steps are taken again under the rules that they were first taken under."""
-        if revision > REVISION:
-            raise InputError(f"this run follows revision {revision}, from a later Seedwise: upgrade to read it")
-        self.revision = revision
-        self.ties: dict[int, Tie] = {}
-        self.padding_rows: dict[int, int] = {}
-        if self.module is not None and revision > 0:
-            self.ties = find_ties(self.named())
-            self.padding_rows = find_padding_rows(self.module, self.tensors)
-
-    def rules(self) -> dict[str, Any]:
-        """Under the keys of a journal's line."""
-        return {
-            "revision": self.revision,
-            "views": list(self.ties.items()),
-            "padding_rows": list(self.padding_rows.items()),
-        }
-
-    def follow_rules(self, line: Mapping[str, Any]) -> None:
-        """The inverse of `rules`. A replay's module may be a stand-in, which does not show its ties."""
-        self.follow_revision(line.get("revision", 0))
-        self.ties = {index: Tie(*tie) for index, tie in line.get("views", [])}
-        self.padding_rows = dict(line.get("padding_rows", []))
+    def rules(self) -> dict[str, Any]:  # ALIAS
+        return {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy of a parameter has memory of its own, so views are tied to their owners again."""
@@ -87,12 +63,13 @@ class Space:
         self.size = edges[-1]
         self.groups = _like_groups(self.tensors)
         self.is_on_one_device = len({tensor.device for tensor in self.tensors}) == 1
+        self.ties: dict[int, Tie] = {} if self.module is None else find_ties(named)
+        self.padding_rows = {} if self.module is None else find_padding_rows(self.module, self.tensors)
 
     def subset(self, indices: list[int]) -> Space:
         """The same module, with only some of its parameters searched."""
         part = copy.copy(self)
         part._hold({self.names[index]: self.tensors[index] for index in indices})
-        part.follow_revision(self.revision)
         return part
 
     @property
