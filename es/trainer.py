@@ -24,13 +24,13 @@ from es.core.population import Population
 from es.core.protocols import Engine, Gathered, Loss, Objective, StepContext, Work
 from es.core.space.parameters import layout
 from es.core.space.scales import tensor_scales
-from es.distributed.join import join
-from es.distributed.replicas import align
+from es.distributed.mpi.transport import join
 from es.distributed.teams import team_for
 from es.distributed.transport import Audit, Checks
+from es.distributed.worker import align
 from es.evaluation import precision as rounding
 from es.evaluation.calls import Caller
-from es.evaluation.closures import held_by
+from es.evaluation.compile.guards import held_by
 from es.evaluation.engine import PopulationEngine, scorer
 from es.evaluation.options import Options
 from es.evaluation.racing import RaceEngine

@@ -12,8 +12,8 @@ from torch import nn
 import es
 from es.core import checkpoint
 from es.core.batches import fingerprint
-from es.distributed.dealing import deal, updated_speeds
-from es.evaluation.vmap.chunking import default_chunk_size, size_for_enough_chunks
+from es.distributed.collective import deal, updated_speeds
+from es.evaluation.vmap.backend import default_chunk_size, size_for_enough_chunks
 from tests.support import classification, cross_entropy, mlp, same
 
 

@@ -20,7 +20,7 @@ from es.core.observations import ObservationNorm
 from es.core.space.parameters import layout
 from es.core.space.ties import Tie
 from es.data.task import LoadedTask
-from es.distributed.resources import pick_device
+from es.distributed.worker import pick_device
 from es.lm.settings import PromptSettings
 from es.lm.task.base import load_base
 from es.run import inputs, provenance, remarks

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import es
-from es.distributed.join import join
+from es.distributed.mpi.transport import join
 from experiments import harness
 
 # HalfCheetah never terminates, so every contender takes exactly MEMBERS x STEPS steps.
