@@ -18,12 +18,11 @@ from es.activity.engine import ActivityEngine
 from es.core import checkpoint, migrate, stages
 from es.core.batches import copy_of, fingerprint, quick_fingerprint, raw_bytes
 from es.core.errors import InputError, check_number, check_same
-from es.core.interrupts import Uninterrupted
 from es.core.objectives import as_objective
 from es.core.population import Population
-from es.core.protocols import Engine, Gathered, Loss, Objective, StepContext, Work
-from es.core.space.parameters import layout
-from es.core.space.scales import tensor_scales
+from es.core.protocols import Engine, Gathered, Loss, Objective, Options, StepContext, Work
+from es.core.scopes import Uninterrupted
+from es.core.space.parameters import layout, tensor_scales
 from es.distributed.mpi.transport import join
 from es.distributed.teams import team_for
 from es.distributed.transport import Audit, Checks
@@ -31,9 +30,7 @@ from es.distributed.worker import align
 from es.evaluation import precision as rounding
 from es.evaluation.calls import Caller
 from es.evaluation.compile.guards import held_by
-from es.evaluation.engine import PopulationEngine, scorer
-from es.evaluation.options import Options
-from es.evaluation.racing import RaceEngine
+from es.evaluation.engine import PopulationEngine, RaceEngine, scorer
 from es.strategies.base import Strategy
 from es.strategies.stepping import SteppingStrategy
 

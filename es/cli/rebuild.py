@@ -17,8 +17,7 @@ from es.core.errors import InputError, check_same
 from es.core.files import read_text
 from es.core.muon import WithRoles
 from es.core.observations import ObservationNorm
-from es.core.space.parameters import layout
-from es.core.space.ties import Tie
+from es.core.space.parameters import Tie, layout
 from es.data.task import LoadedTask
 from es.distributed.worker import pick_device
 from es.lm.settings import PromptSettings

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import logging
 import math
 import os
 import shutil
+import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -214,3 +216,27 @@ def _encoding_of(path: Path) -> str | None:
         while not file.peek(1)[:1].isascii():  # so that no character is cut in two
             start.append(file.read(4))
     return UnicodeDammit(b"".join(start), user_encodings=["utf-8", "windows-1252"]).original_encoding
+
+
+def locked(folder: Path, patience: float) -> int:
+    """Make the folder and lock it, waiting for up to `patience` seconds. Closing the descriptor gives it up."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(f"cannot make the run folder {folder}: {error.strerror}") from None
+    deadline = time.monotonic() + patience
+    while not _try_lock(descriptor):
+        if time.monotonic() >= deadline:
+            os.close(descriptor)
+            raise InputError(f"another job is writing to {folder}")
+        time.sleep(0.01)
+    return descriptor
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # some network file systems have no locks
+        return not isinstance(error, BlockingIOError)
+    return True

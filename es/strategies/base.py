@@ -13,9 +13,9 @@ import torch
 from es.core import migrate
 from es.core.batches import copy_of, to_device
 from es.core.errors import InputError, NonFiniteError, check_integer, check_same
-from es.core.interrupts import Uninterrupted
 from es.core.noise.philox import MAX_SEED
 from es.core.population import Population, as_losses
+from es.core.scopes import Uninterrupted
 from es.core.space.parameters import Space, Vector
 
 MAX_POPULATION = 2**20

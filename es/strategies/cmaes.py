@@ -1,9 +1,14 @@
-"""CMA-ES with the active update. Equation numbers are those of Hansen's tutorial (arXiv:1604.00772)."""
+"""CMA-ES with the active update, and the weights and learning rates that its relatives share.
+
+Equation numbers are those of Hansen 2016, "The CMA Evolution Strategy: A Tutorial" (arXiv:1604.00772).
+"""
 
 from __future__ import annotations
 
 import itertools
+import json
 import math
+import zlib
 from collections.abc import Mapping
 from functools import cached_property, wraps
 from typing import Any, ClassVar
@@ -12,15 +17,71 @@ import numpy as np
 import torch
 
 from es.core.errors import InputError
-from es.core.noise.gaussian import GaussianPopulation, Transform
-from es.strategies.arrays import lean, tensor
-from es.strategies.gaussian import GaussianStrategy
-from es.strategies.recombination import Recombination, cumulate
+from es.core.noise.philox import Key, Stream
+from es.core.population import GaussianPopulation, Transform, centred_uniforms
+from es.core.protocols import Domain
+from es.core.space.domains import MixedDomain, MixedSpace
+from es.core.space.variables import Variables
+from es.strategies.discrete import Categories, with_margin
+from es.strategies.gaussian import GaussianStrategy, lean, tensor
+from es.strategies.shaping import by_rank
 
+DEFAULT_SIGMA = 0.25
 MAX_DIMENSION = 10_000
 _MAX_CONDITION = 1e14
 _UNLIKE_UNITS = 1e10  # the ratio of two coordinates' variances
 _BAND = 96
+
+
+def effective_size(weights: np.ndarray) -> float:
+    """The variance-effective selection mass, mu_eff (8)."""
+    return float(weights.sum() ** 2 / (weights @ weights))
+
+
+class Recombination:
+    """The defaults of table 1, for dimension `n`. `speed_up` multiplies the covariance's learning rates.
+
+    Two constants follow pycma instead of the 2016 text: the 3 in c_sigma (there 5), and the 1/4 in c_mu, which keeps
+    it positive for the smallest populations.
+    """
+
+    def __init__(self, n: int, population: int, speed_up: float = 1.0) -> None:
+        raw = math.log((population + 1) / 2) - np.log(np.arange(1, population + 1))  # (49)
+        good, bad = raw.clip(min=0), raw.clip(max=0)
+        self.n, mu_eff = n, effective_size(good)
+        self.c_sigma = (mu_eff + 2) / (n + mu_eff + 3)  # (55)
+        self.d_sigma = 1 + 2 * max(0.0, math.sqrt((mu_eff - 1) / (n + 1)) - 1) + self.c_sigma
+        self.c_c = (4 + mu_eff / n) / (n + 4 + 2 * mu_eff / n)  # (56)
+        self.c_1 = speed_up * min(2, population / 3) / ((n + 1.3) ** 2 + mu_eff)  # (57)
+        self.c_mu = min(1 - self.c_1, speed_up * 2 * (0.25 + mu_eff + 1 / mu_eff - 2) / ((n + 2) ** 2 + mu_eff))  # (58)
+        negative_sum = min(
+            1 + self.c_1 / self.c_mu,  # (50)
+            1 + 2 * effective_size(bad) / (mu_eff + 2),  # (51)
+            (1 - self.c_1 - self.c_mu) / (n * self.c_mu),  # (52)
+        )
+        self._by_place = np.stack([good / good.sum(), negative_sum * bad / -bad.sum()])  # (53)
+        self._expected_norm = math.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n**2))
+
+    def weights(self, costs: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+        """Each member's positive and negative weight, and mu_eff, which ties raise."""
+        positive, negative = by_rank(self._by_place, costs)
+        return positive, negative, 1 / float(positive @ positive)
+
+    def step_size(self, path: Any, updates: int) -> tuple[float, bool]:
+        """The factor on sigma (44), and h_sigma: whether the covariance's path may advance."""
+        norm = math.sqrt(path @ path)
+        unbiased = norm / math.sqrt(1 - (1 - self.c_sigma) ** (2 * updates))
+        factor = math.exp(min(1.0, self.c_sigma / self.d_sigma * (norm / self._expected_norm - 1)))
+        return factor, unbiased < (1.4 + 2 / (self.n + 1)) * self._expected_norm
+
+    def decay(self, h_sigma: bool, weight_sum: float) -> float:
+        """What remains of the old covariance in (47)."""
+        return 1 + self.c_1 * (not h_sigma) * self.c_c * (2 - self.c_c) - self.c_1 - self.c_mu * weight_sum
+
+
+def cumulate(path: Any, rate: float, mu_eff: float, step: Any) -> Any:
+    """An evolution path's next value (43, 45). With mu_eff 0 it only fades."""
+    return (1 - rate) * path + math.sqrt(rate * (2 - rate) * mu_eff) * step
 
 
 class CMAES(GaussianStrategy):
@@ -38,8 +99,6 @@ class CMAES(GaussianStrategy):
     @wraps(GaussianStrategy.__init__, assigned=())  # type: ignore[misc]  # The class shows that signature.
     def __new__(cls, subject: Any = None, /, *arguments: Any, **options: Any) -> CMAES:
         if cls is CMAES and isinstance(subject, Mapping):
-            from es.strategies.mixed import MixedCMAES  # a subclass of this file's
-
             return super().__new__(MixedCMAES)
         return super().__new__(cls)
 
@@ -157,3 +216,53 @@ class CMAES(GaussianStrategy):
 
     def stop(self) -> dict[str, float]:
         return super().stop() | ({"condition": self._condition} if self._condition > _MAX_CONDITION else {})
+
+
+class MixedCMAES(CMAES):
+    """What `CMAES` gives for a dict of variables. `sigma` is a share of each variable's range."""
+
+    _STATE = ("categories",)
+
+    def __init__(self, subject: Mapping[str, Any], /, *, sigma: Any = None, **options: Any) -> None:
+        if options.get("lower") is not None or options.get("upper") is not None:
+            raise InputError("lower and upper are for a vector: each variable of a space has its own low and high")
+        self.variables = variables = Variables(subject)
+        self._categories = Categories(variables.counts, variables.favoured) if variables.counts else None
+        super().__init__(MixedSpace(variables), sigma=DEFAULT_SIGMA if sigma is None else sigma, **options)
+        self._keep_margin()
+
+    def _make_domain(self, lower: Any, upper: Any, sigmas: torch.Tensor, dtype: torch.dtype) -> Domain:
+        return MixedDomain(self.variables, sigmas)
+
+    def _default_population(self) -> int:
+        return 4 + int(3 * math.log(max(len(self.variables.numeric) + len(self.variables.choices), 2)))
+
+    def _sample(self) -> GaussianPopulation:
+        population = super()._sample()
+        if self._categories is not None:
+            key, columns = Key(self.seed, Stream.CHOICES, self.generation), self.variables.choices
+            uniforms = centred_uniforms(key, range(self._size), len(columns), self.space.device).numpy()
+            population.choices = torch.from_numpy(columns), torch.tensor(self._categories.draw((uniforms + 1) / 2))
+        return population
+
+    def _update(self, population: GaussianPopulation, costs: np.ndarray) -> None:
+        super()._update(population, costs)
+        if self._categories is not None and costs.min() < costs.max():
+            drawn = population.members(0, range(len(population))).numpy()[:, self.variables.choices]
+            self._categories.update(drawn.astype(int), self._rates.weights(costs)[0])
+        self._keep_margin()
+        mean = self._box.to_points(self._centre)
+        if self._categories is not None:
+            mean.numpy()[self.variables.choices] = self._categories.likeliest()
+        self.space.assign_flat(mean)
+
+    def _keep_margin(self) -> None:
+        if self.variables.is_integer.any():
+            margin = min(1 / (self._n * self._size), 0.2)
+            deviations = self.coordinate_deviations()
+            centre, widened = with_margin(self.variables, self._centre.numpy(), deviations, margin)
+            self._centre, self._scale = torch.from_numpy(centre), self._scale * torch.from_numpy(widened / deviations)
+
+    def settings(self) -> dict[str, Any]:
+        tables = {name: table | {"start": None} for name, table in self.variables.describe().items()}
+        return super().settings() | {"checksum of the variables": zlib.crc32(json.dumps(tables).encode())}

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from es.core.noise.gaussian import GaussianPopulation, Transform
+from es.core.population import GaussianPopulation, Transform
+from es.strategies.cmaes import Recombination, cumulate
 from es.strategies.gaussian import GaussianStrategy
-from es.strategies.recombination import Recombination, cumulate
 
 
 class LMMAES(GaussianStrategy):

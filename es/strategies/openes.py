@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from es.core.errors import InputError, NonFiniteError, check_choice, check_integer
-from es.core.noise.mirrored import EXACT_LIMIT, MirroredPopulation
+from es.core.mirrored import EXACT_LIMIT, MirroredPopulation
 from es.core.noise.philox import Key, Stream
 from es.strategies.base import check_pairs
 from es.strategies.optimizers import OptimizerFactory

@@ -9,7 +9,7 @@ import torch
 from torch.linalg import vector_norm
 
 from es.core.errors import check_number
-from es.core.noise.gaussian import GaussianPopulation
+from es.core.population import GaussianPopulation
 from es.strategies.gaussian import GaussianStrategy
 from es.strategies.shaping import centred_ranks
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from es.core.noise.gaussian import GaussianPopulation
+from es.core.population import GaussianPopulation
+from es.strategies.cmaes import Recombination, cumulate
 from es.strategies.gaussian import GaussianStrategy
-from es.strategies.recombination import Recombination, cumulate
 
 
 class SepCMAES(GaussianStrategy):

@@ -7,7 +7,7 @@ import math
 import numpy as np
 import torch
 
-from es.core.noise.gaussian import GaussianPopulation
+from es.core.population import GaussianPopulation
 from es.strategies.gaussian import GaussianStrategy
 from es.strategies.shaping import by_rank
 

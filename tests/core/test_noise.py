@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import es
-from es.core.noise import signs, sums
+from es.core import mirrored as sums
+from es.core.noise import signs
 from es.core.noise.philox import Key, Stream
-from es.core.noise.table import SignTable, layout_of
+from es.core.noise.signs import SignTable, layout_of
 from es.core.space.parameters import Space
 from es.strategies.shaping import to_integers
 from tests.support import Function
@@ -143,7 +144,7 @@ def test_a_worker_draws_only_its_own_members_noise(baseline, held_bytes, monkeyp
     expected = [whole.members(index, chunk) for index in (0, 1)]
     drawn, words = [], Key.words
     monkeypatch.setattr(Key, "words", lambda key, start, count: drawn.append(count) or words(key, start, count))
-    monkeypatch.setattr("es.core.noise.table._HELD_BYTES", held_bytes)
+    monkeypatch.setattr("es.core.noise.signs._HELD_BYTES", held_bytes)
     population = strategy.ask()
     population.focus(share)
     for members in (population, population.on_buffers(population.buffers(chunk))):

@@ -126,7 +126,7 @@ def test_a_population_keeps_its_sigma_and_its_members_after_tell():
 
 
 def test_members_of_a_large_model_must_be_read_before_tell(monkeypatch):
-    monkeypatch.setattr("es.core.noise.mirrored._KEPT_ELEMENTS", 10)
+    monkeypatch.setattr("es.core.mirrored._KEPT_ELEMENTS", 10)
     strategy = es.OpenES(mlp(), population=2)
     strategy.tell(population := strategy.ask(), [1, 2])
     with pytest.raises(es.InputError, match="before tell"):

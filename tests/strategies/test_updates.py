@@ -12,7 +12,7 @@ from torch import nn
 
 import es
 from es.core import checkpoint
-from es.strategies.recombination import Recombination
+from es.strategies.cmaes import Recombination
 from es.strategies.restarts import Restarts
 from tests.core.test_noise import word
 
@@ -48,7 +48,7 @@ def test_members_made_in_blocks_are_the_same(monkeypatch, kind):
 
     whole = search()
     monkeypatch.setattr("es.core.population._BLOCK_ELEMENTS", 20)
-    monkeypatch.setattr("es.core.noise.gaussian._KEPT_ELEMENTS", 20)
+    monkeypatch.setattr("es.core.population._KEPT_ELEMENTS", 20)
     torch.testing.assert_close(search(), whole)
 
 

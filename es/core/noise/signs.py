@@ -6,12 +6,23 @@ and a set bit is +1.
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from es.core.noise.philox import Key
+from es.core.noise.philox import Key, Stream, blocks_at
+from es.core.space.parameters import Space
+
+_SIGNS = 2.0 * np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little") - 1.0  # of each byte
+_SIGN_WORDS = _SIGNS.astype(np.int8).view(np.int64).ravel()
+_HELD_BYTES = 2**28  # Past this, as with dense noise on a large model, each parameter's signs are drawn when needed.
+_SMALL_BYTES = 2**18  # Such a table is drawn about as soon as a part of it.
+_SHORT_WORDS, _FEWEST_SHORT = 64, 48  # so many sequences of this length are sooner drawn together
+_ALIGNMENT = 16  # bytes: compiled GPU kernels would copy an input that is less aligned
 
 
 def packed_size(count: int) -> int:
@@ -24,10 +35,6 @@ def draw(key: Key, directions: range, size: int) -> np.ndarray:
     words = -(-size // 8)
     raw = key.words(directions.start * words, len(directions) * words)
     return raw.astype("<u8", copy=False).view(np.uint8).reshape(len(directions), 8 * words)[:, :size]
-
-
-_SIGNS = 2.0 * np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little") - 1.0  # of each byte
-_SIGN_WORDS = _SIGNS.astype(np.int8).view(np.int64).ravel()
 
 
 @lru_cache(maxsize=16)
@@ -75,3 +82,159 @@ def unpack_to_bytes(packed: torch.Tensor | np.ndarray) -> torch.Tensor:
         return torch.from_numpy(_SIGN_WORDS.take(np.asarray(packed), mode="clip")).view(torch.int8)
     words = _device_table(torch.int8, packed.device).view(torch.int64)
     return torch.embedding(words, packed.int()).view(torch.int8).flatten(-2)
+
+
+class Slot(NamedTuple):
+    """Where a parameter's signs lie in a direction's row: for each term, the bytes of a and then those of b."""
+
+    start: int
+    terms: int
+    rows: int  # signs in a
+    columns: int  # signs in b. Dense noise is one term with no b.
+
+    @property
+    def size(self) -> int:
+        return self.terms * (packed_size(self.rows) + packed_size(self.columns))
+
+    @property
+    def words(self) -> int:
+        return -(-self.size // 8)
+
+    @property
+    def stride(self) -> int:
+        return -(-self.size // _ALIGNMENT) * _ALIGNMENT
+
+    def split(self, packed: Any) -> tuple[Any, Any]:
+        """From its bytes [..., stride] to those of a and of b, [..., terms, bytes] each."""
+        terms = packed[..., : self.size].reshape(*packed.shape[:-1], self.terms, self.size // self.terms)
+        edge = packed_size(self.rows)
+        return terms[..., :edge], terms[..., edge:]
+
+
+class _Short(NamedTuple):
+    """The parameters whose words are drawn all at once, a block of four at a time."""
+
+    parameters: np.ndarray  # of each block
+    blocks: np.ndarray  # its number within its parameter's sequence
+    sources: np.ndarray  # the places of the words among those drawn
+    targets: np.ndarray  # and in the table
+    others: list[int]
+
+
+class Layout:
+    """The slots of all parameters. Those of a group lie side by side."""
+
+    def __init__(self, space: Space, rank: int | None) -> None:
+        slots = {}
+        self.width = 0
+        for index in (index for group in space.groups for index in group):
+            mean = space.tensors[index]
+            if rank is None or mean.ndim < 2:
+                slots[index] = Slot(self.width, 1, mean.numel(), 0)
+            else:
+                slots[index] = Slot(self.width, rank, len(mean), mean.numel() // len(mean))
+            self.width += slots[index].stride
+        self.slots = [slots[index] for index in range(len(slots))]
+        self._short: dict[int, _Short] = {}
+
+    def short_sequences(self, directions: int) -> _Short:
+        if directions in self._short:
+            return self._short[directions]
+        short = [index for index, slot in enumerate(self.slots) if directions * slot.words <= _SHORT_WORDS]
+        if len(short) < _FEWEST_SHORT:
+            short = []
+        parameters: list[int] = []
+        blocks: list[int] = []
+        sources: list[int] = []
+        targets: list[int] = []
+        for index in short:
+            slot = self.slots[index]
+            count = directions * slot.words
+            sources += range(4 * len(blocks), 4 * len(blocks) + count)
+            for direction in range(directions):
+                first = (direction * self.width + slot.start) // 8
+                targets += range(first, first + slot.words)
+            parameters += [index] * -(-count // 4)
+            blocks += range(-(-count // 4))
+        others = sorted(set(range(len(self.slots))) - set(short))
+        addresses = np.array([parameters, blocks], np.uint64)
+        self._short[directions] = _Short(addresses[0], addresses[1], np.array(sources), np.array(targets), others)
+        return self._short[directions]
+
+
+_layouts: weakref.WeakKeyDictionary[Space, dict[int | None, Layout]] = weakref.WeakKeyDictionary()
+
+
+def layout_of(space: Space, rank: int | None) -> Layout:
+    by_rank = _layouts.setdefault(space, {})
+    if rank not in by_rank:
+        by_rank[rank] = Layout(space, rank)
+    return by_rank[rank]
+
+
+class SignTable:
+    """uint8 [directions, layout.width]. The rows of a window of directions are drawn together, at their first use."""
+
+    def __init__(self, layout: Layout, seed: int, generation: int, directions: int) -> None:
+        self.layout = layout
+        self.directions = self._window = range(directions)
+        self._seed = seed
+        self._generation = generation
+        self._held: tuple[range, np.ndarray] = range(0), np.empty(0, np.uint8)
+
+    def focus(self, directions: range) -> None:
+        """Only these will be read for now. If they are a good part of all, the update may as well find all drawn."""
+        is_minor = 4 * len(directions) <= len(self.directions) and self._bytes(self.directions) > _SMALL_BYTES
+        self._window = directions if is_minor or self._bytes(self.directions) > _HELD_BYTES else self.directions
+
+    def _bytes(self, directions: range) -> int:
+        return len(directions) * self.layout.width
+
+    def window_for(self, directions: range) -> range | None:
+        """The directions that are drawn with these, if any are."""
+        window = self._window
+        is_inside = window.start <= directions.start and directions.stop <= window.stop
+        return window if is_inside and self._bytes(window) <= _HELD_BYTES else None
+
+    def rows(self, directions: range) -> np.ndarray:
+        if self._held[0] != directions:
+            count = len(directions)
+            words = np.zeros((count, self.layout.width // 8), "<u8")
+            others: Sequence[int] = range(len(self.layout.slots))
+            if directions == self.directions and len((short := self.layout.short_sequences(count)).blocks):
+                drawn = blocks_at(self._seed, Stream.SIGNS, self._generation, short.parameters, short.blocks)
+                words.reshape(-1)[short.targets] = drawn.reshape(-1)[short.sources]
+                others = short.others
+            for index in others:
+                slot, key = self.layout.slots[index], Key(self._seed, Stream.SIGNS, self._generation, index)
+                drawn = key.words(directions.start * slot.words, count * slot.words)
+                words[:, slot.start // 8 :][:, : slot.words] = drawn.reshape(count, -1)
+            self._held = directions, words.view(np.uint8)
+        return self._held[1]
+
+    def of(self, group: Sequence[int], directions: range, rows_of: Callable[[range], Any] | None = None) -> Any:
+        """The bytes of a group's parameters, or of one: [directions, parameters, bytes].
+
+        They are on the host, unless `rows_of` gives the window's rows on some device.
+        """
+        if (window := self.window_for(directions)) is None:
+            return np.stack([self._draw(index, directions) for index in group], 1)
+        slot = self.layout.slots[group[0]]
+        rows = (rows_of or self.rows)(window)[directions.start - window.start : directions.stop - window.start]
+        mine = rows[:, slot.start : slot.start + len(group) * slot.stride]
+        return mine.reshape(len(directions), len(group), slot.stride)
+
+    def _draw(self, parameter: int, directions: range) -> np.ndarray:
+        key = Key(self._seed, Stream.SIGNS, self._generation, parameter)
+        return draw(key, directions, self.layout.slots[parameter].size)
+
+
+def upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[torch.Tensor]:
+    """In one copy. Give those with the widest elements first, so that each is aligned."""
+    if device.type == "cpu":
+        return [torch.from_numpy(array) for array in arrays]
+    joined = upload(np.concatenate([array.reshape(-1).view(np.uint8) for array in arrays]), device)
+    parts = joined.split([array.nbytes for array in arrays])
+    return [
+        part.view(getattr(torch, array.dtype.name)).view(array.shape) for part, array in zip(parts, arrays, strict=True)
+    ]

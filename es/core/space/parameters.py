@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Mapping
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import EllipsisType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from es.core.errors import InputError, check_same, first_line
-from es.core.space.ties import Tie, find_padding_rows, find_ties
-from es.core.space.walking import Parts
 
+_CHILDREN = operator.attrgetter("_modules")
+_VALUES = operator.methodcaller("values")
 Vector = np.ndarray | torch.Tensor
 Rows = slice | EllipsisType  # of a tensor
 _GROUP_ELEMENTS = {"cpu": 2**18, "accelerator": 2**26}  # On a CPU, a group stays in the cache.
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_OF_THE_MEAN = 0.1  # A vector of like values, such as a norm's gains, counts as this share of them.
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -215,3 +218,152 @@ def _as_vector(subject: Any) -> torch.Tensor:
     if not vector.is_meta and not vector.isfinite().all():
         raise InputError("the start holds NaN or infinity")
     return vector
+
+
+class Parts:
+    """Remembers the list, and makes it again when any part's children have changed."""
+
+    def __init__(self, module: nn.Module | None) -> None:
+        self._module = module
+        self._walk()
+
+    def _walk(self) -> None:
+        self._parts = [] if self._module is None else list(self._module.modules())
+        self._children = self._all_children()
+
+    def _all_children(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(map(_VALUES, filter(None, map(_CHILDREN, self._parts)))))
+
+    def __call__(self) -> list[nn.Module]:
+        """As `modules()` gives them. The list must not be changed."""
+        children = self._all_children()
+        if len(children) != len(self._children) or not all(map(operator.is_, children, self._children)):
+            self._walk()
+        return self._parts
+
+
+class Tie(NamedTuple):
+    """A parameter that is a view of the parameter numbered `owner`. Strides and the offset count elements."""
+
+    owner: int
+    owner_strides: Sequence[int]
+    shape: Sequence[int]
+    strides: Sequence[int]
+    offset: int
+
+    @property
+    def is_transpose(self) -> bool:
+        """Whether it swaps the strides of a matrix. It may be only a corner of that transpose."""
+        return len(self.shape) == 2 and self.offset == 0 and list(self.strides) == list(self.owner_strides)[::-1]
+
+    def of(self, owners: Tensor) -> Tensor:
+        """From members of the owner [members, *its shape] to those of the view, in new memory."""
+        size = owners[0].numel()
+        memory = owners.new_empty_strided(owners.shape, (size, *self.owner_strides)).copy_(owners)
+        view = memory.as_strided((len(owners), *self.shape), (size, *self.strides), self.offset)
+        return view.clone(memory_format=torch.contiguous_format)
+
+
+def find_ties(named: Mapping[str, Tensor]) -> dict[int, Tie]:
+    """By the view's number. Parameters that merely lie side by side in one block of memory are no ties."""
+    names, tensors = list(named), list(named.values())
+    by_storage: dict[int, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(index)
+    ties: dict[int, Tie] = {}
+    for indices in by_storage.values():
+        largest_first = sorted(indices, key=lambda index: -tensors[index].numel())
+        for first, second in itertools.combinations(largest_first, 2):
+            owner, view = tensors[first], tensors[second]
+            if first in ties or second in ties or not _overlap(owner, view):
+                continue
+            if not _contains(owner, view):
+                raise InputError(
+                    f"parameters {names[first]} and {names[second]} share some memory, but neither holds all of the "
+                    "other: make one parameter, and slice it in forward()"
+                )
+            offset = int(view.storage_offset() - owner.storage_offset())
+            ties[second] = Tie(first, owner.stride(), tuple(view.shape), view.stride(), offset)
+    return ties
+
+
+def _extent(tensor: Tensor) -> range:
+    """From its first element's place in its storage to its last one's."""
+    start = int(tensor.storage_offset())
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(start, start + reach + 1)
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    a, b = _extent(first), _extent(second)
+    if a.stop <= b.start or b.stop <= a.start:
+        return False
+    taken = torch.zeros(max(a.stop, b.stop), dtype=torch.bool)  # Columns of one matrix interleave without touching.
+    taken.as_strided(first.shape, first.stride(), a.start).fill_(True)
+    return bool(taken.as_strided(second.shape, second.stride(), b.start).any())
+
+
+def _contains(owner: Tensor, view: Tensor) -> bool:
+    whole, part = _extent(owner), _extent(view)
+    has_no_gaps = len(whole) == owner.numel()
+    return has_no_gaps and owner.dtype == view.dtype and whole.start <= part.start and part.stop <= whole.stop
+
+
+def find_padding_rows(module: nn.Module, tensors: Sequence[Tensor]) -> dict[int, int]:
+    """By parameter number, the row that backprop would give no gradient. An output layer tied to it would give one."""
+    rows: dict[int, set[int | None]] = {}
+    for part in module.modules():
+        row = part.padding_idx if isinstance(part, nn.Embedding | nn.EmbeddingBag) else None
+        for name, parameter in part.named_parameters(recurse=False):
+            rows.setdefault(parameter.data_ptr() or id(parameter), set()).add(row if name == "weight" else None)
+    found = {}
+    for index, tensor in enumerate(tensors):
+        first, *others = rows[tensor.data_ptr() or id(tensor)]
+        if first is not None and not others:
+            found[index] = first
+    return found
+
+
+def root_mean_square(tensors: Iterable[Tensor]) -> float:
+    norms = [(torch.linalg.vector_norm(tensor.detach()).item(), tensor.numel()) for tensor in tensors]
+    return math.sqrt(sum(norm**2 for norm, _ in norms) / sum(count for _, count in norms))
+
+
+def weight_scale(model: nn.Module) -> float:
+    """How far a weight may move, judged by the matrices: gains near 1 and biases near 0 say little about that.
+
+    An adapter's factors begin near zero, so the scale is at least that of all matrices, the frozen ones included.
+    """
+    searched = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    own = [parameter for parameter in searched if parameter.ndim > 1] or searched
+    matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1 and parameter.is_floating_point()]
+    return max(root_mean_square(own), root_mean_square(matrices or own)) or 1.0
+
+
+def tensor_scales(space: Space) -> list[float]:
+    """Each tensor's size over `weight_scale`, as a power of two, so that to multiply by it rounds nothing.
+
+    A vector is at least as large as the other tensors of its layer. A layer of zeros counts as a usual one.
+    """
+    assert space.module is not None
+    usual = weight_scale(space.module)
+    sizes = [_size(tensor) for tensor in space.tensors]
+    layers = [name.rpartition(".")[0] for name in space.names]
+    floors: dict[str, float] = {}
+    for layer, size, tensor in zip(layers, sizes, space.tensors, strict=True):
+        if layer or tensor.ndim > 1:  # A module's own loose numbers need have nothing to do with each other.
+            floors[layer] = max(floors.get(layer, 0.0), size)
+
+    scales = []
+    for layer, size, tensor in zip(layers, sizes, space.tensors, strict=True):
+        if tensor.ndim < 2:
+            size = max(size, floors.get(layer, 0.0))
+        scales.append(2.0 ** round(math.log2(size / usual)) if 0 < size / usual < math.inf else 1.0)
+    return scales
+
+
+def _size(tensor: Tensor) -> float:
+    if tensor.ndim > 1:
+        return root_mean_square([tensor])
+    values = tensor.detach().double()
+    return max(values.std(correction=0).item(), _OF_THE_MEAN * abs(values.mean().item()))

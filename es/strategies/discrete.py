@@ -1,6 +1,7 @@
-"""The categorical half of CatCMA (Hamano et al. 2024, arXiv:2405.09962).
+"""How CMA-ES searches integers and choices.
 
-Probabilities follow the natural gradient, by a step whose length adapts as in ASNG (Akimoto et al. 2019).
+Integers have the margin of Hamano et al. 2022 (arXiv:2205.13482), which keeps them from freezing. Choices are the
+categorical half of CatCMA (Hamano et al. 2024, arXiv:2405.09962).
 """
 
 from __future__ import annotations
@@ -10,10 +11,42 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import ndtr, ndtri
+
+from es.core.space.variables import Variables
 
 _UNCHANGED = 0.73  # At most this share of members has the likeliest option of every choice.
 _SIGNAL_TO_NOISE = 1.5
 _FAVOUR = 0.3  # the probability that a start value gets, on top of its even share of the rest
+
+
+def with_margin(
+    variables: Variables, centre: np.ndarray, deviations: np.ndarray, margin: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """A centre and deviations, on the unit scale, at which each integer changes with a probability of `margin` or more.
+
+    Between the ends, half of that goes to each side.
+    """
+    nearest = variables.from_unit(centre)
+    half = variables.is_integer / 2
+    below, above = variables.to_unit(nearest - half), variables.to_unit(nearest + half)
+    is_lowest, is_highest = nearest == variables.low, nearest == variables.high
+
+    # At an end, the centre comes closer to the one threshold, but no closer than the middle of its integer.
+    threshold, reach = np.where(is_lowest, above, below), -ndtri(margin)
+    at_end = np.maximum(deviations, (above - below) / 2 / reach)
+    centre_at_end = threshold + (centre - threshold).clip(-reach * at_end, reach * at_end)
+
+    down, up = ndtr((below - centre) / deviations), ndtr((centre - above) / deviations)
+    is_short = np.minimum(down, up) < margin / 2
+    shares = np.stack([down, up, 1 - down - up]).clip(min=margin / 2) - margin / 2
+    down, up, _ = margin / 2 + shares * (1 - 3 * margin / 2) / shares.sum(0)
+    within = (above - below) / (-ndtri(down) - ndtri(up))
+    centre_within = below - ndtri(down) * within
+
+    is_at_end = variables.is_integer & (is_lowest | is_highest)
+    cases = [is_at_end, variables.is_integer & is_short]
+    return np.select(cases, [centre_at_end, centre_within], centre), np.select(cases, [at_end, within], deviations)
 
 
 class Categories:

@@ -1,0 +1,390 @@
+"""Members of sign noise, mirrored unless asked otherwise, and the exact weighted sum of their directions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from es.core.errors import InputError
+from es.core.noise import rounding, signs
+from es.core.noise.signs import Layout, SignTable, layout_of, packed_size, upload_together
+from es.core.population import BUFFER_BYTES, Factors, Population, spans
+from es.core.space.parameters import Rows, Space, working_dtype
+
+_BLOCK_SIGNS = {"cpu": 2**20, "accelerator": 2**26}  # unpacked at once
+_BYTE_BLOCK_SIGNS = 2**21
+_BASE = 255  # Digits lie between -127 and 127, so that a sign cannot make one overflow.
+_FEWEST_TERMS = 256  # With fewer, weights have more digits, and each digit's product is mostly a pass over its result.
+_FEWEST_PRODUCTS = 2**23  # in a call, to pay for its fixed costs
+_SIGN_PRODUCTS = 32  # To unpack a sign takes as long as so many products.
+EXACT_LIMIT = 2**24  # float32 holds every integer up to here
+_KEPT_ELEMENTS = 2**24
+_FLIPS = np.array([0x00, 0xFF], np.uint8).reshape(2, 1, 1)
+
+
+class MirroredPopulation(Population):
+    """Members 2k and 2k + 1 are `mean + sigma * direction k` and `mean - sigma * direction k`.
+    Without `pairs`, member k is `mean + sigma * direction k`.
+
+    With a `rank`, a direction of a matrix is `sum of rank terms a b^T / sqrt(rank)`, and its bytes are those of
+    a, b, a, b and so on. Vectors, and all tensors if `rank` is None, take one sign an element.
+    With `scales`, each tensor's sigma is multiplied by its own.
+    Low-rank members are from Sarkar et al. 2025 (EGGROLL); we use signs where they use Gaussians.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        size: int,
+        seed: int,
+        generation: int,
+        sigma: float,
+        rank: int | None,
+        pairs: bool = True,
+        scales: Sequence[float] | None = None,
+    ) -> None:
+        super().__init__(space, size, seed, generation)
+        self.sigma = sigma
+        self._scales = scales
+        self._rank = rank
+        self._pairs = pairs
+        self._means: list[torch.Tensor] | None = space.tensors
+        self._table = SignTable(layout_of(space, rank), seed, generation, size // 2 if pairs else size)
+        self._uploaded: tuple[range, list[torch.Tensor]] | None = None
+        self._last_chunk: tuple[range, Population] | None = None
+
+    def focus(self, span: range) -> None:
+        self._table.focus(self._directions_of(span))
+
+    def _directions_of(self, span: range) -> range:
+        return range(span.start // 2, (span.stop + 1) // 2) if self._pairs else span
+
+    def has_buffers(self, members: int) -> bool:
+        return self.space.is_on_one_device and 8 * members * self._table.layout.width <= BUFFER_BYTES
+
+    def buffers(self, span: range) -> list[torch.Tensor]:
+        directions = self._directions_of(span)
+        window = self._table.window_for(directions) or directions
+        *of_members, table = self._upload(window)
+        packed = table[directions.start - window.start : directions.stop - window.start]
+        if self._pairs and (span.start % 2 or len(span) % 2):  # The chunk splits a pair, so each member gets a row.
+            packed = packed.unsqueeze(1).expand(-1, 2, -1).flatten(0, 1)[span.start % 2 :][: len(span)]
+        first = span.start - self._members_of(window).start
+        return [signs.unpack_to_bytes(packed), *(values[first : first + len(span)] for values in of_members)]
+
+    def on_buffers(self, buffers: Sequence[torch.Tensor]) -> Population:
+        return BufferedSigns(self, self._table.layout, *buffers)
+
+    def _members_of(self, directions: range) -> range:
+        return range(2 * directions.start, 2 * directions.stop) if self._pairs else directions
+
+    def _upload(self, directions: range) -> list[torch.Tensor]:
+        """All that these directions' members need on the device. The last is their rows of the table."""
+        if self._uploaded is None or self._uploaded[0] != directions:
+            members = self._members_of(directions)
+            sides = np.resize([1.0, -1.0] if self._pairs else [1.0], len(members))
+            if self._scales is not None:
+                sides = np.outer(sides, self._scales)
+            arrays = [
+                sides * self.sigma,
+                sides * (self.sigma / math.sqrt(self._rank or 1)),
+                rounding.draw_thresholds(self.seed, self.generation, members),
+                self._table.rows(directions),
+            ]
+            self._uploaded = directions, upload_together(arrays, self.space.device)
+        return self._uploaded[1]
+
+    def _on_device(self, span: range) -> Population | None:
+        """On a CPU it is quicker to unpack each parameter's signs with NumPy."""
+        if self.space.device.type == "cpu" or self._means is not self.space.tensors:
+            return None
+        if self._last_chunk is None or self._last_chunk[0] != span:
+            if not self.has_buffers(len(span)):
+                return None
+            self._last_chunk = span, self.on_buffers(self.buffers(span))
+        return self._last_chunk[1]
+
+    def _unrounded(self, parameter: int, span: range) -> torch.Tensor:
+        if self._means is None:
+            raise InputError(
+                f"the mean has moved on, and over {_KEPT_ELEMENTS:,} parameters no copy of the old one is kept: "
+                "read members before tell()"
+            )
+        if (chunk := self._on_device(span)) is not None:
+            return chunk._unrounded(parameter, span)
+        mean = self._means[parameter].detach()
+        if (factors := self._own_factors(parameter, span)) is not None:
+            return factors.added_to(mean)
+        packed, _ = self._mirrored(parameter, span)
+        sigma = self._sigma_of(parameter)
+        noise = signs.unpack(packed[:, 0], mean.numel(), working_dtype(mean.dtype), mean.device, sigma)
+        return noise.contiguous().view(-1, *mean.shape).add_(mean)
+
+    def _sigma_of(self, parameter: int) -> float:
+        return self.sigma if self._scales is None else self.sigma * self._scales[parameter]
+
+    def _at_random(self, values: torch.Tensor, span: range, dtype: torch.dtype) -> torch.Tensor:
+        if (chunk := self._on_device(span)) is not None:
+            return chunk._at_random(values, span, dtype)
+        return super()._at_random(values, span, dtype)
+
+    def _own_factors(self, parameter: int, span: range) -> Factors | None:
+        slot = self._table.layout.slots[parameter]
+        if not slot.columns:
+            return None
+        if (chunk := self._on_device(span)) is not None:
+            return chunk._own_factors(parameter, span)
+        mean = self.space.tensors[parameter]
+        dtype = working_dtype(mean.dtype)
+        left, right = self._mirrored(parameter, span)
+        return Factors(
+            signs.unpack(left, slot.rows, dtype, mean.device, self._sigma_of(parameter) / math.sqrt(slot.terms)),
+            signs.unpack(right, slot.columns, dtype, mean.device),
+        )
+
+    def _mirrored(self, parameter: int, span: range) -> tuple[np.ndarray, np.ndarray]:
+        """The bytes of a and of b, [members, terms, bytes] each. An odd member has its pair's a, flipped."""
+        slot = self._table.layout.slots[parameter]
+        if not self._pairs:
+            return slot.split(self._table.of([parameter], span)[:, 0])
+        left, right = slot.split(self._table.of([parameter], self._directions_of(span))[:, 0])
+        wanted = slice(span.start % 2, span.start % 2 + len(span))
+        left = (left[:, None] ^ _FLIPS).reshape(-1, *left.shape[1:])
+        return left[wanted], right.repeat(2, axis=0)[wanted]
+
+    def combine(self, parameter: int, weights: np.ndarray, scale: float) -> torch.Tensor:
+        """`scale * sum of weights[k] * direction k`, for one parameter."""
+        return self.combiner(weights, scale)([parameter], ...)[0]
+
+    def combiner(self, weights: np.ndarray, scale: float) -> Callable[[Sequence[int], Rows], torch.Tensor]:
+        """The same as a function of a group, and of some rows that start at a multiple of 8: [parameters, *shape].
+
+        If the weights are integers whose magnitudes times the rank sum to less than EXACT_LIMIT, every partial sum is
+        an integer that float32 holds. The order of summation cannot matter then, and any hardware gives the same bits.
+        """
+        if self.team is None:
+            self._table.focus(self._table.directions)
+
+        @cache
+        def weights_on(device: torch.device) -> torch.Tensor:
+            exact = torch.float64 if rounding.rounds_products(device) else torch.float32
+            return signs.upload(weights, device).to(exact)
+
+        digits = cache(partial(digits_of, weights))
+
+        def add_up(terms: Terms, device: torch.device, place: int = 0, count: int = 1) -> torch.Tensor:
+            directions = range(len(weights) * place // count, len(weights) * (place + 1) // count)
+            if device.type == "cpu" and weights.dtype.kind == "i" and bytes_pay(terms, directions):
+                return in_bytes(terms, directions, digits()).to(weights_on(device).dtype)
+            return in_floats(terms, directions, weights_on(device))
+
+        return partial(self._combine, add_up, scale)
+
+    def _combine(
+        self, add_up: Callable[..., torch.Tensor], scale: float, group: Sequence[int], part: Rows
+    ) -> torch.Tensor:
+        mean = self.space.tensors[group[0]].detach()
+        slot = self._table.layout.slots[group[0]]
+        shape = mean[part].shape
+        first, rows = 0, slot.rows
+        if isinstance(part, slice):
+            first = part.start * slot.rows // len(mean)
+            rows = shape[0] * slot.rows // len(mean)
+        is_uploaded = not mean.is_cpu and self.space.is_on_one_device
+        rows_of = (lambda window: self._upload(window)[-1]) if is_uploaded else None
+
+        def packed(directions: range) -> tuple[Any, Any]:
+            left, right = slot.split(self._table.of(group, directions, rows_of))
+            return left[..., first // 8 : signs.packed_size(first + rows)], right
+
+        some = partial(add_up, Terms(len(group), slot.terms, rows, slot.columns, packed), mean.device)
+        total = some() if self.team is None else self.team.add_up(some)
+        total = total.to(working_dtype(mean.dtype)).mul_(scale / math.sqrt(slot.terms)).view(len(group), *shape)
+
+        first_row = part.start if isinstance(part, slice) else 0
+        for place, index in enumerate(group):
+            if index in self.space.ties:
+                total[place].zero_()
+            elif 0 <= (row := self.space.padding_rows.get(index, -1) - first_row) < (shape[0] if shape else 0):
+                total[place, row].zero_()
+        return total
+
+    def detach(self) -> None:
+        is_worth_a_copy = self.may_be_read_later and self.space.size <= _KEPT_ELEMENTS
+        self._means = list(self.space.snapshot().values()) if is_worth_a_copy else None
+
+    def attach(self) -> None:
+        self._means = self.space.tensors
+
+
+class _Buffered(Population):
+    """Every method answers for the whole chunk, whatever span it is given."""
+
+    def __init__(self, like: Population, thresholds: Tensor) -> None:
+        super().__init__(like.space, len(thresholds), like.seed, like.generation)
+        self.is_quantised = like.is_quantised
+        self._chunk_thresholds = thresholds
+
+    def _at_random(self, values: Tensor, span: range, dtype: torch.dtype) -> Tensor:
+        return rounding.round_at_random(values, self._chunk_thresholds.to(values.device), dtype)
+
+
+class BufferedSigns(_Buffered):
+    """Sign noise. It has the bits of `MirroredPopulation`'s.
+
+    Args:
+        signs: int8 [members or pairs, 8 * layout.width], those of each one's direction.
+        dense, low_rank: float64 [members], each member's plus or minus sigma, and that over the root of the rank.
+            They are [members, parameters] if each tensor has a sigma of its own.
+    """
+
+    def __init__(
+        self, like: Population, layout: Layout, signs: Tensor, dense: Tensor, low_rank: Tensor, thresholds: Tensor
+    ) -> None:
+        super().__init__(like, thresholds)
+        self._slots = layout.slots
+        # Cut here, outside any trace, so that the graphs of two like blocks do not differ by their offsets.
+        self._dense = self._by_parameter(dense)
+        self._low_rank = self._by_parameter(low_rank)
+        order = [index for group in self.space.groups for index in group]
+        parts = signs.split([8 * self._slots[index].stride for index in order], 1)
+        self._signs = dict(zip(order, parts, strict=True))
+
+    def _by_parameter(self, sigmas: Tensor) -> Sequence[Tensor]:
+        return sigmas.unbind(1) if sigmas.ndim == 2 else [sigmas] * len(self.space.tensors)
+
+    def _unrounded(self, parameter: int, span: range) -> Tensor:
+        mean = self.space.tensors[parameter].detach()
+        if (factors := self._own_factors(parameter, span)) is not None:
+            return factors.added_to(mean)
+        dtype = working_dtype(mean.dtype)
+        sizes = self._dense[parameter].to(dtype)[:, None]
+        noise = self._of_members(self._signs[parameter][:, : mean.numel()], dtype) * sizes
+        return noise.view(-1, *mean.shape) + mean
+
+    def _own_factors(self, parameter: int, span: range) -> Factors | None:
+        slot = self._slots[parameter]
+        if not slot.columns:
+            return None
+        dtype = working_dtype(self.space.tensors[parameter].dtype)
+        terms = self._signs[parameter][:, : 8 * slot.size].unflatten(1, (slot.terms, -1))
+        left = terms[..., : slot.rows]
+        right = terms[..., 8 * packed_size(slot.rows) :][..., : slot.columns]
+        sizes = self._low_rank[parameter].to(dtype)[:, None, None]
+        return Factors(self._of_members(left, dtype) * sizes, self._of_members(right, dtype))
+
+    def _of_members(self, signs: Tensor, dtype: torch.dtype) -> Tensor:
+        """A row for each member, in new memory."""
+        repeated = signs.unsqueeze(1).expand(-1, len(self) // len(signs), *signs.shape[1:])
+        return repeated.to(dtype, memory_format=torch.contiguous_format).flatten(0, 1)
+
+
+class BufferedRows(_Buffered):
+    """Members that were made whole: `rows` is [members, space.size]."""
+
+    def __init__(self, like: Population, rows: Tensor, thresholds: Tensor) -> None:
+        super().__init__(like, thresholds)
+        self._parts = rows.split([tensor.numel() for tensor in self.space.tensors], 1)
+
+    def _unrounded(self, parameter: int, span: range) -> Tensor:
+        like = self.space.tensors[parameter]
+        values = self._parts[parameter].view(-1, *like.shape)
+        return values.to(like.device, working_dtype(like.dtype), copy=True, memory_format=torch.contiguous_format)
+
+
+class Terms(NamedTuple):
+    """What is added up for each direction: for each parameter, `terms` outer products a b^T, or just one a."""
+
+    parameters: int
+    terms: int
+    rows: int  # signs in a
+    columns: int  # signs in b
+    packed: Callable[[range], tuple[Any, Any]]  # of some directions: bytes [directions, parameters, terms, bytes] each
+
+    def blocks(self, directions: range, most_signs: int) -> list[range]:
+        return spans(directions, max(1, most_signs // (self.parameters * self.terms * (self.rows + self.columns))))
+
+
+def in_floats(terms: Terms, directions: range, weights: Tensor) -> Tensor:
+    """On the device and in the type of `weights`, which are those of all directions."""
+
+    def unpacked(packed: Any, count: int) -> Tensor:
+        """[parameters, directions, terms, count]."""
+        if isinstance(packed, np.ndarray):
+            return signs.unpack(packed.swapaxes(0, 1), count, weights.dtype, weights.device)
+        return signs.unpack_tensor(packed.transpose(0, 1), count, weights.dtype)
+
+    total = weights.new_zeros(terms.parameters, terms.rows, max(terms.columns, 1))
+    for block in terms.blocks(directions, _BLOCK_SIGNS["cpu" if weights.is_cpu else "accelerator"]):
+        left, right = terms.packed(block)
+        b = unpacked(right, terms.columns) if terms.columns else None
+        _add_products(total, unpacked(left, terms.rows), b, weights[block.start : block.stop])
+    return total
+
+
+def _add_products(total: Tensor, a: Tensor, b: Tensor | None, weights: Tensor) -> None:
+    """In-place products are out of autocast's reach. One parameter's are not batched, which is a little quicker."""
+    if b is None and len(total) == 1:
+        total.view(-1).addmv_(a[0, :, 0].T, weights)
+    elif b is None:
+        total.view(len(total), 1, -1).baddbmm_(weights.expand(len(total), 1, -1), a[:, :, 0])
+    else:
+        weighted = a.mul_(weights[:, None, None]).flatten(1, 2).mT
+        if len(total) == 1:
+            total[0].addmm_(weighted[0], b[0].flatten(0, 1))
+        else:
+            total.baddbmm_(weighted, b.flatten(1, 2))
+
+
+def bytes_pay(terms: Terms, directions: range) -> bool:
+    """Whether `in_bytes` is the quicker way on this CPU. Without VNNI, torch's int8 product is a plain loop."""
+    count = len(directions) * terms.terms
+    products = count * terms.rows * (terms.columns or _SIGN_PRODUCTS * terms.parameters)
+    is_large = count >= _FEWEST_TERMS and products >= _FEWEST_PRODUCTS
+    return is_large and bool(torch.backends.mkldnn.enabled and torch.cpu._is_vnni_supported())
+
+
+def digits_of(weights: np.ndarray) -> Tensor:
+    """int8 [places, len(weights)], the lowest place first."""
+    rest = weights.astype(np.int64)
+    places: list[np.ndarray] = []
+    while rest.any() or not places:
+        rest, shifted = np.divmod(rest + _BASE // 2, _BASE)
+        places.append(shifted - _BASE // 2)
+    return torch.from_numpy(np.array(places, np.int8))
+
+
+def in_bytes(terms: Terms, directions: range, digits: Tensor) -> Tensor:
+    """On the CPU, as int32: an int8 product for each place of the weights' `digits`."""
+    padded = 8 * signs.packed_size(terms.rows), 8 * signs.packed_size(terms.columns) or 1
+    total = torch.zeros(terms.parameters, *padded, dtype=torch.int32, device="cpu")
+    for block in terms.blocks(directions, _BYTE_BLOCK_SIGNS):
+        left, right = terms.packed(block)
+        mine = digits[:, block.start : block.stop].repeat_interleave(terms.terms, 1)
+        if terms.columns:
+            for parameter, sums in enumerate(total):
+                _add_matrix(sums, _as_bytes(left[:, parameter]), _as_bytes(right[:, parameter]), mine)
+        else:
+            for place, sums in enumerate(torch._int_mm(mine, _as_bytes(left).view(len(block), -1))):
+                total.view(-1).add_(sums, alpha=_BASE**place)
+    return total[:, : terms.rows, : max(terms.columns, 1)]
+
+
+def _as_bytes(packed: np.ndarray) -> Tensor:
+    """From bytes [..., n] to int8 signs [all the rest, 8 n]."""
+    return signs.unpack_to_bytes(np.ascontiguousarray(packed).reshape(-1, packed.shape[-1]))
+
+
+def _add_matrix(total: Tensor, a: Tensor, b: Tensor, digits: Tensor) -> None:
+    for place, factors in enumerate(digits):
+        (used,) = factors.nonzero(as_tuple=True)
+        if 2 * len(used) > len(factors):
+            total.add_(torch._int_mm((a * factors[:, None]).T, b), alpha=_BASE**place)
+        elif len(used):  # Often only the few largest weights reach the top place.
+            total.add_(torch._int_mm((a[used] * factors[used, None]).T, b[used]), alpha=_BASE**place)

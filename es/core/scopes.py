@@ -1,0 +1,83 @@
+"""Two scopes around user code and updates: one seeds the global generators, and one holds back Ctrl-C."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # `signal` wraps these calls in enums, at ten times the cost
+import random
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from es.core.noise.philox import Key
+
+
+@contextmanager
+def seeded(key: Key, device: torch.device | None = None) -> Iterator[Callable[[], None]]:
+    """Seed the generators of torch, NumPy and Python from `key`, and put their states back afterwards.
+
+    Yields a function that rewinds them to that seed.
+    """
+    seed = int(key.words(0, 1)[0])
+    generators = [torch.default_generator]
+    if device is not None and device.type == "cuda":
+        torch.cuda.init()
+        index = torch.cuda.current_device() if device.index is None else device.index
+        generators.append(torch.cuda.default_generators[index])
+
+    def rewind() -> None:
+        for generator in generators:
+            generator.manual_seed(seed)
+        np.random.seed(seed >> 32)
+        random.seed(seed)
+
+    torch_states = [generator.get_state() for generator in generators]
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    try:
+        rewind()
+        yield rewind
+    finally:
+        for generator, state in zip(generators, torch_states, strict=True):
+            generator.set_state(state)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+
+
+class Uninterrupted:
+    """Within it, Python's handlers of SIGINT and SIGTERM, which may raise, wait for `let_through` or the end.
+
+    Around code that `may_hang`, such as a user's loss, a second signal does not wait.
+    """
+
+    def __init__(self, may_hang: bool = False) -> None:
+        self._may_hang = may_hang
+        self._handlers: dict[int, Any] = {}
+        self._waiting: list[int] = []
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # No other runs handlers.
+            for number in (_signal.SIGINT, _signal.SIGTERM):
+                if callable(_signal.getsignal(number)):
+                    self._handlers[number] = _signal.signal(number, self._arrive)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            if _signal.getsignal(number) == self._arrive:
+                _signal.signal(number, handler)
+        waiting, self._waiting = self._waiting, []
+        for number in waiting:
+            _signal.raise_signal(number)
+
+    def _arrive(self, number: int, frame: object) -> None:
+        self._waiting.append(number)
+        if self._may_hang and len(self._waiting) > 1:
+            self.__exit__()
+
+    def let_through(self) -> None:
+        if self._waiting:
+            self.__exit__()
+            self.__enter__()
