@@ -18,8 +18,7 @@ from typing import IO, Any
 import numpy as np
 
 from es.core.errors import InputError, check_same
-from es.core.files import write_atomically
-from es.core.locking import locked
+from es.core.files import locked, write_atomically
 from es.core.settings.tables import FORMAT
 from es.run.places import CONFIG, SUMMARY
 from es.search import records

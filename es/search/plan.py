@@ -13,7 +13,7 @@ import torch
 
 import es
 from es.core.errors import InputError, check_choice, check_integer
-from es.core.space.mixed import MixedSpace
+from es.core.space.domains import MixedSpace
 from es.core.space.parameters import Space
 from es.core.space.variables import Variables
 from es.strategies.base import Strategy

@@ -14,8 +14,8 @@ from es.core.space.variables import Choice, Variables
 from es.run.places import SUMMARY
 from es.search import records
 from es.search.plan import Plan, as_rows
+from es.strategies.cmaes import DEFAULT_SIGMA
 from es.strategies.gaussian import GaussianStrategy
-from es.strategies.mixed import DEFAULT_SIGMA
 
 _BEST_SHARE = 0.1
 _NARROWEST = 0.2  # of the default sigma
