@@ -4,13 +4,10 @@ Training a network this way is Paul Chiusano's proposal in "Learning without a g
 """
 
 from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
-
 import numpy as np
 import torch
-
 from es.core.errors import InputError, check_integer, check_number
 from es.core.noise.philox import Key, Stream
 from es.core.population import FlatPopulation, Race, centred_uniforms
@@ -18,6 +15,39 @@ from es.core.space.parameters import Space, working_dtype
 from es.strategies.base import MAX_POPULATION, Strategy, check_pairs
 
 _PATIENCE = 20  # in units of 1 / lr members: the population that is simulated
+
+
+class BitPopulation(FlatPopulation):
+    """`probabilities` are [weights, bits], and `decode` maps bits [..., weights, bits] to weights."""
+
+    is_quantised = True
+
+    def __init__(
+        self,
+        space: Space,
+        size: int,
+        seed: int,
+        generation: int,
+        probabilities: torch.Tensor,
+        decode: Callable[[torch.Tensor], torch.Tensor],
+        race: Race | None,
+    ) -> None:
+        super().__init__(space, size, seed, generation, probabilities.numel())
+        self.probabilities, self._decode, self.race = probabilities, decode, race
+        self._last: tuple[range, torch.Tensor] | None = None
+
+    def bits(self, span: range) -> torch.Tensor:
+        """bool [members, weights, bits]."""
+        if self._last is None or self._last[0] != span:
+            chances = self.probabilities
+            draws = centred_uniforms(
+                Key(self.seed, Stream.BITS, self.generation), span, chances.numel(), chances.device
+            )
+            self._last = span, draws.view(len(span), *chances.shape) < 2 * chances - 1
+        return self._last[1]
+
+    def _block(self, span: range) -> torch.Tensor:
+        return self._decode(self.bits(span))
 
 
 class CompactGA(Strategy[BitPopulation]):
@@ -134,36 +164,3 @@ class CompactGA(Strategy[BitPopulation]):
 
     def controls(self) -> dict[str, float]:
         return {"lr": self._lr}
-
-
-class BitPopulation(FlatPopulation):
-    """`probabilities` are [weights, bits], and `decode` maps bits [..., weights, bits] to weights."""
-
-    is_quantised = True
-
-    def __init__(
-        self,
-        space: Space,
-        size: int,
-        seed: int,
-        generation: int,
-        probabilities: torch.Tensor,
-        decode: Callable[[torch.Tensor], torch.Tensor],
-        race: Race | None,
-    ) -> None:
-        super().__init__(space, size, seed, generation, probabilities.numel())
-        self.probabilities, self._decode, self.race = probabilities, decode, race
-        self._last: tuple[range, torch.Tensor] | None = None
-
-    def bits(self, span: range) -> torch.Tensor:
-        """bool [members, weights, bits]."""
-        if self._last is None or self._last[0] != span:
-            chances = self.probabilities
-            draws = centred_uniforms(
-                Key(self.seed, Stream.BITS, self.generation), span, chances.numel(), chances.device
-            )
-            self._last = span, draws.view(len(span), *chances.shape) < 2 * chances - 1
-        return self._last[1]
-
-    def _block(self, span: range) -> torch.Tensor:
-        return self._decode(self.bits(span))
