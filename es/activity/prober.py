@@ -25,7 +25,7 @@ from es.activity.site import Site
 from es.activity.trace import Trace
 from es.core.batches import row_count
 from es.core.errors import InputError, is_out_of_memory
-from es.core.noise.mirrored import MirroredPopulation
+from es.core.mirrored import MirroredPopulation
 from es.core.population import spans
 from es.core.protocols import Exchange, Plan
 from es.evaluation.calls import Caller

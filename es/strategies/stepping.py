@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from es.core.errors import AUTO, InputError, check_choice, check_number
-from es.core.space.parameters import Space
-from es.core.space.scales import tensor_scales
+from es.core.space.parameters import Space, tensor_scales
 from es.strategies.base import P, Strategy
 from es.strategies.muon import Muon
 from es.strategies.optimizers import SGD, Adam, Optimizer, OptimizerFactory, TorchOptimizer

@@ -10,11 +10,10 @@ import torch
 
 from es.activity.layers import Layer
 from es.activity.record import record
-from es.core.generators import seeded
 from es.core.noise.philox import Key, Stream
 from es.core.protocols import Objective, Occasion
-from es.core.space.parameters import Space
-from es.core.space.scales import root_mean_square
+from es.core.scopes import seeded
+from es.core.space.parameters import Space, root_mean_square
 from es.strategies.auto.response import Chosen, rounded
 
 _PROBE = 0.03  # of the root mean square of a layer's output

@@ -12,7 +12,7 @@ import numpy as np
 from es.core import stages
 from es.core.batches import copy_of
 from es.core.errors import TrainingError
-from es.core.space.scales import weight_scale
+from es.core.space.parameters import weight_scale
 from es.strategies.auto.response import Response
 from es.strategies.openes import OpenES
 from es.strategies.stepping import SteppingStrategy
