@@ -23,7 +23,6 @@ from es.distributed.mpi.launch import find_mpirun, mpirun_command
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parent.parent
-RELEASE = "76fbc99"
 
 
 def side_by_side(
@@ -70,7 +69,7 @@ def last_json_line(workers: int, *arguments: str, timeout: float = 1800, survive
 
 
 @contextmanager
-def released(*arguments: str, commit: str = RELEASE) -> Iterator[Callable[[str], str]]:
+def serving_commit(commit: str, *arguments: str) -> Iterator[Callable[[str], str]]:
     """`serving`, on the code of a commit."""
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True)

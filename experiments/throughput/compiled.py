@@ -22,15 +22,6 @@ from experiments import harness, workloads
 
 HERE = Path(__file__).parent
 SMALL = "MLP 784-256-256-10"
-_SERVE = f"""
-import sys, torch, es
-from experiments.workloads import loss, workload
-torch.set_num_threads(1)
-model, batch = workload({SMALL!r}, 16)
-trainer = es.Trainer(es.OpenES(model, population=1024), loss)
-for _ in sys.stdin:
-    print(trainer.step(batch).step, flush=True)
-"""
 
 
 class Logits(nn.Module):
@@ -91,7 +82,7 @@ CASES = {
     "llama": Case(partial(llama, 4, 64), 32, (1, 64), True, rivals=("compiled inference",)),
     "thin-llama": Case(partial(llama, 32, 16), 2, (1, 4), True),
     "mlp-1": _of(SMALL, 1024, 1),
-    "mlp-16": _of(SMALL, 1024, 16, "release", "EvoTorch"),
+    "mlp-16": _of(SMALL, 1024, 16, "EvoTorch"),
     "cnn": _of("CNN", 128, 16),
     "cnn-channels-last": _of("CNN, channels last", 128, 16),
     "distilgpt2": Case(distilgpt2, 32, (4, 32), True, "sgd"),
@@ -165,12 +156,7 @@ def measure(case: Case, device: torch.device, rounds: int, profile: Path | None)
     }
     if "compiled inference" in case.rivals:
         contenders["compiled inference"] = inference(torch.compile(plain), everything, size)
-    if "release" in case.rivals:
-        with harness.released("-c", _SERVE) as ask:
-            contenders["release"] = partial(ask, "step")
-            result["seconds"] = harness.side_by_side(contenders, rounds, device)
-    else:
-        result["seconds"] = harness.side_by_side(contenders, rounds, device)
+    result["seconds"] = harness.side_by_side(contenders, rounds, device)
     result["phase_seconds"] = compiled.step(batch).seconds
 
     # These are too slow for as many rounds.

@@ -19,7 +19,7 @@ def main() -> None:
     program = "-c", Path(steps.__file__).read_text()
     for name in options.cases or steps.STEPS:
         with (
-            harness.released(*program, commit=options.commit) as before,
+            harness.serving_commit(options.commit, *program) as before,
             harness.serving(harness.ROOT, *program) as now,
         ):
             turns = [(float(before(name)), float(now(name))) for _ in range(options.rounds + 2)][2:]
