@@ -8,7 +8,7 @@ INSTALL := $(UV) $(TORCH)
 # Few of the installed modules are ever imported, so those are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dev test torches lint gpu experiments
+.PHONY: demo dev test torches lint docs gpu experiments
 
 demo: $(VENV)/.mpi
 	$(BIN)/es train digits --workers 2 --seconds 30
@@ -29,6 +29,12 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck .ci/run launch/* tests/programs/*.sh
+
+# The manual and the API reference as a site, in build/site. Any warning fails the build, such as one for a broken link.
+docs: $(VENV)/.dev
+	rm -rf build/site build/doctrees
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees . build/site
+	cp build/site/README.html build/site/index.html
 
 # This one installs nothing, since .venv has a CPU build and a GPU host may have no network. It takes the torch of PYTHON.
 GPU_FIGURES ?= runs/gpu

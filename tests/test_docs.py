@@ -11,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
+import backprop_baseline
 import es
 from es.distributed.mpi.launch import Stopper
 from tests.reader import ROOT, Reader, blocks, shell
@@ -18,7 +19,7 @@ from tests.support import classification, cross_entropy, mlp, same
 
 DOCS = ROOT / "docs"
 README = ROOT / "README.md"
-PAGES = [README, ROOT / "examples" / "README.md", *sorted(DOCS.rglob("*.md"))]
+PAGES = [README, ROOT / "CONTRIBUTING.md", ROOT / "examples" / "README.md", *sorted(DOCS.rglob("*.md"))]
 WITH_OWN_TESTS = {"README", "tutorial", "extending", "language", "learned", "sweeps"}
 
 
@@ -51,10 +52,11 @@ def test_the_code_blocks_run(page, traced_only):
     Reader().follow(page)
 
 
-def test_the_readme_learns_and_compares_both_trainers():
-    reader = Reader()
-    reader.follow(README)
-    assert reader.variables["summary"]["best"]["validation"]["loss"] < 0.15  # Guessing gives 0.5.
+def test_the_readme_prints_what_it_shows_and_compares_both_trainers(capsys):
+    Reader().follow(README)
+    words, percent = re.fullmatch(r"(.*: )(\d+)%\n", dict(blocks(README))["text"]).groups()
+    printed = re.match(rf"{words}(\d+)%\n", capsys.readouterr().out)
+    assert int(printed[1]) == pytest.approx(int(percent), abs=2)  # Rounding differs between processors.
     assert len(list(Path("runs").glob("*/summary.json"))) == 2
     assert Path("runs/report.html").is_file()
 
@@ -164,3 +166,14 @@ def test_links_and_paths_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_links_to_every_page():
+    assert [page.name for page in DOCS.glob("*.md") if f"(docs/{page.name})" not in README.read_text()] == []
+
+
+def test_the_api_reference_has_every_public_name():
+    names = {f"{package.__name__}.{name}" for package in (es, backprop_baseline) for name in package.__all__}
+    reference = "".join(page.read_text() for page in (DOCS / "api").iterdir())
+    assert names - set(re.findall(r"^\.\. auto\w+:: (\S+)", reference, re.MULTILINE)) == set()
+    assert names - set(re.findall(r"`([\w.]+)`", (DOCS / "api.md").read_text())) == set()
