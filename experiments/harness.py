@@ -18,8 +18,8 @@ import torch
 
 from es.core import hardware
 from es.core.files import write_atomically
-from es.distributed.join import join
 from es.distributed.mpi.launch import find_mpirun, mpirun_command
+from es.distributed.mpi.transport import join
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parent.parent
