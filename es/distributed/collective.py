@@ -46,7 +46,7 @@ class CollectiveTransport(Transport):
         finished = time.perf_counter()
 
         status = self.own_status()
-        flags = _STOP * status.stop | _UNBATCHED * (mine.refusal is not None)
+        flags = _STOP * status.stop | _UNBATCHED * (mine.fallback_reason is not None)
         header = np.array((*checks, status.seconds, finished - start, flags), _HEADER).tobytes()
         headers = np.frombuffer(self.gather(header, np.full(self.size, len(header))), _HEADER)
         for column, message in _MISMATCHES.items():
@@ -65,10 +65,10 @@ class CollectiveTransport(Transport):
 
         if audit.share and self.size > 1:
             self._audit(work, numbers, shares, audit)
-        refusal = mine.refusal
-        if refusal is None and any_flags & _UNBATCHED:
-            refusal = "vmap failed on another worker"
-        return Gathered(numbers, None if mine.observed is None else self.add_up(mine.observed), refusal)
+        fallback_reason = mine.fallback_reason
+        if fallback_reason is None and any_flags & _UNBATCHED:
+            fallback_reason = "vmap failed on another worker"
+        return Gathered(numbers, None if mine.observed is None else self.add_up(mine.observed), fallback_reason)
 
     def _audit(self, work: Work, claimed: np.ndarray, shares: np.ndarray, audit: Audit) -> None:
         """Have some jobs run again by another worker, and raise if any differs from `claimed` by more than rounding.

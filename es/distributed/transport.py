@@ -87,7 +87,7 @@ class Transport:
         """Evaluate this worker's share, and gather everyone's. It also sets `status`. Call it within `retry`."""
         share = work.run(range(len(work.costs)))
         self.status = self.own_status()
-        return Gathered(share.numbers, share.observed, share.refusal)
+        return Gathered(share.numbers, share.observed, share.fallback_reason)
 
     def gather(self, mine: bytes, sizes: Sizes | None = None) -> bytes:
         """Every worker's bytes, end to end in rank order.

@@ -20,14 +20,13 @@ from es.core.errors import (
     check_same,
     first_line,
 )
-from es.core.protocols import Loss, Plan, Proof, Share
+from es.core.protocols import Loss
 from es.distributed.swarm.invitation import Invitation, check_installed
-from es.distributed.swarm.replica import SHARED_OPTIONS
-from es.run.journalling import JournallingTrainer
 from es.strategies.base import Strategy
+from es.trainer import Trainer
 
 if TYPE_CHECKING:
-    from es.distributed.swarm.messages import Lease, Welcome
+    from es.distributed.swarm.messages import Lease, Returns, Welcome
 
 Batches = Callable[[int], Any]  # from the number of steps that are finished to the next one's batch
 Build = Callable[["Welcome"], tuple[Strategy[Any], Loss, Batches]]
@@ -44,14 +43,18 @@ def volunteer(
     name: str | None = None,
     timeout: float = PATIENCE,
 ) -> int:
-    """Help the run of an `es.Swarm` until it ends. Returns the number of chunks that were evaluated.
+    """Help the run of an `es.Swarm` until it ends.
 
     Args:
-        invitation: its file, or the line in it.
-        strategy, loss: made as the host made them. The weights need not be the same.
+        invitation: The invitation's file, or the line in it.
+        strategy: A strategy made as the host made its own. The weights need not be the same.
+        loss: The same loss as the host's.
         batches: `batches(n)` is the batch that the host steps on when its strategy's `generation` is n.
-        name: by which the host credits this volunteer. By default it is a random one.
-        timeout: seconds for which a host that is lost is dialled again.
+        name: The name by which the host credits this volunteer, of up to 64 characters. By default it is random.
+        timeout: For how many seconds a host that is lost is dialled again.
+
+    Returns:
+        The number of chunks that this volunteer has evaluated.
     """
     if not callable(batches):
         raise InputError(f"batches must be a function from a generation to its batch, not a {type(batches).__name__}")
@@ -74,27 +77,27 @@ def serve(invitation: Invitation, build: Build, name: str | None, timeout: float
     with contextlib.closing(Client(invitation, hello, check_number("timeout", timeout))) as client:
         for message in client.messages():
             if isinstance(message, messages.Welcome):
-                if follower is None or not follower.came_by(message):
+                if follower is None or follower.welcome != message:
                     follower = Follower(*build(message), message)
-                client.state_limit = _STATE_TIMES * follower.state_bytes() + _STATE_SPARE
-                client.answer(messages.Begin(follower.start(message), follower.machine))
+                own_bytes = sum(tensor.nbytes for tensor in tensors_in(follower.checkpoint_state()))
+                client.checkpoint_limit = _STATE_TIMES * own_bytes + _STATE_SPARE
+                generation = follower.strategy.generation if follower.can_follow_journal else None
+                client.answer(messages.Begin(generation, messages.machine_of(follower)))
                 taken = 0
             elif follower is None:
                 raise TrainingError("the host sent a message out of turn")
             elif isinstance(message, messages.Lease):
-                proof, seconds, shares = follower.work_on(message, lambda: client.is_connected)
-                found = [share and messages.Found.of(share) for share in shares]
-                client.answer(messages.Result(proof.checksum, proof.sample, seconds, found))
-                chunks += sum(share is not None for share in shares)
+                returns = follower.work_on(message, client.is_connected)
+                client.answer(returns)
+                chunks += sum(found is not None for found in returns.found)
             else:
-                if isinstance(message, messages.Entry):
+                if isinstance(message, messages.JournalLine):
                     follower.take_line(message.line)
                 else:
-                    follower.take_state(message.data)
+                    follower.take_checkpoint(message.data)
                 taken += 1
                 client.answer(messages.Ready(taken))
-                if not client.has_more:
-                    follower.look_ahead()
+                follower.look_ahead()
     return chunks
 
 
@@ -108,42 +111,34 @@ def _from_the_host(what: str) -> Iterator[None]:
         raise TrainingError(f"the host's {what} cannot be used: {first_line(error)!r:.200}") from error
 
 
-class Follower(JournallingTrainer):
+class Follower(Trainer):
     """A trainer that takes its steps from the host's journal, and its plans from the host's leases."""
 
     def __init__(self, strategy: Strategy[Any], loss: Loss, batches: Batches, welcome: Welcome) -> None:
+        from es.distributed.swarm.messages import SHARED_OPTIONS, TrainerSpec
+
+        theirs = welcome.spec
         with _from_the_host("welcome"):
-            options = {name: welcome.terms["options"][name] for name in SHARED_OPTIONS}
-            theirs = dict(welcome.terms["settings"])
+            options = {name: theirs.options[name] for name in SHARED_OPTIONS}
         super().__init__(strategy, loss, comm="local", **options)
-        self._welcome = welcome
+        own = TrainerSpec.of(self)
+        check_same("the host's strategy has other settings", theirs.settings, own.settings)
+        if theirs.shapes != own.shapes:
+            raise InputError("the host's model has other parameters, shapes or types than this one")
+        self.welcome = welcome
+        self.can_follow_journal = theirs.unsearched == own.unsearched  # Only a checkpoint has the other tensors.
         self._batches = batches
         self._ready: tuple[int, int, Any] | None = None  # a generation, its batch's checksum, and that batch prepared
         self._was_lent = False
-        self.machine = self._replica.proof().machine
-        self._own_terms = self._replica.terms()
-        check_same("the host's strategy has other settings", theirs, self._own_terms["settings"])
-        if welcome.terms.get("shapes") != self._own_terms["shapes"]:
-            raise InputError("the host's model has other parameters, shapes or types than this one")
 
-    def came_by(self, welcome: Welcome) -> bool:
-        return (welcome.task, welcome.terms) == (self._welcome.task, self._welcome.terms)
-
-    def state_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in tensors_in(self.live_state()))
-
-    def start(self, welcome: Welcome) -> int | None:
-        """The generation from which the journal will do. None if it takes a state, whose frozen weights are checked."""
-        return self.strategy.generation if welcome.terms.get("unsearched") == self._own_terms["unsearched"] else None
-
-    def take_state(self, data: bytes) -> None:
+    def take_checkpoint(self, data: bytes) -> None:
         self._ready = None
         with _from_the_host("checkpoint"):
             self.load_state_dict(checkpoint.decode(data))
         self._caller.min_chunks = 1  # Only the host plans.
 
     def take_line(self, line: bytes) -> None:
-        """If the host's own update has failed too, its next proof will differ, and a state follows."""
+        """If the host's own update has failed too, its next proof will differ, and a checkpoint follows."""
         generation = self.strategy.generation
         batch = self._batches(generation) if self._caller.has_running_state() else ...
         with _from_the_host("journal"), contextlib.suppress(NonFiniteError):
@@ -161,29 +156,30 @@ class Follower(JournallingTrainer):
     def _batch(self) -> tuple[int, Any]:
         if self._ready is None or self._ready[0] != self.strategy.generation:
             batch = self._batches(self.strategy.generation)
-            self._ready = self.strategy.generation, quick_fingerprint(batch), self._prepared(batch)
+            self._ready = self.strategy.generation, quick_fingerprint(batch), self.prepared(batch)
         return self._ready[1:]
 
-    def work_on(self, lease: Lease, is_wanted: Callable[[], bool]) -> tuple[Proof, float, list[Share | None]]:
-        """The proof of its weights, the seconds that the jobs took, and each one's results unless it is declined."""
-        shares: list[Share | None] = [None] * len(lease.jobs)
+    def work_on(self, lease: Lease, is_wanted: Callable[[], bool]) -> Returns:
+        """A job that cannot be done by the host's plan is left to the host."""
+        from es.distributed.swarm.messages import Found, Proof, Returns
+
+        found: list[Found | None] = [None] * len(lease.jobs)
         if lease.generation != self.strategy.generation:
-            return Proof(-1, [], ""), 0.0, shares
+            return Returns(Proof(-1, []), 0.0, found)  # A wrong proof brings a checkpoint.
         self._was_lent = True
-        plan = Plan(*lease.plan)
-        if self._replica.situation()[1] != lease.plan:
+        if self.engine.state_dict()["plan"] != lease.conditions.plan:
             self._ready = None  # The plan decides in which precision a batch is prepared.
         with _from_the_host("lease"):
-            self._replica.adopt(lease.controls, lease.plan, lease.graphs)
+            lease.conditions.apply_to(self)
         checksum, batch = self._batch()
         if checksum != lease.batch:
             raise InputError(f"the batch of step {lease.generation + 1} is not the host's: both need the same data")
-        work = self._engine.work(self._engine.ask(), batch)
-        if work.plan != plan or max(lease.jobs, default=0) >= len(work.costs):
+        work = self.engine.work(self.engine.ask(), batch)
+        if vars(work.plan) != lease.conditions.plan or max(lease.jobs, default=0) >= len(work.costs):
             raise TrainingError("this machine cannot evaluate the members in the same chunks as the host")
         start = time.perf_counter()
         for place, job in enumerate(lease.jobs):
-            if is_wanted() and (share := work.run(range(job, job + 1))).refusal is None:
-                shares[place] = share
+            if is_wanted() and (share := work.run(range(job, job + 1))).fallback_reason is None:
+                found[place] = Found.of(share)
         seconds = time.perf_counter() - start
-        return self._replica.proof(), seconds, shares
+        return Returns(Proof.of(self), seconds, found)

@@ -16,8 +16,7 @@ import pytest
 import es
 from es.cli import main
 from es.cli.hosting import HostingLearner
-from es.distributed.swarm import audit as audit_log
-from es.distributed.swarm import network as server
+from es.distributed.swarm import audit, network
 from es.distributed.swarm.peers import Credit, Volunteer
 from tests.processes import PROGRAMS, TIMEOUT, warmed
 from tests.support import same
@@ -101,7 +100,7 @@ def test_a_volunteer_catches_up_helps_and_exits_with_the_run(tmp_path, start, pu
         host.step()
         job = start(PROGRAMS / "swarm.py", tmp_path / "invitation", method, conduct)
         until(lambda: host.credit(conduct)["chunks"] > 30, host.step)
-        (credit,) = swarm.hosting.credits().values()
+        (credit,) = swarm.peers.saved_credits().values()
     assert credit["agreed"] < credit["returned"], "none of its returns was used"
     assert ending(job)[0] == 0
     assert host.has_the_bits_of_one_worker()
@@ -134,13 +133,13 @@ def audits(monkeypatch, punctual):
     """The share of chunks that the host checks once a volunteer is trusted. It is 0 until a test sets it."""
     share = [0]
     monkeypatch.setattr(Credit, "audit_share", lambda *_: share[0])
-    monkeypatch.setattr(audit_log, "SAVE_EVERY", 3)
+    monkeypatch.setattr(audit, "SAVE_EVERY", 3)
     return share
 
 
-def lies_used(hosting, generation):
+def lies_used(log, generation):
     """Whether every volunteer's returns have been used unchecked since a little after this generation."""
-    return min(hosting._log.last_used.values(), default=0) > generation + 4
+    return min(log.last_used.values(), default=0) > generation + 4
 
 
 @pytest.mark.parametrize("fate", ["is audited", "leaves", "stays to the end"])
@@ -151,10 +150,10 @@ def test_the_steps_that_rested_on_a_liar_are_redone(tmp_path, start, audits, cap
         strategy = host.trainer.strategy
         liar = start(PROGRAMS / "swarm.py", tmp_path / "invitation", "OpenES", "cheats")
         honest = start(PROGRAMS / "swarm.py", tmp_path / "invitation", "OpenES", "honest")
-        until(lambda: len(swarm.hosting._log.last_used) == 2, host.step)
+        until(lambda: len(swarm.log.last_used) == 2, host.step)
         (tmp_path / "cheat").touch()
         turned = strategy.generation
-        until(lambda: lies_used(swarm.hosting, turned), host.step)
+        until(lambda: lies_used(swarm.log, turned), host.step)
         assert not host.has_the_bits_of_one_worker()
         if fate == "leaves":
             liar.kill()
@@ -172,7 +171,7 @@ def test_an_honest_volunteer_is_not_blamed_when_the_host_has_changed(tmp_path, s
     with es.Swarm(ADDRESS, tmp_path / "invitation") as swarm:
         host = Host(swarm)
         start(PROGRAMS / "swarm.py", tmp_path / "invitation", "OpenES", "honest")
-        until(lambda: swarm.hosting._log.last_used, host.step)
+        until(lambda: swarm.log.last_used, host.step)
         host.trainer.strategy.space.module.eval()
     assert "cannot be checked" in caplog.text
     assert not host.credit("honest")["evicted"]
@@ -272,14 +271,14 @@ def test_a_run_that_was_lied_to_and_killed_ends_as_if_it_had_been_alone(tmp_path
         pass
 
     def directed(learner, batch, factor):
-        hosting, generation = learner._hosting, learner._trainer.strategy.generation
+        log, generation = learner._log, learner._trainer.strategy.generation
         assert time.monotonic() < marks.setdefault("deadline", time.monotonic() + TIMEOUT)
         for name in {"liar", "honest"} - jobs.keys():
             jobs[name] = start("-m", "es", "join", out / "invitation", "--data", tmp_path / f"{name}.py:task")
-        if len(hosting._log.last_used) == 2 and "turned" not in marks:
+        if len(log.last_used) == 2 and "turned" not in marks:
             marks["turned"] = generation
             (tmp_path / "cheat").touch()
-        if lies_used(hosting, marks.get("turned", generation) + 4):
+        if lies_used(log, marks.get("turned", generation) + 4):
             jobs["liar"].kill()
             raise Killed
         return take_step(learner, batch, factor)
@@ -292,7 +291,7 @@ def test_a_run_that_was_lied_to_and_killed_ends_as_if_it_had_been_alone(tmp_path
             )
     assert (out / "invitation.key").exists()
     steps = f"--steps={len(rows(out)) + 5}"
-    monkeypatch.setattr(server, "LONGEST_PAUSE", -1)
+    monkeypatch.setattr(network, "LONGEST_PAUSE", -1)
     assert main(["train", "--resume", steps, f"--out={out}"]) == 0
     assert int(re.search(r"step (\d+) rested on wrong returns", caplog.text)[1]) > marks["turned"]
 
@@ -331,4 +330,4 @@ def test_a_taken_port_and_a_file_of_the_users_are_refused(tmp_path):
         es.Swarm(ADDRESS, tmp_path / "party")
     assert (tmp_path / "party").read_text() == "Do come."
     with es.Swarm(ADDRESS, tmp_path / "first") as swarm, pytest.raises(es.InputError, match="in use"):
-        es.Swarm(swarm.hosting.address, tmp_path / "second")
+        es.Swarm(swarm.server.address, tmp_path / "second")

@@ -1,7 +1,9 @@
 """What a host makes of callers that misbehave, and a volunteer of such a host. All is on loopback."""
 
+import contextlib
 import socket
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -14,12 +16,12 @@ from websockets.sync.client import connect
 
 import es
 from es.cli import main, portable
+from es.core import checkpoint, journal
 from es.core.observations import Tally
-from es.core.protocols import Proof, Share
-from es.distributed.swarm import audit as judging
-from es.distributed.swarm import messages
-from es.distributed.swarm import network as server
+from es.core.protocols import Share, Work
+from es.distributed.swarm import messages, network
 from es.distributed.swarm.invitation import Invitation
+from es.distributed.swarm.round import outliers
 from es.run.kinds import with_task_settings
 from es.run.settings import EsSettings
 from es.run.volunteering import Follower
@@ -66,7 +68,7 @@ def test_without_the_secret_nothing_is_served(host, secret):
 
 def test_the_secret_goes_only_to_the_invitations_certificate(host, monkeypatch):
     seen = []
-    monkeypatch.setattr(server.hmac, "compare_digest", lambda *secrets: seen.append(secrets))
+    monkeypatch.setattr(network.hmac, "compare_digest", lambda *secrets: seen.append(secrets))
     line = "seedwise://{}@{}/{}".format(*host.invitation._replace(fingerprint="0" * 64))
     with pytest.raises(es.InputError, match="is not the host that wrote this invitation"):
         es.volunteer(line, SHARED["strategy"]("OpenES"), SHARED["loss"], SHARED["batch"])
@@ -86,14 +88,14 @@ def test_size_rate_and_time_are_limited(host, monkeypatch):
         assert closing_code(connection, bytes(messages.TO_HOST_BYTES + 1)) in (1009, None)  # A reset can overtake it.
     with dial(host.invitation) as connection:
         assert closing_code(connection, hello(), *[messages.encode(messages.Ready(0))] * 40) == 1008
-    monkeypatch.setattr(server, "HELLO_SECONDS", 0.05)
+    monkeypatch.setattr(network, "HELLO_SECONDS", 0.05)
     with dial(host.invitation) as connection:
         assert closing_code(connection) == 1000
 
 
 def test_an_address_that_dials_too_often_is_hung_up_on(monkeypatch):
-    monkeypatch.setattr(server, "DIALS", (0.0, 2))
-    with server.Listener("127.0.0.1", 0) as listener:
+    monkeypatch.setattr(network, "DIALS", (0.0, 2))
+    with network.Listener("127.0.0.1", 0) as listener:
         for _ in range(3):
             socket.create_connection(listener.getsockname(), 30).close()
         for _ in range(2):
@@ -122,7 +124,7 @@ def spoilt(*examples):
 
 
 def test_no_message_stops_a_host_or_changes_its_result(host):
-    result = messages.Result(0, [0.0], 0.0, [messages.Found(bytes(8), b"")] * 4)
+    result = messages.Returns(messages.Proof(0, [0.0]), 0.0, [messages.Found(bytes(8), b"")] * 4)
 
     @settings(max_examples=25)
     @given(st.integers(0, 2), st.lists(spoilt(messages.Begin(0, ""), messages.Ready(1), result), max_size=3))
@@ -137,7 +139,7 @@ def test_no_message_stops_a_host_or_changes_its_result(host):
 
     check()
     assert host.has_the_bits_of_one_worker()
-    assert all(credit.name.isprintable() for credit in host.swarm.hosting.roll.credits.values())
+    assert all(credit.name.isprintable() for credit in host.swarm.peers.credits.values())
 
 
 @pytest.mark.parametrize("found", [(bytes(7), b""), (bytes(8), bytes(2080)), (b"\xff" * 8, b"\x7f" * 2080)])
@@ -145,44 +147,47 @@ def test_returns_of_the_wrong_size_or_of_any_bytes_evict(host, found):
     with dial(host.invitation) as connection:
         connection.send(hello())
         connection.send(messages.encode(messages.Begin(0, "")))
-        population, roll = host.trainer.strategy.ask(), host.swarm.hosting.roll
+        population, peers = host.trainer.strategy.ask(), host.swarm.peers
 
         def evaluate():
             host.trainer.evaluate(population, SHARED["batch"](0))
 
-        until(lambda: any(one.loan for one in roll.volunteers.values()), evaluate)
-        (loan,) = (one.loan for one in roll.volunteers.values())
-        result = messages.Result(loan.proof.checksum, [], 0.0, [messages.Found(*found)] * len(loan.jobs))
+        until(lambda: any(one.loan for one in peers.volunteers.values()), evaluate)
+        (loan,) = (one.loan for one in peers.volunteers.values())
+        result = messages.Returns(loan.proof, 0.0, [messages.Found(*found)] * len(loan.jobs))
         connection.send(messages.encode(result))
         until(lambda: host.credit("guest")["evicted"], evaluate)
-        assert closing_code(connection) == messages.REFUSED
+        assert closing_code(connection) == network.REFUSED
 
 
 def test_any_message_from_a_host_is_used_or_refused_with_an_error():
     leader = es.Trainer(SHARED["strategy"]("OpenES"), SHARED["loss"], chunk_size=8)
     losses = leader.evaluate(leader.strategy.ask(), SHARED["batch"](0))
-    welcome = messages.Welcome(leader._replica.terms(), None)
-    lease = messages.Lease(0, [1], es.core.batches.quick_fingerprint(SHARED["batch"](0)), *leader._replica.situation())
+    welcome = messages.Welcome(messages.TrainerSpec.of(leader), None)
+    lease = messages.Lease(
+        0, [1], es.core.batches.quick_fingerprint(SHARED["batch"](0)), messages.Conditions.of(leader)
+    )
 
     def follower(welcome):
         return Follower(SHARED["strategy"]("OpenES"), SHARED["loss"], SHARED["batch"], welcome)
 
-    assert follower(welcome).work_on(lease, lambda: True)[2][0].numbers.tolist() == losses[8:].tolist()
-    state = messages.StatePart(leader._replica.state(True), True)
+    assert follower(welcome).work_on(lease, lambda: True).found[0].numbers == losses[8:].numpy().tobytes()
+    state = messages.CheckpointPart(checkpoint.encode(leader.checkpoint_state()), True)
+    line = journal.to_line(leader.entry() | {"step": 1})
 
     @settings(max_examples=150)
-    @given(spoilt(welcome, lease, messages.Entry(leader._replica.next_line()), state))
+    @given(spoilt(welcome, lease, messages.JournalLine(line), state))
     def check(data):
         try:
-            match message := messages.at_volunteer(data):
+            match message := messages.decode(data, messages.ToVolunteer):
                 case messages.Welcome():
                     follower(message)
                 case messages.Lease():
                     follower(welcome).work_on(message, lambda: True)
-                case messages.Entry(line):
+                case messages.JournalLine(line):
                     follower(welcome).take_line(line)
-                case messages.StatePart(data):
-                    follower(welcome).take_state(data)
+                case messages.CheckpointPart(data):
+                    follower(welcome).take_checkpoint(data)
         except (messages.Malformed, es.InputError, es.TrainingError):
             pass
 
@@ -194,18 +199,44 @@ def test_an_impossible_tally_is_always_checked():
     with tally.counting():
         tally.norms[0].observe(SHARED["batch"](0)[0][:, :1])
     own = Share(np.ones(2), tally.to_digits())
-    usual = judging.Usual([own], tally.as_sums)
-    assert usual.holds(own)
+    work = Work(None, None, None, None, as_sums=tally.as_sums)
+    assert not outliers({1: own}, {0: own}, work)
     for place, digit in [(3, -1), (0, 1), (4, 2**62), (7, 1), (12, 1)]:
         digits = own.observed.copy()
         digits[place] = digit
-        assert not usual.holds(own._replace(observed=digits)), place
+        assert outliers({1: own._replace(observed=digits)}, {0: own}, work) == [1], place
 
 
 def test_only_another_kind_of_machine_may_drift():
-    proof, result = Proof(1, [1.0, -2.0], "this"), messages.Result(2, [1.0, -2.000001], 0.0, [])
-    assert (judging.proves(result, proof, "that"), judging.proves(result, proof, "this")) == (True, False)
-    assert not judging.proves(messages.Result(2, [1.001, -2.0], 0.0, []), proof, "that")
+    proof, close = messages.Proof(1, [1.0, -2.0]), messages.Proof(2, [1.0, -2.000001])
+    assert (proof.accepts(close, may_drift=True), proof.accepts(close, may_drift=False)) == (True, False)
+    assert not proof.accepts(messages.Proof(2, [1.001, -2.0]), may_drift=True)
+
+
+def test_a_lease_of_empty_chunks_is_malformed():
+    conditions = {"controls": {}, "plan": {"chunk_size": 0}, "graphs": []}
+    lease = {"type": "Lease", "generation": 0, "jobs": [0], "batch": 0, "conditions": conditions}
+    with pytest.raises(messages.Malformed, match="a chunk must have members"):
+        messages.decode(messages.encode(lease), messages.ToVolunteer)
+
+
+def test_a_volunteer_refuses_a_checkpoint_over_its_limit(host):
+    greeting = messages.Hello(messages.VERSION, bytes(16), "guest")
+    with contextlib.closing(network.Client(host.invitation, greeting, 5)) as client, ThreadPoolExecutor(1) as thread:
+        client.checkpoint_limit = 100
+
+        def ask_for_a_checkpoint():
+            received = client.messages()
+            next(received)
+            client.answer(messages.Begin(None, ""))
+            return next(received)
+
+        outcome = thread.submit(ask_for_a_checkpoint)
+        try:
+            until(outcome.done, host.step)
+        finally:
+            host.swarm.close(has_ended=False)
+    assert "more than a run of this model can need" in str(outcome.exception())
 
 
 def test_settings_travel_without_the_hosts_paths_and_use_the_volunteers_copies(tmp_path):

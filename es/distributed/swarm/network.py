@@ -1,4 +1,7 @@
-"""The host's door. A thread of its own checks each caller, and passes well-formed messages to the trainer's."""
+"""Both ends of a swarm's connections, which are WebSockets over TLS, and the limits that protect each from the other.
+
+Each end has a thread for its event loop, so that connections stay alive through a long step.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +15,10 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Coroutine, Iterator
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.asyncio.server import ServerConnection, serve
@@ -22,46 +26,43 @@ from websockets.client import process_exception
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
+from websockets.protocol import State
 
 from es.core.errors import InputError, TrainingError, first_line
 from es.distributed.swarm import messages
-from es.distributed.swarm.invitation import Credentials, Invitation, fingerprint_of
-from es.distributed.swarm.messages import (
-    ENDED,
-    LONGEST_PAUSE,
-    REFUSED,
-    TO_HOST_BYTES,
-    Hello,
-    StatePart,
-    ToHost,
-    ToVolunteer,
-)
+from es.distributed.swarm.invitation import Credentials, Invitation, fingerprint_of, split_address
+from es.distributed.swarm.messages import CheckpointPart, Hello, ToHost, ToVolunteer
 
+ENDED, REFUSED = 4000, 4001  # closing codes
 MOST_VOLUNTEERS = 1000
 HELLO_SECONDS = 10.0  # for the handshakes, and again for the first message
-DIALS = 10.0, 300  # from one address: a second, and at once
-MESSAGES = 1.0, 20  # on one connection likewise, besides the answers to the host's own
+DIALS = 10.0, 300  # from one address: so many a second, and so many in a burst
+MESSAGES = 1.0, 20  # likewise on one connection, besides the answers to the host's own
+LONGEST_PAUSE = 4.0  # seconds between a volunteer's tries to dial
+_FIRST_SECONDS = 20.0  # of dialling in vain, before the host has ever answered
+_FINAL = (REFUSED, CloseCode.POLICY_VIOLATION, CloseCode.MESSAGE_TOO_BIG)  # A volunteer does not dial again.
+_MOST_WAITING = 1024  # messages at a volunteer. A host has far fewer on their way.
 _PART_BYTES = 2**18
 _LOOK_SECONDS = 0.25  # between looks for an invitation that has been deleted
 _CLOSE_SECONDS = 2.0
 _MOST_ADDRESSES = 2**16
-QUIET = logging.Logger("websockets")  # Strangers must not be able to fill the user's log.
-QUIET.addHandler(logging.NullHandler())
+_RANDOM = secrets.SystemRandom()  # The global generator is the loss's, and is seeded for it.
+_log = logging.getLogger("seedwise")
+_QUIET = logging.Logger("websockets")  # Strangers must not be able to fill the user's log.
+_QUIET.addHandler(logging.NullHandler())
 
 
-class Allowance:
-    """A token bucket."""
-
-    def __init__(self, per_second: float, at_once: int) -> None:
-        self.tokens = float(at_once)
+class TokenBucket:
+    def __init__(self, per_second: float, burst: int) -> None:
+        self.tokens = float(burst)
         self._per_second = per_second
-        self._at_once = at_once
+        self._burst = burst
         self._time = time.monotonic()
 
     def spend(self) -> bool:
         before, self._time = self._time, time.monotonic()
         refilled = self.tokens + (self._time - before) * self._per_second
-        self.tokens = max(self.tokens, min(refilled, self._at_once))
+        self.tokens = max(self.tokens, min(refilled, self._burst))
         is_allowed = self.tokens >= 1
         self.tokens -= is_allowed
         return is_allowed
@@ -74,13 +75,13 @@ class Listener(socket.socket):
         family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
         plain = socket.create_server((host.strip("[]"), port), family=family, backlog=MOST_VOLUNTEERS)
         super().__init__(fileno=plain.detach())
-        self._dials: dict[str, Allowance] = {}
+        self._dials: dict[str, TokenBucket] = {}
 
     def accept(self) -> tuple[socket.socket, Any]:
         connection, address = super().accept()
         if len(self._dials) > _MOST_ADDRESSES:
             self._dials.clear()
-        if not self._dials.setdefault(address[0], Allowance(*DIALS)).spend():
+        if not self._dials.setdefault(address[0], TokenBucket(*DIALS)).spend():
             connection.close()
             raise ConnectionAbortedError
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -88,20 +89,20 @@ class Listener(socket.socket):
 
 
 class Link:
-    """One volunteer's connection. The training thread calls `send`, `send_state` and `close`, which never wait."""
+    """One volunteer's connection. The training thread calls its plain methods, which never wait."""
 
     def __init__(self, connection: ServerConnection) -> None:
         self._connection = connection
         self._loop = asyncio.get_running_loop()
         self._outbox: asyncio.Queue[Iterator[bytes]] = asyncio.Queue()
-        self.allowance = Allowance(*MESSAGES)
+        self.allowance = TokenBucket(*MESSAGES)
 
     def send(self, message: bytes) -> None:
         self._loop.call_soon_threadsafe(self._outbox.put_nowait, iter([message]))
 
-    def send_state(self, state: bytes) -> None:
+    def send_checkpoint(self, state: bytes) -> None:
         starts = range(0, len(state), _PART_BYTES)
-        parts = (StatePart(state[start : start + _PART_BYTES], start == starts[-1]) for start in starts)
+        parts = (CheckpointPart(state[start : start + _PART_BYTES], start == starts[-1]) for start in starts)
         self._loop.call_soon_threadsafe(self._outbox.put_nowait, map(messages.encode, parts))
 
     def close(self, code: int, reason: str = "") -> None:
@@ -114,32 +115,51 @@ class Link:
                 self.allowance.tokens += 1
                 for message in batch:
                     await self._connection.send(message)
-                    await asyncio.sleep(0)  # A long state must not keep the others waiting.
-
-
-class Event(NamedTuple):
-    link: Link
-    message: ToHost | None  # None when the link is gone
-    time: float
+                    await asyncio.sleep(0)  # A long checkpoint must not keep the others waiting.
 
 
 class Server:
-    def __init__(self, listener: Listener, credentials: Credentials, events: queue.SimpleQueue[Event]) -> None:
-        self._events = events
-        self._listener = listener
-        self._credentials = credentials
+    """The host's end. It takes its port at once, and lets nobody in before `open`.
+
+    If there is an invitation at `earlier`, its port is kept, so that its volunteers find the host again.
+    """
+
+    def __init__(self, listen: str, advertise: str | None, earlier: Path | None) -> None:
+        host, port = split_address("listen", listen)
+        shown, shown_port = split_address("advertise", advertise or host, 0)
+        if earlier is not None and earlier.exists():  # A file of the user's is refused here, and so is never replaced.
+            _, earlier_port = split_address("listen", Invitation.read(earlier).address)
+            if not port and not shown_port:
+                port = earlier_port
+        try:
+            self._listener = Listener(host, port)
+        except OSError as error:
+            raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+        if shown in ("0.0.0.0", "[::]"):
+            shown = socket.gethostname()
+        self.address = f"{shown}:{shown_port or self._listener.getsockname()[1]}"
+        self.is_open = False
+        # For the training thread: each well-formed message, or None when a link is gone, with the time that it came.
+        self.inbox: queue.SimpleQueue[tuple[Link, ToHost | None, float]] = queue.SimpleQueue()
         self._connections: set[ServerConnection] = set()
+
+    def open(self, invitation: Path, is_fresh: bool) -> None:
+        """Write the invitation, and let in those who hold it."""
+        self._credentials = Credentials(invitation, self.address, is_fresh)
         self._opened = time.monotonic()
-        self._closing: int | None = None
+        self.is_open = True
         self._thread = threading.Thread(target=asyncio.run, args=[self._serve()], daemon=True)
         self._thread.start()
 
-    def close(self, code: int) -> None:
+    def close(self, has_ended: bool) -> None:
         """A resumed run that ends at once stays until those who waited for it have dialled, and heard so."""
-        if code == ENDED and self._credentials.may_be_awaited:
-            time.sleep(max(0, self._opened + LONGEST_PAUSE + 1 - time.monotonic()))
-        self._closing = code
-        self._thread.join(2 * _CLOSE_SECONDS)
+        if self.is_open:
+            if has_ended and self._credentials.may_be_awaited:
+                time.sleep(max(0, self._opened + LONGEST_PAUSE + 1 - time.monotonic()))
+            self._closing_code = ENDED if has_ended else CloseCode.SERVICE_RESTART
+            self.is_open = False
+            self._thread.join(2 * _CLOSE_SECONDS)
+        self._listener.close()
 
     async def _serve(self) -> None:
         server = await serve(
@@ -149,14 +169,14 @@ class Server:
             process_request=self._check_caller,
             backlog=MOST_VOLUNTEERS,
             compression=None,
-            max_size=TO_HOST_BYTES,
+            max_size=messages.TO_HOST_BYTES,
             max_queue=2,
             open_timeout=HELLO_SECONDS,
             close_timeout=_CLOSE_SECONDS,
             server_header=None,
-            logger=QUIET,
+            logger=_QUIET,
         )
-        while self._closing is None:
+        while self.is_open:
             await asyncio.sleep(_LOOK_SECONDS)
             with contextlib.suppress(OSError):  # If the new one cannot be written, the old secret is still void.
                 if not self._credentials.path.exists():
@@ -164,7 +184,7 @@ class Server:
                     self._credentials.invite()
                     await leaving
         server.close(close_connections=False)
-        await self._hang_up(self._closing)
+        await self._hang_up(self._closing_code)
 
     def _hang_up(self, code: int, reason: str = "") -> asyncio.Future[Any]:
         return asyncio.gather(*(connection.close(code, reason) for connection in self._connections))
@@ -184,7 +204,7 @@ class Server:
         try:
             data = await asyncio.wait_for(connection.recv(), HELLO_SECONDS)
             while link.allowance.spend():
-                self._events.put(Event(link, messages.at_host(data), time.perf_counter()))
+                self.inbox.put((link, messages.decode(data, ToHost), time.perf_counter()))
                 data = await connection.recv()
             await connection.close(CloseCode.POLICY_VIOLATION, "too many messages")
         except messages.Malformed:
@@ -194,157 +214,120 @@ class Server:
         finally:
             sending.cancel()
             self._connections.discard(connection)
-            self._events.put(Event(link, None, time.perf_counter()))
-
-
-FIRST_SECONDS = 20.0  # of dialling in vain, before the host has ever answered
-_MOST_WAITING = 1024  # messages. A host has far fewer on their way.
-_FINAL = (REFUSED, CloseCode.POLICY_VIOLATION, CloseCode.MESSAGE_TOO_BIG)
-_log = logging.getLogger("seedwise")
-_RANDOM = secrets.SystemRandom()  # The global generator is the loss's, and is seeded for it.
+            self.inbox.put((link, None, time.perf_counter()))
 
 
 class Client:
-    """`patience` is how many seconds it goes on dialling a host that it has lost."""
+    """A volunteer's end. `patience` is for how many seconds it dials a host that it has lost."""
 
     def __init__(self, invitation: Invitation, hello: Hello, patience: float) -> None:
-        self.state_limit = 0  # bytes. It is known once the model is built.
+        self.checkpoint_limit = 0  # bytes. It is known once the model is built.
         self._invitation = invitation
         self._hello = hello
         self._patience = patience
-        self._deadline = time.monotonic() + min(patience, FIRST_SECONDS)
-        self._inbox: queue.SimpleQueue[tuple[ClientConnection, ToVolunteer] | None] = queue.SimpleQueue()
-        self._live: ClientConnection | None = None
-        self._answering: ClientConnection | None = None
-        self._error: Exception | None = None
+        self._connection: ClientConnection | None = None
         self._loop = asyncio.new_event_loop()
-        self._task = self._loop.create_task(self._keep_up())
-        self._thread = threading.Thread(target=self._loop.run_until_complete, args=[self._task], daemon=True)
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
-    def messages(self) -> Iterator[ToVolunteer]:
-        """Until the run ends. A state comes as one part, and what is left of a dropped connection is skipped."""
-        while (item := self._inbox.get()) is not None:
-            self._answering, message = item
-            if self.is_connected:
-                yield message
-        if self._error is not None:
-            raise self._error
+    def _wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
-    @property
+    def messages(self) -> Iterator[ToVolunteer]:
+        """The host's messages until its run ends, over as many connections as that takes."""
+        patience = min(self._patience, _FIRST_SECONDS)
+        while True:
+            self._connection = self._dial(time.monotonic() + patience)
+            self.answer(self._hello)
+            try:
+                yield from self._received(self._connection)
+            except messages.Malformed as error:
+                raise TrainingError(f"the host's message is malformed ({error}): do both have one Seedwise?") from None
+            except ConnectionClosed as closed:
+                if closed.rcvd is not None and closed.rcvd.code == ENDED:
+                    return
+                if closed.rcvd is not None and closed.rcvd.code in _FINAL:
+                    reason = messages.as_text(closed.rcvd.reason)
+                    raise TrainingError(f"the host sent this volunteer away: {reason}") from None
+            patience = self._patience
+            _log.warning("seedwise: the host was lost, and is dialled again for up to %g s", patience)
+            time.sleep(_RANDOM.uniform(0.1, 0.5))
+
+    def _received(self, connection: ClientConnection) -> Iterator[ToVolunteer]:
+        """A checkpoint comes out as one part. What is left of a connection that has dropped is skipped."""
+        parts = bytearray()
+        while True:
+            message = messages.decode(self._wait_for(connection.recv()), ToVolunteer)
+            if isinstance(message, CheckpointPart):
+                parts += message.data
+                if len(parts) > self.checkpoint_limit:
+                    raise TrainingError("the host sends more than a run of this model can need")
+                if not message.is_last:
+                    continue
+                message, parts = CheckpointPart(bytes(parts), True), bytearray()
+            if self.is_connected():
+                yield message
+
     def is_connected(self) -> bool:
         """Whether an answer to the last message could still arrive."""
-        return self._answering is self._live
-
-    @property
-    def has_more(self) -> bool:
-        return not self._inbox.empty()
+        return self._connection is not None and self._connection.state is State.OPEN
 
     def answer(self, message: ToHost) -> None:
-        async def send(connection: ClientConnection) -> None:
-            with contextlib.suppress(ConnectionClosed):
-                await connection.send(messages.encode(message))
-
-        if self._answering is not None and self.is_connected:
-            asyncio.run_coroutine_threadsafe(send(self._answering), self._loop)
+        assert self._connection is not None
+        with contextlib.suppress(ConnectionClosed):
+            self._wait_for(self._connection.send(messages.encode(message)))
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._task.cancel)
-        self._thread.join(5)
+        if self._connection is not None:
+            self._wait_for(self._connection.close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
 
-    async def _keep_up(self) -> None:
-        try:
-            async with contextlib.aclosing(aiter(self._dial())) as connections:  # type: ignore[type-var]
-                async for connection in connections:
-                    if await self._talk(connection) == ENDED:
-                        return
-                    _log.warning("seedwise: the host was lost, and is dialled again for up to %g s", self._patience)
-                    self._deadline = time.monotonic() + self._patience
-                    await asyncio.sleep(_RANDOM.uniform(0.1, 0.5))
-        except asyncio.CancelledError:
-            pass
-        except Exception as error:
-            self._error = error
-        finally:
-            self._inbox.put(None)
-
-    def _dial(self) -> connect:
-        invitation = self._invitation
-
-        class Pinned(ClientConnection):
-            async def handshake(self, *arguments: Any) -> None:
-                """The secret goes only to the holder of the invitation's certificate."""
-                certificate = self.transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
-                if fingerprint_of(certificate) != invitation.fingerprint:
+    def _dial(self, deadline: float) -> ClientConnection:
+        address, pause = self._invitation.address, 0.25
+        while True:
+            try:
+                return self._wait_for(_connect(self._invitation))
+            except InputError:
+                raise
+            except Exception as error:
+                if isinstance(error, InvalidStatus) and error.response.status_code == HTTPStatus.UNAUTHORIZED:
                     raise InputError(
-                        f"{invitation.address} is not the host that wrote this invitation: ask for a new one"
-                    )
-                await super().handshake(*arguments)
-
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.minimum_version = ssl.TLSVersion.TLSv1_3
-        context.check_hostname = False
-        context.verify_mode = ssl.CERT_NONE  # No authority has signed it. `Pinned` checks it instead.
-        return connect(
-            f"wss://{invitation.address}",
-            ssl=context,
-            create_connection=Pinned,
-            additional_headers={"Authorization": f"Bearer {invitation.secret}"},
-            proxy=None,
-            compression=None,
-            max_size=messages.TO_VOLUNTEER_BYTES,
-            close_timeout=2,
-            process_exception=self._verdict,
-            reconnect_delays=_pauses,
-            logger=QUIET,
-        )
-
-    def _verdict(self, error: Exception) -> Exception | None:
-        """None to dial again."""
-        address = self._invitation.address
-        if isinstance(error, InputError):
-            return error
-        if isinstance(error, InvalidStatus) and error.response.status_code == HTTPStatus.UNAUTHORIZED:
-            return InputError(
-                f"{address} does not take this invitation, which may have been replaced: ask for a new one"
-            )
-        if process_exception(error) is None and time.monotonic() < self._deadline:
-            return None
-        return TrainingError(
-            f"cannot reach the host at {address} ({messages.as_text(first_line(error))}): check that the run is going "
-            "on, and that its firewall and router let this port through"
-        )
-
-    async def _talk(self, connection: ClientConnection) -> int | None:
-        """Returns the code with which the host closed it."""
-        self._live = connection
-        state = bytearray()
-        try:
-            await connection.send(messages.encode(self._hello))
-            while self._inbox.qsize() < _MOST_WAITING and len(state) <= self.state_limit:
-                message = messages.at_volunteer(await connection.recv())
-                if not isinstance(message, StatePart):
-                    self._inbox.put((connection, message))
-                    continue
-                state += message.data
-                if message.is_last and len(state) <= self.state_limit:
-                    self._inbox.put((connection, StatePart(bytes(state), True)))
-                    state = bytearray()
-            raise TrainingError("the host sends more than a run of this model can need")
-        except messages.Malformed as error:
-            raise TrainingError(f"the host sent a malformed message ({error}): do both have one Seedwise?") from None
-        except ConnectionClosed as closed:
-            if closed.rcvd is not None and closed.rcvd.code in _FINAL:
-                raise TrainingError(
-                    f"the host sent this volunteer away: {messages.as_text(closed.rcvd.reason)}"
-                ) from None
-            return None if closed.rcvd is None else closed.rcvd.code
-        finally:
-            self._live = None
+                        f"{address} does not take this invitation, which may have been replaced: ask for a new one"
+                    ) from None
+                is_passing = process_exception(error) is None
+                if not is_passing or time.monotonic() > deadline:
+                    raise TrainingError(
+                        f"cannot reach the host at {address} ({messages.as_text(first_line(error))}): check that the "
+                        "run is going on, and that its firewall and router let this port through"
+                    ) from error
+            time.sleep(_RANDOM.uniform(pause / 2, pause))
+            pause = min(2 * pause, LONGEST_PAUSE)
 
 
-def _pauses() -> Generator[float]:
-    pause = 0.25
-    while True:
-        yield _RANDOM.uniform(pause / 2, pause)
-        pause = min(2 * pause, messages.LONGEST_PAUSE)
+async def _connect(invitation: Invitation) -> ClientConnection:
+    class Pinned(ClientConnection):
+        async def handshake(self, *arguments: Any) -> None:
+            """The secret goes only to the holder of the invitation's certificate."""
+            certificate = self.transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
+            if fingerprint_of(certificate) != invitation.fingerprint:
+                raise InputError(f"{invitation.address} is not the host that wrote this invitation: ask for a new one")
+            await super().handshake(*arguments)
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE  # No authority has signed it. `Pinned` checks it instead.
+    return await connect(
+        f"wss://{invitation.address}",
+        ssl=context,
+        create_connection=Pinned,
+        additional_headers={"Authorization": f"Bearer {invitation.secret}"},
+        proxy=None,
+        compression=None,
+        max_size=messages.TO_VOLUNTEER_BYTES,
+        max_queue=_MOST_WAITING,
+        close_timeout=_CLOSE_SECONDS,
+        logger=_QUIET,
+    )

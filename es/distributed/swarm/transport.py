@@ -1,18 +1,28 @@
-"""The host of a swarm, as a trainer sees it: one worker, whose generations may end sooner than it could end them."""
+"""The host of a swarm, as a trainer sees it: one worker, whose generations may end sooner than it could end them.
+
+The modules that need the extra `swarm` are imported late, so that this one can be imported without it.
+"""
 
 from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from es.core.errors import InputError
-from es.core.protocols import Audit, Checks, Gathered, Leader, T, Work
+from es.core.protocols import Gathered, Work
 from es.distributed.swarm.invitation import check_installed
-from es.distributed.transport import Transport
+from es.distributed.transport import Audit, Checks, T, Transport
+
+if TYPE_CHECKING:
+    from es.distributed.swarm.audit import AuditLog
+    from es.distributed.swarm.messages import HostedTask
+    from es.trainer import Trainer
+
+_LEVEL_SECONDS = 2.0  # that volunteers get to reach the final weights
 
 
 def credit_list(credits: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -22,15 +32,20 @@ def credit_list(credits: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]
 
 
 class SwarmTransport(Transport):
-    """It works alone until its `hosting` has invited others."""
+    """It works alone until its `server` is open and it has been told to `begin`. The arguments are the server's."""
 
     def __init__(self, listen: str, advertise: str | None, earlier: Path | None) -> None:
         check_installed()
-        from es.distributed.swarm.hosting import Hosting
+        from es.distributed.swarm.network import Server
+        from es.distributed.swarm.peers import Peers
 
         super().__init__()
-        self.hosting = Hosting(listen, advertise, earlier, self.notify)
+        self.server = Server(listen, advertise, earlier)
+        self.peers = Peers(self.server, self.notify)
+        self.log: AuditLog | None = None  # None unless volunteers can help
         self._contributors = 1
+        self._job_seconds: deque[float] = deque(maxlen=8)
+        self._has_told_of_idlers = False
 
     @property
     def has_peers(self) -> bool:
@@ -40,40 +55,76 @@ class SwarmTransport(Transport):
     def contributors(self) -> int:
         return self._contributors
 
-    def lead(self, leader: Leader) -> None:
-        if not leader.can_be_followed:
+    def lead(self, trainer: Trainer) -> None:
+        if not trainer.engine.keeps_numbers:
             raise InputError(
                 "ActivityES cannot train with volunteers, as they follow a run by its journal alone, and its update "
                 "also reads the data and a loss for every probe and example: use OpenES"
             )
-        self.hosting.lead(leader)
+        self._trainer = trainer
+        self.peers.lead(trainer)
+
+    def begin(
+        self,
+        folder: Path,
+        batches: Callable[[int], Any] | None,
+        files: Sequence[Path] = (),
+        task: HostedTask | None = None,
+        with_frozen: bool = True,
+        entries: Iterable[dict[str, Any]] | None = None,
+    ) -> AuditLog:
+        """From now on volunteers help the trainer. The first three arguments are those of the log, which is returned.
+
+        Volunteers are told the `task`, and catch up from checkpoints, or from the journal's `entries` since step 1.
+        """
+        from es.distributed.swarm.audit import AuditLog
+
+        self.peers.begin(task, with_frozen, entries)
+        if self.log is not None:
+            self.log.close()
+        self.log = AuditLog(folder, self._trainer, self.peers, batches, files)
+        return self.log
+
+    def supervise(self, step: Callable[[Any], T], batch: Any) -> T:
+        if self.log is None:
+            return step(batch)
+        self.log.follow()
+        report = step(batch)
+        self.log.add(self._line, batch, self._claims)
+        return report
 
     def run(self, work: Work, checks: Checks, audit: Audit) -> Gathered:
-        if not self.hosting.is_open:
+        from es.distributed.swarm.round import Round
+
+        if self.log is None:
             return super().run(work, checks, audit)
-        generation, gathered = self.hosting.run_round(work, checks, audit, self.timeout)
+        self.peers.start_generation(self.timeout)
+        if len(self.peers.volunteers) >= len(work.costs) and not self._has_told_of_idlers:
+            self._has_told_of_idlers = True
+            self.notify(f"some volunteers sit idle, as there are only {len(work.costs)} chunks: raise min_chunks")
+        generation = Round(work, checks.batch, audit, self._trainer, self.peers, self._job_seconds)
+        gathered = generation.run()
+        self._claims = generation.claims()
+        if self._claims:
+            self.log.save_state()
         self._contributors = 1 + len(generation.contributed)
         self.seconds_waited += generation.seconds_waited
         self.status = self.own_status()
         return gathered
 
-    def supervise(self, step: Callable[[Any], T], batch: Any) -> T:
-        return self.hosting.take_step(step, batch) if self.hosting.is_open else step(batch)
-
     def announce(self) -> None:
-        if self.hosting.is_open:
-            self.hosting.announce()
-            self.bytes_sent = self.hosting.roll.bytes_sent
+        if self.log is not None:
+            self._line = self.peers.announce()
+            self.bytes_sent = self.peers.bytes_sent
 
     def close(self, has_ended: bool = True) -> None:
         """Volunteers exit if the run `has_ended`. Otherwise they wait for it to be resumed."""
-        self.hosting.close(has_ended)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.close(has_ended=kind is None)
+        if has_ended and self.log is not None:
+            self.peers.wait_until_level(_LEVEL_SECONDS)
+        self.server.close(has_ended)
+        if self.log is not None:
+            self.log.close()
+            self.log = None
 
 
 class Swarm(SwarmTransport):
@@ -82,10 +133,11 @@ class Swarm(SwarmTransport):
     Use it in a `with` block, at whose end the volunteers exit. After an error they wait for the script to run again.
 
     Args:
-        listen: HOST:PORT. With port 0 the system chooses one.
-        invitation: the file to write. If it is there, its secret is kept, so that volunteers find their way back.
-        advertise: the HOST or HOST:PORT that volunteers must dial, if that differs.
-        batches: as for `es.volunteer`. Without it the host keeps a copy of each batch, to check volunteers later.
+        listen: The address to listen on, as HOST:PORT. With port 0 the system chooses one.
+        invitation: The file to write the invitation to. If it exists, its secret is kept, so that volunteers find
+            their way back.
+        advertise: The HOST or HOST:PORT that volunteers must dial, if that differs from `listen`.
+        batches: As for `es.volunteer`. Without it the host keeps a copy of each batch, to check volunteers later.
     """
 
     def __init__(
@@ -103,17 +155,22 @@ class Swarm(SwarmTransport):
         self._scratch = tempfile.TemporaryDirectory(prefix="seedwise-")
         self._step: Callable[[Any], Any] | None = None  # the trainer's, once it has taken one
         try:
-            self.hosting.invite(Path(invitation), is_fresh=False)
+            self.server.open(Path(invitation), is_fresh=False)
         except BaseException:
             self.close()
             raise
 
-    def lead(self, leader: Leader) -> None:
+    @property
+    def volunteers(self) -> list[dict[str, Any]]:
+        """The `name`, `chunks`, `steps` and `evicted` of each volunteer that has returned anything."""
+        return credit_list(self.peers.saved_credits())
+
+    def lead(self, trainer: Trainer) -> None:
         self._redo_wrong_steps(is_last=True)  # those of the trainer before
-        super().lead(leader)
-        self._leader = leader
+        super().lead(trainer)
         self._step = None
-        self._log = self.hosting.keep_log(Path(tempfile.mkdtemp(dir=self._scratch.name)), self._batches)
+        if self.server.is_open:
+            self.begin(Path(tempfile.mkdtemp(dir=self._scratch.name)), self._batches)
 
     def supervise(self, step: Callable[[Any], T], batch: Any) -> T:
         self._step = step
@@ -122,23 +179,28 @@ class Swarm(SwarmTransport):
 
     def _redo_wrong_steps(self, is_last: bool) -> Any:
         """Each with the batch and the controls that it had. Returns the last one's report, or None if all stand."""
-        if self._step is None or not self.hosting.is_open:
+        if self._step is None or self.log is None:
             return None
-        leader = self._leader
-        end, controls = leader.generation, leader.situation()[0]
+        strategy = self._trainer.strategy
+        end, controls = strategy.generation, strategy.controls()
         report = None
         while True:
-            if (sound := self.hosting.review.sound_steps(is_last and leader.generation == end)) is not None:
-                self._log.revisit(sound)
-            if leader.generation == end:
+            if (sound := self.log.sound_steps(is_last and strategy.generation == end)) is not None:
+                self.log.revisit(sound)
+            if strategy.generation == end:
                 return report
-            entry, batch = self._log.step(leader.generation)
-            leader.set_controls(entry)
-            report = self.hosting.take_step(self._step, batch)
-            leader.set_controls(controls)
+            entry, batch = self.log.step(strategy.generation)
+            strategy.set_controls(entry)
+            report = super().supervise(self._step, batch)
+            strategy.set_controls(controls)
 
     def close(self, has_ended: bool = True) -> None:
-        """If the run `has_ended`, the last returns are checked, and volunteers exit. Otherwise they wait for it."""
+        """Stop hosting. The end of a `with` block calls this.
+
+        Args:
+            has_ended: If true, the last returns are checked, and the volunteers exit. Otherwise they wait for the
+                script to run again.
+        """
         try:
             if has_ended:
                 self._redo_wrong_steps(is_last=True)
@@ -146,7 +208,8 @@ class Swarm(SwarmTransport):
             super().close(has_ended)
             self._scratch.cleanup()
 
-    @property
-    def volunteers(self) -> list[dict[str, Any]]:
-        """The `name`, `chunks`, `steps` and `evicted` of each that has returned anything."""
-        return credit_list(self.hosting.credits())
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        self.close(has_ended=error_type is None)
