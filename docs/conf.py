@@ -14,7 +14,6 @@ root_doc = "README"
 include_patterns = ["*.md", "docs/**", "examples/README.md", "experiments/study/tables.md"]
 exclude_patterns = [".*", "build", "runs"]
 myst_heading_anchors = 3
-smartquotes = False  # It would turn a flag's two hyphens into a dash.
 
 default_role = "code"  # Docstrings put code in single backticks.
 autoclass_content = "both"

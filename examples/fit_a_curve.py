@@ -1,6 +1,6 @@
-"""Fit a damped oscillation to measurements, some of them wild, with `es.minimize`.
+"""Fit a damped oscillation to measurements, some of them outliers, with `es.minimize`.
 
-The median error ignores the wild ones. It has kinks and many local minima, which CMA-ES with restarts gets past.
+The median error ignores the outliers. It has kinks and many local minima, which CMA-ES with restarts gets past.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ truth = np.array([2.0, 0.3, 5.0])
 times = np.linspace(0, 6, 120)
 random = np.random.default_rng(0)
 measured = oscillation(truth, times) + random.normal(0, 0.02, len(times))
-measured[::10] += 5  # Every tenth measurement is wild.
+measured[::10] += 5  # Every tenth measurement is an outlier.
 
 
 def median_error(parameters):
