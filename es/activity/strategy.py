@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
+import math
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from es.activity import whitening
+from es.activity.layers import Layer
 from es.activity.probes import Estimate, Part, Probes
-from es.core.errors import InputError, NonFiniteError, check_choice, check_integer, check_number
+from es.activity.record import record
+from es.core.errors import AUTO, InputError, NonFiniteError, check_choice, check_integer, check_number
+from es.core.generators import seeded
+from es.core.noise.philox import Key, Stream
 from es.core.population import Population
-from es.core.space.parameters import Rows, working_dtype
+from es.core.protocols import Objective, StepContext
+from es.core.space.parameters import Rows, root_mean_square, working_dtype
 from es.evaluation.precision import widened
+from es.strategies import auto
 from es.strategies.optimizers import Adam, OptimizerFactory
 from es.strategies.stepping import SteppingStrategy
 
 ESTIMATORS = ("local", "full")
 DEFAULT_ESTIMATOR = "local"
 _EPSILON = 1e-16  # Adam's. The gradient has the unit of the loss, and a small one must not shorten the steps.
+
+_AUTO_SIGMA = 0.03  # of the scale of the layers' outputs
+_MEMBERS_OF_A_STEP = 16  # A step takes about as long as so many members of OpenES.
+_FROM_SCRATCH = auto.FROM_SCRATCH._replace(step=0.45)
+_PRETRAINED = auto.PRETRAINED._replace(doublings=0, step=1.0)  # With so true a gradient, no trial is needed.
+
 Moments = dict[str, dict[str, torch.Tensor]]  # of the inputs of each matrix
 
 
@@ -78,6 +92,29 @@ class ActivityES(SteppingStrategy[Population]):
 
     def probes(self) -> Probes:
         return Probes(self.seed, self.generation, self._sigma, self._count, self._estimator == "local")
+
+    def measure(self, objective: Objective, batch: Any, losses_of: auto.LossesOf) -> auto.Chosen:
+        """Sigma follows from the size of the layers' outputs, and the rate from the rule of `auto`."""
+        if self.lr == AUTO and self.settings()["optimizer"] == "sgd":
+            raise InputError("the rate of ActivityES can be auto only with adam or muon: drop sgd, or give a rate")
+        outputs = self._output_scale(objective, batch)
+        sigma = auto.rounded(_AUTO_SIGMA * outputs) if self.sigma == AUTO else self.sigma
+        reason = f"the scale of the layers' outputs is {outputs:.2g}"
+        if self.lr != AUTO:
+            return auto.Chosen(sigma, self.lr, reason)
+        trials = auto.Trials(self, self.scales, losses_of, self.outlook)
+        rule = _PRETRAINED if self.outlook.pretrained else _FROM_SCRATCH
+        _, step, findings = auto.apply(rule, trials, sigma, _MEMBERS_OF_A_STEP)
+        return auto.Chosen(sigma, auto.rounded(step), f"{reason}; {findings}")
+
+    def _output_scale(self, objective: Objective, batch: Any) -> float:
+        """The median over the layers of their outputs' root mean square. It takes one pass."""
+        model = self.space.module
+        with torch.no_grad(), seeded(Key(self.seed, Stream.HELD_OUT), self.space.device):
+            prepared = objective.precompute(model, objective.prepare(batch), StepContext(self.seed, 0, is_probed=True))
+            trace = record(self.space, lambda: objective(model, prepared))
+        sizes = [root_mean_square([step.output]) for step in trace.steps if isinstance(step.call, Layer)]
+        return statistics.median([size for size in sizes if 0 < size < math.inf] or [1.0])
 
     def descend(self, estimates: Iterable[Estimate]) -> None:
         """Finish the generation. On an error nothing has changed."""

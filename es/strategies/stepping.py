@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from es.core.errors import AUTO, InputError, check_choice, check_number
+from es.core.protocols import Objective
 from es.core.space.parameters import Space, tensor_scales
+from es.strategies import auto
 from es.strategies.base import P, Strategy
 from es.strategies.muon import Muon
 from es.strategies.optimizers import SGD, Adam, Optimizer, OptimizerFactory, TorchOptimizer
@@ -18,6 +20,7 @@ class SteppingStrategy(Strategy[P]):
     """Sigma and the rate may be AUTO, until a `Trainer` has measured them."""
 
     _STATE: ClassVar[tuple[str, ...]] = ("sigma", "optimizer")
+    outlook = auto.Outlook()  # A run that knows its budget sets its own.
 
     def _begin_stepping(
         self,
@@ -88,11 +91,9 @@ class SteppingStrategy(Strategy[P]):
     def unmeasured(self) -> list[str]:
         return [name for name in ("sigma", "lr") if getattr(self, name) == AUTO]
 
-    def measure(self, objective: Any, batch: Any, losses_of: Any) -> Any:  # ALIAS
-        from es.strategies.auto.measure import Outlook, choose
-
-        outlook = getattr(self, "outlook", Outlook())
-        return choose(self, objective, batch, lambda twin: lambda: losses_of(twin.ask()), outlook)
+    def measure(self, objective: Objective, batch: Any, losses_of: auto.LossesOf) -> auto.Chosen:
+        """Numbers for what is "auto", from trials on one batch. The weights end as they began."""
+        return auto.choose(self, self.scales, losses_of, self.outlook)
 
     def _check_measured(self) -> None:
         if self.unmeasured:

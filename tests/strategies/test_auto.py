@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,9 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import es
-from es.strategies.auto import cautious, reach
-from es.strategies.auto.measure import Outlook
-from es.strategies.auto.response import Response, Search
+from es.strategies import auto
 from tests.support import against_members, classification, cross_entropy, mlp, same
 
 AUTO = {"sigma": "auto", "lr": "auto"}
@@ -96,13 +93,13 @@ def test_measuring_changes_nothing_and_its_result_is_saved():
     assert same(model, third.strategy.space.module)
 
 
-@pytest.mark.parametrize("fine_tunes", [False, True])
+@pytest.mark.parametrize("pretrained", [False, True])
 @pytest.mark.parametrize("method", [es.OpenES, es.ActivityES])
-def test_neither_the_zero_of_the_loss_nor_its_unit_matters(method, fine_tunes):
+def test_neither_the_zero_of_the_loss_nor_its_unit_matters(method, pretrained):
     def result(factor, added):
         strategy = method(Units((1, 1)), maximize=factor < 0, **AUTO)
         trainer = es.Trainer(strategy, lambda model, batch: factor * example_losses(model, batch) + added)
-        trainer._measure(classification(0, 32), Outlook(steps=100, fine_tunes=fine_tunes))
+        strategy.outlook = auto.Outlook(steps=100, pretrained=pretrained)
         for step in range(5):
             trainer.step(classification(step, 32))
         return strategy.sigma, strategy.lr, cross_entropy(strategy.space.module, classification(99, 500)).item()
@@ -142,33 +139,42 @@ def test_auto_is_refused_where_it_has_no_meaning(subject, options, message):
         es.OpenES(subject, **options)
 
 
-def trials_of(costs_at, scale):
-    """For a loss of 1 that can fall to 0."""
+def chosen_for(costs_at, scale, pretrained, **options):
+    """For weights of that scale, and a loss that follows from sigma and the number of members alone."""
+    model = nn.Linear(1, 1, bias=False)
+    model.weight.detach().fill_(scale)
+    strategy = es.OpenES(model, population=32, **AUTO, **options)
+    outlook = auto.Outlook(pretrained=pretrained)
+    return auto.choose(strategy, None, lambda members: costs_at(members.sigma, len(members)), outlook)
 
-    def response(sigma, members):
-        return Response.of(sigma, costs_at(sigma, members), 1.0)
 
-    return SimpleNamespace(scale=scale, response=response, fall=lambda step: 1.0)
-
-
-def test_a_few_wild_members_do_not_hide_the_reach():
+def test_a_few_wild_members_do_not_hide_the_reach(monkeypatch):
     def costs_at(sigma, members):
         heavy = np.repeat([1.0] * (members // 2 - 1) + [1000.0], 2)
         return 1 + sigma**2 * heavy * np.resize([2.0, 0.0], members)
 
-    chosen = reach.choose(trials_of(costs_at, 0.1), None, Search(64, "ranks", "adam"), reach.Walk(100, 10))
-    assert "noise of 0.77 does great harm" in chosen.reason
+    monkeypatch.setattr(auto.Trials, "fall", lambda *_: 1.0)
+    assert "noise of over 0.77 does great harm" in chosen_for(costs_at, 0.1, pretrained=False).reason
+
+
+def quadratic(size, curvature=1, rounding=0.0):
+    def costs_at(sigma, members):
+        signs = np.random.default_rng(0).choice([-1, 1], (members // 2, 1, 50)) * np.array([[1], [-1]])
+        losses = curvature * ((1 + sigma / size * signs.reshape(members, 50)) ** 2).mean(1)
+        return np.round(losses / rounding) * rounding if rounding else losses
+
+    return costs_at
 
 
 @pytest.mark.parametrize("scale", [0.01, 100])
-def test_the_cautious_rule_follows_the_weights_scale_and_breaks_ties(scale):
-    def chosen(size, step=0.0):
-        def costs_at(sigma, members):
-            noise = np.random.default_rng(0).choice([-1, 1], (members // 2, 1, 50)) * np.array([[1], [-1]])
-            losses = ((1 + sigma / size * noise.reshape(members, 50)) ** 2).mean(1)
-            return np.round(losses / step) * step if step else losses
+def test_a_pretrained_start_follows_the_weights_scale_and_breaks_ties(scale):
+    plain = chosen_for(quadratic(scale), scale, pretrained=True)
+    unit = chosen_for(quadratic(1), 1, pretrained=True)
+    assert plain[:2] == pytest.approx([scale * value for value in unit[:2]], rel=0.1)
+    assert chosen_for(quadratic(scale, rounding=0.2), scale, pretrained=True).sigma > plain.sigma
 
-        return cautious.choose(trials_of(costs_at, size), None, Search(32, "zscore", "adam"))
 
-    assert chosen(scale)[:2] == pytest.approx([scale * value for value in chosen(1)[:2]], rel=0.1)
-    assert chosen(scale, step=0.2).sigma > chosen(scale).sigma
+def test_a_pretrained_start_is_as_wary_of_a_loss_that_curves_down():
+    up, down = (chosen_for(quadratic(0.1, curvature), 1, pretrained=True) for curvature in (1, -1))
+    assert up == down
+    assert up.sigma < auto.PRETRAINED.first
