@@ -14,10 +14,10 @@ from es.activity.layers import Layer
 from es.activity.probes import Estimate, Part, Probes
 from es.activity.record import record
 from es.core.errors import AUTO, InputError, NonFiniteError, check_choice, check_integer, check_number
-from es.core.generators import seeded
 from es.core.noise.philox import Key, Stream
 from es.core.population import Population
 from es.core.protocols import Objective, StepContext
+from es.core.scopes import seeded
 from es.core.space.parameters import Rows, root_mean_square, working_dtype
 from es.evaluation.precision import widened
 from es.strategies import auto

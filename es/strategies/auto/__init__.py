@@ -17,7 +17,7 @@ import numpy as np
 
 from es.core import stages
 from es.core.errors import AUTO, TrainingError
-from es.core.noise.mirrored import MirroredPopulation
+from es.core.mirrored import MirroredPopulation
 from es.core.population import Population
 from es.core.space.parameters import weight_scale
 from es.strategies.base import Strategy
