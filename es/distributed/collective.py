@@ -30,7 +30,9 @@ _MOST_SURPRISE = 3.0  # a factor: one hiccup must not starve a worker
 class CollectiveTransport(Transport):
     """Deals each generation's jobs by the speeds that the workers have shown. Subclasses supply the collectives."""
 
-    _speeds = np.ones(0)
+    def __init__(self) -> None:
+        super().__init__()
+        self._speeds = np.ones(0)  # relative, by rank. They start afresh whenever the workers change.
 
     def add_up(self, mine: np.ndarray) -> np.ndarray:
         """The sum of every worker's integers. Call it within `retry`."""

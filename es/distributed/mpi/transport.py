@@ -42,6 +42,8 @@ def join(comm: Any = None) -> Transport:
 
 
 class MpiTransport(CollectiveTransport):
+    """Its collectives raise WorkerLost if a worker dies, and TrainingError if one stalls or exits."""
+
     def __init__(self, comm: Any) -> None:
         super().__init__()
         if comm.Get_attr(_channel_key()) is None:  # MPI has few communicators to give, so each is duplicated once.

@@ -227,8 +227,12 @@ class Client:
         self._patience = patience
         self._connection: ClientConnection | None = None
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread = threading.Thread(target=self._run_loop, daemon=True)
         self._thread.start()
+
+    def _run_loop(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop):  # At its end it cancels what Ctrl-C has left pending.
+            self._loop.run_forever()
 
     def _wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
@@ -281,8 +285,7 @@ class Client:
         if self._connection is not None:
             self._wait_for(self._connection.close())
         self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        self._thread.join(_CLOSE_SECONDS)
 
     def _dial(self, deadline: float) -> ClientConnection:
         address, pause = self._invitation.address, 0.25
@@ -296,8 +299,8 @@ class Client:
                     raise InputError(
                         f"{address} does not take this invitation, which may have been replaced: ask for a new one"
                     ) from None
-                is_passing = process_exception(error) is None
-                if not is_passing or time.monotonic() > deadline:
+                is_transient = process_exception(error) is None
+                if not is_transient or time.monotonic() > deadline:
                     raise TrainingError(
                         f"cannot reach the host at {address} ({messages.as_text(first_line(error))}): check that the "
                         "run is going on, and that its firewall and router let this port through"

@@ -18,7 +18,7 @@ from es.distributed.swarm.invitation import check_installed
 from es.distributed.transport import Audit, Checks, T, Transport
 
 if TYPE_CHECKING:
-    from es.distributed.swarm.audit import AuditLog
+    from es.distributed.swarm.audit import AuditLog, Claim
     from es.distributed.swarm.messages import HostedTask
     from es.trainer import Trainer
 
@@ -43,6 +43,8 @@ class SwarmTransport(Transport):
         self.server = Server(listen, advertise, earlier)
         self.peers = Peers(self.server, self.notify)
         self.log: AuditLog | None = None  # None unless volunteers can help
+        self._claims: dict[str, Claim] = {}  # of the last `run`
+        self._line = b""  # of the last step
         self._contributors = 1
         self._job_seconds: deque[float] = deque(maxlen=8)
         self._has_told_of_idlers = False
