@@ -278,7 +278,7 @@ class Trainer:
         """Go on in float32 if bfloat16 drowns the members' differences. Rank 0 measures, and the plan records it."""
         generation = self.strategy.generation
         is_due = rounding.is_due(generation) and generation != self._precision_checked
-        if not (is_due and self._caller.autocasts and self.engine.has_members):
+        if not (is_due and self._caller.autocasts and isinstance(self.engine, PopulationEngine)):
             return
 
         def measure() -> float:

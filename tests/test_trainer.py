@@ -10,9 +10,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 import es
-from es.core import checkpoint
+from es.core import checkpoint, journal
 from es.core.batches import fingerprint
+from es.core.objectives import as_objective
+from es.core.population import Candidates
+from es.core.protocols import Options
+from es.core.space.parameters import Space
 from es.distributed.collective import deal, updated_speeds
+from es.evaluation.engine import scorer
 from es.evaluation.vmap.backend import default_chunk_size, size_for_enough_chunks
 from tests.support import classification, cross_entropy, mlp, same
 
@@ -258,3 +263,51 @@ def test_fingerprints_tell_batches_apart():
     batches = [x, x.view(2, 3), x.view(3, 2).T, x.bfloat16(), [x, 1], [x, 2], {"a": x}, {"b": x}, "a", x.numpy() + 1]
     assert len({fingerprint(batch) for batch in batches}) == len(batches)
     assert fingerprint({"a": x, "b": object()}) == fingerprint({"b": object(), "a": x.clone()})
+
+
+class Counting(es.Objective):
+    """Its loss only orders the members."""
+
+    columns = ("steps", "reported")
+
+    def __call__(self, model, batch):
+        return 1e6 * cross_entropy(model, batch)[None].expand(8)
+
+    def measured(self, member):
+        return [member, 0.5]
+
+
+@pytest.mark.parametrize("centre", [False, True])
+def test_a_members_row_reaches_the_report_and_the_journal_but_not_the_update(centre):
+    start = mlp()
+    models = [copy.deepcopy(start) for _ in range(3)]
+    losses = Counting(), lambda model, batch: Counting()(model, batch), Counting()
+    counted, plain, follower = (
+        es.Trainer(es.OpenES(model, population=8), loss, centre=centre)
+        for model, loss in zip(models, losses, strict=True)
+    )
+    assert counted.step(classification()).loss == 0.5
+    assert plain.step(classification()).loss > 1e5
+    assert len(plain.entry()["float32"]) == 4 * 8
+    rows = np.frombuffer(counted.entry()["float32"], "<f4").reshape(8, 3)
+    assert rows[:, 1:].tolist() == [[member, 0.5] for member in range(8)]
+    follower.redo(journal.from_line(journal.to_line(counted.entry())))
+    assert [same(model, models[0]) for model in (start, *models[1:])] == [False, True, True]
+
+
+def test_a_row_of_the_wrong_length_is_refused():
+    objective = Counting()
+    objective.columns = ("steps",)
+    with pytest.raises(es.InputError, match=r"one number for each of the columns \['steps'\]"):
+        es.Trainer(es.OpenES(mlp(), population=8), objective).step(classification())
+
+
+@pytest.mark.parametrize("loss", [cross_entropy, lambda m, b: cross_entropy(m, b).item()], ids=["batched", "alone"])
+def test_any_matrix_of_candidates_is_evaluated_with_no_strategy(loss):
+    model, batch = mlp(), classification()
+    space = Space(model)
+    rows = torch.randn(5, space.size)
+    found = scorer(space, as_objective(loss), Options(chunk_size=2), lambda: batch)(Candidates(space, rows, 0, 0))
+    for row, value in zip(rows, found, strict=True):
+        nn.utils.vector_to_parameters(row, model.parameters())
+        assert value == pytest.approx(cross_entropy(model, batch).mean().item(), rel=1e-5)

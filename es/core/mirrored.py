@@ -1,4 +1,8 @@
-"""Members of sign noise, mirrored unless asked otherwise, and the exact weighted sum of their directions."""
+"""Members of sign noise, mirrored unless asked otherwise, and the exact weighted sum of their directions.
+
+A member is made in one of two ways, which give the same bits: by NumPy from the packed signs, which is quicker on a
+CPU, or by torch alone from a chunk's buffers, for a GPU or a traced graph. So is the sum: in floats, or in bytes.
+"""
 
 from __future__ import annotations
 
@@ -54,9 +58,9 @@ class MirroredPopulation(Population):
         self._scales = scales
         self._rank = rank
         self._pairs = pairs
-        self._means: list[torch.Tensor] | None = space.tensors
+        self._means: list[Tensor] | None = space.tensors
         self._table = SignTable(layout_of(space, rank), seed, generation, size // 2 if pairs else size)
-        self._uploaded: tuple[range, list[torch.Tensor]] | None = None
+        self._uploaded: tuple[range, list[Tensor]] | None = None
         self._last_chunk: tuple[range, Population] | None = None
 
     def focus(self, span: range) -> None:
@@ -68,7 +72,7 @@ class MirroredPopulation(Population):
     def has_buffers(self, members: int) -> bool:
         return self.space.is_on_one_device and 8 * members * self._table.layout.width <= BUFFER_BYTES
 
-    def buffers(self, span: range) -> list[torch.Tensor]:
+    def buffers(self, span: range) -> list[Tensor]:
         directions = self._directions_of(span)
         window = self._table.window_for(directions) or directions
         *of_members, table = self._upload(window)
@@ -78,13 +82,13 @@ class MirroredPopulation(Population):
         first = span.start - self._members_of(window).start
         return [signs.unpack_to_bytes(packed), *(values[first : first + len(span)] for values in of_members)]
 
-    def on_buffers(self, buffers: Sequence[torch.Tensor]) -> Population:
+    def on_buffers(self, buffers: Sequence[Tensor]) -> Population:
         return BufferedSigns(self, self._table.layout, *buffers)
 
     def _members_of(self, directions: range) -> range:
         return range(2 * directions.start, 2 * directions.stop) if self._pairs else directions
 
-    def _upload(self, directions: range) -> list[torch.Tensor]:
+    def _upload(self, directions: range) -> list[Tensor]:
         """All that these directions' members need on the device. The last is their rows of the table."""
         if self._uploaded is None or self._uploaded[0] != directions:
             members = self._members_of(directions)
@@ -110,7 +114,7 @@ class MirroredPopulation(Population):
             self._last_chunk = span, self.on_buffers(self.buffers(span))
         return self._last_chunk[1]
 
-    def _unrounded(self, parameter: int, span: range) -> torch.Tensor:
+    def _unrounded(self, parameter: int, span: range) -> Tensor:
         if self._means is None:
             raise InputError(
                 f"the mean has moved on, and over {_KEPT_ELEMENTS:,} parameters no copy of the old one is kept: "
@@ -129,10 +133,9 @@ class MirroredPopulation(Population):
     def _sigma_of(self, parameter: int) -> float:
         return self.sigma if self._scales is None else self.sigma * self._scales[parameter]
 
-    def _at_random(self, values: torch.Tensor, span: range, dtype: torch.dtype) -> torch.Tensor:
-        if (chunk := self._on_device(span)) is not None:
-            return chunk._at_random(values, span, dtype)
-        return super()._at_random(values, span, dtype)
+    def _thresholds_of(self, span: range) -> Tensor:
+        chunk = self._on_device(span)
+        return super()._thresholds_of(span) if chunk is None else chunk._thresholds_of(span)
 
     def _own_factors(self, parameter: int, span: range) -> Factors | None:
         slot = self._table.layout.slots[parameter]
@@ -158,11 +161,11 @@ class MirroredPopulation(Population):
         left = (left[:, None] ^ _FLIPS).reshape(-1, *left.shape[1:])
         return left[wanted], right.repeat(2, axis=0)[wanted]
 
-    def combine(self, parameter: int, weights: np.ndarray, scale: float) -> torch.Tensor:
+    def combine(self, parameter: int, weights: np.ndarray, scale: float) -> Tensor:
         """`scale * sum of weights[k] * direction k`, for one parameter."""
         return self.combiner(weights, scale)([parameter], ...)[0]
 
-    def combiner(self, weights: np.ndarray, scale: float) -> Callable[[Sequence[int], Rows], torch.Tensor]:
+    def combiner(self, weights: np.ndarray, scale: float) -> Callable[[Sequence[int], Rows], Tensor]:
         """The same as a function of a group, and of some rows that start at a multiple of 8: [parameters, *shape].
 
         If the weights are integers whose magnitudes times the rank sum to less than EXACT_LIMIT, every partial sum is
@@ -172,13 +175,13 @@ class MirroredPopulation(Population):
             self._table.focus(self._table.directions)
 
         @cache
-        def weights_on(device: torch.device) -> torch.Tensor:
+        def weights_on(device: torch.device) -> Tensor:
             exact = torch.float64 if rounding.rounds_products(device) else torch.float32
             return signs.upload(weights, device).to(exact)
 
         digits = cache(partial(digits_of, weights))
 
-        def add_up(terms: Terms, device: torch.device, place: int = 0, count: int = 1) -> torch.Tensor:
+        def add_up(terms: Terms, device: torch.device, place: int = 0, count: int = 1) -> Tensor:
             directions = range(len(weights) * place // count, len(weights) * (place + 1) // count)
             if device.type == "cpu" and weights.dtype.kind == "i" and bytes_pay(terms, directions):
                 return in_bytes(terms, directions, digits()).to(weights_on(device).dtype)
@@ -186,9 +189,7 @@ class MirroredPopulation(Population):
 
         return partial(self._combine, add_up, scale)
 
-    def _combine(
-        self, add_up: Callable[..., torch.Tensor], scale: float, group: Sequence[int], part: Rows
-    ) -> torch.Tensor:
+    def _combine(self, add_up: Callable[..., Tensor], scale: float, group: Sequence[int], part: Rows) -> Tensor:
         mean = self.space.tensors[group[0]].detach()
         slot = self._table.layout.slots[group[0]]
         shape = mean[part].shape
@@ -201,7 +202,7 @@ class MirroredPopulation(Population):
 
         def packed(directions: range) -> tuple[Any, Any]:
             left, right = slot.split(self._table.of(group, directions, rows_of))
-            return left[..., first // 8 : signs.packed_size(first + rows)], right
+            return left[..., first // 8 : packed_size(first + rows)], right
 
         some = partial(add_up, Terms(len(group), slot.terms, rows, slot.columns, packed), mean.device)
         total = some() if self.team is None else self.team.add_up(some)
@@ -223,20 +224,10 @@ class MirroredPopulation(Population):
         self._means = self.space.tensors
 
 
-class _Buffered(Population):
-    """Every method answers for the whole chunk, whatever span it is given."""
+class BufferedSigns(Population):
+    """One chunk of a `MirroredPopulation`, computed from a few tensors that a traced graph can take as its inputs.
 
-    def __init__(self, like: Population, thresholds: Tensor) -> None:
-        super().__init__(like.space, len(thresholds), like.seed, like.generation)
-        self.is_quantised = like.is_quantised
-        self._chunk_thresholds = thresholds
-
-    def _at_random(self, values: Tensor, span: range, dtype: torch.dtype) -> Tensor:
-        return rounding.round_at_random(values, self._chunk_thresholds.to(values.device), dtype)
-
-
-class BufferedSigns(_Buffered):
-    """Sign noise. It has the bits of `MirroredPopulation`'s.
+    Every method answers for the whole chunk, whatever span it is given.
 
     Args:
         signs: int8 [members or pairs, 8 * layout.width], those of each one's direction.
@@ -247,7 +238,8 @@ class BufferedSigns(_Buffered):
     def __init__(
         self, like: Population, layout: Layout, signs: Tensor, dense: Tensor, low_rank: Tensor, thresholds: Tensor
     ) -> None:
-        super().__init__(like, thresholds)
+        super().__init__(like.space, len(thresholds), like.seed, like.generation)
+        self._chunk_thresholds = thresholds
         self._slots = layout.slots
         # Cut here, outside any trace, so that the graphs of two like blocks do not differ by their offsets.
         self._dense = self._by_parameter(dense)
@@ -255,6 +247,9 @@ class BufferedSigns(_Buffered):
         order = [index for group in self.space.groups for index in group]
         parts = signs.split([8 * self._slots[index].stride for index in order], 1)
         self._signs = dict(zip(order, parts, strict=True))
+
+    def _thresholds_of(self, span: range) -> Tensor:
+        return self._chunk_thresholds
 
     def _by_parameter(self, sigmas: Tensor) -> Sequence[Tensor]:
         return sigmas.unbind(1) if sigmas.ndim == 2 else [sigmas] * len(self.space.tensors)
@@ -285,19 +280,6 @@ class BufferedSigns(_Buffered):
         return repeated.to(dtype, memory_format=torch.contiguous_format).flatten(0, 1)
 
 
-class BufferedRows(_Buffered):
-    """Members that were made whole: `rows` is [members, space.size]."""
-
-    def __init__(self, like: Population, rows: Tensor, thresholds: Tensor) -> None:
-        super().__init__(like, thresholds)
-        self._parts = rows.split([tensor.numel() for tensor in self.space.tensors], 1)
-
-    def _unrounded(self, parameter: int, span: range) -> Tensor:
-        like = self.space.tensors[parameter]
-        values = self._parts[parameter].view(-1, *like.shape)
-        return values.to(like.device, working_dtype(like.dtype), copy=True, memory_format=torch.contiguous_format)
-
-
 class Terms(NamedTuple):
     """What is added up for each direction: for each parameter, `terms` outer products a b^T, or just one a."""
 
@@ -312,7 +294,7 @@ class Terms(NamedTuple):
 
 
 def in_floats(terms: Terms, directions: range, weights: Tensor) -> Tensor:
-    """On the device and in the type of `weights`, which are those of all directions."""
+    """The weighted sum [parameters, rows, columns or 1], on the device and in the type of `weights`."""
 
     def unpacked(packed: Any, count: int) -> Tensor:
         """[parameters, directions, terms, count]."""
@@ -362,7 +344,7 @@ def digits_of(weights: np.ndarray) -> Tensor:
 
 def in_bytes(terms: Terms, directions: range, digits: Tensor) -> Tensor:
     """On the CPU, as int32: an int8 product for each place of the weights' `digits`."""
-    padded = 8 * signs.packed_size(terms.rows), 8 * signs.packed_size(terms.columns) or 1
+    padded = 8 * packed_size(terms.rows), 8 * packed_size(terms.columns) or 1
     total = torch.zeros(terms.parameters, *padded, dtype=torch.int32, device="cpu")
     for block in terms.blocks(directions, _BYTE_BLOCK_SIGNS):
         left, right = terms.packed(block)

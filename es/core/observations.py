@@ -80,6 +80,9 @@ class ObservationNorm(nn.Module):
 
     In training mode it counts the inputs [..., size] that members see under a `Trainer`. The workers pool them after
     each generation, so all members of one use the same statistics. These are buffers, and are saved with the policy.
+
+    Args:
+        size: the numbers in one observation.
     """
 
     count: torch.Tensor

@@ -1,4 +1,4 @@
-"""A generation's members, made on demand."""
+"""A generation's members, made on demand. es/core/mirrored.py has those of sign noise."""
 
 from __future__ import annotations
 
@@ -41,19 +41,13 @@ class Factors(NamedTuple):
         return noise.view(-1, *mean.shape).add_(mean.detach())
 
 
-class Race(NamedTuple):
-    """Only the order within each pair of members matters, so a pair is scored until one leads with `confidence`."""
-
-    confidence: float
-
-
 class Population(ABC):
     """What `ask` returns. It holds seeds, not weights: a member is computed when it is read.
 
     `population[i]` and iteration give vectors if the strategy searches a vector, and else `state_dict(i)`.
     """
 
-    race: Race | None = None
+    confidence: float | None = None  # If given, a pair of members is scored only until one leads with this confidence.
     is_quantised = False  # whether members lie on levels of their own, which rounding must keep
     may_be_read_later = True  # False if no user ever sees it, so that it need not outlast the update
     team: Team | None = None  # the workers that share its update
@@ -85,12 +79,10 @@ class Population(ABC):
             return values
         if self.is_quantised or self.space.module is None:
             return values.to(dtype)
-        return self._at_random(values, span, dtype)
-
-    def _at_random(self, values: torch.Tensor, span: range, dtype: torch.dtype) -> torch.Tensor:
         return rounding.round_at_random(values, self._thresholds_of(span).to(values.device), dtype)
 
     def _thresholds_of(self, span: range) -> torch.Tensor:
+        """The random bits by which each member is rounded to half precision."""
         if self._thresholds[0] != span:
             drawn = rounding.draw_thresholds(self.seed, self.generation, span)
             self._thresholds = span, signs.upload(drawn, self.space.device)
@@ -154,6 +146,38 @@ class Population(ABC):
             yield from self.space.export(self.members(0, span))
 
 
+class Candidates(Population):
+    """Members that are given as the rows of a matrix [members, space.size]. No strategy need be behind them.
+
+    The seed and the generation fix the loss's own randomness. With `thresholds` [members], members are rounded to half
+    precision at random. A traced graph can take both tensors as inputs.
+    """
+
+    def __init__(
+        self, space: Space, rows: torch.Tensor, seed: int, generation: int, thresholds: torch.Tensor | None = None
+    ) -> None:
+        super().__init__(space, len(rows), seed, generation)
+        self.is_quantised = thresholds is None
+        self._given_thresholds = _NOTHING if thresholds is None else thresholds
+        self._parts = rows.split([tensor.numel() for tensor in space.tensors], 1)
+
+    def _of(self, values: torch.Tensor, span: range) -> torch.Tensor:
+        """A span as long as the population stands for all of it, since a trace serves chunks at any place."""
+        return values if len(span) == len(self) else values[span.start : span.stop]
+
+    def _thresholds_of(self, span: range) -> torch.Tensor:
+        return self._of(self._given_thresholds, span)
+
+    def _unrounded(self, parameter: int, span: range) -> torch.Tensor:
+        return _shaped_like(self.space.tensors[parameter], self._of(self._parts[parameter], span))
+
+
+def _shaped_like(mean: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """From [members, mean.numel()] to [members, *mean.shape], in new memory."""
+    values = rows.view(-1, *mean.shape)
+    return values.to(mean.device, working_dtype(mean.dtype), copy=True, memory_format=torch.contiguous_format)
+
+
 class FlatPopulation(Population):
     """Members that are made whole, as rows of all the searched numbers end to end.
 
@@ -173,24 +197,23 @@ class FlatPopulation(Population):
         return spans(range(len(self)), self._block_rows)
 
     def _unrounded(self, parameter: int, span: range) -> torch.Tensor:
-        rows, like = self._rows(span), self.space.tensors[parameter]
+        rows, like = self.rows(span), self.space.tensors[parameter]
         if self.space.module is None:
             return rows.clone() if rows.dtype == like.dtype else rows.to(like.dtype)
-        values = rows[:, self.space.places[parameter]].view(-1, *like.shape)
-        return values.to(like.device, working_dtype(like.dtype), copy=True, memory_format=torch.contiguous_format)
+        return _shaped_like(like, rows[:, self.space.places[parameter]])
 
     def has_buffers(self, members: int) -> bool:
-        return self.race is None and 8 * members * self.space.size <= BUFFER_BYTES
+        return self.confidence is None and 8 * members * self.space.size <= BUFFER_BYTES
 
     def buffers(self, span: range) -> list[torch.Tensor]:
-        return [self._rows(span), self._thresholds_of(span)]
+        return [self.rows(span), self._thresholds_of(span)]
 
     def on_buffers(self, buffers: Sequence[torch.Tensor]) -> Population:
-        from es.core.mirrored import BufferedRows  # a subclass of this file's
+        rows, thresholds = buffers
+        return Candidates(self.space, rows, self.seed, self.generation, None if self.is_quantised else thresholds)
 
-        return BufferedRows(self, *buffers)
-
-    def _rows(self, span: range) -> torch.Tensor:
+    def rows(self, span: range) -> torch.Tensor:
+        """Consecutive members, for reading only: [len(span), space.size]."""
         if self._last_rows[0] != span:
             pieces = []
             for start in range(span.start - span.start % self._block_rows, span.stop, self._block_rows):
@@ -216,7 +239,7 @@ def as_losses(losses: Any, count: int) -> np.ndarray:
         elif isinstance(losses, np.ndarray):
             values = losses.astype(np.float64, casting="same_kind")
         else:
-            values = np.array([loss if isinstance(loss, float) else _as_number(loss) for loss in losses], np.float64)
+            values = np.array([loss.item() if hasattr(loss, "item") else float(loss) for loss in losses], np.float64)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"losses must be one number a member: {first_line(error)}") from None
     if values.shape != (count,):
@@ -224,12 +247,12 @@ def as_losses(losses: Any, count: int) -> np.ndarray:
     return values
 
 
-def _as_number(loss: Any) -> float:
-    return loss.item() if hasattr(loss, "item") else float(loss)
-
-
 def centred_uniforms(key: Key, directions: range, count: int, device: torch.device) -> torch.Tensor:
-    """float64 in (-1, 1): [directions, count]."""
+    """float64 in (-1, 1): [directions, count].
+
+    NumPy does not promise that its samplers stay the same, so the numbers come from raw words. A direction takes whole
+    words. Each is two little-endian int32, and k stands for `(k + 1/2) / 2^31`.
+    """
     integers = signs.draw(key, directions, 4 * count).view("<i4")
     if device.type == "cpu":  # Every step is exact, so both ways give the same bits.
         uniforms = integers + 0.5

@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,7 +25,7 @@ PRECISIONS = ("float32", "bfloat16")
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """`Trainer` explains each."""
+    """How a `Trainer` evaluates. Its docstring explains each."""
 
     chunk_size: int | None = None
     precision: str = "float32"
@@ -153,7 +153,6 @@ class Engine(ABC, Generic[T]):
 
     scores_every_example: ClassVar[bool] = True  # whether every member meets the whole batch
     needs_example_losses: ClassVar[bool] = False
-    has_members: ClassVar[bool] = False  # whether its numbers are the losses of a population
     keeps_numbers: ClassVar[bool] = True  # whether `entry` holds all that an update reads
     team: Team | None = None  # the workers that share the updates of what it asks for
 
@@ -293,25 +292,3 @@ class Team:
     def fill(self, write: Callable[[np.ndarray, int, int], None]) -> np.ndarray:
         """Bytes that all have filled in, by `write(memory, place, count)`. They last through the next call, no more."""
         raise NotImplementedError
-
-
-class Domain(Protocol):
-    """Maps the unbounded coordinates [..., dimension] that a strategy searches to the user's points [..., size]."""
-
-    dimension: int
-    free: Tensor | slice  # the numbers of a point that are searched
-    widest: Tensor | None  # the largest deviation that makes sense in each coordinate
-
-    def to_points(self, coordinates: Tensor) -> Tensor: ...
-
-    def to_coordinates(self, points: Tensor) -> Tensor: ...
-
-    def nearest(self, point: Tensor) -> Tensor:
-        """The point itself if it is within the bounds, and else the nearest one that is."""
-
-    def off_the_folds(self, coordinates: Tensor) -> Tensor:
-        """The nearest coordinates at which the two members of a mirrored pair are different points."""
-
-    def state_dict(self) -> dict[str, Tensor]: ...
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None: ...

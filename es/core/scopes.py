@@ -49,6 +49,7 @@ def seeded(key: Key, device: torch.device | None = None) -> Iterator[Callable[[]
 class Uninterrupted:
     """Within it, Python's handlers of SIGINT and SIGTERM, which may raise, wait for `let_through` or the end.
 
+    An exception at a random place could leave weights half written, or torch's modes out of order.
     Around code that `may_hang`, such as a user's loss, a second signal does not wait.
     """
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 from es.core.batches import row_count, rows_of
 from es.core.errors import InputError
 from es.core.observations import Tally, pool
-from es.core.population import Population, spans
+from es.core.population import Candidates, FlatPopulation, Population, spans
 from es.core.protocols import Engine, Gathered, Objective, Options, Share, Work
 from es.core.space.parameters import Space, Tie
 from es.evaluation.calls import Caller, Calls
@@ -31,8 +31,6 @@ class PopulationEngine(Engine[Population]):
 
     With the option `centre`, the row that is gathered begins with a loss for each example.
     """
-
-    has_members = True
 
     def __init__(self, strategy: Strategy[Any], caller: Caller) -> None:
         self._strategy = strategy
@@ -181,6 +179,8 @@ class PopulationEngine(Engine[Population]):
 
 
 class RaceEngine(PopulationEngine):
+    """Racing: a pair of members is scored on more of the batch only while neither is clearly ahead."""
+
     scores_every_example = False
 
     def _plan(self, population: Population, batch: Any) -> Plan:
@@ -196,17 +196,6 @@ class RaceEngine(PopulationEngine):
         return torch.cat([race(population, chunk, batch, score) for chunk in spans(share, self.chunk_size)])
 
 
-class _Field(Population):
-    """The members of a chunk that are still running. They are made once, for all laps."""
-
-    def __init__(self, population: Population, rows: Sequence[torch.Tensor]) -> None:
-        super().__init__(population.space, len(rows[0]), population.seed, population.generation)
-        self.rows = rows
-
-    def _unrounded(self, parameter: int, span: range) -> torch.Tensor:
-        return self.rows[parameter][span.start : span.stop].clone()
-
-
 def race(
     population: Population, span: range, batch: Any, score: Callable[[Population, Any], torch.Tensor]
 ) -> torch.Tensor:
@@ -217,19 +206,17 @@ def race(
     """
     from scipy.special import stdtrit
 
-    assert population.race is not None
+    assert isinstance(population, FlatPopulation)
+    assert population.confidence is not None
     count = row_count(batch)
     if count is None:
         raise InputError("racing needs a batch of tensors with a row for each example: pass one, or confidence=None")
-    edges = [
-        0,
-        *itertools.takewhile(lambda edge: edge < count, (_FIRST_LAP << lap for lap in itertools.count())),
-        count,
-    ]
-    field = _Field(population, [population.members(i, span) for i in range(len(population.space.tensors))])
+    laps = itertools.takewhile(lambda edge: edge < count, (_FIRST_LAP << lap for lap in itertools.count()))
+    members = population.rows(span)  # Those that are still running. They are made once, for all laps.
     running, seen = np.arange(len(span)), np.empty((len(span), 0))
     means = np.empty(len(span))
-    for start, stop in itertools.pairwise(edges):
+    for start, stop in itertools.pairwise([0, *laps, count]):
+        field = Candidates(population.space, members, population.seed, population.generation)
         values = score(field, rows_of(batch, slice(start, stop), count)).cpu().double().numpy()
         if values.shape[1] % (stop - start):
             raise InputError(
@@ -241,12 +228,12 @@ def race(
             if stop == count:
                 break
             gaps = seen[0::2] - seen[1::2]
-            bar = stdtrit(stop - 1, population.race.confidence) * gaps.std(1, ddof=1) / np.sqrt(stop)
+            bar = stdtrit(stop - 1, population.confidence) * gaps.std(1, ddof=1) / np.sqrt(stop)
             close = np.repeat(np.abs(gaps.mean(1)) <= bar, 2)
         if not close.any():
             break
         running, seen = running[close], seen[close]
-        field = _Field(population, [rows[torch.from_numpy(close)] for rows in field.rows])
+        members = members[torch.from_numpy(close)]
     return torch.from_numpy(means).to(population.space.loss_dtype)
 
 

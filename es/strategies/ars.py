@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from es.core.batches import copy_of
-from es.core.errors import InputError, check_integer, check_number
+from es.core.errors import InputError, check_integer
 from es.core.population import GaussianPopulation
 from es.core.space.parameters import Space
+from es.strategies.base import Control
 from es.strategies.gaussian import GaussianStrategy
 from es.strategies.shaping import by_rank, raw
 
@@ -34,6 +35,7 @@ class ARS(GaussianStrategy):
 
     _MIRRORED = True
     _STATE = ("lr", "starts")
+    lr = Control(zero=True)
     _starts: Starts | None = None
 
     def __init__(
@@ -70,14 +72,6 @@ class ARS(GaussianStrategy):
     def _default_population(self) -> int:
         return 32
 
-    @property
-    def lr(self) -> float:
-        return self._lr
-
-    @lr.setter
-    def lr(self, value: float) -> None:
-        self._lr = check_number("lr", value, zero=True)
-
     def _adapt(self, population: GaussianPopulation, costs: np.ndarray) -> None:
         pairs = raw(costs).reshape(-1, 2)
         pairs = pairs / np.abs(pairs).max()  # The step does not depend on the scale, and no square can overflow.
@@ -86,7 +80,7 @@ class ARS(GaussianStrategy):
         deviation = np.sqrt(used @ np.square(pairs - used @ pairs.mean(1)).mean(1))
         if deviation > 0:
             step, _ = population.moments(self._tensor(used * (pairs[:, 1] - pairs[:, 0]) / deviation))
-            self._centre = torch.addcmul(self._centre, self._scale, step, value=self._lr)
+            self._centre = torch.addcmul(self._centre, self._scale, step, value=self.lr)
 
     def settings(self) -> dict[str, Any]:
         settings = super().settings() | {"top": self._top}
@@ -95,13 +89,14 @@ class ARS(GaussianStrategy):
         return settings
 
     def controls(self) -> dict[str, float]:
-        return {"lr": self._lr, "sigma": self._sigma}
+        return {"lr": self.lr, "sigma": self._sigma}
 
 
 class Starts:
-    """A start is judged by its members' mean cost in the last third of its steps.
+    """Several short starts from the same weights, of which the best goes on. A search settles its gait early.
 
-    The module's buffers, such as the statistics of its observations, go with its weights.
+    A start is judged by its members' mean cost in the last third of its steps. The module's buffers, such as the
+    statistics of its observations, go with its weights.
     """
 
     def __init__(self, space: Space, count: int, steps: int) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from es.core import migrate
 from es.core.batches import copy_of, to_device
-from es.core.errors import InputError, NonFiniteError, check_integer, check_same
+from es.core.errors import InputError, NonFiniteError, check_integer, check_number, check_same
 from es.core.noise.philox import MAX_SEED
 from es.core.population import Population, as_losses
 from es.core.scopes import Uninterrupted
@@ -27,6 +27,22 @@ class Best(NamedTuple):
 
     x: Vector
     value: float
+
+
+class Control:
+    """A positive number that a user may set between generations. It is checked, and kept under `_name`."""
+
+    def __init__(self, zero: bool = False) -> None:
+        self._may_be_zero = zero
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name, self._kept_as = name, f"_{name}"
+
+    def __get__(self, strategy: object, owner: type) -> Any:
+        return self if strategy is None else getattr(strategy, self._kept_as)
+
+    def __set__(self, strategy: object, value: float) -> None:
+        setattr(strategy, self._kept_as, check_number(self._name, value, zero=self._may_be_zero))
 
 
 class Strategy(ABC, Generic[P]):
@@ -143,7 +159,7 @@ class Strategy(ABC, Generic[P]):
                 best = (population.members(0, range(winner, winner + 1))[0], float(values[winner]))
             asked = list(self._asked)
             try:
-                self._retire(asked)
+                self._retire()
                 self._update(population, costs)
             except BaseException:
                 for current in asked:
@@ -169,8 +185,8 @@ class Strategy(ABC, Generic[P]):
         vars(population).update(vars(self._sample()))
         self._asked.add(population)
 
-    def _retire(self, asked: list[Population]) -> None:
-        for population in asked:
+    def _retire(self) -> None:
+        for population in self._asked:
             population.detach()
         self._asked.clear()
 
@@ -185,6 +201,7 @@ class Strategy(ABC, Generic[P]):
 
     @property
     def best(self) -> Best:
+        """The best member told so far, `x`, and its loss, `value`. It is kept only in the search of a vector."""
         if self.space.module is not None:
             raise AttributeError("best is kept for vectors only: a module holds the mean of the search")
         if self._best is None:
@@ -215,7 +232,7 @@ class Strategy(ABC, Generic[P]):
         check_same("the saved state has other settings", state["settings"], self.settings())
         self.space.check_fits(state["mean"])
         with Uninterrupted():
-            self._retire(list(self._asked))
+            self._retire()
             self.space.assign(state["mean"])
             self._restore(state["state"])
             self.seed, self.generation = state["seed"], state["generation"]

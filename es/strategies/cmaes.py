@@ -5,12 +5,11 @@ Equation numbers are those of Hansen 2016, "The CMA Evolution Strategy: A Tutori
 
 from __future__ import annotations
 
-import itertools
 import json
 import math
 import zlib
 from collections.abc import Mapping
-from functools import cached_property, wraps
+from functools import wraps
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,8 +18,7 @@ import torch
 from es.core.errors import InputError
 from es.core.noise.philox import Key, Stream
 from es.core.population import GaussianPopulation, Transform, centred_uniforms
-from es.core.protocols import Domain
-from es.core.space.domains import MixedDomain, MixedSpace
+from es.core.space.domains import Domain, MixedDomain, MixedSpace
 from es.core.space.variables import Variables
 from es.strategies.discrete import Categories, with_margin
 from es.strategies.gaussian import GaussianStrategy, lean, tensor
@@ -30,7 +28,6 @@ DEFAULT_SIGMA = 0.25
 MAX_DIMENSION = 10_000
 _MAX_CONDITION = 1e14
 _UNLIKE_UNITS = 1e10  # the ratio of two coordinates' variances
-_BAND = 96
 
 
 def effective_size(weights: np.ndarray) -> float:
@@ -114,6 +111,7 @@ class CMAES(GaussianStrategy):
         self._root, self._condition = self._covariance.clone(), 1.0
         self._sigma_path = self._covariance_path = torch.zeros_like(self._centre)
         self._updates = 0
+        self._last_shaped: list[Any] = []  # the z, root and y of the members that were made last
 
     def resize(self, population: int) -> None:
         """Go on with another number of members. Call it between generations."""
@@ -145,16 +143,6 @@ class CMAES(GaussianStrategy):
         z = self._xp.concatenate([lean(block) for block in blocks])
         return z, z @ lean(self._root)
 
-    @cached_property
-    def _last_shaped(self) -> list[Any]:
-        return []
-
-    @cached_property
-    def _bands(self) -> list[slice]:
-        """Rows of C that stay in a CPU's cache through its update. The last band takes what is left over."""
-        starts = range(0, self._n - _BAND + 1, _BAND) if self._centre.is_cpu and self._n > 4 * _BAND else [0]
-        return [slice(*ends) for ends in itertools.pairwise([*starts, self._n])]
-
     def _unshape(self, y: torch.Tensor) -> torch.Tensor:
         return torch.linalg.solve(self._root, y, left=False)
 
@@ -183,11 +171,9 @@ class CMAES(GaussianStrategy):
         weights = rates.c_mu * (positive + negative * self._n / ((z * z).sum(1) + 1e-300))  # (46)
         # (47), with the rank-one term as one more row. No population reads C, so it may change in place.
         rows, weighted = xp.concatenate([y, path[None]]), xp.concatenate([y * weights[:, None], rates.c_1 * path[None]])
-        covariance, decay = lean(self._covariance), rates.decay(h_sigma, decay_sum)
-        for band in self._bands:
-            part = covariance[band]
-            part *= decay
-            part += weighted.T[band] @ rows
+        covariance = lean(self._covariance)
+        covariance *= rates.decay(h_sigma, decay_sum)
+        covariance += weighted.T @ rows
         if self._updates % self._lag == 0:
             self._decompose()
 
@@ -219,7 +205,10 @@ class CMAES(GaussianStrategy):
 
 
 class MixedCMAES(CMAES):
-    """What `CMAES` gives for a dict of variables. `sigma` is a share of each variable's range."""
+    """What `CMAES` gives for a dict of variables: it has a margin for integers, and is CatCMA for choices.
+
+    `sigma` is a share of each variable's range.
+    """
 
     _STATE = ("categories",)
 

@@ -4,50 +4,52 @@ Training a network this way is Paul Chiusano's proposal in "Learning without a g
 """
 
 from __future__ import annotations
-from collections.abc import Callable
+
 from typing import Any
+
 import numpy as np
 import torch
+
 from es.core.errors import InputError, check_integer, check_number
 from es.core.noise.philox import Key, Stream
-from es.core.population import FlatPopulation, Race, centred_uniforms
+from es.core.population import FlatPopulation, centred_uniforms
 from es.core.space.parameters import Space, working_dtype
-from es.strategies.base import MAX_POPULATION, Strategy, check_pairs
+from es.strategies.base import MAX_POPULATION, Control, Strategy, check_pairs
 
 _PATIENCE = 20  # in units of 1 / lr members: the population that is simulated
 
 
 class BitPopulation(FlatPopulation):
-    """`probabilities` are [weights, bits], and `decode` maps bits [..., weights, bits] to weights."""
+    """Quantised weights, each bit drawn with its own probability: [weights, bits]. `limits` are [weights]."""
 
     is_quantised = True
 
     def __init__(
-        self,
-        space: Space,
-        size: int,
-        seed: int,
-        generation: int,
-        probabilities: torch.Tensor,
-        decode: Callable[[torch.Tensor], torch.Tensor],
-        race: Race | None,
+        self, space: Space, size: int, seed: int, generation: int, probabilities: torch.Tensor, limits: torch.Tensor
     ) -> None:
         super().__init__(space, size, seed, generation, probabilities.numel())
-        self.probabilities, self._decode, self.race = probabilities, decode, race
+        self.probabilities, self.limits = probabilities, limits
         self._last: tuple[range, torch.Tensor] | None = None
 
     def bits(self, span: range) -> torch.Tensor:
         """bool [members, weights, bits]."""
         if self._last is None or self._last[0] != span:
-            chances = self.probabilities
-            draws = centred_uniforms(
-                Key(self.seed, Stream.BITS, self.generation), span, chances.numel(), chances.device
-            )
+            key, chances = Key(self.seed, Stream.BITS, self.generation), self.probabilities
+            draws = centred_uniforms(key, span, chances.numel(), chances.device)
             self._last = span, draws.view(len(span), *chances.shape) < 2 * chances - 1
         return self._last[1]
 
     def _block(self, span: range) -> torch.Tensor:
-        return self._decode(self.bits(span))
+        return _decode(self.bits(span), self.limits)
+
+
+def _decode(bits: torch.Tensor, limits: torch.Tensor) -> torch.Tensor:
+    """From bits [..., weights, bits] to weights."""
+    level = bits[..., 0].to(limits.dtype)
+    for place in range(1, bits.shape[-1]):
+        level.add_(bits[..., place], alpha=2**place)
+    top = 2 ** bits.shape[-1] - 1
+    return level.mul_(2).sub_(top).div_(top).mul_(limits)
 
 
 class CompactGA(Strategy[BitPopulation]):
@@ -64,9 +66,12 @@ class CompactGA(Strategy[BitPopulation]):
         lr: how far one win moves a probability: one over the size of the population that is simulated.
         confidence: under a `Trainer`, a pair is scored on more of the batch only until a t-test puts one ahead with
             this confidence. The loss must then give one value an example. None scores all on the whole batch.
+        maximize: whether higher losses are better.
+        seed: fixes all the noise, from 0 to 2^64 - 1.
     """
 
     _STATE = ("lr", "settled", "learnt")
+    lr = Control(zero=True)
 
     def __init__(
         self,
@@ -86,23 +91,15 @@ class CompactGA(Strategy[BitPopulation]):
         self._bits = check_integer("bits", bits, 1, 16)
         self._limit = None if limit is None else check_number("limit", limit)
         self._confidence = None if confidence is None else check_number("confidence", confidence)
-        if self._confidence is not None and not 0.5 < self._confidence < 1:
-            raise InputError(f"confidence must lie between 0.5 and 1, not {confidence!r}")
         if self._confidence is not None:
+            if not 0.5 < self._confidence < 1:
+                raise InputError(f"confidence must lie between 0.5 and 1, not {confidence!r}")
             self.engine = "race"
         self.lr = lr
         # A probability stays this far from 0 and 1, so that a member differs from the likeliest in about one bit.
         self._margin = 1 / max(self.space.size * self._bits, 4)
         self._settled = 0  # updates since the likeliest weights last changed
         self._learnt: tuple[torch.Tensor, torch.Tensor] | None = None  # probabilities [n, bits] and limits [n]
-
-    @property
-    def lr(self) -> float:
-        return self._lr
-
-    @lr.setter
-    def lr(self, value: float) -> None:
-        self._lr = check_number("lr", value, zero=True)
 
     def _distribution(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Until the first update it follows the weights, which a Trainer may yet replace with those of rank 0."""
@@ -116,44 +113,29 @@ class CompactGA(Strategy[BitPopulation]):
         probabilities = ((start / limits + 1) / 2).clamp(self._margin, 1 - self._margin)
         return probabilities[:, None].repeat(1, self._bits), limits
 
-    def _decode(self, bits: torch.Tensor, limits: torch.Tensor) -> torch.Tensor:
-        level = bits[..., 0].to(limits.dtype)
-        for place in range(1, self._bits):
-            level.add_(bits[..., place], alpha=2**place)
-        top = 2**self._bits - 1
-        return level.mul_(2).sub_(top).div_(top).mul_(limits)
-
     def _sample(self) -> BitPopulation:
-        probabilities, limits = self._distribution()
-        race = None if self._confidence is None else Race(self._confidence)
-        return BitPopulation(
-            self.space,
-            self._size,
-            self.seed,
-            self.generation,
-            probabilities,
-            lambda bits: self._decode(bits, limits),
-            race,
-        )
+        population = BitPopulation(self.space, self._size, self.seed, self.generation, *self._distribution())
+        population.confidence = self._confidence
+        return population
 
     def _update(self, population: BitPopulation, costs: np.ndarray) -> None:
         first, second = costs.reshape(-1, 2).T
         wins = (first < second).astype(np.int8) - (first > second)
-        if not (wins.any() and self._lr):
+        if not (wins.any() and self.lr):
             return
         probabilities, limits = self._distribution()
         votes = torch.from_numpy(np.stack([wins, -wins], 1).flatten()).to(limits.device, limits.dtype)
         nudge = torch.zeros_like(probabilities)
         for block in population.blocks():
             nudge.view(-1).addmv_(population.bits(block).flatten(1).to(limits.dtype).T, votes[block.start : block.stop])
-        nudged = nudge.mul_(self._lr).add_(probabilities).clamp_(self._margin, 1 - self._margin)
+        nudged = nudge.mul_(self.lr).add_(probabilities).clamp_(self._margin, 1 - self._margin)
         self._settled = self._settled + 1 if torch.equal(nudged > 0.5, probabilities > 0.5) else 0
         self._learnt = nudged, limits
-        self.space.assign_flat(self._decode(nudged > 0.5, limits))
+        self.space.assign_flat(_decode(nudged > 0.5, limits))
 
     def stop(self) -> dict[str, float]:
         """Converged: the probabilities lie at their margins, and no bit has changed sides for a long time."""
-        if self._learnt is None or self._settled * self._size * self._lr < _PATIENCE:
+        if self._learnt is None or self._settled * self._size * self.lr < _PATIENCE:
             return {}
         doubt = float(torch.minimum(self._learnt[0], 1 - self._learnt[0]).mean())
         return {"converged": doubt} if doubt <= 1.5 * self._margin else {}
@@ -163,4 +145,4 @@ class CompactGA(Strategy[BitPopulation]):
         return super().settings() | own
 
     def controls(self) -> dict[str, float]:
-        return {"lr": self._lr}
+        return {"lr": self.lr}

@@ -50,7 +50,10 @@ def with_margin(
 
 
 class Categories:
-    """Independent choices. Their probabilities lie end to end in one array."""
+    """Independent choices. Their probabilities lie end to end in one array.
+
+    They follow the natural gradient, by a step whose length adapts as in ASNG (Akimoto et al. 2019).
+    """
 
     def __init__(self, counts: list[int], favoured: list[int | None]) -> None:
         self._counts = np.array(counts)

@@ -14,10 +14,9 @@ import torch
 from es.core.batches import fingerprint
 from es.core.errors import InputError, NonFiniteError, check_integer, check_number
 from es.core.population import GaussianPopulation, Transform
-from es.core.protocols import Domain
-from es.core.space.domains import make_domain
+from es.core.space.domains import Domain, make_domain
 from es.core.space.parameters import Space, working_dtype
-from es.strategies.base import MAX_POPULATION, Strategy, check_pairs
+from es.strategies.base import MAX_POPULATION, Control, Strategy, check_pairs
 
 FLAT_GENERATIONS = 10
 _LONGEST_WINDOW = 1000
@@ -42,6 +41,8 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         lower, upper: bounds: one number or one a coordinate, and may be infinite or equal.
         tolfun: stop when recent losses differ by less than this. By default, a rule that holds in any units.
         tolx: stop when every standard deviation is this share of the first, and of the way that the mean has gone.
+        maximize: whether higher losses are better.
+        seed: fixes all the noise, from 0 to 2^64 - 1.
 
     A subclass implements `_adapt`, and names what it learns in `_STATE`: docs/extending.md has an example.
     State tensors are replaced, never written to, because populations keep references to them.
@@ -61,6 +62,8 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         "waiting_points",
     )
     _waiting_points: tuple[torch.Tensor, ...] = ()  # injected, and not yet told
+    sigma = Control()
+    """The overall step size. It starts as the largest coordinate's sigma, and setting it scales them all."""
 
     def __init__(
         self,
@@ -130,15 +133,6 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         return self._history
 
     @property
-    def sigma(self) -> float:
-        """The overall step size. It starts as the largest coordinate's sigma, and setting it scales them all."""
-        return self._sigma
-
-    @sigma.setter
-    def sigma(self, value: float) -> None:
-        self._sigma = check_number("sigma", value)
-
-    @property
     def search_domain(self) -> Domain:
         return self._box
 
@@ -172,7 +166,7 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
 
     def _set_deviations(self, deviations: torch.Tensor) -> None:
         deviations = deviations.clamp(*_limits(deviations.dtype))
-        self._sigma = float(deviations.max())
+        self._sigma: float = float(deviations.max())
         self._scale = deviations / self._sigma
 
     def _centre_for(self, mean: torch.Tensor) -> torch.Tensor:
@@ -290,7 +284,10 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
 
 
 class History:
-    """Each generation's best and median cost. Without a `tolfun`, no reason depends on the costs' units."""
+    """Each generation's best and median cost, and the reasons to stop that follow (Hansen 2016, appendix B.3).
+
+    Without a `tolfun`, no reason depends on the costs' units.
+    """
 
     def __init__(self, dimension: int, population: int, tolfun: float | None) -> None:
         self._tolfun = tolfun
@@ -301,8 +298,7 @@ class History:
         self._range, self._flat = math.inf, 0
         self.first_range = 0.0  # of finite costs, in the first generation where it was more than rounding
 
-    def add(self, costs: np.ndarray) -> float:
-        """Returns the range of the costs."""
+    def add(self, costs: np.ndarray) -> None:
         ordered = sorted(costs.tolist())
         self._best.append(ordered[0])
         self._median.append(ordered[len(ordered) // 2])
@@ -312,7 +308,6 @@ class History:
             finite_range = float(np.ptp(costs[np.isfinite(costs)]))
             self.first_range = finite_range if finite_range > self._rounding() else 0.0
         self._flat = self._flat + 1 if self._range == 0 else 0
-        return self._range
 
     def spread(self) -> float:
         """How far the costs of this generation and the best of the last ten lie apart."""
@@ -354,7 +349,10 @@ class History:
 
 
 def lean(values: torch.Tensor) -> Any:
-    """A NumPy view of a tensor on the host. A tensor on any other device stays as it is."""
+    """A NumPy view of a tensor on the host, as an operation on ten numbers takes NumPy a fifth of torch's time.
+
+    A tensor on any other device stays as it is.
+    """
     return values.numpy() if values.is_cpu else values
 
 

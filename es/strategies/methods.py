@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import es
 from es.core.errors import InputError, check_choice
 
 # Those that search weights, and so any vector.
@@ -22,19 +22,18 @@ METHODS = {
 }
 SEARCH_METHODS = METHODS | {"lq": "CMAES"}  # of `minimize`
 MODULE_METHODS = METHODS | {"activity": "ActivityES"}
-_WORK = {"activity": "batch_size"}  # for the methods that have no population
+_MODULES = {"CompactGA": "es.strategies.compact_ga", "ActivityES": "es.activity.strategy"}  # if not the class's name
 
 
 def strategy_class(method: str) -> Any:
-    """This imports torch."""
-    return getattr(es, MODULE_METHODS[method])
+    """This imports torch, which a command's flags must not wait for."""
+    name = (SEARCH_METHODS | MODULE_METHODS)[method]
+    return getattr(importlib.import_module(_MODULES.get(name, f"es.strategies.{name.lower()}")), name)
 
 
 def work_of(method: str | None) -> str:
     """The setting that workers share out, and that weak scaling multiplies. The baseline has no `method`."""
-    if method is None:
-        return "batch_size"
-    return _WORK.get(method, "population")
+    return "batch_size" if method in (None, "activity") else "population"
 
 
 def options_of(kind: type) -> set[str]:
@@ -50,6 +49,6 @@ def check_options(kind: type, names: Iterable[str], spell: Callable[[str], str],
     accepted = options_of(kind)
     for name in names:
         if name not in accepted:
-            if others := [short for short, other in MODULE_METHODS.items() if name in options_of(getattr(es, other))]:
+            if others := [other for other in MODULE_METHODS if name in options_of(strategy_class(other))]:
                 raise InputError(f"{spell(name)} does not apply to {method}: it is for {', '.join(others)}")
             check_choice("option", name, sorted(accepted))

@@ -39,6 +39,8 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
         decay_to: "zero", or "start": the weights at the first step, of which a copy is then kept.
         masters: whether bfloat16 weights get a float32 copy, in which small steps add up. Without one, each step is
             rounded at random, from the seed, and is right on average.
+        maximize: whether higher losses are better.
+        seed: fixes all the noise, from 0 to 2^64 - 1.
     """
 
     def __init__(

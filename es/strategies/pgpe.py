@@ -10,6 +10,7 @@ from torch.linalg import vector_norm
 
 from es.core.errors import check_number
 from es.core.population import GaussianPopulation
+from es.strategies.base import Control
 from es.strategies.gaussian import GaussianStrategy
 from es.strategies.shaping import centred_ranks
 
@@ -31,6 +32,7 @@ class PGPE(GaussianStrategy):
 
     _MIRRORED = True
     _STATE = ("velocity", "lr")
+    lr = Control(zero=True)
 
     def __init__(self, subject: Any, /, *, lr: float | None = None, sigma_lr: float = 0.1, **options: Any) -> None:
         super().__init__(subject, **options)
@@ -41,20 +43,12 @@ class PGPE(GaussianStrategy):
     def _default_population(self) -> int:
         return 64
 
-    @property
-    def lr(self) -> float:
-        return self._lr
-
-    @lr.setter
-    def lr(self, value: float) -> None:
-        self._lr = check_number("lr", value, zero=True)
-
     def _adapt(self, population: GaussianPopulation, costs: np.ndarray) -> None:
         plus, minus = -centred_ranks(costs).reshape(-1, 2).T
         # Centred ranks sum to 0, so they need no baseline, and z^2 stands for z^2 - 1.
         direction, spread = population.moments(self._tensor(plus - minus), self._tensor((plus + minus) / self._size))
         direction *= self._scale
-        length = self._lr * self._sigma * float(vector_norm(self._scale)) / float(vector_norm(self._start_deviations))
+        length = self.lr * self._sigma * float(vector_norm(self._scale)) / float(vector_norm(self._start_deviations))
 
         # In units of `length`, so that no norm underflows however small sigma gets.
         velocity = _MOMENTUM * self._velocity + direction / vector_norm(direction).clamp_min(1e-30)
@@ -67,4 +61,4 @@ class PGPE(GaussianStrategy):
         return super().settings() | {"sigma_lr": self._sigma_lr}
 
     def controls(self) -> dict[str, float]:
-        return {"lr": self._lr}
+        return {"lr": self.lr}

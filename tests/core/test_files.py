@@ -1,6 +1,8 @@
-"""Text as people save it, tensors that cannot be saved, and a machine that runs out of something."""
+"""Logs of lines, text as people save it, tensors that cannot be saved, and a machine that runs out of something."""
 
 import errno
+import math
+from contextlib import closing
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from backprop_baseline.trainer import Trainer as BaselineTrainer
 from es.cli import main as es_main
 from es.core import checkpoint
 from es.core.errors import InputError
-from es.core.files import read_text
+from es.core.files import LineLog, parse_json_line, read_json_lines, read_text
 
 TASK = """
 import torch, es
@@ -103,3 +105,26 @@ def test_the_librarys_save_refuses_such_a_tensor_by_name(tmp_path):
 
 def test_a_conjugate_view_is_saved_with_its_values():
     assert checkpoint.decode(checkpoint.encode(torch.tensor([1 + 2j]).conj())).item() == 1 - 2j
+
+
+def test_a_log_goes_on_after_its_last_whole_line(file):
+    assert list(read_json_lines(file)) == []
+    file.write_bytes(b'{"step": 1}\n\n{"step": 2}\n{"ste')
+    assert list(read_json_lines(file)) == [{"step": 1}, {"step": 2}]
+    with closing(LineLog(file)) as log:
+        log.append({"step": 3, "losses": (math.nan, -math.inf)})
+        assert list(read_json_lines(file))[2:] == [{"step": 3, "losses": [None, None]}]
+
+
+def test_a_damaged_line_is_named_or_skipped(file):
+    file.write_bytes(b'{"step": 1}\n[2]\n\xff\n{"step": 4}\n')
+    with pytest.raises(InputError, match="damaged in line 2"):
+        list(read_json_lines(file))
+    assert list(read_json_lines(file, skip_damaged=True)) == [{"step": 1}, {"step": 4}]
+
+
+def test_cutting_a_log_leaves_a_linked_copy_whole(file, tmp_path):
+    file.write_bytes(whole := b'{"step": 1}\n{"step": 2}\n')
+    (tmp_path / "other").hardlink_to(file)
+    LineLog(file, keep=lambda line: parse_json_line(line)["step"] <= 1).close()
+    assert (file.read_bytes(), (tmp_path / "other").read_bytes()) == (b'{"step": 1}\n', whole)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import es
-from es.core import mirrored as sums
+from es.core import mirrored
 from es.core.noise import signs
 from es.core.noise.philox import Key, Stream
 from es.core.noise.signs import SignTable, layout_of
@@ -103,10 +103,9 @@ def test_the_sum_is_exact_across_blocks_under_autocast_and_lowered_matmul_precis
 
 
 @pytest.mark.parametrize(("seed", "generation"), [(0, 0), (2**64 - 1, 2**40), (12345, 7)])
-def test_short_sequences_drawn_together_are_those_drawn_alone(seed, generation):
-    model = torch.nn.ParameterList([torch.zeros(1 + size % 7, 3 * size) for size in range(1, 300, 2)])
+def test_the_signs_of_a_table_are_those_drawn_alone(seed, generation):
+    model = torch.nn.ParameterList([torch.zeros(1 + size % 7, 30 * (1 + size % 5)) for size in range(1, 300, 2)])
     layout = layout_of(Space(model), 1)
-    assert 0 < len(layout.short_sequences(5).others) < 100
     table = SignTable(layout, seed, generation, 5)
     for index, slot in enumerate(layout.slots):
         alone = signs.draw(Key(seed, Stream.SIGNS, generation, index), range(5), slot.size)
@@ -117,7 +116,7 @@ def test_short_sequences_drawn_together_are_those_drawn_alone(seed, generation):
 @pytest.mark.parametrize("population", [2, 14, 600])
 def test_int8_products_give_the_bits_of_float32(options, population, monkeypatch):
     def trained(in_bytes):
-        monkeypatch.setattr(sums, "bytes_pay", lambda *_: in_bytes)
+        monkeypatch.setattr(mirrored, "bytes_pay", lambda *_: in_bytes)
         torch.manual_seed(0)
         model = nn.Sequential(nn.Embedding(9, 1, 0), nn.Linear(1, 21), nn.Linear(21, 21), nn.Linear(21, 21), nn.PReLU())
         strategy = es.OpenES(model, population=population, optimizer="sgd", **options)
@@ -125,13 +124,13 @@ def test_int8_products_give_the_bits_of_float32(options, population, monkeypatch
             strategy.tell(strategy.ask(), losses)
         return strategy.mean.view(torch.int32)
 
-    monkeypatch.setattr(sums, "_BYTE_BLOCK_SIGNS", 5000)
+    monkeypatch.setattr(mirrored, "_BYTE_BLOCK_SIGNS", 5000)
     assert torch.equal(trained(True), trained(False))
 
 
 @given(st.lists(st.integers(-(2**24), 2**24), min_size=1, max_size=9))
 def test_digits_spell_their_weights_and_can_be_negated(weights):
-    digits = sums.digits_of(np.array(weights, np.int32)).long()
+    digits = mirrored.digits_of(np.array(weights, np.int32)).long()
     assert (255 ** torch.arange(len(digits)) @ digits).tolist() == weights
     assert digits.min() >= -127
 
@@ -142,11 +141,16 @@ def test_a_worker_draws_only_its_own_members_noise(baseline, held_bytes, monkeyp
     strategy = es.OpenES(nn.Linear(200, 100).bfloat16(), population=2**15, baseline=baseline)
     share, chunk, whole = range(1001, 1017), range(1003, 1009), strategy.ask()
     expected = [whole.members(index, chunk) for index in (0, 1)]
-    drawn, words = [], Key.words
-    monkeypatch.setattr(Key, "words", lambda key, start, count: drawn.append(count) or words(key, start, count))
+    drawn, words = [], Key.words_of_each
+
+    def counted(key, parameters, start, count):
+        drawn.append(len(parameters) * count)
+        return words(key, parameters, start, count)
+
+    monkeypatch.setattr(Key, "words_of_each", counted)
     monkeypatch.setattr("es.core.noise.signs._HELD_BYTES", held_bytes)
     population = strategy.ask()
     population.focus(share)
     for members in (population, population.on_buffers(population.buffers(chunk))):
         assert all(torch.equal(members.members(index, chunk), expected[index]) for index in (0, 1))
-    assert sum(drawn) < 200
+    assert 0 < sum(drawn) < 200

@@ -7,6 +7,7 @@ Word j of a sequence is output `j % 4` of the cipher with key (seed, stream) on 
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -16,12 +17,8 @@ MAX_SEED = 2**64 - 1
 
 # Moving one generator about is ten times as fast as making a new one.
 _GENERATOR = np.random.Philox(0)
-_EMPTY_BUFFER: Any = _GENERATOR.state
+_EMPTY_BUFFER: Any = _GENERATOR.state | {"buffer": (0, 0, 0, 0)}
 _LOCK = threading.Lock()
-
-_MULTIPLIERS = np.array([[0xD2E7470EE14C6C93], [0xCA5A826395121157]], np.uint64)
-_KEY_STEPS = np.array([[0x9E3779B97F4A7C15], [0xBB67AE8584CAA73B]], np.uint64)
-_HALF, _LOW_HALF = np.uint64(32), np.uint64(2**32 - 1)
 
 
 class Stream(IntEnum):
@@ -52,32 +49,20 @@ class Key(NamedTuple):
 
     def words(self, start: int, count: int) -> np.ndarray:
         """Words [start, start + count) as uint64. The cost does not depend on `start`."""
+        return self.words_of_each([self.parameter], start, count)[0]
+
+    def words_of_each(self, parameters: Iterable[int], start: int, count: int) -> list[np.ndarray]:
+        """The same for several parameters in place of this key's. A deep model has hundreds of short sequences."""
         block, skip = divmod(start, 4)
-        address = {"counter": (block, 0, self.parameter, self.generation), "key": (self.seed, int(self.stream))}
+        address: dict[str, Any] = {"key": (self.seed, int(self.stream))}
+        state, drawn = _EMPTY_BUFFER | {"state": address}, []
         with _LOCK:
-            _GENERATOR.state = _EMPTY_BUFFER | {"state": address}
-            return _GENERATOR.random_raw(skip + count)[skip:]
+            for parameter in parameters:
+                address["counter"] = block, 0, parameter, self.generation
+                _GENERATOR.state = state
+                drawn.append(_GENERATOR.random_raw(skip + count)[skip:])
+        return drawn
 
     def permutation(self, count: int) -> np.ndarray:
         """A shuffle of range(count) that no NumPy version can change."""
         return np.argsort(self.words(0, count), kind="stable")
-
-
-def blocks_at(seed: int, stream: Stream, generation: int, parameters: np.ndarray, blocks: np.ndarray) -> np.ndarray:
-    """Words 4 b to 4 b + 3 of each parameter's sequence, for its block b: uint64 [len(blocks), 4].
-
-    It is the cipher written out. For hundreds of short sequences that is far quicker than moving NumPy's generator.
-    """
-    multiplied = np.stack([blocks + np.uint64(1), parameters])  # words 0 and 2 of the counter
-    mixed = np.zeros_like(multiplied)  # words 1 and 3
-    mixed[1] = generation
-    key = np.array([[seed], [int(stream)]], np.uint64)
-    factor_low, factor_high = _MULTIPLIERS & _LOW_HALF, _MULTIPLIERS >> _HALF
-    for _ in range(10):
-        low, high = multiplied & _LOW_HALF, multiplied >> _HALF
-        middle = high * factor_low + (low * factor_low >> _HALF)
-        carry = (low * factor_high + (middle & _LOW_HALF)) >> _HALF
-        upper = high * factor_high + (middle >> _HALF) + carry  # the top 64 bits of the product
-        multiplied, mixed = upper[::-1] ^ mixed ^ key, (multiplied * _MULTIPLIERS)[::-1]
-        key += _KEY_STEPS
-    return np.stack([multiplied[0], mixed[0], multiplied[1], mixed[1]], 1)

@@ -1,7 +1,7 @@
 """Random signs: drawn as packed bits on the host, unpacked on the device.
 
 A direction takes a whole number of words, read as little-endian bytes. Bit k of byte j is sign 8j + k,
-and a set bit is +1.
+and a set bit is +1. A generation's signs lie in one table, which goes to a GPU in one copy.
 """
 
 from __future__ import annotations
@@ -14,14 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from es.core.noise.philox import Key, Stream, blocks_at
+from es.core.noise.philox import Key, Stream
 from es.core.space.parameters import Space
 
 _SIGNS = 2.0 * np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little") - 1.0  # of each byte
 _SIGN_WORDS = _SIGNS.astype(np.int8).view(np.int64).ravel()
 _HELD_BYTES = 2**28  # Past this, as with dense noise on a large model, each parameter's signs are drawn when needed.
 _SMALL_BYTES = 2**18  # Such a table is drawn about as soon as a part of it.
-_SHORT_WORDS, _FEWEST_SHORT = 64, 48  # so many sequences of this length are sooner drawn together
 _ALIGNMENT = 16  # bytes: compiled GPU kernels would copy an input that is less aligned
 
 
@@ -111,16 +110,6 @@ class Slot(NamedTuple):
         return terms[..., :edge], terms[..., edge:]
 
 
-class _Short(NamedTuple):
-    """The parameters whose words are drawn all at once, a block of four at a time."""
-
-    parameters: np.ndarray  # of each block
-    blocks: np.ndarray  # its number within its parameter's sequence
-    sources: np.ndarray  # the places of the words among those drawn
-    targets: np.ndarray  # and in the table
-    others: list[int]
-
-
 class Layout:
     """The slots of all parameters. Those of a group lie side by side."""
 
@@ -135,31 +124,7 @@ class Layout:
                 slots[index] = Slot(self.width, rank, len(mean), mean.numel() // len(mean))
             self.width += slots[index].stride
         self.slots = [slots[index] for index in range(len(slots))]
-        self._short: dict[int, _Short] = {}
-
-    def short_sequences(self, directions: int) -> _Short:
-        if directions in self._short:
-            return self._short[directions]
-        short = [index for index, slot in enumerate(self.slots) if directions * slot.words <= _SHORT_WORDS]
-        if len(short) < _FEWEST_SHORT:
-            short = []
-        parameters: list[int] = []
-        blocks: list[int] = []
-        sources: list[int] = []
-        targets: list[int] = []
-        for index in short:
-            slot = self.slots[index]
-            count = directions * slot.words
-            sources += range(4 * len(blocks), 4 * len(blocks) + count)
-            for direction in range(directions):
-                first = (direction * self.width + slot.start) // 8
-                targets += range(first, first + slot.words)
-            parameters += [index] * -(-count // 4)
-            blocks += range(-(-count // 4))
-        others = sorted(set(range(len(self.slots))) - set(short))
-        addresses = np.array([parameters, blocks], np.uint64)
-        self._short[directions] = _Short(addresses[0], addresses[1], np.array(sources), np.array(targets), others)
-        return self._short[directions]
+        self.groups = space.groups
 
 
 _layouts: weakref.WeakKeyDictionary[Space, dict[int | None, Layout]] = weakref.WeakKeyDictionary()
@@ -178,8 +143,7 @@ class SignTable:
     def __init__(self, layout: Layout, seed: int, generation: int, directions: int) -> None:
         self.layout = layout
         self.directions = self._window = range(directions)
-        self._seed = seed
-        self._generation = generation
+        self._key = Key(seed, Stream.SIGNS, generation)
         self._held: tuple[range, np.ndarray] = range(0), np.empty(0, np.uint8)
 
     def focus(self, directions: range) -> None:
@@ -198,18 +162,10 @@ class SignTable:
 
     def rows(self, directions: range) -> np.ndarray:
         if self._held[0] != directions:
-            count = len(directions)
-            words = np.zeros((count, self.layout.width // 8), "<u8")
-            others: Sequence[int] = range(len(self.layout.slots))
-            if directions == self.directions and len((short := self.layout.short_sequences(count)).blocks):
-                drawn = blocks_at(self._seed, Stream.SIGNS, self._generation, short.parameters, short.blocks)
-                words.reshape(-1)[short.targets] = drawn.reshape(-1)[short.sources]
-                others = short.others
-            for index in others:
-                slot, key = self.layout.slots[index], Key(self._seed, Stream.SIGNS, self._generation, index)
-                drawn = key.words(directions.start * slot.words, count * slot.words)
-                words[:, slot.start // 8 :][:, : slot.words] = drawn.reshape(count, -1)
-            self._held = directions, words.view(np.uint8)
+            table = np.zeros((len(directions), self.layout.width), np.uint8)
+            for group in self.layout.groups:
+                self._draw_into(self._columns(table, group), group, directions)
+            self._held = directions, table
         return self._held[1]
 
     def of(self, group: Sequence[int], directions: range, rows_of: Callable[[range], Any] | None = None) -> Any:
@@ -218,15 +174,22 @@ class SignTable:
         They are on the host, unless `rows_of` gives the window's rows on some device.
         """
         if (window := self.window_for(directions)) is None:
-            return np.stack([self._draw(index, directions) for index in group], 1)
-        slot = self.layout.slots[group[0]]
-        rows = (rows_of or self.rows)(window)[directions.start - window.start : directions.stop - window.start]
-        mine = rows[:, slot.start : slot.start + len(group) * slot.stride]
-        return mine.reshape(len(directions), len(group), slot.stride)
+            packed = np.zeros((len(directions), len(group), self.layout.slots[group[0]].stride), np.uint8)
+            self._draw_into(packed, group, directions)
+            return packed
+        rows = (rows_of or self.rows)(window)
+        return self._columns(rows[directions.start - window.start : directions.stop - window.start], group)
 
-    def _draw(self, parameter: int, directions: range) -> np.ndarray:
-        key = Key(self._seed, Stream.SIGNS, self._generation, parameter)
-        return draw(key, directions, self.layout.slots[parameter].size)
+    def _columns(self, rows: Any, group: Sequence[int]) -> Any:
+        """A view of the bytes that some rows of the table have for a group: [rows, parameters, stride]."""
+        slot = self.layout.slots[group[0]]
+        return rows[:, slot.start : slot.start + len(group) * slot.stride].reshape(len(rows), len(group), slot.stride)
+
+    def _draw_into(self, packed: np.ndarray, group: Sequence[int], directions: range) -> None:
+        words = self.layout.slots[group[0]].words
+        drawn = self._key.words_of_each(group, directions.start * words, len(directions) * words)
+        stacked = drawn[0] if len(group) == 1 else np.concatenate(drawn)
+        packed.view("<u8")[..., :words] = stacked.reshape(len(group), len(directions), words).swapaxes(0, 1)
 
 
 def upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""The domains that a strategy can search, and the one that leaves every vector as it is."""
+"""From the unbounded coordinates that a Gaussian strategy searches to the points that a user sees."""
 
 from __future__ import annotations
 
@@ -9,15 +9,46 @@ import numpy as np
 import torch
 
 from es.core.errors import InputError
-from es.core.protocols import Domain
 from es.core.space.parameters import Space
 from es.core.space.variables import Variables
 
 
-class Box:
-    """Maps between points [..., space.size] and the unbounded coordinates [..., dimension] that a strategy searches.
+class Domain:
+    """Maps coordinates [..., dimension] to points [..., space.size]. This class has no bounds, so they are the same."""
 
-    A coordinate whose ends are equal is not searched.
+    free: torch.Tensor | slice = slice(None)  # the numbers of a point that are searched
+    widest: torch.Tensor | None = None  # the largest deviation that makes sense in each coordinate
+
+    def __init__(self, dimension: int) -> None:
+        self.dimension = dimension
+
+    def to_points(self, coordinates: torch.Tensor) -> torch.Tensor:
+        return coordinates
+
+    def to_coordinates(self, points: torch.Tensor) -> torch.Tensor:
+        return points
+
+    def nearest(self, point: torch.Tensor) -> torch.Tensor:
+        """The point itself if it is within the bounds, and else the nearest one that is."""
+        return point
+
+    def off_the_folds(self, coordinates: torch.Tensor) -> torch.Tensor:
+        """The nearest coordinates at which the two members of a mirrored pair are different points."""
+        return coordinates
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        pass
+
+
+class Box(Domain):
+    """Bounds, by searching an unbounded space that folds onto the box. A coordinate whose ends are equal is left out.
+
+    The map is the identity inside the box, a parabola near each end, and mirrored beyond it, as in Hansen's
+    "BoxConstraintsLinQuadTransformation". An optimum on a bound thus becomes a smooth minimum. Our margins follow from
+    the box and from sigma, so they do not depend on the problem's units.
     """
 
     def __init__(
@@ -26,8 +57,7 @@ class Box:
         if len(wrong := ((low > high) | (low == math.inf) | (high == -math.inf)).nonzero()):
             at = int(wrong[0])
             raise InputError(f"coordinate {at} has no room: lower is {low[at]:g} and upper is {high[at]:g}")
-        self.free: torch.Tensor | slice = slice(None)
-        self.dimension = space.size
+        super().__init__(space.size)
         start, rounded = space.flat().cpu(), space.tensors[0].dtype
         if len(wrong := ((start < low.to(rounded)) | (start > high.to(rounded))).nonzero()):
             at = int(wrong[0])
@@ -43,11 +73,7 @@ class Box:
         margin = torch.minimum((high - low) / 20, sigma).clamp_min(torch.finfo(dtype).tiny)
         self._low, self._high, self._margin = (part.to(space.device, dtype) for part in (low, high, margin))
         # Wider than this, samples would wrap around the box and their order would say nothing.
-        self.widest: torch.Tensor | None = torch.where(self._high > self._low, (self._high - self._low) / 3, math.inf)
-
-    @staticmethod
-    def suits(low: torch.Tensor, high: torch.Tensor) -> bool:
-        return True
+        self.widest = torch.where(self._high > self._low, (self._high - self._low) / 3, math.inf)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The margins depend on the first sigma, which a resumed search need not be given again."""
@@ -72,10 +98,8 @@ class Box:
     def to_coordinates(self, points: torch.Tensor) -> torch.Tensor:
         low, high, margin = self._low, self._high, self._margin
         x = points[..., self.free].clamp(low, high)
-        near_low, near_high = (
-            low - margin + 2 * (margin * (x - low)).sqrt(),
-            high + margin - 2 * (margin * (high - x)).sqrt(),
-        )
+        near_low = low - margin + 2 * (margin * (x - low)).sqrt()
+        near_high = high + margin - 2 * (margin * (high - x)).sqrt()
         return torch.where(x < low + margin, near_low, torch.where(x > high - margin, near_high, x))
 
     def nearest(self, point: torch.Tensor) -> torch.Tensor:
@@ -99,45 +123,12 @@ def _inward(space: Space, low: torch.Tensor, high: torch.Tensor) -> tuple[torch.
     return torch.cat(lows), torch.maximum(torch.cat(highs), torch.cat(lows))
 
 
-class Unbounded:
-    free: torch.Tensor | slice = slice(None)
-    widest: torch.Tensor | None = None
-
-    def __init__(self, space: Space, *bounds_and_scales: Any) -> None:
-        self.dimension = space.size
-
-    @staticmethod
-    def suits(low: torch.Tensor, high: torch.Tensor) -> bool:
-        return bool(((low == -math.inf) & (high == math.inf)).all())
-
-    def to_points(self, coordinates: torch.Tensor) -> torch.Tensor:
-        return coordinates
-
-    def to_coordinates(self, points: torch.Tensor) -> torch.Tensor:
-        return points
-
-    def nearest(self, point: torch.Tensor) -> torch.Tensor:
-        return point
-
-    def off_the_folds(self, coordinates: torch.Tensor) -> torch.Tensor:
-        return coordinates
-
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        pass
-
-
-DOMAINS: list[Any] = [Unbounded, Box]  # The first that suits the bounds is taken.
-
-
 def make_domain(space: Space, lower: Any, upper: Any, sigma: torch.Tensor, dtype: torch.dtype) -> Domain:
     """`sigma` is float64 on the host, and `dtype` is that of the search."""
     low = space.each("lower", -math.inf if lower is None else lower)
     high = space.each("upper", math.inf if upper is None else upper)
-    kind = next(kind for kind in DOMAINS if kind.suits(low, high))
-    return kind(space, low, high, sigma, dtype)
+    is_unbounded = ((low == -math.inf) & (high == math.inf)).all()
+    return Domain(space.size) if is_unbounded else Box(space, low, high, sigma, dtype)
 
 
 class MixedSpace(Space):
@@ -155,7 +146,7 @@ class MixedSpace(Space):
         return torch.from_numpy(self.variables.to_row(point))
 
 
-class MixedDomain:
+class MixedDomain(Domain):
     """The coordinates are the numeric variables on their unit scales. Choices are left as they are at the start.
 
     Real numbers fold at their ends. Integers do not: all that lies beyond an end stands for that end.
@@ -165,12 +156,12 @@ class MixedDomain:
     def __init__(self, variables: Variables, sigma: torch.Tensor) -> None:
         self._variables = variables
         self._count = len(variables.numeric)
-        self.free: torch.Tensor | slice = torch.from_numpy(variables.numeric) if self._count else slice(0, 1)
-        self.dimension = max(self._count, 1)
+        self.free = torch.from_numpy(variables.numeric) if self._count else slice(0, 1)
+        super().__init__(max(self._count, 1))
         is_real = torch.from_numpy(~variables.is_integer) if self._count else torch.tensor([False])
         low, high = torch.where(is_real, 0.0, -math.inf).double(), torch.where(is_real, 1.0, math.inf).double()
         self._unit = Box(Space(np.zeros(self.dimension)), low, high, sigma[self.free], torch.float64)
-        self.widest: torch.Tensor | None = torch.full_like(low, 1 / 3)
+        self.widest = torch.full_like(low, 1 / 3)
 
     def to_points(self, coordinates: torch.Tensor) -> torch.Tensor:
         units = self._unit.to_points(coordinates).numpy()[..., : self._count]
@@ -184,14 +175,17 @@ class MixedDomain:
         units = self._variables.to_unit(points.numpy()[..., self._variables.numeric])
         return self._unit.to_coordinates(torch.from_numpy(units))
 
-    def nearest(self, point: torch.Tensor) -> torch.Tensor:
-        return point  # A row is checked as it is made.
-
-    def off_the_folds(self, coordinates: torch.Tensor) -> torch.Tensor:
-        return self._unit.off_the_folds(coordinates)
-
     def state_dict(self) -> dict[str, torch.Tensor]:
         return self._unit.state_dict()
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
         self._unit.load_state_dict(state)
+
+
+class _IsUnbounded(type):  # ALIAS
+    def __instancecheck__(cls, domain: object) -> bool:
+        return type(domain) is Domain
+
+
+class Unbounded(metaclass=_IsUnbounded):  # ALIAS: test `domain.widest is None`
+    pass

@@ -1,4 +1,4 @@
-"""What a strategy searches: the trainable parameters of a module, or one vector."""
+"""What a strategy searches: the trainable parameters of a module, or one vector. Also their ties and their scales."""
 
 from __future__ import annotations
 
@@ -123,18 +123,13 @@ class Space:
 
     def each(self, name: str, values: Any) -> torch.Tensor:
         """An argument that is one number, or one a searched number, as float64 [size] on the host."""
+        if isinstance(values, torch.Tensor):
+            values = values.detach().cpu().double().numpy()
         try:
-            array = np.array(
-                values.detach().cpu().double().numpy() if isinstance(values, torch.Tensor) else values, np.float64
-            )
+            array = np.array(np.nan if isinstance(values, str | bool) else values, np.float64)
         except (TypeError, ValueError):
-            array = None
-        if (
-            array is None
-            or isinstance(values, str | bool)
-            or array.shape not in ((), (self.size,))
-            or np.isnan(array).any()
-        ):
+            array = np.array(np.nan)
+        if array.shape not in ((), (self.size,)) or np.isnan(array).any():
             raise InputError(f"{name} must be a number, or one for each of the {self.size} coordinates, and not NaN")
         return torch.from_numpy(array).expand(self.size)
 
@@ -221,7 +216,7 @@ def _as_vector(subject: Any) -> torch.Tensor:
 
 
 class Parts:
-    """Remembers the list, and makes it again when any part's children have changed."""
+    """A module's parts, which a generation asks for again and again. They are listed anew only after a change."""
 
     def __init__(self, module: nn.Module | None) -> None:
         self._module = module

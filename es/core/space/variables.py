@@ -24,7 +24,14 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 @dataclass(frozen=True)
 class Float:
-    """A real number from `low` to `high`. With `log` it is searched by ratios. It starts in the middle by default."""
+    """A real variable of a search.
+
+    Args:
+        low: the least value.
+        high: the greatest value.
+        log: whether it is searched by ratios, as suits a learning rate. `low` must then be above 0.
+        start: where the search begins. By default in the middle.
+    """
 
     low: float
     high: float
@@ -61,7 +68,7 @@ class Float:
 
 @dataclass(frozen=True)
 class Int(Float):
-    """An integer from `low` to `high`, both included."""
+    """An integer variable from `low` to `high`, both included. The arguments are those of `Float`."""
 
     def _checked(self, name: str, value: Any) -> int:
         is_whole = isinstance(value, float) and value.is_integer()
@@ -72,7 +79,12 @@ class Int(Float):
 
 
 class Choice:
-    """One of some options, which have no order and may be any objects. `start` is tried first, and favoured."""
+    """A variable that is one of some options.
+
+    Args:
+        options: one or more objects of any kind. They have no order.
+        start: the option that is tried first, and favoured. By default none is.
+    """
 
     def __init__(self, options: Sequence[Any], *, start: Any = ...) -> None:
         if isinstance(options, str | bytes) or not isinstance(options, Sequence | np.ndarray) or len(options) == 0:
