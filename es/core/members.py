@@ -11,11 +11,15 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
+from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from es.core.batches import tensors_in
 
 Step = Callable[..., list[torch.Tensor]]  # (model, state, *options)
 Handler = Callable[..., list[torch.Tensor]]  # (step, model, state, times, *options)
@@ -32,6 +36,18 @@ class KernelMode(TorchDispatchMode):
         return False  # True would import the compiler, which takes over a second
 
 
+def written_by(kernel: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """The tensors that a kernel writes to."""
+    written = [args[place] if place < len(args) else kwargs.get(name) for place, name in _written_places(kernel)]
+    return list(tensors_in(written)) if written else []
+
+
+@cache
+def _written_places(kernel: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(kernel._schema.arguments)
+    return [(place, item.name) for place, item in arguments if item.alias_info and item.alias_info.is_write]
+
+
 @contextmanager
 def running(span: range) -> Iterator[None]:
     """Around a call of the loss for these members."""
@@ -43,10 +59,16 @@ def running(span: range) -> Iterator[None]:
 
 
 def member_numbers() -> range:
-    """The places in their population of the members whose loss is being computed."""
-    for mode in _get_current_dispatch_mode_stack():
-        if getattr(mode, "is_for_a_compiler", False):
-            mode.refuse("it asks for the members' numbers")  # type: ignore[attr-defined]
+    """The members that the present call of the loss is for.
+
+    Members 2k and 2k + 1 are a mirrored pair, so a loss can give each pair a problem of its own. A loss that calls this
+    is not compiled.
+
+    Returns:
+        Their places in the population: a whole chunk if the loss is batched, and else a single member.
+    """
+    for recorder in _recorders():
+        recorder.fall_back("it asks for the members' numbers")
     return _spans[-1]
 
 
@@ -56,9 +78,11 @@ def is_in_a_loss() -> bool:
 
 def is_tracing() -> bool:
     """Whether the operations are being recorded for a compiler, which prefers forms that it can fuse."""
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:  # make_fx
-        return True
-    return any(getattr(mode, "is_for_a_compiler", False) for mode in _get_current_dispatch_mode_stack())
+    return bool(_recorders())
+
+
+def _recorders() -> list[Any]:
+    return [mode for mode in _get_current_dispatch_mode_stack() if getattr(mode, "is_for_a_compiler", False)]
 
 
 def per_member(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Plain functions as objectives."""
+"""Calling a loss or a model outside a population: plain functions as objectives, and eval mode for a measurement."""
 
 from __future__ import annotations
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import numbers
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -18,11 +17,10 @@ from es.core.generators import seeded
 from es.core.interrupts import Uninterrupted
 from es.core.noise.philox import Key, Stream
 from es.core.observations import ObservationNorm, Tally
-from es.core.population import Population
 from es.core.protocols import Objective
 from es.core.space.parameters import Space
 from es.core.space.unperturbed import refresh_copies
-from es.evaluation.module_state import ModuleState, StateKeeper
+from es.evaluation.module_state import ModuleState
 from es.evaluation.options import Options
 from es.evaluation.precision import exact_cudnn
 
@@ -44,27 +42,33 @@ class OutOfMemory(TrainingError, torch.OutOfMemoryError, MemoryError):
 
 
 class Calls:
-    """A stretch of calls of the loss. `reset` undoes what one did to the module, and `rewind` to the generators."""
+    """A series of calls of the loss, which all start from the same state of the module and of the global generators."""
 
-    def __init__(self, caller: Caller, reset: Callable[[], None], rewind: Callable[[], None]) -> None:
+    def __init__(self, caller: Caller, rewind: Callable[[], None], signals: Uninterrupted) -> None:
+        self.caller = caller
         self.tally = Tally(caller.space.parts())  # of the observations that are counted
-        self.rewind = rewind
-        self._caller = caller
-        self._reset = reset
+        self.rewind = rewind  # undoes what a call did to the global generators
+        self.state: ModuleState | None = None  # saved before the first call, since a compiled graph needs none
+        self._signals = signals
 
     def reset(self) -> None:
-        self._reset()
+        """Undo all that the last call did. A Ctrl-C that came during it takes effect here."""
+        self._signals.let_through()
+        if self.state is None:
+            self.state = ModuleState(self.caller.space, self.caller.constants)
+            self.caller.has_generators |= self.state.has_generators
+        else:
+            self.state.restore()
         self.rewind()
 
-    def fresh(self, batch: Any, subject: Any = None) -> Callable[[], Any]:
-        """One call of the loss from a clean slate, on the module or else on the vector `subject`."""
+    def fresh(self, batch: Any, vector: Any = None) -> Callable[[], Any]:
+        """The next call, on a copy of the batch. The loss gets the module, or else the searched `vector`."""
         self.reset()
-        subject = self._caller.space.module if subject is None else subject
-        return partial(self._caller.objective, subject, copy_of(batch))
+        return partial(self.caller.objective, self.caller.space.module if vector is None else vector, copy_of(batch))
 
 
 class Caller:
-    """Each call starts from the same state of the module and the global generators, and gets a copy of the batch."""
+    """A loss, with the weights that it is called on and the options of the run."""
 
     def __init__(
         self,
@@ -82,7 +86,8 @@ class Caller:
         self.chunk_size = 1  # to be named if memory runs out
         self.min_chunks = 1  # that the default chunk size must make. It decides bits, so it is part of a run's state.
         self.in_float32 = False  # as in a plan
-        self._keeper = StateKeeper(space)
+        self.constants: dict[int, Any] = {}  # the module's large values that the loss leaves alone: see `ModuleState`
+        self.has_generators = False  # whether the module holds a random generator
 
     @property
     def autocasts(self) -> bool:
@@ -98,38 +103,25 @@ class Caller:
     def isolated(self, trials: Trials, autocast: bool = True) -> Iterator[Calls]:
         """At its end the module is as it was. Without `autocast` the calls run in the weights' own precision."""
         with Uninterrupted(may_hang=True) as signals, self._context(trials, autocast) as rewind:
-            state: ModuleState | None = None
-
-            def reset() -> None:
-                nonlocal state
-                signals.let_through()
-                if state is None:  # Not before, since a compiled graph needs none.
-                    state = self._keeper.save()
-                else:
-                    state.restore()
-
+            calls = Calls(self, rewind, signals)
             try:
-                yield Calls(self, reset, rewind)
+                yield calls
             finally:
-                if state is not None:
-                    state.close()
-            if state is not None:  # A call that failed may not have come to its writes.
-                state.remember_constants()
+                if calls.state is not None:
+                    calls.state.close()
+            if calls.state is not None:  # Not after an error, as that call may not have come to its writes.
+                self.constants = calls.state.constants()
 
     def advance_buffers(self, trials: Trials, batch: Any) -> None:
-        """Let the mean weights update running statistics, if a module in training mode has buffers.
-
-        Random generators that the module holds move on in the same way.
-        """
+        """Call the loss on the mean weights, so that the module's running statistics and random generators move on."""
         if self.has_running_state():
             with self._context(trials, autocast=True):
                 self.objective(self.space.module, copy_of(batch))
 
     def has_running_state(self) -> bool:
-        if self.space.module is None:
-            return False
+        """Whether the module holds a random generator, or has a part in training mode that has buffers."""
         changing = (part for part in self.space.parts() if part.training and part._buffers)
-        return self._keeper.has_generators or any(not isinstance(part, ObservationNorm) for part in changing)
+        return self.has_generators or any(not isinstance(part, ObservationNorm) for part in changing)
 
     @contextmanager
     def _context(self, trials: Trials, autocast: bool) -> Iterator[Callable[[], None]]:
@@ -170,42 +162,3 @@ class Caller:
         if len(values) % examples:
             raise InputError(f"to centre by example, the loss must give {examples} values, not {len(values)}")
         return values.view(examples, -1).mean(1)
-
-
-class Backend(ABC):
-    """Computes members' losses. One that `batches` may raise anything: a plain one then takes over."""
-
-    batches: ClassVar[bool] = False
-
-    def __init__(self, caller: Caller) -> None:
-        self.caller = caller
-
-    @classmethod
-    @abstractmethod
-    def suits(cls, caller: Caller) -> bool: ...
-
-    @abstractmethod
-    def plan(self, population: Population, batch: Any, wanted: int | None) -> int:
-        """The chunk size. `wanted` is the user's."""
-
-    def fault(self, population: Population, batch: Any, chunk_size: int) -> str | None:
-        """How its losses are wrong for this plan, if they are. It is asked in every generation, so must remember."""
-        return None
-
-    def begin(self, population: Population, batch: Any, chunk_size: int) -> None:  # noqa: B027
-        """Get ready for a generation. Every worker calls, whatever its share."""
-
-    def state(self) -> list[str]:
-        """What it has settled that decides the losses' bits, besides the plan."""
-        return []
-
-    def restore(self, state: list[str]) -> None:  # noqa: B027
-        """The inverse of `state`."""
-
-    def isolated(self, population: Population) -> AbstractContextManager[Calls]:
-        """Around all the chunks of a share."""
-        return self.caller.isolated(population)
-
-    @abstractmethod
-    def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> torch.Tensor:
-        """`reduce` of each member's loss: [len(span), ...], on any device."""

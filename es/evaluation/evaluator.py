@@ -1,11 +1,11 @@
-"""Members' losses, from the fastest back end that is right."""
+"""Members' losses, from the fastest path that is right: compiled, batched under vmap, or one member at a time."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -15,12 +15,14 @@ import torch
 
 from es.core.batches import element_count
 from es.core.errors import TrainingError, first_line, is_out_of_memory
+from es.core.interrupts import Uninterrupted
 from es.core.objectives import PointFunction
 from es.core.population import Population, as_losses, spans
-from es.evaluation.calls import Backend, Caller, Calls, Reduce
-from es.evaluation.compile.backend import GraphBackend
-from es.evaluation.plain import ReferenceBackend
+from es.evaluation.calls import Caller, Calls, Reduce
+from es.evaluation.compile.backend import CompiledChunks, CompiledSteps
+from es.evaluation.plain import plain_losses
 from es.evaluation.vmap.backend import VmapBackend, size_for_enough_chunks
+from es.evaluation.vmap.chunk import Unbatchable
 
 T = TypeVar("T")
 
@@ -44,35 +46,58 @@ class Evaluator:
     def __init__(self, caller: Caller) -> None:
         self.caller = caller
         self.plan: Plan | None = None
-        self.refusal: str | None = None  # why a chunk of the last share could not be batched after all
-        suited = [kind for kind in BACKENDS if kind.suits(caller)]
-        self._fast = next((kind(caller) for kind in suited if kind.batches), None)
-        if caller.options.compile and self._fast is None:
+        self.fallback_reason: str | None = None  # why a chunk of the last share could not be batched after all
+        self._function = caller.objective if isinstance(caller.objective, PointFunction) else None  # POINT
+        self._fast: VmapBackend | None = None
+        if caller.space.module is not None:
+            compiled = CompiledSteps if caller.objective.repeats_itself else CompiledChunks
+            self._fast = compiled(caller) if caller.options.compile else VmapBackend(caller)
+        elif caller.options.compile:
             caller.notify("the loss runs uncompiled, as only a module's pass can be traced")
-        self._plain = next(kind(caller) for kind in suited if not kind.batches)
 
     def prepare(self, population: Population, batch: Any) -> Plan:
         """Make the plan on the first batch, and again if batches grow to twice the size. Every worker must call."""
-        self.caller.space.check_attached()
+        caller, fast = self.caller, self._fast
+        caller.space.check_attached()
         if self.plan is None or (self.plan.batched and element_count(batch) > 2 * self.plan.batch_elements):
             self.plan = self._new_plan(population, batch)
-        self._make_enough_chunks(self.plan, len(population))
-        if self.plan.batched:
-            self.plan = self._checked(self.plan, population, batch)
-        self.plan.in_float32 = self.caller.in_float32
-        self.caller.chunk_size = self.plan.chunk_size
-        if self._fast is not None and self.plan.batched:
-            begin = partial(self._fast.begin, population, batch, self.plan.chunk_size)
-            _, refusal = _either(begin, partial(self._try_plainly, population, batch))
-            if refusal is not None:
-                self.caller.notify(f"the loss runs uncompiled, as it cannot be traced: {refusal}")
+        size = size_for_enough_chunks(len(population), self.plan.chunk_size, caller.min_chunks)
+        if size < self.plan.chunk_size:
+            caller.tell_of_smaller_chunks(f"the size {size} in place of {self.plan.chunk_size}")
+        self.plan.chunk_size = caller.chunk_size = size
+        self.plan.in_float32 = caller.in_float32
+        try_plainly = partial(self._try_plainly, population, batch)
+        if fast is not None and self.plan.batched:
+            if reason := _either(partial(fast.check_mode, population, batch, size), try_plainly)[1]:
+                self.stop_batching(reason)
+            elif reason := _either(partial(fast.begin, population, batch, size), try_plainly)[1]:
+                caller.notify(f"the loss runs uncompiled, as it cannot be traced: {reason}")
         return self.plan
 
-    def _make_enough_chunks(self, plan: Plan, members: int) -> None:
-        size = size_for_enough_chunks(members, plan.chunk_size, self.caller.min_chunks)
-        if size < plan.chunk_size:
-            self.caller.tell_of_smaller_chunks(f"the size {size} in place of {plan.chunk_size}")
-            plan.chunk_size = size
+    def _new_plan(self, population: Population, batch: Any) -> Plan:
+        wanted = self.caller.options.chunk_size
+        if self._function is not None:  # POINT
+            return Plan(wanted or (math.ceil(len(population) / 8) if self._function.batched else 1), False, 0)  # POINT
+        if self._fast is not None:
+            measure = partial(self._fast.default_chunk_size, population, batch)
+            size, reason = _either(measure, partial(self._try_plainly, population, batch))
+            if size is not None:
+                return Plan(min(wanted or size, len(population)), True, element_count(batch))
+            self.stop_batching(str(reason))
+        return Plan(1, False, 0)
+
+    def _try_plainly(self, population: Population, batch: Any) -> None:
+        with self.caller.isolated(population) as calls:
+            plain_losses(calls, population, range(1), batch, self.caller.mean)
+
+    def stop_batching(self, reason: str) -> None:
+        """From now on evaluate one member at a time. Every worker must call, in the same generation."""
+        reason = re.sub(r"\. .*?(\)?)$", r"\1", reason).rstrip(".")  # torch's first sentence is enough
+        self.caller.notify(
+            f"all parameters take the slow path, one member at a time, as the loss cannot be batched: {reason}"
+        )
+        self.plan = Plan(1, False, 0, self.caller.in_float32)
+        self.caller.chunk_size = 1
 
     def adopt(self, plan: Plan | None) -> None:
         """Go on with a saved plan, unless the user has since asked for another chunk size."""
@@ -82,86 +107,55 @@ class Evaluator:
             plan.chunk_size = self.caller.options.chunk_size or plan.chunk_size
 
     @property
-    def settled(self) -> list[str]:
-        """The fast back end's state."""
-        return [] if self._fast is None else self._fast.state()
+    def signatures(self) -> list[str]:
+        """Those of the passes that have been compiled. Like the plan, they decide the losses' last bits."""
+        return list(self._fast.signatures) if isinstance(self._fast, CompiledChunks) else []
 
-    @settled.setter
-    def settled(self, state: list[str]) -> None:
-        if self._fast is not None:
-            self._fast.restore(state)
+    @signatures.setter
+    def signatures(self, signatures: list[str]) -> None:
+        if isinstance(self._fast, CompiledChunks):
+            self._fast.adopt(signatures)
 
-    def stop_batching(self, reason: str) -> None:
-        """From now on evaluate one member at a time. Every worker must call, in the same generation."""
-        self._notify_unbatched(reason)
-        self.plan = Plan(1, False, 0, self.caller.in_float32)
+    settled = signatures  # ALIAS
+    refusal = property(lambda self: self.fallback_reason)  # ALIAS
 
-    @contextmanager
-    def sharing(self, population: Population) -> Iterator[Calls]:
+    def sharing(self, population: Population) -> AbstractContextManager[Calls]:
         """Around all calls of `losses` for one share. Call `prepare` first."""
-        self.refusal = None
-        with self._plain.isolated(population) as calls:
-            yield calls
+        self.fallback_reason = None
+        if self._function is not None:  # POINT
+            return nullcontext(Calls(self.caller, lambda: None, Uninterrupted()))  # POINT
+        return self.caller.isolated(population)
 
     def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> torch.Tensor:
         """`reduce` of each member's loss, on the host. `span` starts at a chunk's edge, and is not empty."""
         assert self.plan is not None
+        if self._function is not None:  # POINT
+            return _point_losses(self._function, population, span, self.plan.chunk_size)  # POINT
         if self._fast is None or not self.plan.batched:
-            return self._plain.losses(calls, population, span, batch, reduce).cpu()
+            return plain_losses(calls, population, span, batch, reduce).cpu()
         found = []
         for chunk in spans(span, self.plan.chunk_size):
-            fast = partial(self._fast.losses, calls, population, chunk, batch, reduce)
-            plain = partial(self._plain.losses, calls, population, chunk, batch, reduce)
+            arguments = calls, population, chunk, batch, reduce
             # This batch may take the loss down a path that the plan has not seen.
-            losses, refusal = _either(fast, plain)
-            self.refusal = self.refusal or refusal
+            losses, reason = _either(partial(self._fast.losses, *arguments), partial(plain_losses, *arguments))
+            self.fallback_reason = self.fallback_reason or reason
             found.append(losses)
         return torch.cat(found).cpu()
 
-    def _new_plan(self, population: Population, batch: Any) -> Plan:
-        wanted = self.caller.options.chunk_size
-        if self._fast is not None:
-            plan = partial(self._fast.plan, population, batch, wanted)
-            size, refusal = _either(plan, partial(self._try_plainly, population, batch))
-            if size is not None:
-                return Plan(min(size, len(population)), True, element_count(batch))
-            self._notify_unbatched(str(refusal))
-        return Plan(self._plain.plan(population, batch, wanted), False, element_count(batch))
-
-    def _checked(self, plan: Plan, population: Population, batch: Any) -> Plan:
-        """The same plan, or a plain one if the fast back end gives some members wrong losses."""
-        assert self._fast is not None
-        check = partial(self._fast.fault, population, batch, plan.chunk_size)
-        fault, refusal = _either(check, partial(self._try_plainly, population, batch))
-        if reason := fault or refusal:
-            self._notify_unbatched(reason)
-            return Plan(1, False, plan.batch_elements)
-        return plan
-
-    def _try_plainly(self, population: Population, batch: Any) -> None:
-        with self.caller.isolated(population) as calls:
-            self._plain.losses(calls, population, range(1), batch, self.caller.mean)
-
-    def _notify_unbatched(self, reason: str) -> None:
-        reason = re.sub(r"\. .*?(\)?)$", r"\1", reason).rstrip(".")  # torch's first sentence is enough
-        self.caller.notify(
-            f"all parameters take the slow path, one member at a time, as the loss cannot be batched: {reason}"
-        )
-
 
 def _either(fast: Callable[[], T], plain: Callable[[], T]) -> tuple[T, str | None]:
-    """The result of `fast`, or else that of `plain` and the reason. The loss's own errors are raised."""
+    """The result of `fast`, or else that of `plain` and the fallback reason. The loss's own errors are raised."""
     outcome = _outcome(fast)
     if not isinstance(outcome, Exception):
         return outcome, None
     result = plain()  # A fault of the loss's own shows up here.
-    if not isinstance(_outcome(fast), Exception):
-        raise outcome  # It does not repeat, so the back end was not the cause.
+    if not isinstance(outcome, Unbatchable) and not isinstance(_outcome(fast), Exception):
+        raise outcome  # It does not repeat, so the fast path was not the cause.
     return result, first_line(outcome)
 
 
 def _outcome(attempt: Callable[[], T]) -> T | Exception:
-    """The result, or the error. Our own verdicts are raised, and so is lack of memory: a plan must not depend on it."""
+    """The result, or the error. A `TrainingError` is raised, and so is lack of memory: a plan must not depend on it."""
     try:
         return attempt()
     except Exception as error:
@@ -170,35 +164,12 @@ def _outcome(attempt: Callable[[], T]) -> T | Exception:
         return error
 
 
-_CALLS_TO_SHARE = 8  # of a batched function, in a generation
-_HELD_ELEMENTS = 2**20
-
-
-class FunctionBackend(Backend):
-    def __init__(self, caller: Caller) -> None:
-        super().__init__(caller)
-        assert isinstance(caller.objective, PointFunction)
-        self._function = caller.objective
-
-    @classmethod
-    def suits(cls, caller: Caller) -> bool:
-        return isinstance(caller.objective, PointFunction)
-
-    def plan(self, population: Population, batch: Any, wanted: int | None) -> int:
-        return wanted or (math.ceil(len(population) / _CALLS_TO_SHARE) if self._function.batched else 1)
-
-    def isolated(self, population: Population) -> AbstractContextManager[Calls]:
-        return nullcontext(Calls(self.caller, reset=lambda: None, rewind=lambda: None))
-
-    def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> torch.Tensor:
-        space = population.space
-        rows = self.caller.chunk_size if self._function.batched else max(1, _HELD_ELEMENTS // space.size)
-        losses = np.full(len(span), np.nan)
-        for part in spans(range(span.start, min(span.stop, self._function.allowed)), rows):
-            values = self._function(space.export(population.members(0, part)))
-            losses[part.start - span.start : part.stop - span.start] = as_losses(values, len(part))
-        return torch.from_numpy(losses)
-
-
-# Of those that suit a loss, the first that batches is tried, and the first that does not is the fallback.
-BACKENDS: list[type[Backend]] = [GraphBackend, VmapBackend, FunctionBackend, ReferenceBackend]
+def _point_losses(function: PointFunction, population: Population, span: range, chunk_size: int) -> torch.Tensor:
+    """A function of a vector needs none of the isolation that a module's members do, and is too quick to pay for it."""
+    space = population.space
+    rows = chunk_size if function.batched else max(1, 2**20 // space.size)  # that are in memory at once
+    losses = np.full(len(span), np.nan)
+    for part in spans(range(span.start, min(span.stop, function.allowed)), rows):
+        values = function(space.export(population.members(0, part)))
+        losses[part.start - span.start : part.stop - span.start] = as_losses(values, len(part))
+    return torch.from_numpy(losses)

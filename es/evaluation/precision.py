@@ -1,4 +1,4 @@
-"""Whether bfloat16 leaves the differences between members intact. Those differences are all that ES learns from."""
+"""The precision that a loss runs in. ES learns from small differences between members, which rounding can blur."""
 
 from __future__ import annotations
 
@@ -15,13 +15,19 @@ from torch.utils._pytree import tree_map
 
 from es.core.members import KernelMode
 
-MEMBERS = 32  # that are evaluated in both precisions
+HALVES = (torch.float16, torch.bfloat16)
+# Under autocast these get float32 arguments. CUDA's leaves a cross-entropy's softmax in bf16, and vmap evades any.
+LOSSES: set[Callable[..., Any]] = {
+    *(getattr(F, name) for name in dir(F) if name.endswith("_loss") and not name.startswith("_")),
+    *(F.cross_entropy, F.binary_cross_entropy_with_logits, F.kl_div),
+}
+MEMBERS = 32  # that are evaluated in both bfloat16 and float32, to see whether the first is precise enough
 LEAST_AGREEMENT = 0.8  # as a cosine. Below it, rounding is over a third of the differences' variance.
-_MOST_APART = 256  # generations between two measurements
+_MOST_APART = 256  # generations between two such measurements
 
 
 def is_due(generation: int) -> bool:
-    """At the start, and then ever more rarely, since outputs may grow and differences shrink."""
+    """Whether to measure the `agreement`: at the start, and then ever more rarely, since outputs may grow."""
     return generation in (0, 16, 64) or generation % _MOST_APART == 0
 
 
@@ -36,26 +42,21 @@ def agreement(rounded: np.ndarray, true: np.ndarray) -> float:
     return float(found @ wanted / (np.linalg.norm(found) * np.linalg.norm(wanted))) if found.any() else 0.0
 
 
-HALVES = (torch.float16, torch.bfloat16)
-LOSSES: set[Callable[..., Any]] = {
-    *(getattr(F, name) for name in dir(F) if name.endswith("_loss") and not name.startswith("_")),
-    *(F.cross_entropy, F.binary_cross_entropy_with_logits, F.kl_div),
-}
-
-
 def is_autocasting() -> bool:
     return torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
 
 
-def in_float32(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """For a loss function under autocast. CUDA's leaves a cross-entropy's softmax in bf16, and vmap evades both."""
-    return tuple(map(widened, arguments))
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """The type that the tensor would have as an operand of a matrix product."""
+    kind = tensor.device.type
+    is_cast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and tensor.dtype in (torch.float32, *HALVES)
+    return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
 
 
 class _Float32Losses(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in LOSSES and is_autocasting():
-            args = in_float32(args)
+            args = map(widened, args)
         return func(*args, **(kwargs or {}))
 
 

@@ -311,7 +311,7 @@ def test_a_changed_value_that_the_loss_reads(make, monkeypatch, traced_only):
         pair.check(x)
         assert pair.is_compiled
         assert make is a_branch or pair.was_traced_anew == (make is not a_tensor_in_place)
-    assert len(pair.graphs.state()) == 1 + (make is a_branch), "a number alone must need no new compilation"
+    assert len(pair.graphs.signatures) == 1 + (make is a_branch), "a number alone must need no new compilation"
 
 
 def test_a_file_that_an_extension_reads(tmp_path, traced_only):
@@ -462,8 +462,7 @@ def test_repeated_blocks_are_compiled_once(traced_only, monkeypatch):
 
 
 def test_wrong_compiled_code_is_found(monkeypatch):
-    def miscompiled(make_graph, examples, caller):
-        graph = make_graph()
+    def miscompiled(graph, examples, caller):
         return lambda *inputs: [output + 1 for output in graph(*inputs)]
 
     monkeypatch.setattr(compiler, "_compiled", {})
@@ -520,7 +519,7 @@ def test_cuda_graphs_follow_the_batch_and_sigma(name):
         pair.check(x.roll(step, 0).cuda(), tolerance=1e-3)
         pair.strategy.sigma *= 2
     assert not pair.compiled._notified
-    assert [type(chunk.trace._run).__name__ for chunk in pair.graphs._chosen.values()] == ["CudaGraph"]
+    assert [type(chunk.trace._program).__name__ for chunk in pair.graphs._chosen.values()] == ["CudaGraph"]
 
 
 @pytest.mark.gpu

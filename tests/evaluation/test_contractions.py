@@ -1,19 +1,17 @@
 """`einsum`, stacks of matrices and weight norm against materialised members, and all later rules when traced."""
 
-from functools import cache
-
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations
 
 import es
 from es.evaluation.vmap import batched
-from es.evaluation.vmap.chunk import without_vmap_warnings
+from es.evaluation.vmap.chunk import Survey, without_vmap_warnings
+from tests.evaluation.test_compile import Pair
 from tests.evaluation.test_devices import OneDevice
 from tests.evaluation.test_rules import after
 from tests.support import Function, against_members, probe
@@ -103,10 +101,10 @@ def test_other_uses_of_a_stack_are_copied_and_named(use):
 def test_a_large_stack_is_never_copied_whole(rows):
     model = Function(lambda m, x: torch.bmm(x, m.w), w=(8, 160, 160))
     population = es.OpenES(model, population=4).ask()
-    survey = batched.Survey()
+    survey = Survey(measures=True)
     with torch.no_grad():
         batched.batched_losses(population, range(4), lambda: model(torch.ones(8, rows, 160)), torch.mean, survey)
-    assert not survey.slow
+    assert not survey.copied
     assert survey.member_bytes == 4 * max(160 * 160, 8 * rows * 160)  # one expert's noise, or the output
 
 
@@ -196,12 +194,10 @@ def test_half_precision_is_close(name, autocast):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_trace_holds_for_another_batch(name):
+def test_a_trace_holds_for_another_batch(name, traced_only):
     model, x = MODELS[name]()
-    population = es.OpenES(model, population=4, sigma=0.1).ask()
-    population.factors = cache(population.factors)  # Noise is drawn by NumPy, which a trace does not see.
-    population.members = cache(population.members)
-    expected = chunk_losses(model, x + 1, population)
-    graph = make_fx(lambda x: chunk_losses(model, x, population))(x)
-    with torch.no_grad():
-        torch.testing.assert_close(graph(x + 1), expected)
+    pair = Pair(model, probe, chunk_size=4, sigma=0.1)
+    pair.check(x, tolerance=1e-4)
+    pair.check(x + 1, tolerance=1e-4)
+    assert pair.is_compiled
+    assert not pair.was_traced_anew

@@ -1,6 +1,7 @@
-"""A quick proof that a loss has not changed, where it reaches nothing but plain Python values.
+"""Whether a loss still does what it did when it was traced, whatever it reads to decide that.
 
-It only spares a dry run. So it need not understand every loss, and gives up at the first thing that it cannot see into.
+A `DryRun` shows it for any loss, at the cost of a plain call. A `Watch` only spares that call, where the loss reaches
+nothing but plain Python values. So it need not understand every loss, and gives up at what it cannot see into.
 """
 
 from __future__ import annotations
@@ -17,52 +18,16 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from es.core.batches import copy_of, raw_bytes, tensors_in
-from es.core.members import KernelMode
+from es.core.batches import copy_of, outline, raw_bytes, tensors_in
+from es.core.members import KernelMode, written_by
 from es.core.population import Population
 from es.evaluation.calls import Caller
-from es.evaluation.compile.recorder import found_in, written_by
-from es.evaluation.vmap.batched import recurrent_layers, storage_of, without_flattening
-from es.evaluation.vmap.chunk import Unbatchable, eagerly
-
-
-def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """Those of its inner functions and comprehensions too."""
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from instructions(constant)
-
-
-def global_names(function: types.FunctionType) -> set[str]:
-    return {step.argval for step in instructions(function.__code__) if step.opname == "LOAD_GLOBAL"}
-
-
-def contents_of(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not assigned yet
-        return None
-
-
-def held_by(function: Any) -> list[Any]:
-    """The values that a callable holds directly: in its closure, globals, defaults, bound arguments or attributes."""
-    if isinstance(function, functools.partial):
-        return [*function.args, *function.keywords.values(), *held_by(function.func)]
-    if isinstance(function, types.MethodType):
-        return held_by(function.__self__) + held_by(function.__func__)
-    if not isinstance(function, types.FunctionType):
-        return list(getattr(function, "__dict__", {}).values())
-    return [
-        *map(contents_of, function.__closure__ or ()),
-        *map(function.__globals__.get, global_names(function)),
-        *(function.__defaults__ or ()),
-        *(function.__kwdefaults__ or {}).values(),
-    ]
-
+from es.evaluation.vmap.batched import interceptable, storage_of
+from es.evaluation.vmap.chunk import Unbatchable
 
 _LIBRARIES = {"builtins", "math", "typing", "torch", "transformers", "peft", "es"}  # Their code keeps no state.
 _UNSEEN = {  # Names in users' code, by which Python or torch gives it values that nothing holds.
@@ -74,6 +39,74 @@ _DICTS = (dict, OrderedDict, defaultdict)
 _MOST_VALUES = 100_000  # More would take as long to compare as a dry run does.
 
 
+def batch_key(batch: Any) -> object:
+    """All of a batch but the values in its tensors. An object that cannot be seen into counts by its identity."""
+
+    def describe(leaf: Any) -> object:
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+            return leaf.shape, leaf.stride(), leaf.dtype, leaf.device, leaf.requires_grad
+        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            return leaf.shape, leaf.dtype, leaf.tobytes()
+        return type(leaf), leaf if isinstance(leaf, (*_ATOMS, np.generic)) else id(leaf)
+
+    return outline(batch, describe)
+
+
+class DryRun(KernelMode):
+    """One plain call of the loss on the mean weights, as the list of its `kernels` with all their Python arguments.
+
+    Two calls with equal lists compute the same function of the weights, the batch and the tensors from outside.
+    """
+
+    def __init__(self, caller: Caller, population: Population, batch: Any) -> None:
+        super().__init__()
+        space = caller.space
+        self.kernels: list[object] = []
+        self._made: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by id, each with the kernel that made it
+        self._outside: list[Tensor] = []  # They stay alive, so that no others can take their ids.
+        self._weights = {storage_of(tensor) for tensor in space.tensors}
+        with caller.isolated(population) as calls, interceptable(space):
+            calls.reset()
+            batch = copy_of(batch)
+            self._note(batch)
+            weights = [tensor.detach() for tensor in space.tensors]
+            try:
+                with self:
+                    result = caller.objective(space.module, batch)
+                self.kernels.append(self._describe(result))
+            finally:
+                for tensor, values in zip(space.tensors, weights, strict=True):
+                    tensor.data = values  # An assignment to a parameter launches no kernel.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(storage_of(tensor) in self._weights for tensor in written_by(func, args, kwargs)):
+            raise Unbatchable("the loss writes to a parameter")
+        if func is torch.ops.aten.lift_fresh.default:  # a tensor made from Python's numbers, or from an array
+            fresh = args[0]
+            self.kernels.append((fresh.shape, fresh.dtype, fresh.is_meta or raw_bytes(fresh).tobytes()))
+        else:
+            self.kernels.append((func, self._describe(args), kwargs and self._describe(list(kwargs.items()))))
+        result = func(*args, **kwargs)
+        self._note(result)
+        return result
+
+    def _note(self, results: Any) -> None:
+        for place, tensor in enumerate(tensors_in(results)):
+            self._made[id(tensor)] = weakref.ref(tensor), len(self.kernels) << 32 | place
+
+    def _describe(self, item: Any) -> object:
+        if isinstance(item, Tensor):
+            made = self._made.get(id(item))
+            if made is not None and made[0]() is item:
+                return "made", made[1]
+            self._outside.append(item)
+            return "outside", id(item)
+        if isinstance(item, list | tuple):
+            return [self._describe(part) for part in item]
+        return item.hex() if isinstance(item, float) else item  # so that NaN equals NaN
+
+
 class _Opaque(Exception):
     pass
 
@@ -83,7 +116,7 @@ class Watch:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self._collections: list[Collection[Any]] = []  # live views
-        self._tensors: list[torch.Tensor] = []
+        self._tensors: list[Tensor] = []
         self._readers: list[functools.partial[Any]] = []
         self._waiting = [*roots, nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
         seen: dict[int, Any] = {}
@@ -102,13 +135,13 @@ class Watch:
             self.is_complete = True
         self._lengths = list(map(len, self._collections))
         self._filled = list(filter(None, self._collections))
-        self._shapes = list(map(torch.Tensor.size, self._tensors))
+        self._shapes = list(map(Tensor.size, self._tensors))
         self._values = self._read()
 
     def holds(self) -> bool:
         if not self.is_complete or list(map(len, self._collections)) != self._lengths:
             return False
-        if list(map(torch.Tensor.size, self._tensors)) != self._shapes:
+        if list(map(Tensor.size, self._tensors)) != self._shapes:
             return False
         return all(map(operator.is_, self._read(), self._values))
 
@@ -151,11 +184,11 @@ class Watch:
             _require(_is_library(value.__module__) and isinstance(value.__self__, types.ModuleType | type | None))
         else:  # Any other maker may keep state out of sight.
             maker: object = kind.__new__
-            _require(isinstance(value, torch.Tensor | types.SimpleNamespace) or maker is object.__new__)
+            _require(isinstance(value, Tensor | types.SimpleNamespace) or maker is object.__new__)
             _require(hasattr(value, "__dict__") and not any(vars(base).get("__slots__") for base in kind.__mro__))
             self._waiting.append(vars(value))
             self._follow(type, value)
-            if isinstance(value, torch.Tensor) and not (value.is_nested or nn.parameter.is_lazy(value)):
+            if isinstance(value, Tensor) and not (value.is_nested or nn.parameter.is_lazy(value)):
                 self._tensors.append(value)
 
     def _visit_class(self, kind: type) -> None:
@@ -173,12 +206,12 @@ class Watch:
         for part in ("__code__", "__defaults__", "__kwdefaults__", "__dict__"):  # A notebook's reload replaces them.
             self._follow(getattr, function, part)
         for cell in function.__closure__ or ():
-            self._follow(contents_of, cell)
+            self._follow(_contents_of, cell)
         if not is_library:
-            steps = list(instructions(function.__code__))
+            steps = list(_instructions(function.__code__))
             names = {step.argval for step in steps if step.opcode in dis.hasname}
             _require(_UNSEEN.isdisjoint(names) and all(step.opname != "IMPORT_NAME" for step in steps))
-            for name in global_names(function):
+            for name in _global_names(function):
                 self._follow(function.__globals__.get, name)
                 if isinstance(module := function.__globals__.get(name), types.ModuleType):
                     for attribute in names & vars(module).keys():
@@ -199,57 +232,36 @@ def _is_bookkeeping(name: str, item: Any) -> bool:
     return name == "_abc_impl" or (name.startswith("__") and not callable(item))
 
 
-class DryRun(KernelMode):
-    """One plain call of the loss on the mean weights, as the list of its `kernels` with all their Python arguments.
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Those of its inner functions and comprehensions too."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
 
-    Two calls with equal lists compute the same function of the weights, the batch and the tensors from outside.
-    """
 
-    def __init__(self, caller: Caller, population: Population, batch: Any) -> None:
-        super().__init__()
-        space = caller.space
-        self.kernels: list[object] = []
-        self._made: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by id, each with the kernel that made it
-        self._outside: list[Tensor] = []  # They stay alive, so that no others can take their ids.
-        self._weights = {storage_of(tensor) for tensor in space.tensors}
-        with caller.isolated(population) as calls, eagerly(), without_flattening(recurrent_layers(space.module)):
-            calls.reset()
-            batch = copy_of(batch)
-            self._note(list(tensors_in(batch)))
-            weights = [tensor.detach() for tensor in space.tensors]
-            try:
-                with self:
-                    result = caller.objective(space.module, batch)
-                self.kernels.append(self._describe(result))
-            finally:
-                for tensor, values in zip(space.tensors, weights, strict=True):
-                    tensor.data = values  # An assignment to a parameter launches no kernel.
+def _global_names(function: types.FunctionType) -> set[str]:
+    return {step.argval for step in _instructions(function.__code__) if step.opname == "LOAD_GLOBAL"}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        written = found_in(written_by(func, args, kwargs), Tensor)
-        if any(storage_of(tensor) in self._weights for tensor in written):
-            raise Unbatchable("the loss writes to a parameter")
-        if func is torch.ops.aten.lift_fresh.default:  # a tensor made from Python's numbers, or from an array
-            fresh = args[0]
-            self.kernels.append((fresh.shape, fresh.dtype, fresh.is_meta or raw_bytes(fresh).tobytes()))
-        else:
-            self.kernels.append((func, self._describe(args), kwargs and self._describe(list(kwargs.items()))))
-        result = func(*args, **kwargs)
-        self._note([result])
-        return result
 
-    def _note(self, results: list[Any]) -> None:
-        for place, tensor in enumerate(found_in(results, Tensor)):
-            self._made[id(tensor)] = weakref.ref(tensor), len(self.kernels) << 32 | place
+def _contents_of(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not assigned yet
+        return None
 
-    def _describe(self, item: Any) -> object:
-        if isinstance(item, Tensor):
-            made = self._made.get(id(item))
-            if made is not None and made[0]() is item:
-                return "made", made[1]
-            self._outside.append(item)
-            return "outside", id(item)
-        if isinstance(item, list | tuple):
-            return [self._describe(part) for part in item]
-        return item.hex() if isinstance(item, float) else item  # so that NaN equals NaN
+
+def held_by(function: Any) -> list[Any]:
+    """The values that a callable holds directly: in its closure, globals, defaults, bound arguments or attributes."""
+    if isinstance(function, functools.partial):
+        return [*function.args, *function.keywords.values(), *held_by(function.func)]
+    if isinstance(function, types.MethodType):
+        return held_by(function.__self__) + held_by(function.__func__)
+    if not isinstance(function, types.FunctionType):
+        return list(getattr(function, "__dict__", {}).values())
+    return [
+        *map(_contents_of, function.__closure__ or ()),
+        *map(function.__globals__.get, _global_names(function)),
+        *(function.__defaults__ or ()),
+        *(function.__kwdefaults__ or {}).values(),
+    ]

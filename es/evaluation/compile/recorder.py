@@ -1,117 +1,32 @@
-"""Recording the kernels of one real call of the loss. It sits below vmap and autocast, so neither is in the record."""
+"""Recording the kernels of one real call of the loss. It sits below vmap and autocast, so neither is in the record.
+
+The record is a `torch.fx.Graph`, in which a node stands for a tensor at one point of the pass. Its `meta` has:
+
+- "memory": the tensor's `Memory`;
+- "form": its `form_of`, or None for a number or a list of tensors;
+- "writes": the memories that the node's kernel writes to;
+- "block": how many borders between repeated blocks came before it;
+- "is_kept": whether it must run even if nothing reads its result, because it draws random numbers or may raise.
+"""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+import operator
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from es.core.batches import tensors_in
-from es.core.members import KernelMode
-
-T = TypeVar("T")
-
-
-class Source(IntEnum):
-    """The most changeable thing that some memory's contents follow from."""
-
-    CONSTANT = 0
-    STATE = 1  # the batch, the weights, or any other tensor from outside
-    MEMBER = 2  # noise, or a random generator
-
-
-@dataclass(eq=False)
-class Memory:
-    """A storage. All views of it share this, so that a write through one is known to reach the others."""
-
-    source: Source
-    is_written: bool = False  # after it was made
-
-
-class Value:
-    """A tensor at one point of the pass. Only one that came from outside keeps the tensor itself."""
-
-    def __init__(self, like: Tensor, memory: Memory, is_input: bool = False) -> None:
-        self.form = form_of(like)
-        self.memory = memory
-        self.tensor = like if is_input else None
-
-
-def form_of(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]:
-    """All that compiled code assumes of a tensor."""
-    return tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
-
-
-@dataclass(eq=False)
-class Kernel:
-    function: Any  # an aten operation
-    args: tuple[Any, ...]  # with values for tensors
-    kwargs: dict[str, Any]
-    result: Any  # a value, a sequence of them, or None
-    writes: list[Memory]
-    block: int  # how many borders between repeated blocks came before it
-    is_kept: bool = False  # even if nothing reads its result: it draws random numbers, or may raise
-
-    def inputs(self) -> Iterator[Value]:
-        return found_in((*self.args, *self.kwargs.values()), Value)
-
-    def outputs(self) -> Iterator[Value]:
-        return found_in([self.result], Value)
-
-
-def found_in(items: Iterable[Any], kind: type[T]) -> Iterator[T]:
-    """Every `kind` among some arguments of a kernel."""
-    for item in items:
-        if isinstance(item, kind):
-            yield item
-        elif isinstance(item, list | tuple):
-            yield from found_in(item, kind)
-
-
-def written_by(func: Any, args: Any, kwargs: Any) -> list[Any]:
-    """The arguments that a kernel writes to."""
-    return [args[place] if place < len(args) else kwargs.get(name) for place, name in _written_places(func)]
-
-
-@cache
-def _written_places(func: Any) -> list[tuple[int, str]]:
-    arguments = enumerate(func._schema.arguments)
-    return [(place, item.name) for place, item in arguments if item.alias_info and item.alias_info.is_write]
-
-
-def replaced(item: Any, kind: type, function: Callable[[Any], Any]) -> Any:
-    """An argument of a kernel, with `function` of every `kind` in it."""
-    if isinstance(item, kind):
-        return function(item)
-    if isinstance(item, list | tuple):
-        parts = [replaced(part, kind, function) for part in item]
-        return parts if isinstance(item, list) else tuple(parts)
-    return item
-
-
-def needed_for(kernels: list[Kernel], wanted: Iterable[Value], with_effects: bool) -> list[Kernel]:
-    """The kernels without which `wanted` would not end as they do, in order."""
-    values = set(wanted)
-    memories = {value.memory for value in values}
-    needed = []
-    for kernel in reversed(kernels):
-        is_read = any(value in values for value in kernel.outputs()) or not memories.isdisjoint(kernel.writes)
-        if is_read or (with_effects and kernel.is_kept):
-            needed.append(kernel)
-            values.update(kernel.inputs())
-            memories.update(value.memory for value in kernel.inputs())
-    return needed[::-1]
-
+from es.core.members import KernelMode, written_by
 
 aten = torch.ops.aten
 _LEAST_REPEATS = 3  # Fewer blocks than this are compiled sooner as one graph.
@@ -129,6 +44,27 @@ _ARITHMETIC = {
 }
 
 
+class Origin(IntEnum):
+    """The most changeable thing that some memory's contents follow from."""
+
+    CONSTANT = 0
+    OUTSIDE = 1  # the batch, the weights, or any other tensor from outside
+    MEMBER = 2  # noise, or a random generator
+
+
+@dataclass(eq=False)
+class Memory:
+    """A storage. All views of it share this, so that a write through one is known to reach the others."""
+
+    origin: Origin
+    is_written: bool = False  # after it was made
+
+
+def form_of(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]:
+    """All that compiled code assumes of a tensor."""
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
+
+
 class Untraceable(BaseException):
     """The loss does something that a replay would miss. It is no Exception, so that no loss catches it."""
 
@@ -138,135 +74,156 @@ class Recorder(KernelMode):
 
     is_for_a_compiler = True
 
-    def __init__(self, noise: Iterable[Tensor], state: Iterable[Tensor] = ()) -> None:
+    def __init__(self, noise: Iterable[Tensor], state: Iterable[Tensor]) -> None:
         super().__init__()
-        self.kernels: list[Kernel] = []
-        self.readings: list[tuple[Value, Any]] = []  # numbers that went to Python, and may have steered it
-        self.constants: list[Value] = []  # inputs that were made from Python's numbers
-        self.objection: str | None = None
+        self.graph = fx.Graph()
+        self.inputs: dict[fx.Node, Tensor] = {}  # No other node keeps its tensor.
+        self.constants: list[Tensor] = []  # the inputs that were made from Python's numbers
+        self.readings: dict[fx.Node, Any] = {}  # numbers that went to Python, and may have steered it
+        self.results: list[fx.Node] = []
+        self.fallback_reason: str | None = None  # why the call cannot be replayed
         self._block = 0
-        self._values = WeakIdKeyDictionary()
-        self._inputs: list[Value] = []
+        self._nodes = WeakIdKeyDictionary()  # by tensor
         self._made: dict[StorageWeakRef, Memory] = {}
-        self._outside = {_storage(tensor): Memory(Source.MEMBER) for tensor in noise}
-        self._lasting = {self._outside.setdefault(_storage(tensor), Memory(Source.MEMBER)) for tensor in state}
+        self._outside = {_storage(tensor): Memory(Origin.MEMBER) for tensor in (*noise, *state)}
+        self.state = [self._node_of(tensor) for tensor in state]
 
-    def refuse(self, reason: str) -> NoReturn:
-        self.objection = self.objection or reason
+    def record(self, call: Callable[[], Tensor], module: nn.Module) -> Tensor | None:
+        """Returns the call's result, or None if a fallback reason has ended it."""
+        with ExitStack() as hooks, suppress(Untraceable):
+            for block in _repeated_blocks(module):
+                hooks.enter_context(block.register_forward_pre_hook(self._cross_border))
+                hooks.enter_context(block.register_forward_hook(self._cross_border))
+            with _HiddenReads(self), self:
+                result = call()
+            self.results = [self._node_of(result)]
+            self._protect_inputs()
+            return result
+        return None
+
+    def fall_back(self, reason: str) -> NoReturn:
+        self.fallback_reason = self.fallback_reason or reason
         raise Untraceable
 
-    @contextmanager
-    def recording(self, module: nn.Module) -> Iterator[None]:
-        """An objection ends the call, and is left in `objection`."""
-        with ExitStack() as stack:
-            for block in _repeated_blocks(module):
-                stack.enter_context(block.register_forward_pre_hook(self._cross_border))
-                stack.enter_context(block.register_forward_hook(self._cross_border))
-            try:
-                with _HiddenReads(self), self:
-                    yield
-            except Untraceable:
-                pass
+    def needed_for(self, wanted: Iterable[fx.Node], with_effects: bool) -> list[fx.Node]:
+        """The kernels without which `wanted` would not end as they do, in order."""
+        nodes = set(wanted)
+        memories = {node.meta["memory"] for node in nodes}
+        needed = []
+        for node in reversed(self.graph.nodes):
+            if node in self.inputs:
+                continue
+            if node in nodes or not memories.isdisjoint(node.meta["writes"]) or (with_effects and node.meta["is_kept"]):
+                needed.append(node)
+                nodes.update(node.all_input_nodes)
+                memories.update(operand.meta["memory"] for operand in node.all_input_nodes)
+        return needed[::-1]
 
     def _cross_border(self, *_: object) -> None:
         self._block += 1
 
-    def value_of(self, tensor: Tensor) -> Value:
-        if (value := self._values.get(tensor)) is not None:
-            return value
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
-            self.refuse("it uses a sparse, nested or subclassed tensor")
-        if _storage(tensor) in self._made:
-            self.refuse("it takes a view of a tensor by way of an extension")
-        if tensor.is_meta and not tensor.numel():  # `torch.tensor([])` makes no kernel there
-            return self._constant(tensor)
-        memory = self._outside.setdefault(_storage(tensor), Memory(Source.STATE))
-        value = self._values[tensor] = Value(tensor, memory, is_input=True)
-        self._inputs.append(value)
-        return value
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
-            return self._record(func, args, kwargs or {})
+            return self._run(func, args, kwargs or {})
 
-    def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is aten.lift_fresh.default:  # `torch.tensor` has made it from Python's numbers
-            self._add(aten.clone.default, (self._constant(args[0].clone()),), {}, args[0])
+            self._add(aten.clone.default, (self._constant(args[0].clone()),), {}, args[0], [])
             return args[0]
         if any(isinstance(item, torch.Generator) for item in (*args, *kwargs.values())):
-            self.refuse("it draws from a generator of its own")
+            self.fall_back("it draws from a generator of its own")
         if _has_unknown_shape(func, args):
-            self.refuse(f"the shape of {func.overloadpacket.__name__}'s result depends on a tensor's values")
-        traced = replaced(args, Tensor, self.value_of)
-        named = {name: replaced(item, Tensor, self.value_of) for name, item in kwargs.items()}
+            self.fall_back(f"the shape of {func.overloadpacket.__name__}'s result depends on a tensor's values")
+        traced, named = map_aggregate((args, kwargs), lambda x: self._node_of(x) if isinstance(x, Tensor) else x)
+        writes = [self._node_of(tensor).meta["memory"] for tensor in written_by(func, args, kwargs)]
         result = func(*args, **kwargs)
         # As an input, a number can change with no new compilation.
         if func in _FROM_A_NUMBER and not isinstance(args[0], Tensor):
             func, traced, named = aten.clone.default, (self._constant(result.clone()),), {}
         elif torch.Tag.pointwise in func.tags and any(self._is_host_number(item, result) for item in args):
             traced = tuple(
-                self._constant(item.to(result.device)) if self._is_host_number(item, result) else value
-                for item, value in zip(args, traced, strict=True)
+                self._constant(item.to(result.device)) if self._is_host_number(item, result) else node
+                for item, node in zip(args, traced, strict=True)
             )
         elif func in _ARITHMETIC and type(args[1]) in (int, float) and _takes_any_number(args[0]):
             number = args[0].new_full((), args[1], dtype=torch.promote_types(args[0].dtype, torch.float32))
             func, traced = _ARITHMETIC[func], (traced[0], self._constant(number))
-            named |= {"alpha": args[2]} if len(args) > 2 else {}
-        self._add(func, traced, named, result)
+            named = {**named, "alpha": args[2]} if len(args) > 2 else named
+        if func not in _OF_SHAPES_ONLY:
+            self._add(func, traced, named, result, writes)
         return result
 
     def _is_host_number(self, item: Any, result: Any) -> bool:
         """Torch lets a kernel on a GPU take one from the host, but a CUDA graph wants all its inputs there."""
         if not (isinstance(item, Tensor) and isinstance(result, Tensor) and item.is_cpu and not result.is_cpu):
             return False
-        return self.value_of(item).memory.source is Source.CONSTANT
+        return self._node_of(item).meta["memory"].origin is Origin.CONSTANT
 
-    def _constant(self, tensor: Tensor) -> Value:
-        self.constants.append(Value(tensor, Memory(Source.CONSTANT), is_input=True))
-        return self.constants[-1]
+    def _node_of(self, tensor: Tensor) -> fx.Node:
+        if (node := self._nodes.get(tensor)) is not None:
+            return node
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+            self.fall_back("it uses a sparse, nested or subclassed tensor")
+        if _storage(tensor) in self._made:
+            self.fall_back("it takes a view of a tensor by way of an extension")
+        if tensor.is_meta and not tensor.numel():  # `torch.tensor([])` makes no kernel there
+            return self._constant(tensor)
+        self._nodes[tensor] = self._input(tensor, self._outside.setdefault(_storage(tensor), Memory(Origin.OUTSIDE)))
+        return self._nodes[tensor]
 
-    def _add(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        is_random = torch.Tag.nondeterministic_seeded in func.tags and not _is_plain_attention(func, args, kwargs)
-        kernel = Kernel(func, args, kwargs, None, _written(func, args, kwargs), self._block, is_random)
-        source = max((value.memory.source for value in kernel.inputs()), default=Source.CONSTANT)
-        source = Source.MEMBER if is_random else source
-        for memory in kernel.writes:
-            memory.source = max(memory.source, source)
+    def _constant(self, tensor: Tensor) -> fx.Node:
+        self.constants.append(tensor)
+        return self._input(tensor, Memory(Origin.CONSTANT))
+
+    def _input(self, tensor: Tensor, memory: Memory) -> fx.Node:
+        node = self.graph.placeholder("input")
+        node.meta = {"memory": memory, "form": form_of(tensor)}
+        self.inputs[node] = tensor
+        return node
+
+    def _add(self, func: Any, args: Any, kwargs: Any, result: Any, writes: list[Memory]) -> None:
+        node = self.graph.call_function(func, args, kwargs)
+        is_random = _is_random(func, args, kwargs)
+        origin = max((operand.meta["memory"].origin for operand in node.all_input_nodes), default=Origin.CONSTANT)
+        origin = Origin.MEMBER if is_random else origin
+        for memory in writes:
+            memory.origin = max(memory.origin, origin)
             memory.is_written = True
+        is_kept = is_random or (result is None and not writes)
+        node.meta = {"memory": Memory(origin), "form": None, "writes": writes, "block": self._block, "is_kept": is_kept}
 
-        def made(tensor: Tensor) -> Value:
-            if tensor.layout != torch.strided or tensor.is_nested:
-                self.refuse("it uses a sparse, nested or subclassed tensor")
-            storage = _storage(tensor)
-            memory = self._outside.get(storage) or self._made.setdefault(storage, Memory(source))
-            value = self._values[tensor] = Value(tensor, memory)
-            return value
+        if isinstance(result, Tensor):
+            if result.layout != torch.strided or result.is_nested:
+                self.fall_back("it uses a sparse, nested or subclassed tensor")
+            storage = _storage(result)
+            memory = self._outside.get(storage) or self._made.setdefault(storage, Memory(origin))
+            node.meta |= {"memory": memory, "form": form_of(result)}
+            self._nodes[result] = node
+        elif isinstance(result, list | tuple):
+            for place, item in enumerate(result):
+                if isinstance(item, Tensor):
+                    self._add(operator.getitem, (node, place), {}, item, [])
+        elif result is not None and origin is Origin.MEMBER:
+            self.fall_back("it reads a number in Python that depends on the members, or on chance")
+        elif result is not None and origin is Origin.OUTSIDE:
+            self.readings[node] = result
 
-        if func in _OF_SHAPES_ONLY:
-            return
-        if isinstance(result, bool | int | float | complex):
-            if source is Source.MEMBER:
-                self.refuse("it reads a number in Python that depends on the members, or on chance")
-            kernel.result = Value(torch.empty(0), Memory(source))
-            if source is Source.STATE:
-                self.readings.append((kernel.result, result))
-        else:
-            kernel.result = replaced(result, Tensor, made)
-            kernel.is_kept |= result is None and not kernel.writes
-        self.kernels.append(kernel)
-
-    def protect_inputs(self) -> None:
+    def _protect_inputs(self) -> None:
         """Have the pass work on a copy of each input that it writes to, as no member may see another's writes."""
-        written = [value for value in self._inputs if value.memory.is_written and value.memory not in self._lasting]
-        if len({value.memory for value in written}) < len(written):
-            self.objection = self.objection or "it writes to memory that two tensors share"
-        for value in written:
-            original = copy.copy(value)
-            original.memory = Memory(Source.STATE)
-            value.tensor = None
-            place = next(place for place, kernel in enumerate(self.kernels) if value in kernel.inputs())
-            block = self.kernels[place].block
-            self.kernels.insert(place, Kernel(aten.clone.default, (original,), {}, value, [], block))
+        lasting = {node.meta["memory"] for node in self.state}
+        written = [
+            node for node in self.inputs if node.meta["memory"].is_written and node.meta["memory"] not in lasting
+        ]
+        if len({node.meta["memory"] for node in written}) < len(written):
+            self.fall_back("it writes to memory that two tensors share")
+        for node in written:
+            users = list(node.users)  # in their order
+            with self.graph.inserting_before(users[0]):
+                copy = self.graph.call_function(aten.clone.default, (node,))
+            copy.meta = node.meta | {"writes": [], "block": users[0].meta["block"], "is_kept": False}
+            node.meta["memory"] = Memory(Origin.OUTSIDE)
+            for user in users:
+                user.replace_input_with(node, copy)
 
 
 class _HiddenReads(TorchFunctionMode):
@@ -278,9 +235,9 @@ class _HiddenReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in HIDDEN_READS:
-            self._recorder.refuse(f"it reads a tensor in Python, with {func.__name__}")
+            self._recorder.fall_back(f"it reads a tensor in Python, with {func.__name__}")
         if _reads_a_list(func, args, kwargs or {}):
-            self._recorder.refuse("it makes a tensor from a list of tensors: use torch.stack")
+            self._recorder.fall_back("it makes a tensor from a list of tensors: use torch.stack")
         return func(*args, **(kwargs or {}))
 
 
@@ -312,17 +269,11 @@ def _has_unknown_shape(func: Any, args: Any) -> bool:
     return torch.Tag.dynamic_output_shape in func.tags
 
 
-def _by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-
-
-def _is_plain_attention(func: Any, args: Any, kwargs: Any) -> bool:
-    """Attention is tagged as random even with no dropout."""
-    return "attention" in func.__name__ and not _by_name(func, args, kwargs).get("dropout_p")
-
-
-def _written(func: Any, args: Any, kwargs: Any) -> list[Memory]:
-    return [value.memory for value in found_in(written_by(func, args, kwargs), Value)]
+def _is_random(func: Any, args: Any, kwargs: Any) -> bool:
+    if func is operator.getitem or torch.Tag.nondeterministic_seeded not in func.tags:
+        return False
+    by_name = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    return "attention" not in func.__name__ or bool(by_name.get("dropout_p"))  # It has the tag even with no dropout.
 
 
 def _repeated_blocks(module: nn.Module) -> list[nn.Module]:
@@ -337,3 +288,11 @@ def _repeated_blocks(module: nn.Module) -> list[nn.Module]:
         else:
             blocks += _repeated_blocks(child)
     return blocks
+
+
+def found_in(items: Iterable[Any], kind: Any) -> Any:  # ALIAS of tensors_in
+    return tensors_in(list(items))  # ALIAS
+
+
+def replaced(item: Any, kind: type, function: Callable[[Any], Any]) -> Any:  # ALIAS of map_aggregate
+    return map_aggregate(item, lambda part: function(part) if isinstance(part, kind) else part)  # ALIAS

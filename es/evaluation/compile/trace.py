@@ -1,4 +1,4 @@
-"""One traced pass, with all that must hold for it to be replayed."""
+"""One traced pass for a chunk of members, which can be compiled and then replayed for other chunks."""
 
 from __future__ import annotations
 
@@ -6,133 +6,133 @@ import hashlib
 import operator
 import pickle
 import random
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from es.core.batches import copy_of
 from es.core.errors import first_line, is_out_of_memory
+from es.core.population import Population
 from es.evaluation.calls import Caller
-from es.evaluation.compile.compiler import CudaGraph, Program, Segment, compile_all, cut, waits_for_the_gpu
-from es.evaluation.compile.recorder import Recorder, Source, needed_for
+from es.evaluation.compile.compiler import CudaGraph, Program, compile_all, cut, link, waits_for_the_gpu
+from es.evaluation.compile.recorder import Origin, Recorder
+from es.evaluation.vmap.batched import batched_losses
+from es.evaluation.vmap.chunk import Survey
 
 _DTYPE = operator.attrgetter("dtype")
 
 
-class Trace:
-    """Records `call`, which reads the fixed tensors `noise` and `state`, and may write to the latter.
+class TracedPass:
+    """Records `loss(batch)` under vmap, on a copy of the chunk's noise. Only writes to the tensors `state` last.
 
-    If `objection` is set, the call cannot be replayed.
+    If `fallback_reason` is set, the pass cannot be replayed. Else `values` is what it gave: [members, values].
     """
 
     def __init__(
-        self, caller: Caller, call: Callable[[], Tensor | None], noise: Sequence[Tensor], state: Sequence[Tensor] = ()
+        self,
+        caller: Caller,
+        population: Population,
+        span: range,
+        loss: Callable[[Any], Any],
+        batch: Any,
+        state: Sequence[Tensor] = (),
     ) -> None:
         assert caller.space.module is not None
         self._caller = caller
-        self._run: Callable[[], list[Tensor]] | None = None
-        self._program: Program | None = None
+        self._program: Program
         self.may_capture = False
-        self.result: Tensor | None = None
+        self.survey = Survey()
+        self._noise = [buffer.clone(memory_format=torch.contiguous_format) for buffer in population.buffers(span)]
+        members = population.on_buffers(self._noise)
 
-        recorder = Recorder(noise, state)
-        kept = [recorder.value_of(tensor) for tensor in state]
-        self._results = []
+        def call() -> Tensor:
+            return batched_losses(members, range(len(span)), partial(loss, copy_of(batch)), caller.values, self.survey)
+
+        self._record = record = Recorder(self._noise, state)
         generators = _generator_states()
-        with recorder.recording(caller.space.module):
-            self.result = call()
-            self._results = [] if self.result is None else [recorder.value_of(self.result)]
-        recorder.protect_inputs()
-        self.objection = recorder.objection
-        if self.objection is None and _generator_states() != generators:
-            self.objection = "it draws from NumPy's or Python's generator"
+        torch.clear_autocast_cache()  # A cast that it served would be missing from the record.
+        self.values = record.record(call, caller.space.module)
+        torch.clear_autocast_cache()
+        self.fallback_reason = record.fallback_reason
+        if self.fallback_reason is None and _generator_states() != generators:
+            self.fallback_reason = "it draws from NumPy's or Python's generator"
 
-        kernels = needed_for(recorder.kernels, [*self._results, *kept], with_effects=True)
-        self._segments = [] if self.objection else cut(kernels, self._results)
-        self._texts = [segment.text() for segment in self._segments]
-        self.signature = hashlib.sha256("\n\n".join(self._texts).encode()).hexdigest()[:16]
-        self._constants = [value.tensor for value in recorder.constants]
+        self._segments = cut(record.needed_for([*record.results, *record.state], with_effects=True), record.results)
+        self.signature = hashlib.sha256("\n\n".join(part.text for part in self._segments).encode()).hexdigest()[:16]
+        used = [node for node in record.inputs if node.users]
+        self._outside = [record.inputs[node] for node in used if node.meta["memory"].origin is Origin.OUTSIDE]
+        self._places = self._where_inputs_lie()
 
         # Numbers that Python has read are computed again in each generation, by the few kernels that they need.
-        read = [value for value, _ in recorder.readings]
-        self._readings = [number for _, number in recorder.readings]
-        check = Segment(needed_for(recorder.kernels, read, with_effects=False), read)
-        self._reread = Program([check], [check.graph()], read) if read else list
+        read = list(record.readings)
+        segments = cut(record.needed_for(read, with_effects=False), read)
+        self._read_again = link(segments, [part.uncompiled() for part in segments], record.inputs, read)
 
-        used = (value for kernel in recorder.kernels for value in kernel.inputs())
-        inputs = (value for value in used if value.tensor is not None)
-        outside = dict.fromkeys(value for value in inputs if value.memory.source is Source.STATE)
-        self._inputs: list[Any] = [value.tensor for value in outside]
-        self._places = self._where_inputs_lie()
-        self._is_on_one_gpu = caller.space.device.type == "cuda" and all(
-            value.form[3] == caller.space.device for kernel in kernels for value in kernel.inputs()
-        )
-
-    def is_like(self, other: Trace) -> bool:
+    def is_like(self, other: TracedPass) -> bool:
         """Whether the two would give the same results."""
-        if self.signature != other.signature or list(map(id, self._inputs)) != list(map(id, other._inputs)):
+        if self.signature != other.signature or list(map(id, self._outside)) != list(map(id, other._outside)):
             return False
-        if len(self._constants) != len(other._constants):
+        if len(self._record.constants) != len(other._record.constants):
             return False
-        pairs: Iterable[Any] = zip(self._constants, other._constants, strict=True)
+        pairs = zip(self._record.constants, other._record.constants, strict=True)
         return all(a.is_meta or torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs)
 
     def holds(self) -> bool:
         """Whether its tensors lie where they did, and give Python the same numbers. The batch must be loaded."""
         if self._where_inputs_lie() != self._places:
             return False
-        with self._as_recorded():
-            return self._reread() == self._readings
+        with self._caller.space.without_autocast():  # Autocast's casts are in the record, and must not be made again.
+            return self._read_again() == list(self._record.readings.values())
 
     def _where_inputs_lie(self) -> list[Any]:
-        return [list(map(read, self._inputs)) for read in (Tensor.data_ptr, Tensor.size, Tensor.stride, _DTYPE)]
+        return [list(map(read, self._outside)) for read in (Tensor.data_ptr, Tensor.size, Tensor.stride, _DTYPE)]
 
-    def _as_recorded(self) -> AbstractContextManager[Any]:
-        """Autocast's casts are in the record, and must not be made again."""
-        return self._caller.space.without_autocast()
-
-    def compile(self, before_each_run: Callable[[], None]) -> list[Tensor]:
-        """Returns the results of a first run."""
-        notify = self._caller.notify
-        with self._as_recorded():
-            functions = compile_all(self._segments, self._texts, self._caller)
-            program = Program(self._segments, functions, self._results)
+    def compile(self, before_each_run: Callable[[], None]) -> Tensor | None:
+        """Returns the values of a first run. If that fails, it sets `fallback_reason`."""
+        caller, record = self._caller, self._record
+        with caller.space.without_autocast():
+            self._program = link(self._segments, compile_all(self._segments, caller), record.inputs, record.results)
             try:
                 before_each_run()
-                results = program()
+                (values,) = self._program()
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
-                notify(f"the traced graph runs uncompiled, as its compiled form fails: {first_line(error)}")
-                program = Program(self._segments, [part.graph() for part in self._segments], self._results)
+                self.fallback_reason = f"its compiled form fails: {first_line(error)}"
+                return None
+            if caller.space.device.type == "cuda":
                 before_each_run()
-                results = program()
-            if self._caller.space.device.type == "cuda":
-                before_each_run()
-                self.may_capture = self._is_on_one_gpu and not waits_for_the_gpu(program)
+                is_on_one_gpu = all(part.devices <= {caller.space.device} for part in self._segments)
+                self.may_capture = is_on_one_gpu and not waits_for_the_gpu(self._program)
                 if not self.may_capture:
-                    notify("the loss moves data between the host and the GPU, so it is not replayed as a CUDA graph")
-        self._run = self._program = program
-        return results
+                    caller.notify(
+                        "the loss moves data between the host and the GPU, so it is not replayed as a CUDA graph"
+                    )
+        return values
 
     def capture(self) -> None:
         """From now on run it as a CUDA graph, if it can be one. Call it where the loss would run, for cuDNN's sake."""
-        if self.may_capture and self._program is not None:
+        if self.may_capture:
             self.may_capture = False
             try:
-                with self._as_recorded():
-                    self._run = CudaGraph(self._program, self._caller.space.device)
+                with self._caller.space.without_autocast():
+                    self._program = CudaGraph(self._program, self._caller.space.device)
             except RuntimeError as error:  # The program gives the same bits, only with more launches.
                 self._caller.notify(f"the loss is not replayed as a CUDA graph, as capture failed: {first_line(error)}")
 
-    def run(self) -> list[Tensor]:
-        """The results last until the next run."""
-        assert self._run is not None
-        with self._as_recorded():
-            return self._run()
+    def load(self, population: Population, span: range) -> None:
+        """The next runs are for these members."""
+        for fixed, buffer in zip(self._noise, population.buffers(span), strict=True):
+            fixed.copy_(buffer)
+
+    def run(self) -> Tensor:
+        """[members, values], which last until the next run."""
+        with self._caller.space.without_autocast():
+            return self._program()[0]
 
 
 def _generator_states() -> bytes:

@@ -1,13 +1,17 @@
-"""The fast path: the loss runs once for a whole chunk, under vmap, and its calls on parameters are intercepted."""
+"""One call of the loss for a whole chunk, under vmap, with a batched rule in the place of each call on a parameter.
+
+Only calls made from Python on the parameter objects can be intercepted. TorchScript, an extension, or a view that was
+taken earlier would read the mean weights for every member, and a write to a parameter would be lost. None of that would
+raise an error, so a guard watches the kernels for it.
+"""
 
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -17,90 +21,48 @@ from torch.overrides import TorchFunctionMode
 
 from es.core.batches import tensors_in
 from es.core.errors import first_line, is_out_of_memory
-from es.core.members import KernelMode, running
+from es.core.members import KernelMode, running, written_by
 from es.core.population import Population
 from es.core.space.parameters import Space
-from es.evaluation.precision import HALVES, LOSSES, in_float32, is_autocasting
-from es.evaluation.vmap.chunk import Chunk, Unbatchable, eagerly, without_vmap_warnings
+from es.evaluation.precision import HALVES, LOSSES, is_autocasting, widened
+from es.evaluation.vmap.chunk import Chunk, Survey, Unbatchable, eagerly, without_vmap_warnings
 from es.evaluation.vmap.rules import RULES
 from es.evaluation.vmap.rules.views import DESCRIPTIONS
 
+_PLAIN = {bool, int, float, str, slice, type(None), torch.dtype}
+_LISTS = (tuple, list)
 _FROM_NUMPY = torch.ops.aten.lift_fresh.default
 
 
-def storage_of(tensor: torch.Tensor) -> int | None:
-    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
+def batched_losses(
+    population: Population,
+    span: range,
+    loss: Callable[[], Any],
+    reduce: Callable[[Any], Tensor],
+    survey: Survey | None = None,
+) -> Tensor:
+    """`reduce(loss())` with the module's weights set to each member of `span`: [len(span), ...], on the device."""
 
-
-class Audit(KernelMode):
-    """Sees every kernel, whoever launches it, and objects to one that touches weights which it was not `given`."""
-
-    def __init__(self, space: Space) -> None:
-        super().__init__()
-        self.names = {storage_of(tensor): name for name, tensor in zip(space.names, space.tensors, strict=True)}
-        self.given: set[int | None] = set()  # the storages that the Python call under way may read
-        self.is_paused = False
-        self.objection: Unbatchable | None = None  # kept, since the loss may catch it
-
-    def object(self, reason: str) -> NoReturn:
-        self.objection = Unbatchable(reason)
-        raise self.objection
-
-    def check_is_no_weight(self, tensor: torch.Tensor) -> None:
-        if (name := self.names.get(storage_of(tensor))) is not None:
-            self.object(f"{name} is read by TorchScript, an extension or an older view of it")
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is _FROM_NUMPY and not torch._C._len_torch_dispatch_stack():
-            return args[0]  # It reads nothing, no recorder waits for it, and an environment's loop is full of it.
-        if self.is_paused:
-            return func(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
-            for place, argument in enumerate(func._schema.arguments):
-                is_written = argument.alias_info is not None and argument.alias_info.is_write
-                for tensor in tensors_in(args[place] if place < len(args) else kwargs.get(argument.name)):
-                    if is_written and storage_of(tensor) in self.names:
-                        self.object(f"the loss writes to {self.names[storage_of(tensor)]}")
-                    if storage_of(tensor) not in self.given:
-                        self.check_is_no_weight(tensor)
-            return func(*args, **kwargs)
-
-
-class _PythonCalls(TorchFunctionMode):
-    """Tells the audit which parameters the call under way was given, directly or as a view taken in this trial."""
-
-    def __init__(self, space: Space, audit: Audit) -> None:
-        super().__init__()
-        self._audit = audit
-        self._known = {id(tensor): tensor for tensor in space.tensors}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = {storage_of(tensor) for tensor in tensors_in((args, kwargs)) if id(tensor) in self._known}
-        if given and getattr(func, "__name__", "") == "__set__":
-            self._audit.object("the loss assigns to a parameter")
-        self._audit.given = given
+    def for_all_members(_: Tensor) -> Tensor:
+        chunk = Chunk(population, span, survey)
+        guard = _WeightGuard(population.space)
+        intercept = _Intercept(chunk, guard)
         try:
-            result = func(*args, **(kwargs or {}))
-        finally:
-            self._audit.given = set()
-        if given:
-            self._known.update((id(view), view) for view in tensors_in(result) if storage_of(view) in given)
-        return result
+            with intercept, guard:
+                value = loss()
+        except RuntimeError:
+            if guard.error is None:  # TorchScript wraps the guard's error in one of its own.
+                raise
+        # An error that the loss has handled may be vmap's, or one member's. Its answer cannot stand for all.
+        if (error := guard.error or intercept.error) is not None:
+            if isinstance(error, Unbatchable) or is_out_of_memory(error):
+                raise error
+            raise Unbatchable(f"the loss catches an error that may not be every member's ({first_line(error)})")
+        return reduce(chunk.substitute(value))  # the loss may be a parameter itself
 
-
-def audit(space: Space, loss: Callable[[], Any]) -> None:
-    """Call `loss` on the mean weights. Raise if it uses them in such a way, before any write lands."""
-    kernels = Audit(space)
-    with eagerly(), without_flattening(recurrent_layers(space.module)), _PythonCalls(space, kernels), kernels:
-        loss()
-    if kernels.objection is not None:
-        raise kernels.objection
-
-
-Use = tuple[Any, int | None]  # a torch function, and the number of a parameter that it was given
-_PLAIN = {bool, int, float, str, slice, type(None), torch.dtype}
-_LISTS = (tuple, list)
+    with interceptable(population.space), without_vmap_warnings(), running(span):
+        # "same": members share their dropout masks, so a pair differs by its perturbation alone.
+        return torch.vmap(for_all_members, randomness="same")(torch.empty(len(span), 0))
 
 
 def _opened(function: Any) -> Callable[..., Any]:
@@ -118,30 +80,14 @@ def name_of(function: Any) -> str:
     return function.__self__.__name__ if name == "__get__" else name
 
 
-class Products(NamedTuple):
-    """The matrix products of one member's loss, in sum."""
-
-    weights: int = 0  # elements
-    multiplications: int = 0
-
-
-@dataclass
-class Survey:
-    """What a trial of the fast path saw."""
-
-    member_bytes: int = 0  # the largest tensor that one member adds
-    slow: dict[int, str] = field(default_factory=dict)  # as Chunk.slow
-    products: Products | None = None
-    has_halves: bool = False  # whether any result had half precision
-
-
 class _Intercept(TorchFunctionMode):
-    """The audit is on between the loss's calls of torch, where only code that evades this mode launches kernels."""
+    """The guard is on between the loss's calls of torch, where only code that evades this mode launches kernels."""
 
-    def __init__(self, chunk: Chunk, audit: Audit, survey: Survey | None, uses: set[Use]) -> None:
+    def __init__(self, chunk: Chunk, guard: _WeightGuard) -> None:
         super().__init__()
-        self._chunk, self._audit, self._survey, self._uses = chunk, audit, survey, uses
-        self._error: Exception | None = None
+        self._chunk = chunk
+        self._guard = guard
+        self.error: Exception | None = None  # the first that members may have caused, in case the loss catches it
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in DESCRIPTIONS and len(args) == 1 and not kwargs:
@@ -149,57 +95,50 @@ class _Intercept(TorchFunctionMode):
         if func in OPENED:
             with self:
                 return OPENED[func](*args, **(kwargs or {}))
-        audit = self._audit
+        guard = self._guard
         innermost = _pop_torch_dispatch_stack(None)
-        if innermost is not audit:  # The loss has a mode of its own, which must stay on.
+        if innermost is not guard:  # The loss has a mode of its own, which must stay on.
             _push_on_torch_dispatch_stack(innermost)
-            audit.is_paused = True
+            guard.is_paused = True
         try:
             has_weights = self._note_weights(func, (*args, *kwargs.values()) if kwargs else args)
             return self._call(func, args, kwargs or {}, has_weights)
         except Exception as error:
             operands = tensors_in((args, kwargs))
             if isinstance(error, Unbatchable) or is_out_of_memory(error) or any(map(self._chunk.varies, operands)):
-                self._error = self._error or error
+                self.error = self.error or error
             raise
         finally:
-            if innermost is audit:
-                _push_on_torch_dispatch_stack(audit)
+            if innermost is guard:
+                _push_on_torch_dispatch_stack(guard)
             else:
-                audit.is_paused = False
+                guard.is_paused = False
 
     def _note_weights(self, func: Any, items: Iterable[Any]) -> bool:
-        """Whether any of a call's arguments stands for the members' weights. An older view of those is refused."""
+        """Whether any of a call's arguments stands for the members' weights. An older view of those raises."""
         found = False
         searched = self._chunk.searched
         for item in items:
             if type(item) in _PLAIN:
                 continue
             if id(item) in searched:
-                self._uses.add((func, searched[id(item)].parameter))
+                self._chunk.survey.uses.add((func, searched[id(item)].parameter))
                 found = True
-            elif isinstance(item, torch.Tensor):
+            elif isinstance(item, Tensor):
                 if _has_storage(item) and func not in DESCRIPTIONS:
-                    self._audit.check_is_no_weight(item)
+                    self._guard.check_is_no_weight(item)
             elif isinstance(item, _LISTS):
                 found |= self._note_weights(func, item)
             elif type(item) is dict:
                 found |= self._note_weights(func, item.values())
         return found
 
-    def raise_what_was_caught(self) -> None:
-        """An error that the loss has handled may be vmap's, or one member's. Its answer cannot stand for all."""
-        if (error := self._audit.objection or self._error) is not None:
-            if isinstance(error, Unbatchable) or is_out_of_memory(error):
-                raise error
-            raise Unbatchable(f"the loss catches an error that may not be every member's ({first_line(error)})")
-
     def _call(self, func: Any, args: Any, kwargs: Any, has_weights: bool) -> Any:
-        chunk = self._chunk
-        if self._survey is not None:
+        chunk, survey = self._chunk, self._chunk.survey
+        if survey.measures:
             chunk.operation = name_of(func)
         if func in LOSSES and is_autocasting():
-            args = in_float32(chunk.substitute(args))
+            args = tuple(map(widened, chunk.substitute(args)))
         result = NotImplemented
         if chunk.is_innermost():
             if torch.is_grad_enabled():
@@ -208,85 +147,104 @@ class _Intercept(TorchFunctionMode):
             elif (rule := RULES.get(func)) is not None:
                 result = rule(chunk, *args, **kwargs)
         if result is NotImplemented:
-            if has_weights or chunk.has_outdated:
+            if has_weights or chunk.outdated:
                 args, kwargs = chunk.substitute(args), chunk.substitute(kwargs)
             result = func(*args, **kwargs)
-        if self._survey is not None:
-            self._survey.member_bytes = max(self._survey.member_bytes, chunk.bytes_per_member(result))
-            self._survey.has_halves |= any(tensor.dtype in HALVES for tensor in tensors_in(result))
+        if survey.measures:
+            for tensor in tensors_in(result):
+                survey.has_halves |= tensor.dtype in HALVES
+                if torch._C._functorch.is_batchedtensor(tensor):
+                    survey.member_bytes = max(survey.member_bytes, tensor.numel() * tensor.element_size())
         return result
 
 
-def batched_losses(
-    population: Population,
-    span: range,
-    loss: Callable[[], Any],
-    reduce: Callable[[Any], torch.Tensor],
-    survey: Survey | None = None,
-    uses: set[Use] | None = None,
-) -> torch.Tensor:
-    """`reduce(loss())` with the module's weights set to each member of `span`: [len(span)], on the device.
+def storage_of(tensor: Tensor) -> int | None:
+    return torch._C._storage_id(tensor) if _has_storage(tensor) else None  # type: ignore[attr-defined]
 
-    What the loss does with the parameters is added to `uses`.
-    """
 
-    def for_all_members(_: torch.Tensor) -> torch.Tensor:
-        chunk = Chunk(population, span)
-        audit = Audit(population.space)
-        intercept = _Intercept(chunk, audit, survey, set() if uses is None else uses)
+class _WeightGuard(KernelMode):
+    """Sees every kernel, whoever launches it. It raises if one writes to the weights, or reads any not `given`."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self._names = {storage_of(tensor): name for name, tensor in zip(space.names, space.tensors, strict=True)}
+        self.given: set[int | None] = set()  # the storages that the Python call under way may read
+        self.is_paused = False
+        self.error: Unbatchable | None = None  # kept, since the loss may catch it
+
+    def fail(self, reason: str) -> NoReturn:
+        self.error = Unbatchable(reason)
+        raise self.error
+
+    def check_is_no_weight(self, tensor: Tensor) -> None:
+        if (name := self._names.get(storage_of(tensor))) is not None:
+            self.fail(f"{name} is read by TorchScript, an extension or an older view of it")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is _FROM_NUMPY and not torch._C._len_torch_dispatch_stack():
+            return args[0]  # It reads nothing, no recorder waits for it, and an environment's loop is full of it.
+        if self.is_paused:
+            return func(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            for tensor in written_by(func, args, kwargs):
+                if storage_of(tensor) in self._names:
+                    self.fail(f"the loss writes to {self._names[storage_of(tensor)]}")
+            for tensor in tensors_in((args, kwargs)):
+                if storage_of(tensor) not in self.given:
+                    self.check_is_no_weight(tensor)
+            return func(*args, **kwargs)
+
+
+class _PythonCalls(TorchFunctionMode):
+    """Tells the guard which parameters the call under way was given, directly or as a view taken in this pass."""
+
+    def __init__(self, space: Space, guard: _WeightGuard) -> None:
+        super().__init__()
+        self._guard = guard
+        self._known = {id(tensor): tensor for tensor in space.tensors}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = {storage_of(tensor) for tensor in tensors_in((args, kwargs)) if id(tensor) in self._known}
+        if given and getattr(func, "__name__", "") == "__set__":
+            self._guard.fail("the loss assigns to a parameter")
+        self._guard.given = given
         try:
-            with intercept, audit:
-                value = loss()
-        except RuntimeError:
-            if audit.objection is None:  # TorchScript wraps one in an error of its own.
-                raise
-        intercept.raise_what_was_caught()
-        value = chunk.substitute(value)  # the loss may be a parameter itself
-        if survey is not None:
-            survey.member_bytes = max(survey.member_bytes, chunk.largest_materialised // len(span))
-            survey.slow, survey.products = chunk.slow, Products(chunk.weights_read, chunk.multiplications)
-        return reduce(value)
-
-    with eagerly(), without_vmap_warnings(), running(span):
-        # "same": members share their dropout masks, so a pair differs by its perturbation alone.
-        return torch.vmap(for_all_members, randomness="same")(torch.empty(len(span), 0))
+            result = func(*args, **(kwargs or {}))
+        finally:
+            self._guard.given = set()
+        if given:
+            self._known.update((id(view), view) for view in tensors_in(result) if storage_of(view) in given)
+        return result
 
 
-def recurrent_layers(module: nn.Module | None) -> list[nn.RNNBase]:
-    parts = [] if module is None else module.modules()
-    return [part for part in parts if isinstance(part, nn.RNNBase) and "flatten_parameters" not in vars(part)]
+def audit(space: Space, loss: Callable[[], Any]) -> None:
+    """Call `loss` on the mean weights, with the guard on throughout. It raises before any write lands."""
+    guard = _WeightGuard(space)
+    with interceptable(space), _PythonCalls(space, guard), guard:
+        loss()
+    if guard.error is not None:
+        raise guard.error
 
 
 @contextmanager
-def without_flattening(layers: Sequence[nn.RNNBase]) -> Iterator[None]:
-    for layer in layers:
-        vars(layer)["flatten_parameters"] = _skip
-    try:
-        yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("flatten_parameters", None)
-
-
-def _skip() -> None:
-    pass
-
-
-def padding_encoders(module: nn.Module | None) -> list[nn.TransformerEncoder]:
-    parts = [] if module is None else module.modules()
-    encoders = [part for part in parts if isinstance(part, nn.TransformerEncoder)]
-    return [encoder for encoder in encoders if getattr(encoder, "use_nested_tensor", False)]
-
-
-@contextmanager
-def zeroing_padding(encoders: Sequence[nn.TransformerEncoder]) -> Iterator[None]:
-    with ExitStack() as hooks:
-        for encoder in encoders:
-            hooks.enter_context(encoder.layers[-1].register_forward_hook(partial(_zero, encoder), with_kwargs=True))
+def interceptable(space: Space) -> Iterator[None]:
+    """Within it, torch's own layers give their usual results while their calls are intercepted."""
+    with eagerly(), ExitStack() as undo:
+        for part in space.parts():
+            # Many models call this in every pass. On a GPU it moves the weights to one block of memory, for cuDNN.
+            # Members have no addresses, and the batched path does not use cuDNN's recurrent kernels.
+            if isinstance(part, nn.RNNBase) and "flatten_parameters" not in vars(part):
+                vars(part)["flatten_parameters"] = lambda: None
+                undo.callback(vars(part).pop, "flatten_parameters", None)
+            if isinstance(part, nn.TransformerEncoder) and getattr(part, "use_nested_tensor", False):
+                hook = part.layers[-1].register_forward_hook(partial(_zero_padding, part), with_kwargs=True)
+                undo.enter_context(hook)
         yield
 
 
-def _zero(encoder: nn.TransformerEncoder, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+def _zero_padding(encoder: nn.TransformerEncoder, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+    """In eval mode an encoder has a fast path, which leaves zeros at padded positions. Intercepted calls miss it."""
     mask = kwargs.get("src_key_padding_mask")
     if mask is None or kwargs.get("src_mask") is not None or output.ndim != 3 or encoder.layers[0].training:
         return output

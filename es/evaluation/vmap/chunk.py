@@ -1,6 +1,6 @@
 """Consecutive members as one batch: the link between a parameter, its noise and vmap's hidden dimension.
 
-This is the only file that uses functorch's private calls. The public way to give an operation a vmap rule, a
+It uses functorch's private calls. The public way to give an operation a vmap rule, a
 custom operator, would send every layer through the dispatcher twice more.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +47,19 @@ def eagerly() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
+@dataclass
+class Survey:
+    """What batched passes have done."""
+
+    measures: bool = False  # whether to look at every result, which `member_bytes` and `has_halves` need
+    uses: set[tuple[Any, int | None]] = field(default_factory=set)  # torch functions, each with a parameter's number
+    copied: dict[int, str] = field(default_factory=dict)  # low-rank parameters that were materialised, and for what
+    member_bytes: int = 0  # of the largest tensor that one member adds
+    has_halves: bool = False  # whether any result had half precision
+    weights_read: int = 0  # elements, by the matrix products
+    multiplications: int = 0  # in those, for one member
+
+
 class Outer(NamedTuple):
     """Factors for a view of any shape: member m is `mean + (left[m] * right[m]).sum(0)`.
 
@@ -61,6 +74,14 @@ class Outer(NamedTuple):
         for term in range(1, self.left.shape[1]):
             members.addcmul_(self.left[:, term], self.right[:, term])
         return members
+
+    def simplified(self) -> Factors | Outer:
+        """As `Factors`, if the view is a matrix with one factor along its rows and the other along its columns."""
+        if self.left.ndim == 4 and self.left.numel():
+            for rows, columns in (self, self[::-1]):
+                if 1 not in own_axes(rows) and 0 not in own_axes(columns):
+                    return Factors(rows[:, :, :, 0], columns[:, :, 0])
+        return self
 
 
 def own_axes(factor: torch.Tensor) -> list[int]:
@@ -104,13 +125,13 @@ class Chunk:
     "Physical" tensors show the member dimension, first. The tensors that the loss sees hide it.
     """
 
-    def __init__(self, population: Population | None, span: range) -> None:
+    def __init__(self, population: Population | None, span: range, survey: Survey | None = None) -> None:
         """With no population, no parameter differs between members."""
         self.size = len(span)
-        self.operation = ""  # the torch function under way
-        self.slow: dict[int, str] = {}  # low-rank parameters that had to be materialised, and for what
-        self.weights_read = self.multiplications = 0  # by matrix products, for one member
-        self.largest_materialised = 0  # bytes
+        self.survey = survey or Survey()
+        self.operation = ""  # the torch function under way, if the survey measures
+        # Running statistics that each member would have moved in its own way, so that none may be read. By id.
+        self.outdated: dict[int, torch.Tensor] = {}
         self._population, self._span = population, span
         self._level = _functorch.current_level()
         tensors = [] if population is None else population.space.tensors
@@ -118,19 +139,19 @@ class Chunk:
             id(tensor): _Searched(i, tensor) for i, tensor in enumerate(tensors)
         }
         self._cached = 0
-        self._outdated: dict[int, torch.Tensor] = {}  # running statistics that a member would have moved, by id
         if population is not None and population.space.device.type == "cpu" and not is_tracing():
             # Drawn between a pass's large temporaries, these small tensors would leave the heap full of holes.
             for tensor in tensors:
-                self._noise(tensor)
-
-    def without_autocast(self) -> AbstractContextManager[Any]:
-        assert self._population is not None
-        return self._population.space.without_autocast()
+                self.noise(tensor)
 
     def count_temporary(self, physical: torch.Tensor) -> None:
         """Let the chunk size allow for a tensor that a rule needs and does not return."""
-        self.largest_materialised = max(self.largest_materialised, physical.nbytes)
+        self.survey.member_bytes = max(self.survey.member_bytes, physical.nbytes // self.size)
+
+    def count_product(self, weight: torch.Tensor, rows: int) -> None:
+        """Let the chunk size allow for a product of `weight` with so many rows of each member."""
+        self.survey.weights_read += weight.numel()
+        self.survey.multiplications += weight.numel() * rows
 
     def is_innermost(self) -> bool:
         """False while the loss runs a torch.func transform of its own, whose tensors the rules cannot see into."""
@@ -145,12 +166,12 @@ class Chunk:
 
     def factors(self, value: Any) -> Factors | None:
         """The low-rank noise of `value`, if it is a searched matrix or a known view of one."""
-        noise = self._noise(value)
+        noise = self.noise(value)
         return None if isinstance(noise, Outer) else noise
 
     def outer(self, value: Any) -> Outer | None:
         """The same noise in the shape of `value`, which may also be a view of a stack of matrices."""
-        noise = self._noise(value)
+        noise = self.noise(value)
         if noise is None or isinstance(noise, Outer):
             return noise
         shape = (*noise.left.shape[:2], *value.shape)
@@ -158,7 +179,8 @@ class Chunk:
         right = noise.right.unflatten(2, (1, *value.shape[1:]))
         return Outer(left.expand(shape), right.expand(shape))
 
-    def _noise(self, value: Any) -> Factors | Outer | None:
+    def noise(self, value: Any) -> Factors | Outer | None:
+        """Whichever of the two forms it has. None for dense noise, and for a tensor that is not searched."""
         searched = self.searched.get(id(value))
         if not isinstance(searched, _Searched):
             return None
@@ -173,22 +195,17 @@ class Chunk:
         with outside_vmap():
             return self._population.rounded(values, self._span, dtype)
 
-    def outdate(self, *statistics: torch.Tensor | None) -> None:
-        """Each member would have written its own values to these tensors, so none may be read any more."""
-        self._outdated.update((id(tensor), tensor) for tensor in statistics if tensor is not None)
-
-    @property
-    def has_outdated(self) -> bool:
-        return bool(self._outdated)
-
     def _check_current(self, value: Any) -> None:
-        if id(value) in self._outdated:
+        if id(value) in self.outdated:
             raise Unbatchable("the loss reads a norm's running statistics after it has moved them")
 
     def add_view(self, view: torch.Tensor, of: torch.Tensor, factors: Factors | Outer) -> torch.Tensor:
+        """Let a view of the searched tensor `of` stand for the same view of all members."""
         source = self.searched[id(of)]
         assert isinstance(source, _Searched)
-        self.searched[id(view)] = _Searched(source.parameter, view, factors)
+        self.searched[id(view)] = _Searched(
+            source.parameter, view, factors.simplified() if isinstance(factors, Outer) else factors
+        )
         return view
 
     def defer(self, scaled: Scaled) -> torch.Tensor:
@@ -217,6 +234,11 @@ class Chunk:
             return data, False
         return (data.movedim(dimension, 0) if dimension else data), True
 
+    def with_members(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Physical, as [members or 1, *shape]."""
+        data, batched = self.physical(tensor)
+        return data if batched else data.unsqueeze(0)
+
     def hidden(self, physical: torch.Tensor) -> torch.Tensor:
         return _functorch._add_batch_dim(physical, 0, self._level)
 
@@ -231,17 +253,9 @@ class Chunk:
         if isinstance(value, tuple | list) and any(isinstance(item, torch.Tensor) for item in value):
             items = [self.substitute(item) for item in value]  # a namedtuple, say
             return tuple(items) if isinstance(value, tuple) else items
-        if self._outdated:
+        if self.outdated:
             self._check_current(value)
         return value
-
-    def bytes_per_member(self, value: Any) -> int:
-        """The size of a result that differs between members, else 0."""
-        if isinstance(value, tuple | list):
-            return max(map(self.bytes_per_member, value), default=0)
-        if isinstance(value, torch.Tensor) and _functorch.is_batchedtensor(value):
-            return value.numel() * value.element_size()
-        return 0
 
     def _materialise(self, searched: _Searched | _Deferred, wanted: bool = False) -> torch.Tensor:
         if searched.members is not None:
@@ -251,7 +265,7 @@ class Chunk:
             searched.members = (direction * searched.scaled.scale).to(direction.dtype)
             self.count_temporary(searched.members)
             return searched.members
-        factors = self._noise(searched.mean)
+        factors = self.noise(searched.mean)
         if factors is None:
             assert self._population is not None
             with outside_vmap():
@@ -259,7 +273,7 @@ class Chunk:
         else:
             members = self.rounded(factors.added_to(searched.mean), searched.mean.dtype)
             if not (wanted or _is_vector(factors)):
-                self.slow.setdefault(searched.parameter, self.operation)
+                self.survey.copied.setdefault(searched.parameter, self.operation)
         self.count_temporary(members)
         if self._cached + members.nbytes <= _CACHE_BYTES:
             self._cached += members.nbytes

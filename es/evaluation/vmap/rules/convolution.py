@@ -132,10 +132,8 @@ def _each(value: Sizes, dimensions: int) -> list[int]:
     return values * dimensions if len(values) == 1 else values
 
 
+TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 RULES: dict[Any, Callable[..., Any]] = {
     **{function: partial(convolution, function) for function in (F.conv1d, F.conv2d, F.conv3d)},
-    **{
-        function: partial(transposed_convolution, function)
-        for function in (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
-    },
+    **{function: partial(transposed_convolution, function) for function in TRANSPOSED},
 }

@@ -1,4 +1,4 @@
-"""Attention: the fused kernel has no vmap rule on a CPU, so members are folded into its batch."""
+"""Attention, norms, PReLU and cross-entropy, for which vmap has no rule, a slow one, or one that copies the weights."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from es.core.population import Factors
 from es.core.space.parameters import working_dtype
-from es.evaluation.precision import HALVES, is_autocasting
+from es.evaluation.precision import autocast_dtype, is_autocasting
 from es.evaluation.vmap.chunk import Chunk, Scaled, outside_vmap
-from es.evaluation.vmap.rules import convolution
-from es.evaluation.vmap.rules import products as linear
+from es.evaluation.vmap.rules import convolution, products
 
+_WHOLE = -1  # as weight norm's `dim`: one norm for the whole tensor
 _MOST_ROWS = 65_535  # of the batch, in one launch of a fused CUDA kernel
 
 
@@ -31,9 +31,11 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Any:
+    """The fused kernel has no vmap rule on a CPU, so members are folded into its batch."""
     dimensions = query.ndim
     given = [item for item in (query, key, value, attn_mask) if item is not None]
-    operands: list[Any] = [_autocast(chunk.substitute(item)) for item in given]
+    # Inside vmap, attention checks that its operands have one type before autocast has given them one.
+    operands = [chunk.substitute(item).to(autocast_dtype(item)) for item in given]
     attend: Any = F.scaled_dot_product_attention
     if dropout_p or key.ndim != dimensions or value.ndim != dimensions:
         # Folded into the batch, members would not share a dropout mask. The fused kernels would not either.
@@ -69,17 +71,6 @@ def _in_pieces(attend: Callable[..., Tensor], *operands: Tensor) -> Tensor:
     return torch.cat([attend(*(item[piece] if len(item) > 1 else item for item in operands)) for piece in pieces])
 
 
-def _autocast(operand: Tensor) -> Tensor:
-    """Inside vmap, attention checks that its operands have one type before autocast has given them one."""
-    kind = operand.device.type
-    if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and operand.dtype in (torch.float32, *HALVES):
-        return operand.to(torch.get_autocast_dtype(kind))
-    return operand
-
-
-RULES: dict[Any, Callable[..., Any]] = {F.scaled_dot_product_attention: scaled_dot_product_attention}
-
-
 def cross_entropy(
     chunk: Chunk,
     input: Tensor,
@@ -90,7 +81,7 @@ def cross_entropy(
     label_smoothing: float,
     **rest: Any,
 ) -> Any:
-    """Torch passes every option on by name."""
+    """vmap's rule is a slow chain of Python calls, so members are folded into the batch. Options come by name."""
     unusual = any(value is not None for value in rest.values()) or reduction not in ("none", "mean", "sum")
     if unusual or input.ndim < 2 or target.is_floating_point() or target.shape[:1] != input.shape[:1]:
         return NotImplemented
@@ -111,9 +102,6 @@ def cross_entropy(
     return chunk.hidden(total if reduction == "sum" else total / (labels != ignore_index).flatten(1).sum(1))
 
 
-RULES |= {F.cross_entropy: cross_entropy}
-
-
 def without_running_statistics(
     function: Callable[..., Tensor],
     switch: str,
@@ -123,20 +111,18 @@ def without_running_statistics(
     running_var: Tensor | None = None,
     **options: Any,
 ) -> Any:
-    """Torch passes the options of these functions on by name. `switch` is the one that selects batch statistics."""
+    """In training mode, members use the batch's statistics and leave the running ones to the mean weights.
+
+    Torch passes the options of these functions on by name. `switch` is the one that selects batch statistics.
+    """
     if not options.get(switch):
         return NotImplemented
-    chunk.outdate(running_mean, running_var)
+    chunk.outdated.update((id(tensor), tensor) for tensor in (running_mean, running_var) if tensor is not None)
     return function(chunk.substitute(input), None, None, **chunk.substitute(options))
 
 
-RULES |= {
-    F.batch_norm: partial(without_running_statistics, F.batch_norm, "training"),
-    F.instance_norm: partial(without_running_statistics, F.instance_norm, "use_input_stats"),
-}
-
-
 def prelu(chunk: Chunk, input: Tensor, weight: Tensor) -> Any:
+    """vmap's rule warns of an output that it resizes."""
     if weight.ndim != 1 or (len(weight) > 1 and input.ndim < 2) or is_autocasting():
         return NotImplemented
     x, slopes = chunk.substitute((input, weight))
@@ -144,17 +130,8 @@ def prelu(chunk: Chunk, input: Tensor, weight: Tensor) -> Any:
     return torch.where(x > 0, x, slopes * x)
 
 
-RULES |= {torch.prelu: prelu}
-
-
-_WHOLE = -1  # as torch's `dim`: one norm for the whole tensor
-_LAYERS = linear.RULES | convolution.RULES
-_CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
-_TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
-
-
 def _squared_row_norms(mean: Tensor, factors: Factors) -> Tensor:
-    """[members, rows]."""
+    """[members, rows]. For a row v with the noise `a^T B`: `|v + a^T B|^2 = |v|^2 + 2 a . (B v) + a^T (B B^T) a`."""
     left, right = factors
     cross = F.linear(right, mean)
     own = right @ right.mT @ left
@@ -166,11 +143,10 @@ def _squared_norms(chunk: Chunk, v: Tensor, dim: int) -> Tensor:
     dtype = working_dtype(v.dtype)
     factors = chunk.factors(v)
     if factors is None or v.numel() in (len(v), v.shape[dim]):  # The formula would lose digits on single numbers.
-        members, batched = chunk.physical(v)
-        squares = (members if batched else members.unsqueeze(0)).to(dtype).square()
+        squares = chunk.with_members(v).to(dtype).square()
     else:
         mean = v.flatten(1).to(dtype)
-        with chunk.without_autocast():
+        with torch._C._DisableAutocast():
             if dim in (0, _WHOLE):
                 squares = _squared_row_norms(mean, factors).unflatten(1, (-1, *[1] * (v.ndim - 1)))
             else:
@@ -181,6 +157,7 @@ def _squared_norms(chunk: Chunk, v: Tensor, dim: int) -> Tensor:
 
 
 def weight_norm(chunk: Chunk, v: Tensor, g: Tensor, dim: int = 0) -> Any:
+    """`g v / |v|`. A member's norms follow from its factors, and its layer is that of `v` with a scale."""
     if not (chunk.varies(v) or chunk.varies(g)) or not _WHOLE <= dim < v.ndim:
         return NotImplemented
     sizes = [size if axis == dim else 1 for axis, size in enumerate(v.shape)]
@@ -194,8 +171,9 @@ def weight_norm(chunk: Chunk, v: Tensor, g: Tensor, dim: int = 0) -> Any:
     return chunk.defer(Scaled(v, scale, max(dim, 0)))
 
 
-def layer(
+def scaled_layer(
     function: Callable[..., Tensor],
+    rule: Callable[..., Any],
     chunk: Chunk,
     input: Tensor,
     weight: Tensor,
@@ -203,13 +181,16 @@ def layer(
     *options: Any,
     **named_options: Any,
 ) -> Any:
-    """A scale along the weight's input channels goes on the input, and one along its output channels on the output."""
+    """`rule` is that of a linear layer or a convolution. This extends it to a weight that `weight_norm` has made.
+
+    A scale along the weight's input channels goes on the input, and one along its output channels on the output.
+    """
     scaled = chunk.scaled(weight)
     if scaled is None or scaled.axis > 1 or weight.ndim < 2:
-        return NotImplemented
+        return rule(chunk, input, weight, bias, *options, **named_options)
     channels = (-1, *[1] * (weight.ndim - 2))
     scale = chunk.hidden(scaled.scale.reshape(chunk.size, *channels))
-    is_on_input = scaled.axis == (0 if function in _TRANSPOSED else 1)
+    is_on_input = scaled.axis == (0 if function in convolution.TRANSPOSED else 1)
 
     def rescaled(values: Tensor) -> Tensor:
         """The weight's second axis holds the channels of one group only."""
@@ -219,7 +200,7 @@ def layer(
     x = chunk.substitute(input)
     if is_on_input:
         x = rescaled(x)
-    out = _LAYERS[function](chunk, x, scaled.direction, None, *options, **named_options)
+    out = rule(chunk, x, scaled.direction, None, *options, **named_options)
     if out is NotImplemented:
         out = function(x, chunk.substitute(scaled.direction), None, *options, **named_options)
     if not is_on_input:
@@ -230,7 +211,15 @@ def layer(
     return out.add_(offset if function is F.linear else offset.view(channels))
 
 
+RULES: dict[Any, Callable[..., Any]] = {
+    F.scaled_dot_product_attention: scaled_dot_product_attention,
+    F.cross_entropy: cross_entropy,
+    F.batch_norm: partial(without_running_statistics, F.batch_norm, "training"),
+    F.instance_norm: partial(without_running_statistics, F.instance_norm, "use_input_stats"),
+    torch.prelu: prelu,
+}
 WEIGHT_NORM_RULES: dict[Any, Callable[..., Any]] = {
     torch._weight_norm: weight_norm,
-    **{function: partial(layer, function) for function in (F.linear, *_CONVOLUTIONS, *_TRANSPOSED)},
+    F.linear: partial(scaled_layer, F.linear, products.linear),
+    **{function: partial(scaled_layer, function, rule) for function, rule in convolution.RULES.items()},
 }

@@ -1,4 +1,11 @@
-"""Matrix products and look-ups: `x (W + a^T b)^T = x W^T + (x b^T) a`, with one `x W^T` for all members."""
+"""Matrix products and look-ups: `x (W + a^T b)^T = x W^T + (x b^T) a`, with one `x W^T` for all members.
+
+Products with a stack of matrices are cases of `einsum`, where the input meets the noise's two factors in turn.
+In a stack [experts, in, out], expert e changes by `a[e] * B`, and each member has a whole matrix B. So there the noise
+costs `rank` more products of full size, unless all experts read the same input or their outputs are summed, when it
+costs as much as `rank` more experts. Where experts have many rows each, it is cheaper to copy them: one at a time,
+unless the stack is small beside its input.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +23,9 @@ from es.core.population import Factors
 from es.evaluation.precision import HALVES, is_autocasting
 from es.evaluation.vmap.chunk import Chunk, Outer, outside_vmap, own_axes
 
+_ROWS_TO_COPY = 32  # From so many rows a matrix, times the rank, a second product costs more than a copy of it.
+_SMALL_STACK = 4  # Up to so many times its input's size, a stack is copied whole, which spares a pass over the output.
+
 
 def _project(chunk: Chunk, input: Tensor, weight: Tensor, factors: Factors, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for every member. `weight` is the mean, [out, in]."""
@@ -23,8 +33,7 @@ def _project(chunk: Chunk, input: Tensor, weight: Tensor, factors: Factors, bias
     rows = input.shape[:-1]
     x = x.reshape(*x.shape[: int(batched)], math.prod(rows), x.shape[-1])  # [members?, rows, in]
     shared = F.linear(x, weight)
-    chunk.weights_read += weight.numel()
-    chunk.multiplications += weight.numel() * x.shape[-2]
+    chunk.count_product(weight, x.shape[-2])
     left = factors.left.to(shared.dtype)
     if batched and left.shape[1] == 1 and is_tracing():  # A compiler fuses this sum into whatever has made x.
         along = (x * factors.right).sum(2, keepdim=True).to(shared.dtype)
@@ -47,43 +56,70 @@ def _matrix_factors(chunk: Chunk, weight: Any) -> Factors | None:
 
 
 def linear(chunk: Chunk, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if (factors := _matrix_factors(chunk, weight)) is None:
+    if not chunk.is_searched(weight) or weight.ndim != 2 or input.shape[-1:] != weight.shape[1:]:
         return NotImplemented
+    if (factors := chunk.factors(weight)) is None:
+        return _with_offset(chunk, einsum(chunk, "...i,oi->...o", input, weight), bias)
     if bias is None or bias.ndim == 1:
         return _project(chunk, input, weight, factors, bias)
     return _project(chunk, input, weight, factors) + chunk.substitute(bias)
 
 
-def matmul(chunk: Chunk, input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Any:
-    if out is not None or not isinstance(input, Tensor) or not isinstance(other, Tensor):
+def matmul(chunk: Chunk, input: Any, other: Any, *more: Any, **unusual: Any) -> Any:
+    if more or unusual or not (chunk.is_searched(input) or chunk.is_searched(other)):
+        return NotImplemented
+    if not all(isinstance(operand, Tensor) and operand.ndim for operand in (input, other)):
+        return NotImplemented
+    rows = "i" if input.ndim > 1 else ""
+    columns = "k" if other.ndim > 1 else ""
+    if input.shape[-1] != other.shape[-1 - len(columns)]:  # einsum would stretch a size of 1
         return NotImplemented
     if (factors := _matrix_factors(chunk, other)) is not None:
         return _project(chunk, input, other.T, Factors(factors.right, factors.left))
     if (factors := _matrix_factors(chunk, input)) is not None:
-        if other.ndim == 1:
+        if not columns:
             return _project(chunk, other, input, factors)
         return _project(chunk, chunk.substitute(other).mT, input, factors).mT.contiguous()
-    return NotImplemented
-
-
-def mm(chunk: Chunk, input: Tensor, mat2: Tensor, **unusual: Any) -> Any:
-    return NotImplemented if unusual else matmul(chunk, input, mat2)
+    return einsum(chunk, f"...{rows}j,...j{columns}->...{rows}{columns}", input, other)
 
 
 def mv(chunk: Chunk, input: Tensor, vec: Tensor, **unusual: Any) -> Any:
-    return NotImplemented if unusual else matmul(chunk, input, vec)
+    return matmul(chunk, input, vec, **unusual) if (input.ndim, vec.ndim) == (2, 1) else NotImplemented
+
+
+def mm(chunk: Chunk, input: Tensor, mat2: Tensor, *more: Any, **unusual: Any) -> Any:
+    return matmul(chunk, input, mat2, *more, **unusual) if input.ndim == mat2.ndim == 2 else NotImplemented
+
+
+def bmm(chunk: Chunk, input: Tensor, mat2: Tensor, *more: Any, **unusual: Any) -> Any:
+    is_valid = input.ndim == mat2.ndim == 3 and len(input) == len(mat2)
+    return matmul(chunk, input, mat2, *more, **unusual) if is_valid else NotImplemented
 
 
 def addmm(
-    chunk: Chunk, input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1, **unusual: Any
+    chunk: Chunk,
+    input: Tensor,
+    mat1: Tensor,
+    mat2: Tensor,
+    *more: Any,
+    beta: float = 1,
+    alpha: float = 1,
+    **unusual: Any,
 ) -> Any:
-    if unusual:
-        return NotImplemented
-    if beta == alpha == 1 and input.ndim == 1 and (factors := _matrix_factors(chunk, mat2)) is not None:
+    is_a_layer = beta == alpha == 1 and input.ndim == 1 and not (more or unusual)
+    if is_a_layer and (factors := _matrix_factors(chunk, mat2)) is not None:
         return _project(chunk, mat1, mat2.T, Factors(factors.right, factors.left), input)
-    if (product := matmul(chunk, mat1, mat2)) is NotImplemented:
+    if (product := mm(chunk, mat1, mat2, *more, **unusual)) is NotImplemented:
         return NotImplemented
     return alpha * product + beta * chunk.substitute(input) if beta else alpha * product
+
+
+def baddbmm(chunk: Chunk, input: Tensor, batch1: Tensor, batch2: Tensor, *more: Any, **unusual: Any) -> Any:
+    return _with_offset(chunk, bmm(chunk, batch1, batch2, *more, **unusual), input)
+
+
+def _with_offset(chunk: Chunk, product: Any, offset: Tensor | None) -> Any:
+    return product if product is NotImplemented or offset is None else product.add_(chunk.substitute(offset))
 
 
 def embedding(
@@ -106,20 +142,6 @@ def embedding(
     for term in range(picked.shape[1]):
         out = torch.addcmul(out, picked[:, term, :, None], factors.right[:, term, None])
     return chunk.hidden(chunk.rounded(out, weight.dtype).view(chunk.size, *input.shape, weight.shape[1]))
-
-
-RULES: dict[Any, Callable[..., Any]] = {
-    F.linear: linear,
-    F.embedding: embedding,
-    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), matmul),
-    **dict.fromkeys((torch.mm, Tensor.mm), mm),
-    **dict.fromkeys((torch.mv, Tensor.mv), mv),
-    **dict.fromkeys((torch.addmm, Tensor.addmm), addmm),
-}
-
-
-_ROWS_TO_COPY = 32  # From so many rows a matrix, times the rank, a second product costs more than a copy of it.
-_SMALL_STACK = 4  # Up to so many times its input's size, a stack is copied whole, which spares a pass over the output.
 
 
 class _Term(NamedTuple):
@@ -206,8 +228,7 @@ def _contract(chunk: Chunk, input: Tensor, weight: Tensor, inputs: str, weights:
         members, _ = chunk.physical(weight, wanted=True)
         product = _einsum(x, _Term(members, member + weights), member + output)
         return chunk.hidden(product.values.contiguous())
-    chunk.weights_read += weight.numel()
-    chunk.multiplications += weight.numel() * rows
+    chunk.count_product(weight, rows)
     with outside_vmap():
         for factor in noise:
             chunk.count_temporary(_unexpanded(factor, member + rank, weights, factor.dtype).values)
@@ -225,17 +246,6 @@ def _has_own_rows(x: _Term, mean: _Term, expert: str, output: str) -> bool:
     return x.values.shape[x.labels.index(expert)] == mean.values.shape[mean.labels.index(expert)]
 
 
-def _product(chunk: Chunk, first: Tensor, second: Tensor, firsts: str, seconds: str, output: str) -> Any:
-    """Either operand may be the weight. If both are searched, the smaller is taken for the input."""
-    orders = [(first, second, firsts, seconds), (second, first, seconds, firsts)]
-    if first.numel() > second.numel():
-        orders.reverse()
-    for order in orders:
-        if (result := _contract(chunk, *order, output)) is not NotImplemented:
-            return result
-    return NotImplemented
-
-
 def einsum(chunk: Chunk, equation: Any, *operands: Any) -> Any:
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(operands[0])
@@ -243,7 +253,13 @@ def einsum(chunk: Chunk, equation: Any, *operands: Any) -> Any:
         return NotImplemented
     if (labels := _spelled_out(equation, [operand.ndim for operand in operands])) is None:
         return NotImplemented
-    return _product(chunk, *operands, *labels)
+    (first, second), (firsts, seconds, output) = operands, labels
+    # Either operand may be the weight. If both are searched, the smaller is taken for the input.
+    orders = [(first, second, firsts, seconds), (second, first, seconds, firsts)]
+    for order in sorted(orders, key=lambda order: order[0].numel()):
+        if (result := _contract(chunk, *order, output)) is not NotImplemented:
+            return result
+    return NotImplemented
 
 
 def _spelled_out(equation: str, dimensions: list[int]) -> tuple[str, str, str] | None:
@@ -267,56 +283,14 @@ def _spelled_out(equation: str, dimensions: list[int]) -> tuple[str, str, str] |
     return first, second, output
 
 
-def stacked_matmul(chunk: Chunk, input: Any, other: Any, **unusual: Any) -> Any:
-    if unusual or not (chunk.is_searched(input) or chunk.is_searched(other)):
-        return NotImplemented
-    if not all(isinstance(operand, Tensor) and operand.ndim for operand in (input, other)):
-        return NotImplemented
-    rows = "i" if input.ndim > 1 else ""
-    columns = "k" if other.ndim > 1 else ""
-    if input.shape[-1] != other.shape[-1 - len(columns)]:  # einsum would stretch a size of 1
-        return NotImplemented
-    return einsum(chunk, f"...{rows}j,...j{columns}->...{rows}{columns}", input, other)
-
-
-def bmm(chunk: Chunk, input: Tensor, mat2: Tensor, *more: Any, **unusual: Any) -> Any:
-    if more or not input.ndim == mat2.ndim == 3 or len(input) != len(mat2):
-        return NotImplemented
-    return stacked_matmul(chunk, input, mat2, **unusual)
-
-
-def stacked_mm(chunk: Chunk, input: Tensor, mat2: Tensor, *more: Any, **unusual: Any) -> Any:
-    if more or not input.ndim == mat2.ndim == 2:
-        return NotImplemented
-    return stacked_matmul(chunk, input, mat2, **unusual)
-
-
-def baddbmm(chunk: Chunk, input: Tensor, batch1: Tensor, batch2: Tensor, *more: Any, **unusual: Any) -> Any:
-    return _with_offset(chunk, bmm(chunk, batch1, batch2, *more, **unusual), input)
-
-
-def stacked_addmm(chunk: Chunk, input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **unusual: Any) -> Any:
-    return _with_offset(chunk, stacked_mm(chunk, mat1, mat2, *more, **unusual), input)
-
-
-def stacked_linear(chunk: Chunk, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if not chunk.is_searched(weight) or weight.ndim != 2 or input.shape[-1:] != weight.shape[1:]:
-        return NotImplemented
-    return _with_offset(chunk, einsum(chunk, "...i,oi->...o", input, weight), bias)
-
-
-def _with_offset(chunk: Chunk, product: Any, offset: Tensor | None) -> Any:
-    if product is NotImplemented or offset is None:
-        return product
-    return product.add_(chunk.substitute(offset))
-
-
-STACKED_RULES: dict[Any, Callable[..., Any]] = {
+RULES: dict[Any, Callable[..., Any]] = {
+    F.linear: linear,
+    F.embedding: embedding,
     torch.einsum: einsum,
-    F.linear: stacked_linear,
-    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), stacked_matmul),
-    **dict.fromkeys((torch.mm, Tensor.mm), stacked_mm),
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), matmul),
+    **dict.fromkeys((torch.mv, Tensor.mv), mv),
+    **dict.fromkeys((torch.mm, Tensor.mm), mm),
     **dict.fromkeys((torch.bmm, Tensor.bmm), bmm),
-    **dict.fromkeys((torch.addmm, Tensor.addmm), stacked_addmm),
+    **dict.fromkeys((torch.addmm, Tensor.addmm), addmm),
     **dict.fromkeys((torch.baddbmm, Tensor.baddbmm), baddbmm),
 }

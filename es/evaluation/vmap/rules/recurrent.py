@@ -2,6 +2,9 @@
 
 The input's part of the gates is one product for many steps. The state's part is one product a step, for all members.
 All work is on physical tensors [members, rows, width], where a sequence's rows are those of one step after another.
+
+A step's gates are too large for a CPU's cache, so passes over them are dear. The low-rank terms and the biases of both
+the input and the state are therefore added in one pass, as a product with few columns.
 """
 
 from __future__ import annotations
@@ -19,21 +22,11 @@ from torch import Tensor
 from es.core.batches import tensors_in
 from es.core.members import is_tracing
 from es.core.population import spans
+from es.evaluation.precision import autocast_dtype
 from es.evaluation.vmap.chunk import Chunk, outside_vmap
 
-
-def with_members(chunk: Chunk, tensor: Tensor) -> Tensor:
-    """Physical, as [members or 1, *shape]."""
-    data, batched = chunk.physical(tensor)
-    return data if batched else data.unsqueeze(0)
-
-
-def _product_dtype(weight: Tensor) -> torch.dtype:
-    """Autocast leaves products in place alone, and would convert the weights again in each step."""
-    kind = weight.device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind) and weight.dtype != torch.float64:
-        return torch.get_autocast_dtype(kind)
-    return weight.dtype
+State = tuple[Tensor, ...]  # h, and for an LSTM c
+_BLOCKS = 2  # of steps whose inputs are projected together. An LSTM's gates are then twice as large as its output.
 
 
 class Parts(NamedTuple):
@@ -49,7 +42,8 @@ class Affine:
     def __init__(self, chunk: Chunk, weight: Tensor, biases: Sequence[Tensor] = ()) -> None:
         self._chunk = chunk
         self._has_bias = bool(biases)
-        self._dtype = dtype = _product_dtype(weight)
+        # Autocast leaves products in place alone, and would convert the weights again in each step.
+        self._dtype = dtype = autocast_dtype(weight)
         self._input_scale: Tensor | None = None
         self._output_scale: Tensor | None = None
         if (scaled := chunk.scaled(weight)) is not None:
@@ -69,7 +63,7 @@ class Affine:
         if self._output_scale is not None:
             self.spread = (left * self._output_scale).to(dtype)
         if biases:
-            offset = reduce(torch.add, [with_members(chunk, bias) for bias in biases])
+            offset = reduce(torch.add, [chunk.with_members(bias) for bias in biases])
             offset = offset.to(dtype).expand(chunk.size, -1)
             self.spread = torch.cat([self.spread, offset.unsqueeze(1)], 1)
 
@@ -77,8 +71,7 @@ class Affine:
         """`x` [..., members or 1, rows, in], as `shared` and `along` take it."""
         x = x.to(self._dtype).contiguous()
         if self._weight.ndim == 2:
-            self._chunk.weights_read += self._weight.numel()
-            self._chunk.multiplications += self._weight.shape[0] * x.numel() // x.shape[-3]
+            self._chunk.count_product(self._weight, math.prod(x.shape[:-3]) * x.shape[-2])
         return x if self._input_scale is None else (x * self._input_scale).to(x.dtype)
 
     def shared(self, x: Tensor) -> Tensor:
@@ -142,10 +135,7 @@ class Gates:
         return self.state.add_shared(h, gates.baddbmm_(along, self._spread))
 
 
-State = tuple[Tensor, ...]  # h, and for an LSTM c
 Cell = Callable[[Gates, Parts, State], State]  # one step, given the input's part of its gates
-
-_BLOCKS = 2  # of steps whose inputs are projected together. An LSTM's gates are then twice as large as its output.
 
 
 def _lstm(gates: Gates, fed: Parts, state: State) -> State:
@@ -224,7 +214,7 @@ def _layers(
     sides = 2 if bidirectional else 1
     each = len(params) // (num_layers * sides)
     gates = [_gates(cell, chunk, params[start : start + each], has_biases) for start in range(0, len(params), each)]
-    starts = [with_members(chunk, part) for part in tensors_in(hx)]
+    starts = [chunk.with_members(part) for part in tensors_in(hx)]
     ends = []
     with outside_vmap():
         for layer in range(num_layers):
@@ -246,7 +236,7 @@ def sequence(cell: Cell, chunk: Chunk, *args: Any, **unusual: Any) -> Any:
     """Torch has two forms: `(input, hx, params, ..., batch_first)` and `(data, batch_sizes, hx, params, ...)`."""
     if unusual or not any(map(chunk.varies, tensors_in(args))):
         return NotImplemented
-    x = with_members(chunk, args[0])
+    x = chunk.with_members(args[0])
     if args[0].ndim == 2:
         # The lengths are on the host. Unlike `tolist`, `int` is seen by a tracer, which must not take them for fixed.
         sizes = [int(size) for size in args[1]]
@@ -277,12 +267,27 @@ def one_step(
     if input.ndim != 2 or any(part.shape != (len(input), w_hh.shape[1]) for part in tensors_in(hx)):
         return NotImplemented  # for torch to name the fault, where these operations would broadcast
     gates = Gates(chunk, [w_ih, w_hh], [b_ih, b_hh], is_summed=cell is not _gru)
-    x = with_members(chunk, input)
-    state = tuple(with_members(chunk, part).expand(chunk.size, -1, -1) for part in tensors_in(hx))
+    x = chunk.with_members(input)
+    state = tuple(chunk.with_members(part).expand(chunk.size, -1, -1) for part in tensors_in(hx))
     with outside_vmap():
         state = cell(gates, gates.input.parts(x), state)
     hidden = tuple(map(chunk.hidden, state))
     return hidden if len(hidden) > 1 else hidden[0]
+
+
+def repack(
+    function: Callable[..., Any], before: int, after: int, chunk: Chunk, data: Tensor, sizes: Tensor, *options: Any
+) -> Any:
+    """Packing or padding. Members travel as one more feature dimension, so the lengths stay an ordinary tensor.
+
+    `before` and `after` count the dimensions in front of the features: 2 if padded, and 1 if packed.
+    """
+    if chunk.varies(sizes) or not chunk.varies(data):
+        return NotImplemented
+    values, _ = chunk.physical(data)
+    with outside_vmap():
+        values, sizes = function(values.movedim(0, before), sizes, *options)
+    return chunk.hidden(values.movedim(after, 0)), sizes
 
 
 RULES: dict[Any, Callable[..., Any]] = {
@@ -294,22 +299,6 @@ RULES: dict[Any, Callable[..., Any]] = {
     torch.gru_cell: partial(one_step, _gru),
     torch.rnn_tanh_cell: partial(one_step, _tanh),
     torch.rnn_relu_cell: partial(one_step, _relu),
-}
-
-
-def repack(
-    function: Callable[..., Any], before: int, after: int, chunk: Chunk, data: Tensor, sizes: Tensor, *options: Any
-) -> Any:
-    """`before` and `after` count the dimensions in front of the features: 2 if padded, and 1 if packed."""
-    if chunk.varies(sizes) or not chunk.varies(data):
-        return NotImplemented
-    values, _ = chunk.physical(data)
-    with outside_vmap():
-        values, sizes = function(values.movedim(0, before), sizes, *options)
-    return chunk.hidden(values.movedim(after, 0)), sizes
-
-
-RULES |= {
     torch._pack_padded_sequence: partial(repack, torch._pack_padded_sequence, 2, 1),
     torch._pad_packed_sequence: partial(repack, torch._pad_packed_sequence, 1, 2),
 }

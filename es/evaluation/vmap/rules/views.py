@@ -1,4 +1,7 @@
-"""Uses of a parameter that need no members: its shape and type, and views that are still low-rank."""
+"""Uses of a parameter that need no members: its shape and type, and views of it.
+
+A view, such as a transpose or one expert of a stack, stays low-rank: the same view is taken of the noise's factors.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,6 @@ import torch
 from torch import Tensor
 
 from es.core.members import from_members, per_member
-from es.core.population import Factors
 from es.evaluation.vmap.chunk import Chunk, Outer
 
 
@@ -33,44 +35,57 @@ def convert(function: Callable[..., Any], chunk: Chunk, tensor: Tensor, *args: A
 
 
 def alias(function: Callable[..., Any], chunk: Chunk, input: Tensor) -> Any:
-    factors = chunk.factors(input)
-    return NotImplemented if factors is None else chunk.add_view(function(input), input, factors)
+    noise = chunk.noise(input)
+    return NotImplemented if noise is None else chunk.add_view(function(input), input, noise)
 
 
-def transpose(function: Callable[..., Any], chunk: Chunk, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    factors = chunk.factors(input)
-    if factors is None or input.ndim != 2:
+def permute(function: Callable[..., Tensor], chunk: Chunk, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The function reorders the axes."""
+    if (noise := chunk.outer(input)) is None:
         return NotImplemented
+    numbered = input.new_empty(tuple(range(input.ndim)))  # each axis is as long as its number
+    order = [0, 1, *(2 + axis for axis in function(numbered, *args, **kwargs).shape)]
     view = function(input, *args, **kwargs)
-    if (view.shape, view.stride()) == (input.shape, input.stride()):  # such as transpose(0, 0)
-        return chunk.add_view(view, input, factors)
-    return chunk.add_view(view, input, Factors(factors.right, factors.left))
+    return chunk.add_view(view, input, Outer(noise.left.permute(order), noise.right.permute(order)))
 
 
-def pieces(function: Callable[..., Any], chunk: Chunk, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """`split` and `chunk` of a matrix, as attention applies to its packed projection."""
-    factors = chunk.factors(input)
-    if factors is None or input.ndim != 2:
+def split(function: Callable[..., Any], chunk: Chunk, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The function cuts along one axis, as attention does to its packed projection."""
+    if (noise := chunk.outer(input)) is None:
         return NotImplemented
     views = function(input, *args, **kwargs)
-    row = column = 0
-    for view in views:
-        rows, columns = view.shape
-        left, right = factors.left[..., row : row + rows], factors.right[..., column : column + columns]
-        chunk.add_view(view, input, Factors(left, right))
-        row += rows if rows != input.shape[0] else 0
-        column += columns if columns != input.shape[1] else 0
+    axis = next((axis for view in views for axis in range(input.ndim) if view.shape[axis] != input.shape[axis]), 0)
+    sizes = [view.shape[axis] for view in views]
+    for view, *factors in zip(views, *(factor.split(sizes, 2 + axis) for factor in noise), strict=True):
+        chunk.add_view(view, input, Outer(*factors))
+    return views
+
+
+def unbind(chunk: Chunk, input: Tensor, dim: int = 0) -> Any:
+    """A loop over a tensor calls this too."""
+    if (noise := chunk.outer(input)) is None:
+        return NotImplemented
+    views = input.unbind(dim)
+    for view, *factors in zip(views, *(factor.unbind(2 + dim % input.ndim) for factor in noise), strict=True):
+        chunk.add_view(view, input, Outer(*factors))
     return views
 
 
 def index(chunk: Chunk, input: Tensor, key: Any) -> Any:
-    """Slices of a matrix's rows and columns."""
-    keys = key if isinstance(key, tuple) else (key, slice(None))
-    if not (chunk.is_searched(input) and input.ndim == len(keys) == 2 and all(isinstance(k, slice) for k in keys)):
+    if not chunk.is_searched(input):
         return NotImplemented
-    if (factors := chunk.factors(input)) is None:
+    keys = key if isinstance(key, tuple) else (key,)
+    if not all(_gives_a_view(chunk, item) for item in keys) or (noise := chunk.outer(input)) is None:
         return NotImplemented
-    return chunk.add_view(input[key], input, Factors(factors.left[..., keys[0]], factors.right[..., keys[1]]))
+    view = input[key]
+    keys = (slice(None), slice(None), *keys)
+    return chunk.add_view(view, input, Outer(noise.left[keys], noise.right[keys]))
+
+
+def _gives_a_view(chunk: Chunk, key: Any) -> bool:
+    if isinstance(key, Tensor):
+        return key.ndim == 0 and key.dtype in (torch.int32, torch.int64) and not chunk.varies(key)
+    return key is None or type(key) in (int, slice, EllipsisType)
 
 
 def show_members(chunk: Chunk, tensor: Tensor) -> Tensor:
@@ -86,61 +101,16 @@ DESCRIPTIONS = {
     *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_tensor),
 }
 CONVERSIONS: list[Any] = [Tensor.to, Tensor.type_as, Tensor.float, Tensor.double, Tensor.contiguous]
-ALIASES = [_getter("data"), Tensor.detach]
-TRANSPOSES = [_getter("T"), _getter("mT"), Tensor.t, torch.t, Tensor.transpose, torch.transpose, Tensor.permute]
+_TRANSPOSES = [_getter("T"), _getter("mT"), Tensor.t, torch.t, Tensor.transpose, torch.transpose]
 
 RULES: dict[Any, Callable[..., Any]] = {
     **{function: partial(describe, function) for function in DESCRIPTIONS},
     **{function: partial(convert, function) for function in CONVERSIONS},
-    **{function: partial(alias, function) for function in ALIASES},
-    **{function: partial(transpose, function) for function in TRANSPOSES},
-    **{function: partial(pieces, function) for function in (Tensor.split, Tensor.chunk, torch.chunk)},
+    **{function: partial(alias, function) for function in (_getter("data"), Tensor.detach)},
+    **{function: partial(permute, function) for function in (*_TRANSPOSES, Tensor.permute, torch.permute)},
+    **{function: partial(split, function) for function in (Tensor.split, Tensor.chunk, torch.chunk)},
+    **dict.fromkeys((torch.unbind, Tensor.unbind), unbind),
     Tensor.__getitem__: index,
     per_member: show_members,
     from_members: Chunk.hidden,
-}
-
-
-def _gives_a_view(chunk: Chunk, key: Any) -> bool:
-    if isinstance(key, Tensor):
-        return key.ndim == 0 and key.dtype in (torch.int32, torch.int64) and not chunk.varies(key)
-    return key is None or type(key) in (int, slice, EllipsisType)
-
-
-def stack_index(chunk: Chunk, input: Tensor, key: Any) -> Any:
-    if not chunk.is_searched(input):
-        return NotImplemented
-    keys = key if isinstance(key, tuple) else (key,)
-    if not all(_gives_a_view(chunk, item) for item in keys) or (noise := chunk.outer(input)) is None:
-        return NotImplemented
-    view = input[key]
-    keys = (slice(None), slice(None), *keys)
-    return chunk.add_view(view, input, Outer(noise.left[keys], noise.right[keys]))
-
-
-def unbind(chunk: Chunk, input: Tensor, dim: int = 0) -> Any:
-    """A loop over a tensor calls this too."""
-    if (noise := chunk.outer(input)) is None:
-        return NotImplemented
-    parts = input.unbind(dim)
-    axis = 2 + dim % input.ndim
-    for part, left, right in zip(parts, noise.left.unbind(axis), noise.right.unbind(axis), strict=True):
-        chunk.add_view(part, input, Outer(left, right))
-    return parts
-
-
-def permute(function: Callable[..., Tensor], chunk: Chunk, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The function reorders the axes, or leaves them as they are."""
-    if (noise := chunk.outer(input)) is None:
-        return NotImplemented
-    numbered = input.new_empty(tuple(range(input.ndim)))  # each axis is as long as its number
-    order = [0, 1, *(2 + axis for axis in function(numbered, *args, **kwargs).shape)]
-    view = function(input, *args, **kwargs)
-    return chunk.add_view(view, input, Outer(noise.left.permute(order), noise.right.permute(order)))
-
-
-STACK_RULES: dict[Any, Callable[..., Any]] = {
-    Tensor.__getitem__: stack_index,
-    **dict.fromkeys((torch.unbind, Tensor.unbind), unbind),
-    **{function: partial(permute, function) for function in (*ALIASES, *TRANSPOSES, torch.permute)},
 }
