@@ -1,6 +1,6 @@
 """Batches: any nesting of tensors and other values.
 
-`_container` alone decides what holds other values. It extends torch's pytree, which knows classes only by their exact
+`_children` alone decides what holds other values. It extends torch's pytree, which knows classes only by their exact
 type, to every mapping, tuple, list, dataclass and namespace.
 """
 
@@ -10,12 +10,11 @@ import copy
 import numbers
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import fields, is_dataclass
-from functools import lru_cache
-from operator import is_, methodcaller
+from operator import is_
 from types import MappingProxyType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,34 +22,46 @@ from torch.utils import _pytree as pytree
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 _DIGEST_WIDTH = 64  # words
+_COMMON_LEAVES = {*_ARRAYS, bool, int, float, str, slice, type(None), torch.dtype}  # only to be quick
 _PLAIN = (*_ARRAYS, str, bytes, range, numbers.Number, type(None))
 
 
-class _Container(NamedTuple):
-    """How to open one kind of container, and to make another like it."""
+def _children(value: Any) -> Mapping[Any, Any] | Sequence[Any] | None:
+    """What a container holds, as a mapping if that goes by name. None for anything else."""
+    kind = type(value)
+    if kind in _COMMON_LEAVES:
+        return None
+    if isinstance(value, (tuple, list, dict, Mapping)):
+        return value
+    if is_dataclass(kind):
+        return {field.name: getattr(value, field.name) for field in fields(kind)}
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
+    return pytree.SUPPORTED_NODES[kind].flatten_fn(value)[0] if kind in pytree.SUPPORTED_NODES else None
 
-    children: Callable[[Any], Iterable[Any]]
-    rebuild: Callable[[Any, list[Any]], Any]  # from the original, and new children
-    names: Callable[[Any], Iterable[Any]] | None = None  # of the children, if they go by name
 
-
-def _rebuild_tuple(original: Any, children: list[Any]) -> Any:
+def _rebuild(original: Any, children: Any) -> Any:
+    """Another container like `original`, around new children."""
     kind = type(original)
-    if hasattr(original, "__dict__"):  # A subclass may have any constructor.
-        result = tuple.__new__(kind, children)
+    if isinstance(original, tuple):
+        if not hasattr(original, "__dict__"):
+            return kind._make(children) if hasattr(kind, "_fields") else kind(children)
+        result: Any = tuple.__new__(kind, children)  # A subclass may have any constructor.
         vars(result).update(vars(original))
         return result
-    return kind._make(children) if hasattr(kind, "_fields") else kind(children)
+    if isinstance(original, list):
+        result = copy.copy(original)
+        result[:] = children
+        return result
+    if isinstance(original, Mapping):
+        return _rebuild_mapping(original, children)
+    if isinstance(children, dict):
+        return _with_attributes(original, children.items())
+    node = pytree.SUPPORTED_NODES[kind]
+    return node.unflatten_fn(children, node.flatten_fn(original)[1])
 
 
-def _rebuild_list(original: Any, children: list[Any]) -> Any:
-    result = copy.copy(original)
-    result[:] = children
-    return result
-
-
-def _rebuild_mapping(original: Any, children: list[Any]) -> Any:
-    items = dict(zip(original, children, strict=True))
+def _rebuild_mapping(original: Any, items: dict[Any, Any]) -> Any:
     if type(original) is dict:
         return items
     attributes = getattr(original, "__dict__", {})
@@ -62,7 +73,7 @@ def _rebuild_mapping(original: Any, children: list[Any]) -> Any:
         for key, item in items.items():
             result[key] = item
         return result
-    if all(map(is_, children, original.values())):
+    if all(map(is_, items.values(), original.values())):
         return original
     if not stores:
         return MappingProxyType(items)
@@ -78,70 +89,32 @@ def _with_attributes(original: Any, attributes: Iterable[tuple[str, Any]]) -> An
     return result
 
 
-def _record(names: Callable[[Any], Iterable[str]]) -> _Container:
-    return _Container(
-        children=lambda record: [getattr(record, name) for name in names(record)],
-        rebuild=lambda record, children: _with_attributes(record, zip(names(record), children, strict=True)),
-        names=names,
-    )
-
-
-def _registered(node: pytree.NodeDef) -> _Container:
-    return _Container(
-        children=lambda value: node.flatten_fn(value)[0],
-        rebuild=lambda value, children: node.unflatten_fn(children, node.flatten_fn(value)[1]),
-    )
-
-
-@lru_cache(maxsize=1024)
-def _container(kind: type) -> _Container | None:
-    """None for a leaf."""
-    if issubclass(kind, Mapping):
-        return _Container(methodcaller("values"), _rebuild_mapping, iter)
-    if issubclass(kind, tuple):
-        return _Container(iter, _rebuild_tuple)
-    if issubclass(kind, list):
-        return _Container(iter, _rebuild_list)
-    if is_dataclass(kind):
-        names = [field.name for field in fields(kind)]
-        return _record(lambda _: names)
-    if issubclass(kind, SimpleNamespace):
-        return _record(vars)
-    if kind in pytree.SUPPORTED_NODES:
-        return _registered(pytree.SUPPORTED_NODES[kind])
-    return None
-
-
-def _opened(value: Any) -> _Container | None:
-    kind: type = type(value)
-    return _container(kind)
-
-
 def map_leaves(function: Callable[[Any], Any], batch: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
     """Rebuild the containers of `batch`, keeping their types, around `function` of everything else."""
-    container = _opened(batch)
-    if container is None or (is_leaf is not None and is_leaf(batch)):
+    children = _children(batch)
+    if children is None or (is_leaf is not None and is_leaf(batch)):
         return function(batch)
-    return container.rebuild(batch, [map_leaves(function, child, is_leaf) for child in container.children(batch)])
+    if isinstance(children, Mapping):
+        return _rebuild(batch, {name: map_leaves(function, child, is_leaf) for name, child in children.items()})
+    return _rebuild(batch, [map_leaves(function, child, is_leaf) for child in children])
 
 
 def outline(batch: Any, describe: Callable[[Any], object]) -> object:
-    """The batch's containers and keys around `describe` of everything else, as nested tuples."""
-    container = _opened(batch)
-    if container is None:
+    """The batch's containers and keys around `describe` of everything else, in their order."""
+    if (children := _children(batch)) is None:
         return describe(batch)
-    names = None if container.names is None else tuple(container.names(batch))
-    return type(batch), names, *(outline(child, describe) for child in container.children(batch))
+    named = children.items() if isinstance(children, Mapping) else enumerate(children)
+    return type(batch), [(name, outline(child, describe)) for name, child in named]
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
-    elif (container := _opened(value)) is not None:
-        for child in container.children(value):
+    elif (children := _children(value)) is not None:
+        for child in children.values() if isinstance(children, Mapping) else children:
             if isinstance(child, torch.Tensor):
                 yield child
-            elif _opened(child) is not None:
+            elif type(child) not in _COMMON_LEAVES:
                 yield from tensors_in(child)
 
 
@@ -156,15 +129,14 @@ def _contents(batch: Any, is_leaf: Callable[[Any], bool] | None = None) -> Itera
         yield batch
     elif isinstance(batch, set | frozenset):
         yield from _contents(sorted(batch, key=str))
-    elif (container := _opened(batch)) is None:
+    elif (children := _children(batch)) is None:
         yield from _own_tensors(batch).values()
-    elif container.names is None:
-        for child in container.children(batch):
-            yield from _contents(child, is_leaf)
-    else:
-        named = zip(container.names(batch), container.children(batch), strict=True)
-        for name, child in sorted(named, key=lambda pair: str(pair[0])):
+    elif isinstance(children, Mapping):
+        for name in sorted(children, key=str):
             yield from _contents(name)
+            yield from _contents(children[name], is_leaf)
+    else:
+        for child in children:
             yield from _contents(child, is_leaf)
 
 
@@ -255,13 +227,14 @@ def rows_of(batch: Any, rows: slice, count: int) -> Any:
     return map_leaves(cut, batch, is_column)
 
 
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().resolve_conj().contiguous().view(-1)
+    return flat.as_strided((len(flat),), (1,)).view(torch.uint8)  # one element may have any stride
+
+
 def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
     """A tensor's elements as uint8 on the host, in row-major order. A view where that is possible."""
-    tensor = tensor.detach()
-    if tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
-    flat = tensor.cpu().contiguous().view(-1)
-    return flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy()  # one element may have any stride
+    return _as_bytes(tensor.detach().to_dense().cpu()).numpy()
 
 
 def fingerprint(batch: Any) -> int:
@@ -299,8 +272,7 @@ def quick_fingerprint(batch: Any) -> int:
 
 def _digest(tensor: torch.Tensor) -> torch.Tensor:
     """int32 [2]: weighted sums of the rows and the columns of its words. They wrap around alike on any device."""
-    flat = tensor.detach().resolve_conj().contiguous().view(-1)
-    data = flat.as_strided((len(flat),), (1,)).view(torch.uint8)
+    data = _as_bytes(tensor)
     if (spare := -len(data) % (4 * _DIGEST_WIDTH)) or data.storage_offset() % 4:
         data = torch.cat([data, data.new_zeros(spare)])
     words = data.view(torch.int32).view(-1, _DIGEST_WIDTH)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 
@@ -66,10 +67,10 @@ class Outer(NamedTuple):
     Both are [members, rank, *shape], expanded with a stride of 0 along the axes that belong to the other.
     """
 
-    left: torch.Tensor
-    right: torch.Tensor
+    left: Tensor
+    right: Tensor
 
-    def added_to(self, mean: torch.Tensor) -> torch.Tensor:
+    def added_to(self, mean: Tensor) -> Tensor:
         members = torch.addcmul(mean.detach(), self.left[:, 0], self.right[:, 0])
         for term in range(1, self.left.shape[1]):
             members.addcmul_(self.left[:, term], self.right[:, term])
@@ -84,7 +85,7 @@ class Outer(NamedTuple):
         return self
 
 
-def own_axes(factor: torch.Tensor) -> list[int]:
+def own_axes(factor: Tensor) -> list[int]:
     """The axes of the weight along which one of an `Outer`'s factors varies."""
     sizes = factor.shape[2:]
     strides = factor.stride()[2:]
@@ -94,29 +95,20 @@ def own_axes(factor: torch.Tensor) -> list[int]:
 class Scaled(NamedTuple):
     """The weight `direction * scale`, not yet multiplied out."""
 
-    direction: torch.Tensor  # searched, or the same for all members
-    scale: torch.Tensor  # [members, *sizes], where every size but that of `axis` is 1
+    direction: Tensor  # searched, or the same for all members
+    scale: Tensor  # [members, *sizes], where every size but that of `axis` is 1
     axis: int
 
 
 @dataclass
 class _Searched:
-    """A searched parameter, or a view of one that is still a low-rank change to `mean`."""
+    """A tensor that stands for all members' weights: a parameter, a low-rank view of one, or a `Scaled` weight."""
 
-    parameter: int
-    mean: torch.Tensor
-    factors: Factors | Outer | None = None
-    members: torch.Tensor | None = None
-
-
-@dataclass
-class _Deferred:
-    """A weight that is computed only if a call with no rule reads it. The loss holds `stand_in`."""
-
-    stand_in: torch.Tensor
-    scaled: Scaled
-    members: torch.Tensor | None = None
-    parameter: None = None  # It may stand for several.
+    tensor: Tensor  # the mean, unless it is scaled
+    parameter: int | None  # its number. A scaled weight may come from several.
+    noise: Factors | Outer | None = None
+    scaled: Scaled | None = None
+    members: Tensor | None = None  # once they are materialised
 
 
 class Chunk:
@@ -131,24 +123,22 @@ class Chunk:
         self.survey = survey or Survey()
         self.operation = ""  # the torch function under way, if the survey measures
         # Running statistics that each member would have moved in its own way, so that none may be read. By id.
-        self.outdated: dict[int, torch.Tensor] = {}
+        self.outdated: dict[int, Tensor] = {}
         self._population, self._span = population, span
         self._level = _functorch.current_level()
         tensors = [] if population is None else population.space.tensors
-        self.searched: dict[int, _Searched | _Deferred] = {
-            id(tensor): _Searched(i, tensor) for i, tensor in enumerate(tensors)
-        }
+        self.searched = {id(tensor): _Searched(tensor, number) for number, tensor in enumerate(tensors)}  # by id
         self._cached = 0
         if population is not None and population.space.device.type == "cpu" and not is_tracing():
             # Drawn between a pass's large temporaries, these small tensors would leave the heap full of holes.
             for tensor in tensors:
                 self.noise(tensor)
 
-    def count_temporary(self, physical: torch.Tensor) -> None:
+    def count_temporary(self, physical: Tensor) -> None:
         """Let the chunk size allow for a tensor that a rule needs and does not return."""
         self.survey.member_bytes = max(self.survey.member_bytes, physical.nbytes // self.size)
 
-    def count_product(self, weight: torch.Tensor, rows: int) -> None:
+    def count_product(self, weight: Tensor, rows: int) -> None:
         """Let the chunk size allow for a product of `weight` with so many rows of each member."""
         self.survey.weights_read += weight.numel()
         self.survey.multiplications += weight.numel() * rows
@@ -160,7 +150,7 @@ class Chunk:
     def is_searched(self, value: Any) -> bool:
         return id(value) in self.searched
 
-    def varies(self, tensor: torch.Tensor) -> bool:
+    def varies(self, tensor: Tensor) -> bool:
         """Whether it differs between members."""
         return id(tensor) in self.searched or _functorch.is_functorch_wrapped_tensor(tensor)
 
@@ -182,14 +172,14 @@ class Chunk:
     def noise(self, value: Any) -> Factors | Outer | None:
         """Whichever of the two forms it has. None for dense noise, and for a tensor that is not searched."""
         searched = self.searched.get(id(value))
-        if not isinstance(searched, _Searched):
+        if searched is None or searched.parameter is None:
             return None
-        if searched.factors is None and self._population is not None:
+        if searched.noise is None and self._population is not None:
             with outside_vmap():  # vmap would inspect each of these small operations
-                searched.factors = self._population.factors(searched.parameter, self._span)
-        return searched.factors
+                searched.noise = self._population.factors(searched.parameter, self._span)
+        return searched.noise
 
-    def rounded(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def rounded(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         """Weights of all members, [members, ...], rounded as their parameter's are."""
         assert self._population is not None
         with outside_vmap():
@@ -199,29 +189,27 @@ class Chunk:
         if id(value) in self.outdated:
             raise Unbatchable("the loss reads a norm's running statistics after it has moved them")
 
-    def add_view(self, view: torch.Tensor, of: torch.Tensor, factors: Factors | Outer) -> torch.Tensor:
+    def add_view(self, view: Tensor, of: Tensor, noise: Factors | Outer) -> Tensor:
         """Let a view of the searched tensor `of` stand for the same view of all members."""
-        source = self.searched[id(of)]
-        assert isinstance(source, _Searched)
-        self.searched[id(view)] = _Searched(
-            source.parameter, view, factors.simplified() if isinstance(factors, Outer) else factors
-        )
+        noise = noise.simplified() if isinstance(noise, Outer) else noise
+        self.searched[id(view)] = _Searched(view, self.searched[id(of)].parameter, noise)
         return view
 
-    def defer(self, scaled: Scaled) -> torch.Tensor:
-        """A tensor that stands for this weight. Code that evades the interception reads NaN, and so is found out."""
+    def defer(self, scaled: Scaled) -> Tensor:
+        """A tensor that stands for this weight, which is computed only if a call with no rule reads it.
+
+        Code that evades the interception reads NaN, and so is found out.
+        """
         stand_in = scaled.direction.new_full((), torch.nan).expand(scaled.direction.shape)
-        self.searched[id(stand_in)] = _Deferred(stand_in, scaled)
+        self.searched[id(stand_in)] = _Searched(stand_in, None, scaled=scaled)
         return stand_in
 
     def scaled(self, value: Any) -> Scaled | None:
         """What `value` stands for. None once it has been multiplied out, as the loss may then have written to it."""
-        deferred = self.searched.get(id(value))
-        if isinstance(deferred, _Deferred) and deferred.members is None:
-            return deferred.scaled
-        return None
+        searched = self.searched.get(id(value))
+        return searched.scaled if searched is not None and searched.members is None else None
 
-    def physical(self, tensor: torch.Tensor, wanted: bool = False) -> tuple[torch.Tensor, bool]:
+    def physical(self, tensor: Tensor, wanted: bool = False) -> tuple[Tensor, bool]:
         """The tensor's data, and whether it differs between members and so has a member dimension.
 
         `wanted`: the loss has asked for the members, so to materialise them is no fallback to tell the user of.
@@ -234,12 +222,12 @@ class Chunk:
             return data, False
         return (data.movedim(dimension, 0) if dimension else data), True
 
-    def with_members(self, tensor: torch.Tensor) -> torch.Tensor:
+    def with_members(self, tensor: Tensor) -> Tensor:
         """Physical, as [members or 1, *shape]."""
         data, batched = self.physical(tensor)
         return data if batched else data.unsqueeze(0)
 
-    def hidden(self, physical: torch.Tensor) -> torch.Tensor:
+    def hidden(self, physical: Tensor) -> Tensor:
         return _functorch._add_batch_dim(physical, 0, self._level)
 
     def substitute(self, value: Any) -> Any:
@@ -250,28 +238,28 @@ class Chunk:
             return type(value)([self.substitute(item) for item in value])
         if type(value) is dict:
             return {key: self.substitute(item) for key, item in value.items()}
-        if isinstance(value, tuple | list) and any(isinstance(item, torch.Tensor) for item in value):
+        if isinstance(value, tuple | list) and any(isinstance(item, Tensor) for item in value):
             items = [self.substitute(item) for item in value]  # a namedtuple, say
             return tuple(items) if isinstance(value, tuple) else items
         if self.outdated:
             self._check_current(value)
         return value
 
-    def _materialise(self, searched: _Searched | _Deferred, wanted: bool = False) -> torch.Tensor:
+    def _materialise(self, searched: _Searched, wanted: bool = False) -> Tensor:
         if searched.members is not None:
             return searched.members
-        if isinstance(searched, _Deferred):
+        if searched.scaled is not None:
             direction, _ = self.physical(searched.scaled.direction, wanted)
             searched.members = (direction * searched.scaled.scale).to(direction.dtype)
             self.count_temporary(searched.members)
             return searched.members
-        factors = self.noise(searched.mean)
-        if factors is None:
-            assert self._population is not None
+        assert self._population is not None
+        assert searched.parameter is not None
+        if (factors := self.noise(searched.tensor)) is None:
             with outside_vmap():
                 members = self._population.members(searched.parameter, self._span)
         else:
-            members = self.rounded(factors.added_to(searched.mean), searched.mean.dtype)
+            members = self.rounded(factors.added_to(searched.tensor), searched.tensor.dtype)
             if not (wanted or _is_vector(factors)):
                 self.survey.copied.setdefault(searched.parameter, self.operation)
         self.count_temporary(members)
