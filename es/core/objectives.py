@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from es.core.errors import InputError
-from es.core.generators import seeded
 from es.core.noise.philox import Key
 from es.core.protocols import Loss, Objective
+from es.core.scopes import seeded
 from es.core.space.unperturbed import refresh_copies
 
 

@@ -15,9 +15,9 @@ import torch
 
 from es.core.batches import element_count
 from es.core.errors import TrainingError, first_line, is_out_of_memory
-from es.core.interrupts import Uninterrupted
 from es.core.objectives import PointFunction
 from es.core.population import Population, as_losses, spans
+from es.core.scopes import Uninterrupted
 from es.evaluation.calls import Caller, Calls, Reduce
 from es.evaluation.compile.backend import CompiledChunks, CompiledSteps
 from es.evaluation.plain import plain_losses

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from es.core.interrupts import Uninterrupted
 from es.core.members import running
 from es.core.noise.rounding import rounds_products
 from es.core.population import Factors, Population, spans
+from es.core.scopes import Uninterrupted
 from es.core.space.parameters import Space, working_dtype
 from es.evaluation.calls import Calls, Reduce
 from es.evaluation.precision import float32_losses

@@ -16,7 +16,7 @@ from es.cli import main
 from es.core.batches import quick_fingerprint
 from es.core.noise import signs
 from es.data.models import for_arrays, for_text
-from es.distributed.resources import pick_device, share_of_threads
+from es.distributed.worker import pick_device, share_of_threads
 from es.evaluation.compile import compiler as program
 from es.evaluation.precision import exact_cudnn
 from es.evaluation.vmap.batched import batched_losses
