@@ -93,6 +93,8 @@ class AuditLog:
     def __init__(
         self, folder: Path, trainer: Trainer, peers: Peers, batches: Callable[[int], Any] | None, files: Sequence[Path]
     ) -> None:
+        self.last_used: dict[str, int] = {}  # by volunteer: the last generation that used a return of its unchecked
+        self._end = 0  # the generation that the logged steps lead to
         self._folder = folder
         self._trainer = trainer
         self._strategy = trainer.strategy
@@ -125,10 +127,9 @@ class AuditLog:
         """The later steps' lines and batches stay until they are replaced, since they are to be taken again."""
         with self._database as database:
             database.execute("DELETE FROM claims WHERE generation >= ?", [generation])
-        # By volunteer, the last generation that has an unchecked return of its.
-        self.last_used: dict[str, int] = dict(database.execute("SELECT key, MAX(generation) FROM claims GROUP BY key"))
+        self.last_used = dict(database.execute("SELECT key, MAX(generation) FROM claims GROUP BY key"))
         self._keep_states([saved for saved in self._saved if saved < generation])
-        self._end = generation  # the one that the logged steps lead to
+        self._end = generation
 
     def _keep_states(self, generations: list[int]) -> None:
         for generation in set(self._saved) - set(generations):
