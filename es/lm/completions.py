@@ -14,24 +14,16 @@ from es.core.evaluating import evaluating
 from es.core.members import from_members, per_member
 from es.core.noise.philox import Key, Stream
 from es.core.protocols import Objective, Occasion
-from es.lm import anatomy, static
-from es.lm.causal import Causal
-from es.lm.choosing import Choosing, choosing
-from es.lm.decoding import decode
-from es.lm.encoding import Encoding, checked_choices
-from es.lm.passes import Item, Passes
-from es.lm.products import OneDnnProducts
-from es.lm.reading import Reader
+from es.lm import models as anatomy
+from es.lm import static_cache as static
+from es.lm.fast_paths import Savings, Trust, cache_bytes_per_token, has_dropout
+from es.lm.generation import Ending, Written, checked_stops, decode, static_decode
+from es.lm.models import OneDnnProducts
+from es.lm.prompts import Encoding, checked_choices
 from es.lm.rewards import Reward, Rewards, Row, exact_match
-from es.lm.sampling import ExpectedReward, Sample, Sampler
-from es.lm.savings import Savings, has_dropout
-from es.lm.scoring import Likelihood, Scoring, answered
-from es.lm.seq2seq import Seq2Seq
-from es.lm.static_decoding import static_decode
-from es.lm.static_likelihood import static_likelihood
-from es.lm.texts import Ending, Written, checked_stops
-from es.lm.trial import cache_bytes_per_token
-from es.lm.trust import Trust
+from es.lm.runners import Causal, Item, Passes, Reader, Seq2Seq
+from es.lm.scoring import Choosing, Likelihood, Scoring, answered, choosing, static_likelihood
+from es.lm.shared_samples import ExpectedReward, Sample, Sampler
 
 OBJECTIVES = ("reward", "likelihood", "choice")
 MAX_NEW_TOKENS = 32

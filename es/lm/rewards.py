@@ -18,7 +18,7 @@ import numpy as np
 from torch import Tensor
 
 from es.core.errors import InputError, TrainingError, first_line
-from es.lm.texts import Written
+from es.lm.generation import Written
 
 Row = Mapping[str, Any]
 Reward = Callable[..., Any]

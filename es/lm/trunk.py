@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from es.core import stages
-from es.lm.passes import Features, Item, Passes
-from es.lm.products import OneDnnProducts
+from es.lm.models import OneDnnProducts
+from es.lm.runners import Features, Item, Passes
 
 _GROUP_TOKENS = 8192  # of neighbours in the order of use, which are computed when the first of them is needed
 _CPU_PASS_TOKENS = 1024  # Larger activations get fresh pages of memory, which take longer than their arithmetic.

@@ -10,7 +10,7 @@ import transformers
 import es
 from es.core.errors import InputError
 from es.core.protocols import Occasion
-from es.lm import anatomy
+from es.lm import models as anatomy
 from es.lm.task import last
 from tests.lm.test_language import WORDS, make_tokenizer
 

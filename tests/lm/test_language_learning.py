@@ -15,7 +15,7 @@ import es
 from es.cli import main
 from es.core.errors import InputError
 from es.core.protocols import Occasion
-from es.lm import sampling
+from es.lm import shared_samples as sampling
 from es.lm.task import last
 from es.strategies.auto import cautious
 from es.strategies.auto.response import Response, Search

@@ -17,10 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from es.lm.causal import Causal
-from es.lm.passes import Features, Item
+from es.lm.runners import Causal, Features, Item, Seq2Seq
 from es.lm.scoring import Scoring, answered, summed_log_probabilities, targets_of
-from es.lm.seq2seq import Seq2Seq
 
 _RIVALS = 512  # the likeliest tokens of a step, among which probabilities are compared
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -15,10 +17,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from es.core.errors import InputError, first_line, is_out_of_memory
 from es.core.evaluating import evaluating
+from es.core.members import is_compiling
 from es.core.noise.philox import Key, Stream
-from es.lm import limits, static
-from es.lm.anatomy import unwrapped
-from es.lm.reading import PLAIN, QUICKEST, Reader, Shortcuts
+from es.lm import fast_paths as trial
+from es.lm import models as anatomy
+from es.lm import models as limits
+from es.lm import prefix_cache as splicing
+from es.lm import static_cache as static
+from es.lm.models import unwrapped
+from es.lm.runners import PLAIN, QUICKEST, Causal, Classifier, Item, Passes, Reader, Seq2Seq, Shortcuts, most_scored
+from es.lm.trunk import Trunk
 
 T = TypeVar("T")
 _QUICKEST_FIRST = (
@@ -203,3 +211,148 @@ def _refuse_rescaling(model: Any) -> None:
 
 def _refusal(model: Any, reason: str) -> InputError:
     return InputError(f"cannot run {type(unwrapped(model)).__name__}: {reason}")
+
+
+_START, _ROWS = 9, 10  # enough shared tokens and rows for sharing to be thought worth while
+_LONGEST = _START + 5  # of the items that are tried
+
+
+def _frozen_state(model: Any) -> list[tuple[Any, ...]]:
+    """It changes when a parameter is frozen or thawed, or a frozen one is replaced, moved or written to."""
+    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+    return [(id(parameter), parameter._version, parameter.dtype, parameter.device) for parameter in frozen]
+
+
+def has_dropout(model: Any) -> bool:
+    """Whether two passes may differ. PEFT's wrappers are made in training mode, which alone changes nothing."""
+    return any(
+        part.training and (hasattr(type(part), "config_class") or isinstance(part, torch.nn.Dropout))
+        for part in model.modules()
+    )
+
+
+class Savings:
+    """Those of one model, for as long as its frozen weights stay as they are."""
+
+    def __init__(self, model: Any, tokenizer: Any, plain: Passes) -> None:
+        self._state = id(model), _frozen_state(model)
+        self.passes, token_bytes = trial.apart(partial(_tried, plain), model, tokenizer)
+        self.trunk = Trunk(self.passes, token_bytes)
+
+    def fit(self, model: Any) -> bool:
+        return self._state == (id(model), _frozen_state(model))
+
+
+def can_share_start(model: Any, tokenizer: Any, plain: Causal) -> bool:
+    def tried(model: Any, rows: list[list[int]]) -> bool:
+        items = _items(rows, plain)
+        shared = replace(plain, shares_start=True)
+        return _agrees(model, items, lambda: shared.logits(model, items), plain.logits(model, items))
+
+    return limits.context_length(model) >= _LONGEST and trial.apart(tried, model, tokenizer)
+
+
+def _items(rows: list[list[int]], passes: Passes) -> list[Item]:
+    """With a common start, and prompts and answers of unequal lengths."""
+    tokens = [token for row in rows for token in row] * 2
+    answers = 1 if isinstance(passes, Classifier) else 3
+    return [
+        Item((*tokens[:_START], *tokens[row : row + 1 + row % 3]), tuple(tokens[row : row + row % answers]))
+        for row in range(_ROWS)
+    ]
+
+
+def _tried(plain: Passes, model: Any, rows: list[list[int]]) -> tuple[Passes, int]:
+    """The passes with all savings that give the same logits, and the bytes of a token's features."""
+    if limits.context_length(model) < _LONGEST:
+        return plain, 0
+    items = _items(rows, plain)
+    expected = plain.logits(model, items)
+    passes = plain
+    if splicing.has_plain_head(model):
+        columns = torch.arange(0, expected.shape[2], 2, device=model.device)[:64]
+        narrow = partial(splicing.narrowed, model, columns, lambda: plain.logits(model, items))
+        passes = replace(passes, narrows=_agrees(model, items, narrow, expected[..., columns]))
+    for cut in _working(passes.with_cuts(model, items), model, items, expected):
+        return cut, sum(feature[0].nbytes for feature in cut.below(model, items[:1])[0])
+    return passes, 0
+
+
+def _working(candidates: Iterable[Passes], model: Any, items: list[Item], expected: Tensor) -> Iterable[Passes]:
+    def in_halves(passes: Passes) -> Tensor:
+        return passes.above(model, items, passes.stacked(passes.below(model, items)))
+
+    for passes in candidates:
+        if passes.can_cut(model, items[0]) and _agrees(model, items, partial(in_halves, passes), expected):
+            yield passes
+
+
+def _agrees(model: Any, items: Sequence[Item], logits: Callable[[], Tensor], expected: Tensor) -> bool:
+    count = most_scored(items)
+    scored = torch.tensor([[place >= count - item.scored for place in range(count)] for item in items])
+    try:
+        found = logits()
+        is_close = trial.mismatch(found[scored], expected[scored]) <= trial.tolerance(model)
+        return is_close and bool(found.isfinite().all())
+    except Exception as error:  # a model may reject a saving in any way
+        if is_out_of_memory(error):
+            raise
+        return False
+
+
+def _kind(model: Any) -> str:
+    """A model's copies are of the same kind. A trial of a sharded copy, on some workers only, would never end."""
+    adapter = vars(model.active_peft_config) if hasattr(model, "active_peft_config") else {}
+    in_order = {key: sorted(value) if isinstance(value, set) else value for key, value in adapter.items()}
+    return repr((type(model), vars(model.config), in_order))
+
+
+class Trust:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._shortcuts: dict[str, Shortcuts] = {}  # by kind of model, as are the next two
+        self._shares_start: dict[str, bool] = {}
+        self._static: dict[str, bool] = {}
+
+    def plain(self, model: Any) -> Passes:
+        """Passes with no savings."""
+        pad = self._tokenizer.pad_token_id or 0
+        if pad >= limits.vocabulary_size(model):  # It is masked, so any token that the model has will do.
+            pad = 0
+        if anatomy.is_classifier(model):
+            return Classifier(pad)
+        if anatomy.is_encoder_decoder(model):
+            return Seq2Seq(pad)
+        kind = _kind(model)
+        if kind not in self._shortcuts:
+            shortcuts = safe_shortcuts(model, self._tokenizer)
+            if shortcuts is None:
+                return Causal(pad)
+            self._shortcuts[kind] = shortcuts
+        return Causal(pad, shortcuts=self._shortcuts[kind])
+
+    def sharing(self, model: Any) -> Passes:
+        """The same, but that prompts which begin alike share a cache, if the model allows it."""
+        plain = self.plain(model)
+        if not isinstance(plain, Causal) or plain.shortcuts != QUICKEST or _keeps_no_cache(model):
+            return plain
+        kind = _kind(model)
+        if kind not in self._shares_start:
+            self._shares_start[kind] = can_share_start(model, self._tokenizer, plain)
+        return replace(plain, shares_start=self._shares_start[kind])
+
+    def is_static(self, model: Any, length: int) -> bool:
+        """Whether rows of this length go to the compiler."""
+        if not is_compiling() or length > limits.unmasked_length(model) or _keeps_no_cache(model):
+            return False
+        plain = self.plain(model)
+        if not isinstance(plain, Causal) or plain.shortcuts != QUICKEST:
+            return False
+        kind = _kind(model)
+        if kind not in self._static:
+            self._static[kind] = can_be_static(model, self._tokenizer)
+        return self._static[kind]
+
+
+def _keeps_no_cache(model: Any) -> bool:
+    return any(part.training and getattr(part, "gradient_checkpointing", False) for part in model.modules())

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from es.core.members import from_members, per_member
-from es.lm import limits
-from es.lm.reading import Tokens, cache_name, keywords
+from es.lm import models as limits
+from es.lm.runners import Tokens, cache_name, keywords
 
 PADDING = -100  # cross_entropy leaves it out
 _SHORTEST = 16
