@@ -1,1 +1,1 @@
-"""A causal language model's completions, as a reward."""
+"""Fine-tuning a `transformers` model. `completions` is the objective, and the place to start reading."""

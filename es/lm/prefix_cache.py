@@ -1,170 +1,232 @@
-"""Running only a part of an unchanged model: the blocks below a cut, those above it, or some outputs of its head."""
+"""The frozen prefix of a model, which is all that runs before the first trained parameter is read.
+
+A *cut* parts the prefix from the rest. What crosses it are the *features*: a list of tensors, [tokens, width] each for
+one item. They are computed once for all members, and kept while there is room.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 
+from es.core import stages
 from es.core.batches import tensors_in
-from es.lm import models as anatomy
+from es.lm import models
+from es.lm.models import is_trained
+from es.lm.runners import CausalRunner, Item, ModelRunner, Seq2SeqRunner
+
+Features = list[Tensor]
+_GROUP_TOKENS = 8192  # of neighbours in the order of use, which are computed when the first of them is needed
+_CPU_PASS_TOKENS = 1024  # Larger activations get fresh pages of memory, which take longer than their arithmetic.
 
 
 @dataclass(frozen=True)
-class Cut:
-    """A place in the pass before which no trained parameter is read.
+class EncoderCut:
+    """After the frozen encoder of an encoder-decoder."""
 
-    The *features* at a cut are tensors [rows, tokens, width]: the input of `block`, and if the cut is `pointwise` the
-    output of its attention too. Nothing after a pointwise cut mixes positions, so each can be run alone.
+    def token_count(self, item: Item) -> int:
+        return len(item.prompt)
+
+    def below(self, model: Any, runner: Any, items: Sequence[Item]) -> list[Features]:
+        encoded, _ = runner.encode(model, [item.prompt for item in items])
+        return [[row[: len(item.prompt)].clone()] for row, item in zip(encoded, items, strict=True)]
+
+    def above(self, model: Any, runner: Any, items: Sequence[Item], features: Features) -> Tensor:
+        return runner.logits(model, items, features[0])
+
+
+@dataclass(frozen=True)
+class BlockCut:
+    """Before a block, whose input is then the feature.
+
+    It may also come after the last block's attention, whose output is a second feature. Nothing above it then mixes
+    positions, so only the scored tokens are needed. For a classifier that is the first token.
     """
 
     blocks: tuple[str, ...]  # the names of all of them
-    block: int = 0
+    frozen: int = 0  # how many are wholly below the cut
     attention: str | None = None  # its name, if the cut comes after it
     block_outputs: int = 0  # the length of the tuple that a block returns, or 0 for a bare tensor
     attention_outputs: int = 0  # likewise
 
-    @property
-    def pointwise(self) -> bool:
-        return self.attention is not None
+    def token_count(self, item: Item) -> int:
+        """How many of the item's tokens have features."""
+        return item.scored if self.attention else item.length
+
+    def below(self, model: Any, runner: ModelRunner, items: Sequence[Item]) -> list[Features]:
+        """Each item's features, from a pass that skips the blocks above the cut."""
+        skipped = map(model.get_submodule, self.blocks[self.frozen + bool(self.attention) :])
+        with self.recording(model) as recorded:
+            forwards = dict.fromkeys(skipped, lambda *_, **__: _as_output(recorded[0][-1], self.block_outputs))
+            with replaced_forwards(forwards):
+                runner.logits(model, [Item(item.prompt + item.fed) for item in items])
+
+        def feature(passes: list[Tensor], row: int, item: Item) -> Tensor:
+            if not isinstance(runner, CausalRunner):
+                return passes[0][row, : self.token_count(item)].clone()
+            start = passes[0][0] if len(passes) > 1 else passes[0][0, :0]  # A common start has a pass of its own.
+            return torch.cat([start, passes[-1][row, len(start) - item.length :]])[-self.token_count(item) :].clone()
+
+        return [[feature(passes, row, item) for passes in recorded] for row, item in enumerate(items)]
+
+    def above(self, model: Any, runner: ModelRunner, items: Sequence[Item], features: Features) -> Tensor:
+        """The items' logits, from `PrefixCache.features`. The tokens that are fed only set the shapes."""
+        hidden = _as_output(features[0].clone(), self.block_outputs)  # A block may write to its input.
+        forwards = dict.fromkeys(map(model.get_submodule, self.blocks[: self.frozen]), lambda *_, **__: hidden)
+        if self.attention:
+            attended = _as_output(features[1].clone(), self.attention_outputs)
+            forwards[model.get_submodule(self.attention)] = lambda *_, **__: attended
+            items = [Item(item.prompt[:1], item.prompt[:1] * (features[0].shape[1] - 1)) for item in items]
+        with replaced_forwards(forwards):
+            return replace(runner, common_start=False).logits(model, items)
+
+    @contextmanager
+    def recording(self, model: Any) -> Iterator[list[list[Tensor]]]:
+        """A list for each feature, which gains a tensor [rows, tokens, width] with every pass."""
+        recorded: dict[nn.Module, list[Tensor]] = {}
+
+        def record(part: nn.Module, _: Any, output: Any) -> None:
+            recorded[part].append((output if isinstance(output, Tensor) else output[0]).clone())
+
+        with ExitStack() as hooks:
+            for part in map(model.get_submodule, filter(None, [self.blocks[self.frozen - 1], self.attention])):
+                recorded[part] = []
+                hooks.enter_context(part.register_forward_hook(record))
+            yield list(recorded.values())
 
 
-class _FirstUse(TorchFunctionMode):
-    """Notes how far the pass had come when it first computed with a trained parameter."""
+Cut = EncoderCut | BlockCut
+
+
+class _CutFinder(TorchFunctionMode):
+    """Moves a cut up with a pass, until that first computes with a trained parameter."""
 
     def __init__(self, model: Any, blocks: Sequence[nn.Module]) -> None:
         super().__init__()
-        self.is_found = False
         self._names = {part: name for name, part in model.named_modules()}
-        self.cut = Cut(tuple(self._names[block] for block in blocks))
         self._trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
+        self._is_found = False
+        self.cut = BlockCut(tuple(self._names[block] for block in blocks))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if any(id(tensor) in self._trained for tensor in tensors_in((args, kwargs))):
-            self.is_found |= any(True for _ in tensors_in(result))
+            self._is_found |= any(True for _ in tensors_in(result))  # Asking for a shape is no use of the values.
         return result
 
     def after_block(self, block: nn.Module, _: Any, output: Any) -> None:
-        self.is_found |= is_trained(block)  # This pass may have gone by its trained experts.
-        if not self.is_found:
-            self.cut = replace(self.cut, block=self.cut.block + 1, block_outputs=_count(output))
+        self._is_found |= is_trained(block)  # This pass may have gone by its trained experts.
+        if not self._is_found:
+            self.cut = replace(self.cut, frozen=self.cut.frozen + 1, block_outputs=_tuple_length(output))
 
     def after_last_attention(self, attention: nn.Module, _: Any, output: Any) -> None:
-        if not self.is_found and not is_trained(attention):
-            self.cut = replace(self.cut, attention=self._names[attention], attention_outputs=_count(output))
+        if not self._is_found and not is_trained(attention):
+            self.cut = replace(self.cut, attention=self._names[attention], attention_outputs=_tuple_length(output))
 
 
-def is_trained(part: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in part.parameters())
-
-
-def cuts(model: Any, one_pass: Callable[[], object]) -> list[Cut]:
-    """The latest first. There are none if the first block, or anything before it, is trained."""
-    blocks = anatomy.blocks(model)
+def possible_cuts(model: Any, runner: ModelRunner, items: Sequence[Item]) -> list[Cut]:
+    """The highest comes first. There are none if the first block, or anything before it, is trained."""
+    if isinstance(runner, Seq2SeqRunner):
+        return [] if is_trained(model.get_encoder()) else [EncoderCut()]
+    blocks = models.blocks(model)
     if len(blocks) < 2 or is_trained(blocks[0]):
         return []
-    watch = _FirstUse(model, blocks)
-    with ExitStack() as hooks:
+    with ExitStack() as hooks, _CutFinder(model, blocks) as finder:
         for block in blocks[:-1]:
-            hooks.enter_context(block.register_forward_hook(watch.after_block))
-        if len(attention := anatomy.attention_of(blocks[-1])) == 1:
-            hooks.enter_context(attention[0].register_forward_hook(watch.after_last_attention))
-        with watch:
-            one_pass()
-    if not 0 < watch.cut.block < len(blocks):
+            hooks.enter_context(block.register_forward_hook(finder.after_block))
+        if len(attention := models.attention_of(blocks[-1])) == 1:
+            hooks.enter_context(attention[0].register_forward_hook(finder.after_last_attention))
+        runner.logits(model, items)
+    if not 0 < finder.cut.frozen < len(blocks):
         return []
-    return list(dict.fromkeys([watch.cut, replace(watch.cut, attention=None)]))
+    return list(dict.fromkeys([finder.cut, replace(finder.cut, attention=None)]))
 
 
-class Splice:
-    """One model, cut in two."""
+class PrefixCache:
+    """The features of items at a cut.
 
-    def __init__(self, model: Any, cut: Cut) -> None:
+    The last bits of a product depend on the shape of its batch. So a kept item is always computed beside the same
+    others, and the room is given out beforehand. A resumed run then has the bits of one that never stopped.
+    """
+
+    def __init__(self, runner: ModelRunner, cut: Cut) -> None:
         self.cut = cut
-        self._blocks = [model.get_submodule(name) for name in cut.blocks]
-        self._sources = [self._blocks[cut.block - 1]]
-        if cut.attention is not None:
-            self._sources.append(model.get_submodule(cut.attention))
+        self._runner = runner
+        self._groups: dict[Item, list[Item]] = {}
+        self._kept: dict[Item, Features] = {}
 
-    @contextmanager
-    def recording(self) -> Iterator[list[list[Tensor]]]:
-        """Each of the features, as a list that gains a tensor with every pass."""
-        recorded: list[list[Tensor]] = [[] for _ in self._sources]
-        with ExitStack() as hooks:
-            for source, passes in zip(self._sources, recorded, strict=True):
-                hooks.enter_context(source.register_forward_hook(partial(_record, passes)))
-            yield recorded
+    def covers(self, model: Any, length: int) -> bool:
+        """Whether a row of this length can be cut. Its features must come from one padded batch."""
+        return not isinstance(self._runner, CausalRunner) or self._runner.up_to(model, length).padding
 
-    @contextmanager
-    def only_below(self) -> Iterator[list[list[Tensor]]]:
-        """The same, in passes that leave out the blocks above the cut. Their logits mean nothing."""
-        with self.recording() as recorded:
+    def reserve(self, model: Any, sets: Iterable[Iterable[Item]], budget: float) -> None:
+        """Give `budget` bytes to the first items. Each set is in the order of its first use."""
+        [one_token] = self._computed(model, [Item((0,))]).values()
+        token_bytes = sum(feature.nbytes for feature in one_token)
+        for items in sets:
+            new = dict.fromkeys(item for item in items if item not in self._groups and self.covers(model, item.length))
+            for group in _grouped(new, _GROUP_TOKENS):
+                budget -= token_bytes * sum(map(self.cut.token_count, group))
+                if budget < 0:
+                    return
+                self._groups |= dict.fromkeys(group, group)
 
-            def skipped(*_: Any, **__: Any) -> Any:
-                return _as_output(recorded[0][-1], self.cut.block_outputs)
+    def features(self, model: Any, items: Sequence[Item]) -> Features:
+        """Those of all the items, [items, tokens, width] each. The cache must cover the longest."""
+        due = [self._groups[item] for item in items if item in self._groups and item not in self._kept]
+        for group in stages.counted("reading prompts", list({group[0]: group for group in due}.values())):
+            with torch.autocast(model.device.type, enabled=False):  # Training and validation share what is kept.
+                self._kept |= self._computed(model, group)
+        others = self._computed(model, [item for item in items if item not in self._kept])
+        kinds = zip(*(self._kept.get(item) or others[item] for item in items), strict=True)
+        side = "left" if isinstance(self._runner, CausalRunner) else "right"
+        return [pad_sequence(list(kind), batch_first=True, padding_side=side) for kind in kinds]
 
-            with _replaced(dict.fromkeys(self._blocks[self.cut.block + self.cut.pointwise :], skipped)):
-                yield recorded
-
-    @contextmanager
-    def only_above(self, features: Sequence[Tensor]) -> Iterator[None]:
-        """Passes start from these features. They must be given as many tokens, whose values do not matter."""
-        hidden = _as_output(features[0].clone(), self.cut.block_outputs)  # A block may write to its input.
-        forwards = dict.fromkeys(self._blocks[: self.cut.block], lambda *_, **__: hidden)
-        if self.cut.pointwise:
-            forwards[self._sources[1]] = lambda *_, **__: _as_output(features[1].clone(), self.cut.attention_outputs)
-        with _replaced(forwards):
-            yield
-
-
-def narrowed(model: Any, columns: Tensor, logits: Callable[[], Tensor]) -> Tensor:
-    """`logits()[..., columns]`, without computing the head's other outputs. It needs `has_plain_head`."""
-    head = model.get_output_embeddings()
-
-    def some_outputs(input: Tensor) -> Tensor:
-        bias = None if head.bias is None else head.bias[columns]
-        return F.linear(input, F.embedding(columns, head.weight), bias)
-
-    with _replaced({head: some_outputs}):
-        return logits()
+    def _computed(self, model: Any, items: Sequence[Item]) -> dict[Item, Features]:
+        found: dict[Item, Features] = {}
+        tokens = _CPU_PASS_TOKENS if model.device.type == "cpu" else _GROUP_TOKENS
+        for alike in _grouped(sorted(dict.fromkeys(items), key=lambda item: item.length), tokens):
+            with models.OneDnnLinear():
+                found.update(zip(alike, self.cut.below(model, self._runner, alike), strict=True))
+        return found
 
 
-def has_plain_head(model: Any) -> bool:
-    """A quantized or wrapped head has no rows to pick."""
-    head = model.get_output_embeddings()
-    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward or "forward" in vars(head):
-        return False
-    return type(head.weight) is nn.Parameter
+def _grouped(items: Iterable[Item], tokens: int) -> Iterator[list[Item]]:
+    """Consecutive items, with at most so many tokens unless one alone has more."""
+    group: list[Item] = []
+    used = 0
+    for item in items:
+        if group and used + item.length > tokens:
+            yield group
+            group, used = [], 0
+        group.append(item)
+        used += item.length
+    if group:
+        yield group
 
 
 @contextmanager
-def _replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    before = {part: vars(part).get("forward") for part in forwards}
-    try:
+def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    with ExitStack() as undo:
         for part, forward in forwards.items():
-            vars(part)["forward"] = forward
+            if "forward" in vars(part):
+                undo.callback(setattr, part, "forward", part.forward)
+            else:
+                undo.callback(delattr, part, "forward")
+            part.forward = forward
         yield
-    finally:
-        for part, own in before.items():
-            vars(part).pop("forward", None)
-            if own is not None:
-                vars(part)["forward"] = own
 
 
-def _count(output: Any) -> int:
+def _tuple_length(output: Any) -> int:
     return 0 if isinstance(output, Tensor) else len(output)
 
 
-def _record(passes: list[Tensor], _: nn.Module, __: Any, output: Any) -> None:
-    passes.append((output if isinstance(output, Tensor) else output[0]).clone())
-
-
-def _as_output(hidden: Tensor, count: int) -> Any:
-    return (hidden, *[None] * (count - 1)) if count else hidden
+def _as_output(hidden: Tensor, tuple_length: int) -> Any:
+    return (hidden, *[None] * (tuple_length - 1)) if tuple_length else hidden

@@ -18,9 +18,9 @@ import numpy as np
 from torch import Tensor
 
 from es.core.errors import InputError, TrainingError, first_line
-from es.lm.generation import Written
+from es.lm.generation import Completion
+from es.lm.prompts import Row
 
-Row = Mapping[str, Any]
 Reward = Callable[..., Any]
 _TRL_NAMES = {"prompts", "completions", "completion_ids"}
 
@@ -45,15 +45,12 @@ class Scores(NamedTuple):
 class Rewards:
     """One function, a list of them, or a dict of them by name. Each is `(text, row)` or `(completions, **kwargs)`."""
 
-    def __init__(
-        self, given: Reward | Sequence[Reward] | Mapping[str, Reward], weights: Sequence[float] | None, tokenizer: Any
-    ) -> None:
+    def __init__(self, given: Reward | Sequence[Reward] | Mapping[str, Reward], weights: Any) -> None:
         self._functions = _by_name(given)
         self._weights = _checked_weights(weights, len(self._functions))
         self._in_trl_form = {name for name, function in self._functions.items() if _has_trl_form(function)}
-        self._tokenizer = tokenizer
 
-    def score(self, texts: Sequence[str | None], rows: Sequence[Row]) -> Scores:
+    def score(self, texts: Sequence[Completion | None], rows: Sequence[Row]) -> Scores:
         """Each text goes with the row at its place, and a row may come many times. A text of None gets NaN.
 
         A reward in TRL's form sees all these texts in one call. Pass one member's at a time, so that it sees the same
@@ -63,9 +60,9 @@ class Rewards:
         parts: dict[str, list[float | None]] = {}
         for name, function in self._functions.items():
             if pairs and name in self._in_trl_form:
-                values = iter(_call_as_trl(name, function, self._trl_arguments(pairs)))
+                values = iter(_call_as_trl(name, function, _trl_arguments(pairs)))
             else:
-                values = iter([_call(function, text, row) for text, row in pairs])
+                values = iter([_call(function, text.text, row) for text, row in pairs])
             parts[name] = [math.nan if text is None else next(values) for text in texts]
         return Scores([self._total(values) for values in zip(*parts.values(), strict=True)], parts)
 
@@ -82,21 +79,22 @@ class Rewards:
         terms = zip(self._weights, values, strict=True)
         return sum((weight * value for weight, value in terms if value is not None), 0.0)
 
-    def _trl_arguments(self, pairs: Sequence[tuple[str, Row]]) -> dict[str, Any]:
-        """What `GRPOTrainer._calculate_rewards` passes."""
-        rows = [row for _, row in pairs]
-        columns = dict.fromkeys(key for row in rows for key in row if key not in ("prompt", "completion"))
-        arguments: dict[str, Any] = {key: [row.get(key) for row in rows] for key in columns}
-        arguments |= {"prompts": [], "completions": [], "completion_ids": []}
-        for text, row in pairs:
-            if not isinstance(text, Written):
-                text = Written.of(text, self._tokenizer.encode(text, add_special_tokens=False), text)
-            prompt = row.get("prompt")
-            completion = [{"role": "assistant", "content": text.plain}] if isinstance(prompt, list) else text.plain
-            arguments["prompts"].append(copy.deepcopy(prompt))  # A judge may well append the completion to it.
-            arguments["completions"].append(completion)
-            arguments["completion_ids"].append(list(text.tokens))
-        return arguments | {"trainer_state": None, "log_extra": _log_nothing, "log_metric": _log_nothing}
+
+def _trl_arguments(pairs: Sequence[tuple[Completion, Row]]) -> dict[str, Any]:
+    """What `GRPOTrainer._calculate_rewards` passes."""
+    rows = [row for _, row in pairs]
+    columns = dict.fromkeys(key for row in rows for key in row if key not in ("prompt", "completion"))
+    return {key: [row.get(key) for row in rows] for key in columns} | {
+        "prompts": [copy.deepcopy(row.get("prompt")) for row in rows],  # A judge may well append the completion to one.
+        "completions": [
+            [{"role": "assistant", "content": text.plain}] if isinstance(row.get("prompt"), list) else text.plain
+            for text, row in pairs
+        ],
+        "completion_ids": [list(text.tokens) for text, _ in pairs],
+        "trainer_state": None,
+        "log_extra": _log_nothing,
+        "log_metric": _log_nothing,
+    }
 
 
 def _log_nothing(*_: Any, **__: Any) -> None:
@@ -116,7 +114,7 @@ def named(names: Sequence[str], functions: Sequence[Reward]) -> dict[str, Reward
 
 
 def _by_name(given: Any) -> dict[str, Reward]:
-    if callable(given) or not isinstance(given, Mapping):
+    if not isinstance(given, Mapping):
         functions = list(given) if isinstance(given, list | tuple) else [given]
         given = named([getattr(one, "__name__", type(one).__name__) for one in functions], functions)
     if not given:
@@ -160,7 +158,7 @@ def _has_trl_form(function: Reward) -> bool:
 
 def _call(function: Reward, text: str, row: Row) -> float:
     try:
-        value = _awaited(function(str(text), row))
+        value = _awaited(function(text, row))
     except Exception as error:
         raise TrainingError(
             f"the reward {_raised(error)}, for the text {text!r:.80} and the prompt {row['prompt']!r:.80}"

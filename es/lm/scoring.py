@@ -1,88 +1,114 @@
-"""A batch that is ready to be scored: the items to read, and what is made of their logits."""
+"""Scoring given tokens: the likelihood of an answer, and the log-probability of the right choice among a few."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from es.core.members import repeat
-from es.lm import prefix_cache as splicing
-from es.lm import static_cache as static
-from es.lm.runners import Features, Item, Passes, Tokens, left_padded
+from es.lm import static_cache
+from es.lm.prefix_cache import Cut, Features, replaced_forwards
+from es.lm.runners import Item, ModelRunner, Tokens, padded
 
 UNSCORED = -100  # cross_entropy leaves it out
 
 
-class Scoring(ABC):
-    """It is no container, so a trainer hands it to every chunk as it is, and copies nothing.
+class ScoredBatch(ABC):
+    """The items that the model must read, and what is made of their logits.
+
+    It is no container, so a trainer hands it to every chunk as it is, and copies nothing.
 
     Attributes:
-        passes: how the items are read.
-        features: those of the items at the cut of `passes`, if they have been computed.
         examples: how many values it gives.
+        columns: the only outputs of the model that it needs, or None for all.
+        cut, features: if they are set, only the part of the model above the cut is run.
     """
 
-    def __init__(self, passes: Passes, items: Sequence[Item], examples: int, columns: Tensor | None = None) -> None:
-        """`columns` are the only outputs that are needed."""
-        self.passes = passes
+    def __init__(
+        self, runner: ModelRunner, items: Sequence[Item], examples: int, columns: Tensor | None = None
+    ) -> None:
+        self.runner = runner
         self.items = items
         self.examples = examples
+        self.columns = columns
+        self.cut: Cut | None = None
         self.features: Features | None = None
-        self._columns = columns
 
     @abstractmethod
     def values(self, model: Any) -> Tensor:
         """[examples]"""
 
-    def keep_rows_apart(self, model: Any) -> None:
-        """For probes, which need each example's own rows in every trained layer."""
-        narrows = self.passes.narrows and not splicing.is_trained(model.get_output_embeddings())
-        self.passes = replace(self.passes, shares_start=False, narrows=narrows)
-
     def _logits(self, model: Any) -> Tensor:
-        """[items, most_scored, columns], in float32."""
-        logits = partial(self.passes.logits, model, self.items)
-        if self.features is not None:
-            logits = partial(self.passes.above, model, self.items, self.features)
-        if self._columns is None:
-            return logits().float()
-        if self.passes.narrows:
-            return splicing.narrowed(model, self._columns, logits).float()
-        return logits()[..., self._columns].float()
+        """[items, most scored, columns], in float32."""
+        forwards = narrow_head(model, self.columns) if self.columns is not None and self.runner.narrow_head else {}
+        with replaced_forwards(forwards):
+            if self.cut is None or self.features is None:
+                logits = self.runner.logits(model, self.items)
+            else:
+                logits = self.cut.above(model, self.runner, self.items, self.features)
+        return (logits if self.columns is None or forwards else logits[..., self.columns]).float()
+
+
+def narrow_head(model: Any, columns: Tensor) -> dict[nn.Module, Any]:
+    """For `replaced_forwards`: a head that computes only these outputs. It must be a plain `nn.Linear`."""
+    head = model.get_output_embeddings()
+
+    def some_outputs(input: Tensor) -> Tensor:
+        return F.linear(input, F.embedding(columns, head.weight), None if head.bias is None else head.bias[columns])
+
+    return {head: some_outputs}
 
 
 def answered(prompt: Tokens, answer: Tokens) -> Item:
     """The item whose logits are those for each token of the answer."""
-    return Item(tuple(prompt), tuple(answer[:-1]))
+    return Item(prompt, answer[:-1])
 
 
-def targets_of(answers: Sequence[Tokens], device: torch.device) -> Tensor:
-    return left_padded(answers, UNSCORED, device)[0]
+def targets_of(answers: Sequence[Tokens], device: torch.device, among: Sequence[int] = ()) -> Tensor:
+    """[answers, longest], filled on the left. With `among`, a token is given as its place in that list."""
+    if among:
+        places = {token: place for place, token in enumerate(among)}
+        answers = [tuple(places[token] for token in answer) for answer in answers]
+    return padded(answers, UNSCORED, device)[0]
 
 
-def summed_log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
-    """[items]"""
+def log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
+    """[items], the sum over each one's targets."""
     each = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
     return -each.view(targets.shape).sum(1)
 
 
-class Likelihood(Scoring):
+class Likelihood(ScoredBatch):
     """The mean log-probability of each answer's tokens."""
 
-    def __init__(self, passes: Passes, pairs: Sequence[tuple[Tokens, Tokens]], device: torch.device) -> None:
-        super().__init__(passes, [answered(prompt, answer) for prompt, answer in pairs], len(pairs))
-        self.answers = [answer for _, answer in pairs]
-        self._targets = targets_of(self.answers, device)
+    def __init__(self, runner: ModelRunner, pairs: Sequence[tuple[Tokens, Tokens]], device: torch.device) -> None:
+        super().__init__(runner, [answered(prompt, answer) for prompt, answer in pairs], len(pairs))
+        self._targets = targets_of([answer for _, answer in pairs], device)
 
     def values(self, model: Any) -> Tensor:
-        return summed_log_probabilities(self._logits(model), self._targets) / (self._targets != UNSCORED).sum(1)
+        longest, scored = max(item.length for item in self.items), self._targets.shape[1]
+        if self.features is not None or not static_cache.applies(model, self.runner, longest):
+            return _mean_log_probabilities(self._logits(model), self._targets)
+        length = static_cache.padded_length(model, longest)
+        tokens, mask = padded([item.prompt + item.fed for item in self.items], 0, model.device, length=length)
+        targets = F.pad(self._targets, (min(length, static_cache.power_of_two(scored)) - scored, 0), value=UNSCORED)
+        values = static_cache.owned(torch.zeros(self.examples, dtype=torch.float32, device=model.device))
+        return repeat(_static_likelihood, model, [tokens, mask, targets, values], 1)[-1]
+
+
+def _mean_log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
+    return log_probabilities(logits, targets) / (targets != UNSCORED).sum(1)
+
+
+def _static_likelihood(model: Any, state: list[Tensor]) -> list[Tensor]:
+    tokens, mask, targets, _ = state
+    logits = static_cache.last_logits(model, tokens, mask, targets.shape[1])
+    return [tokens, mask, targets, _mean_log_probabilities(logits.float(), targets)]
 
 
 class Question(NamedTuple):
@@ -97,13 +123,12 @@ class Question(NamedTuple):
 
     def forks(self) -> list[set[int]]:
         """The tokens that some choice goes on with, at each place in the right one until it stands alone."""
-        right = self.choices[self.right]
         rivals = list(self.choices)
         found: list[set[int]] = []
         while len(rivals) > 1:
             place = len(found)
             found.append({choice[place] for choice in rivals})
-            rivals = [choice for choice in rivals if choice[place] == right[place]]
+            rivals = [choice for choice in rivals if choice[place] == self.choices[self.right][place]]
         return found
 
     def items(self) -> list[Item]:
@@ -112,86 +137,48 @@ class Question(NamedTuple):
         return [answered(self.prompt, choice) for choice in self.choices]
 
 
-class Choosing(Scoring):
-    """At each of a row's contests, the right entry meets its rivals."""
+class MultipleChoice(ScoredBatch):
+    """The log-probability of each right choice. A question has one or more contests, in which that meets its rivals.
 
-    _targets: Tensor  # [rows, contests]
+    Where one pass will do, the model may only write a choice, and a contest is a token at which the choices part.
+    Otherwise each choice takes a pass, and there is one contest between their whole likelihoods.
+    """
 
-    @abstractmethod
-    def _contests(self, model: Any) -> Tensor:
-        """[rows, contests, entries]: scores, which are minus infinity for what does not take part."""
+    def __init__(self, runner: ModelRunner, questions: Sequence[Question], device: torch.device) -> None:
+        self._choices: Tensor | None = None  # the targets of each item, if it is a whole choice
+        if all(question.needs_one_pass for question in questions):
+            forks = [question.forks() for question in questions]
+            tokens = sorted({token for row in forks for fork in row for token in fork})
+            paths = [one.choices[one.right][: len(row)] for one, row in zip(questions, forks, strict=True)]
+            items = [answered(question.prompt, path) for question, path in zip(questions, paths, strict=True)]
+            super().__init__(runner, items, len(questions), torch.tensor(tokens, device=device))
+            self._targets = targets_of(paths, device, among=tokens)
+            filled = [[set(tokens)] * (self._targets.shape[1] - len(row)) + row for row in forks]
+            absent = [[[token not in fork for token in tokens] for fork in row] for row in filled]
+        else:
+            entries = range(max(len(question.choices) for question in questions))  # Probes need as many in each row.
+            pairs = [(one.prompt, one.choices[entry % len(one.choices)]) for one in questions for entry in entries]
+            super().__init__(runner, [answered(*pair) for pair in pairs], len(questions))
+            self._choices = targets_of([choice for _, choice in pairs], device)
+            self._targets = torch.tensor([[question.right] for question in questions], device=device)
+            absent = [[[entry >= len(question.choices) for entry in entries]] for question in questions]
+        self._absent = torch.tensor(absent, device=device)
 
     def values(self, model: Any) -> Tensor:
-        return summed_log_probabilities(self._contests(model), self._targets)
+        return log_probabilities(self._contests(model), self._targets)
 
-    def judged(self, model: Any) -> tuple[Tensor, Tensor]:
-        """The values, and whether each row is right. A tie, or a NaN, is wrong."""
+    def values_and_wins(self, model: Any) -> tuple[Tensor, Tensor]:
+        """With whether each question is answered rightly. A tie, or a NaN, is wrong."""
         scores = self._contests(model)
         own = scores.gather(2, self._targets.clamp(min=0)[..., None])
         wins = ((scores < own).sum(2) == scores.shape[2] - 1) | (self._targets == UNSCORED)
-        return summed_log_probabilities(scores, self._targets), wins.all(1)
+        return log_probabilities(scores, self._targets), wins.all(1)
 
-
-class _ByForks(Choosing):
-    """One pass a row. The model may only write a choice, so a contest is a token at which the choices part."""
-
-    def __init__(self, passes: Passes, questions: Sequence[Question], device: torch.device) -> None:
-        forks = [question.forks() for question in questions]
-        tokens = sorted({token for row in forks for fork in row for token in fork})
-        items = [question.items()[0] for question in questions]
-        super().__init__(passes, items, len(questions), torch.tensor(tokens, device=device))
-        column = {token: place for place, token in enumerate(tokens)}
-        paths = [
-            question.choices[question.right][: item.scored] for question, item in zip(questions, items, strict=True)
-        ]
-        self._targets = targets_of([[column[token] for token in path] for path in paths], device)
-        filled = [[set(tokens)] * (self._targets.shape[1] - len(row)) + row for row in forks]
-        barred = [[[token not in fork for token in tokens] for fork in row] for row in filled]
-        self._barred = torch.tensor(barred, device=device)
+    judged = values_and_wins  # ALIAS
 
     def _contests(self, model: Any) -> Tensor:
-        return self._logits(model).masked_fill(self._barred, -torch.inf)
-
-
-class _ByLikelihood(Choosing):
-    """One pass a choice, and one contest between their whole likelihoods."""
-
-    def __init__(self, passes: Passes, questions: Sequence[Question], device: torch.device) -> None:
-        most = max(len(question.choices) for question in questions)
-        pairs = [
-            (question.prompt, question.choices[entry % len(question.choices)])  # Probes need equally many in each row.
-            for question in questions
-            for entry in range(most)
-        ]
-        super().__init__(passes, [answered(*pair) for pair in pairs], len(questions))
-        self._tokens = targets_of([choice for _, choice in pairs], device)
-        self._targets = torch.tensor([[question.right] for question in questions], device=device)
-        barred = [[[entry >= len(question.choices) for entry in range(most)]] for question in questions]
-        self._barred = torch.tensor(barred, device=device)
-
-    def _contests(self, model: Any) -> Tensor:
-        likelihoods = summed_log_probabilities(self._logits(model), self._tokens)
-        return likelihoods.view(self._barred.shape).masked_fill(self._barred, -torch.inf)
-
-
-def choosing(passes: Passes, questions: Sequence[Question], device: torch.device) -> Choosing:
-    kind = _ByForks if all(question.needs_one_pass for question in questions) else _ByLikelihood
-    return kind(passes, questions, device)
-
-
-def static_likelihood(model: Any, sequences: Sequence[Tokens], answers: Sequence[Tokens]) -> Tensor:
-    """The mean log-probability of each answer's tokens. Its sequence ends with all of them but the last."""
-    length = static.padded_length(model, max(map(len, sequences)))
-    scored = min(length, static.power_of_two(max(map(len, answers))))
-    tokens = static.left_padded_to(length, sequences, model.device)
-    targets = static.left_padded_to(scored, answers, model.device)
-    scores = static.owned(torch.zeros(len(answers), dtype=torch.float32, device=model.device))
-    return repeat(_score, model, [tokens, targets, scores], 1)[-1]
-
-
-def _score(model: Any, state: list[Tensor]) -> list[Tensor]:
-    tokens, targets, _ = state
-    logits = static.last_logits(model, tokens, targets.shape[1])
-    each = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
-    counts = (targets != static.PADDING).sum(1)
-    return [tokens, targets, -each.view(targets.shape).sum(1) / counts]
+        """[questions, contests, entries]: scores, which are minus infinity for what does not take part."""
+        scores = self._logits(model)
+        if self._choices is not None:
+            scores = log_probabilities(scores, self._choices).view(self._absent.shape)
+        return scores.masked_fill(self._absent, -torch.inf)

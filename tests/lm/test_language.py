@@ -301,7 +301,6 @@ USES_IN_A_LOSS = {
         {"objective": "choice", "choices": list("abcdef")},
         lambda made, model: float(code(" ".join(made.generate(model, ROWS)))),
     ),
-    "reward": ({}, lambda made, model: sum(map(made.reward, made.generate(model, ROWS), ROWS))),
     "likelihood": ({}, lambda made, model: made.likelihood(model, ROWS).mean()),
     "call": ({}, lambda made, model: made(model, ROWS).mean()),
 }
@@ -314,7 +313,7 @@ def test_a_loss_that_uses_completions_gives_each_member_its_own_result(use, comp
     model = make_model().double().requires_grad_(False)
     model.model.layers[-1].requires_grad_(True)
     made = es.Completions(make_tokenizer(), reward=lambda text, _: code(text), max_new_tokens=3, **options)
-    made.keep(ROWS)
+    made.keep([row | {"answer": "a"} for row in ROWS])
     strategy = es.OpenES(model, population=8, sigma=1e-6)
     trainer = es.Trainer(strategy, lambda model, _: result(made, model), chunk_size=4, compile=compiled)
     trainer.evaluate(strategy.ask(), None)  # All members write alike, so no check of the path can tell them apart.

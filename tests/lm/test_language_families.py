@@ -10,7 +10,7 @@ import transformers
 import es
 from es.core.errors import InputError
 from es.core.protocols import Occasion
-from es.lm import models as anatomy
+from es.lm import models
 from es.lm.task import last
 from tests.lm.test_language import WORDS, make_tokenizer
 
@@ -60,7 +60,7 @@ def make(family):
 def alone(model, tokenizer, row):
     """The log-probability of the answer among the labels, from a plain pass."""
     tokens = torch.tensor([tokenizer.encode(row["prompt"])])
-    if anatomy.is_classifier(model):
+    if models.is_classifier(model):
         logits = model(input_ids=tokens).logits[0]
     else:
         more = {"decoder_input_ids": torch.tensor([[2]])} if model.config.is_encoder_decoder else {}
@@ -83,15 +83,15 @@ def table_row(family):
             assert value == pytest.approx(sum(alone(twin, tokenizer, row) for row in ROWS) / len(ROWS), abs=1e-4)
 
     ready = completions.precompute(model, ROWS, Occasion(0, 0))
-    passes = ready.passes
+    runner = ready.runner
     if ready.features is None:
         kept = "nothing"
-    elif anatomy.is_encoder_decoder(model):
+    elif models.is_encoder_decoder(model):
         kept = "the encoder's output"
     else:
-        kept = "the scored tokens" if passes.is_pointwise else "every token"
-    is_padded = not hasattr(passes, "shortcuts") or passes.shortcuts.padding
-    answers = ["yes" if answer else "no" for answer in (not trainer._notified, is_padded, passes.shares_start)]
+        kept = "the scored tokens" if ready.cut.attention else "every token"
+    is_padded = FAMILIES[family][0] is not CAUSAL or runner.padding
+    answers = ["yes" if answer else "no" for answer in (not trainer._notified, is_padded, runner.common_start)]
     kind = {CAUSAL: "causal", SEQ2SEQ: "encoder-decoder", ENCODER: "encoder"}[FAMILIES[family][0]]
     return f"| {' | '.join([family, kind, *answers, kept])} |"
 

@@ -15,7 +15,7 @@ import es
 from es.cli import main
 from es.core.errors import InputError
 from es.core.protocols import Occasion
-from es.lm import shared_samples as sampling
+from es.lm import shared_samples
 from es.lm.task import last
 from es.strategies.auto import cautious
 from es.strategies.auto.response import Response, Search
@@ -168,7 +168,7 @@ def test_shared_samples_estimate_the_gradient_of_the_log_of_the_chance_of_succes
 
 def test_a_rare_success_weighs_more_whatever_the_rewards_origin_and_unit():
     def advantages(*rewards):
-        return sampling._advantages([sampling.Sample(None, (), reward) for reward in rewards], 4)
+        return shared_samples.advantages(rewards, 4)
 
     assert advantages(1, 0, 0, 0, 1, 1, 0, 0) == [3, -1, -1, -1, 1, 1, -1, -1]
     assert advantages(-5, -7, -7, -7) == [6, -2, -2, -2]

@@ -72,7 +72,7 @@ def test_the_tokens_that_the_likelihood_scores(template, prompt, answer, read, s
     completions = es.Completions(make_tokenizer(template), objective="likelihood")
     row = {"prompt": prompt, "answer": answer}
     head, tail = ([PIECES.index(piece) for piece in pieces.split(" ")] for pieces in (read, scored))
-    assert completions.encode(model, row, with_answer=True) == (head, tail)
+    assert completions._encoder.answered(model, row) == (tuple(head), tuple(tail))
     loss = model(torch.tensor([head + tail]), labels=torch.tensor([[-100] * len(head) + tail])).loss
     torch.testing.assert_close(completions(model, [row])[0], -loss)
 

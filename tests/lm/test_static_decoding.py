@@ -133,7 +133,7 @@ def test_the_usual_families_decode_statically(kind):
 
 def test_the_likelihood_is_one_padded_pass():
     handler = compare(make("lora"), objective="likelihood")
-    assert handler.calls == [([(8, 16), (8, 8), (8,)], 1)]
+    assert handler.calls == [([(8, 16), (8, 16), (8, 8), (8,)], 1)]
 
 
 def test_each_member_drops_its_own_finished_rows_and_keeps_their_noise():
