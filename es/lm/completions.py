@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from es.core.errors import InputError, check_choice, check_integer, check_number
-from es.core.evaluating import evaluating
 from es.core.members import from_members, per_member
 from es.core.noise.philox import Key, Stream
+from es.core.objectives import evaluating
 from es.core.protocols import Objective, Occasion
 from es.lm import models, static_cache
 from es.lm.fast_paths import FastPaths
