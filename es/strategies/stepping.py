@@ -12,8 +12,7 @@ from es.core.protocols import Objective
 from es.core.space.parameters import Space, tensor_scales
 from es.strategies import auto
 from es.strategies.base import P, Strategy
-from es.strategies.muon import Muon
-from es.strategies.optimizers import SGD, Adam, Optimizer, OptimizerFactory, TorchOptimizer
+from es.strategies.optimizers import SGD, Adam, Muon, Optimizer, OptimizerFactory, TorchOptimizer
 
 
 class SteppingStrategy(Strategy[P]):
