@@ -52,6 +52,13 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> str:
     raise InputError(f"unknown {name} {value!r}: {hint}")
 
 
+def check_flag(name: str, value: Any) -> bool:
+    """Return `value` if it is True or False. NumPy's are too, but this file must not wait for NumPy to be imported."""
+    if type(value).__name__ not in ("bool", "bool_"):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def check_integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
     """Return `value` as an int within [low, high]."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:

@@ -1,4 +1,4 @@
-"""Files that survive a crash: atomic writes, JSON and logs of lines. Also reading text as people save it."""
+"""Files that survive a crash: atomic writes, JSON, logs of lines and locks. Also reading text as people save it."""
 
 from __future__ import annotations
 
@@ -226,17 +226,15 @@ def locked(folder: Path, patience: float) -> int:
     except OSError as error:
         raise InputError(f"cannot make the run folder {folder}: {error.strerror}") from None
     deadline = time.monotonic() + patience
-    while not _try_lock(descriptor):
-        if time.monotonic() >= deadline:
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() < deadline:
+                time.sleep(0.01)
+                continue
             os.close(descriptor)
-            raise InputError(f"another job is writing to {folder}")
-        time.sleep(0.01)
-    return descriptor
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:  # some network file systems have no locks
-        return not isinstance(error, BlockingIOError)
-    return True
+            raise InputError(f"another job is writing to {folder}") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        return descriptor

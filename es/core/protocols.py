@@ -7,13 +7,13 @@ transport without waiting for it.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from es.core.errors import InputError, check_choice, check_integer, check_number
+from es.core.errors import InputError, check_choice, check_flag, check_integer, check_number
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,8 +40,7 @@ class Options:
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check_integer(name, value, 1))
         for name in ("compile", "share_update"):
-            if not isinstance(value := getattr(self, name), bool):
-                raise InputError(f"{name} must be True or False, not {value!r}")
+            object.__setattr__(self, name, check_flag(name, getattr(self, name)))
         check_choice("precision", self.precision, PRECISIONS)
         if check_number("audit", self.audit, zero=True) > 1:
             raise InputError(f"audit is a share of the chunks, from 0 to 1, not {self.audit}")
@@ -111,10 +110,6 @@ class Share(NamedTuple):
     observed: np.ndarray | None = None  # a tally of observations: int64, of one length on all workers
     fallback_reason: str | None = None  # why it could not keep to the plan
 
-    @property
-    def refusal(self) -> str | None:  # ALIAS
-        return self.fallback_reason
-
 
 class Work(NamedTuple):
     """A generation as numbered jobs. A job's numbers must not depend on who runs it, or beside which others."""
@@ -139,10 +134,6 @@ class Gathered(NamedTuple):
     observed: np.ndarray | None = None  # the sum of the workers' tallies
     fallback_reason: str | None = None
     drifted: str | None = None  # two ranks whose weights differ. The rest is then worthless.
-
-    @property
-    def refusal(self) -> str | None:  # ALIAS
-        return self.fallback_reason
 
 
 class Engine(ABC, Generic[T]):
@@ -206,77 +197,6 @@ class Engine(ABC, Generic[T]):
         raise NotImplementedError
 
 
-def __getattr__(name: str) -> Any:  # ALIAS
-    import importlib
-
-    homes = dict.fromkeys(("Transport", "Status", "Checks", "Audit", "Sizes"), "es.distributed.transport")
-    homes["Plan"] = "es.evaluation.evaluator"
-    if name not in homes:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(homes[name]), name)
-
-
-class Proof(NamedTuple):
-    """What shows that two workers have the same weights."""
-
-    checksum: int
-    sample: list[float]  # a few weights, for machines that round differently
-    machine: str
-
-
-class Leader(ABC):
-    """A trainer, for a transport whose workers may come at any time and must then catch up."""
-
-    can_be_followed: bool  # by its journal alone
-    least_state_bytes: int
-
-    @property
-    @abstractmethod
-    def generation(self) -> int: ...
-
-    @abstractmethod
-    def terms(self) -> dict[str, Any]:
-        """What a follower must have alike from the start, as plain values."""
-
-    @abstractmethod
-    def situation(self) -> tuple[dict[str, float], tuple[int, bool, int, bool], list[str]]:
-        """What it must have alike in this generation: the controls, the plan and the back end's state."""
-
-    @abstractmethod
-    def proof(self) -> Proof: ...
-
-    @abstractmethod
-    def checksum(self) -> int:
-        """Of the weights. It is cheaper than a proof, and can be compared only on one kind of device."""
-
-    @abstractmethod
-    def state(self, with_frozen: bool) -> bytes:
-        """A checkpoint."""
-
-    @abstractmethod
-    def next_line(self) -> bytes:
-        """The journal's line for the generation that has been settled, and not yet told."""
-
-    @abstractmethod
-    def load(self, state: bytes) -> None:
-        """The inverse of `state`."""
-
-    @abstractmethod
-    def set_controls(self, values: Mapping[str, Any]) -> None: ...
-
-    @abstractmethod
-    def adopt(self, controls: Mapping[str, float], plan: Sequence[Any], graphs: list[str]) -> None:
-        """The inverse of `situation`."""
-
-    @abstractmethod
-    def work(self, batch: Any) -> Work:
-        """Of the present generation."""
-
-    @abstractmethod
-    def redo(self, entry: dict[str, Any], batch: Any) -> None:
-        """Take a step again from its line. A `batch` of ... leaves running statistics alone."""
-
-
 class Team:
     """Workers that compute an exact update between them. Each is told its `place` among their `count`.
 
@@ -292,3 +212,13 @@ class Team:
     def fill(self, write: Callable[[np.ndarray, int, int], None]) -> np.ndarray:
         """Bytes that all have filled in, by `write(memory, place, count)`. They last through the next call, no more."""
         raise NotImplementedError
+
+
+def __getattr__(name: str) -> Any:  # ALIAS
+    import importlib
+
+    homes = dict.fromkeys(("Transport", "Status", "Checks", "Audit", "Sizes"), "es.distributed.transport")
+    homes["Plan"] = "es.evaluation.evaluator"
+    if name not in homes:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(homes[name]), name)

@@ -1,4 +1,4 @@
-"""Which files in a folder of checkpoints are ours, and what they say of themselves. This needs no torch."""
+"""Which files are checkpoints, and what those and files of weights say of themselves. This needs no torch."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _SHARD_FOLDER = re.compile(r"shards-\d{6}")
 _SHARD = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")
 _TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}")  # safetensors writes to such a file, and then renames it
 _MAX_HEADER_BYTES = 10**8  # the limit of safetensors
+REMARKS = "seedwise"
 PARTIAL = ".checkpoint-*.safetensors.partial"
 
 
@@ -31,11 +32,11 @@ def numbered(folder: Path) -> list[tuple[int, Path]]:
 
 
 def checkpoints(folder: Path) -> list[Path]:
-    """Those that have both the name and the header that we give them, the newest first. Only these may be deleted."""
-    return [path for number, path in numbered(folder) if path.name == name_of(number) and _has_our_header(path)]
+    """Those that have both our name and a checksum, the newest first. Only these may be deleted."""
+    return [path for number, path in numbered(folder) if path.name == name_of(number) and _has_checksum(path)]
 
 
-def _has_our_header(path: Path) -> bool:
+def _has_checksum(path: Path) -> bool:
     size = int.from_bytes(first_bytes(path, 8), "little")
     return size < _MAX_HEADER_BYTES and b'"~crc"' in first_bytes(path, 8 + size)
 
@@ -54,6 +55,15 @@ def part(path: Path, key: str) -> dict[str, Any]:
     """The dict that a checkpoint holds under `key`. Empty if there is none."""
     packed = (outline(path) or {}).get(key)
     return dict(packed.get("dict", ())) if isinstance(packed, dict) else {}
+
+
+def remarks(path: Path) -> dict[str, Any]:
+    """What a file of weights says of itself, under one key of its metadata. Empty if there is no such file or key."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return dict(json.loads(file.metadata()[REMARKS]))
+    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError):
+        return {}
 
 
 def temporary_files(folder: Path) -> list[Path]:

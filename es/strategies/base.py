@@ -12,7 +12,7 @@ import torch
 
 from es.core import migrate
 from es.core.batches import copy_of, to_device
-from es.core.errors import InputError, NonFiniteError, check_integer, check_number, check_same
+from es.core.errors import InputError, NonFiniteError, check_flag, check_integer, check_number, check_same
 from es.core.noise.philox import MAX_SEED
 from es.core.population import Population, as_losses
 from es.core.scopes import Uninterrupted
@@ -60,10 +60,8 @@ class Strategy(ABC, Generic[P]):
     _STATE: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, subject: Any, *, seed: int, maximize: bool) -> None:
-        if not isinstance(maximize, bool | np.bool_):
-            raise InputError(f"maximize must be True or False, not {maximize!r}")
         self.seed = check_integer("seed", seed, 0, MAX_SEED)
-        self.maximize = bool(maximize)
+        self.maximize = check_flag("maximize", maximize)
         self.space = subject if isinstance(subject, Space) else Space(subject)
         self.generation = 0
         self._best: tuple[torch.Tensor, float] | None = None

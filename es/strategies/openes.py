@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from es.core.errors import InputError, NonFiniteError, check_choice, check_integer
+from es.core.errors import InputError, NonFiniteError, check_choice, check_flag, check_integer
 from es.core.mirrored import EXACT_LIMIT, MirroredPopulation
 from es.core.noise.philox import Key, Stream
 from es.strategies.base import check_pairs
@@ -75,9 +75,7 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
         self._shaping = check_choice("shaping", shaping, SHAPINGS)
         if shaping == "signs" and baseline != "pairs":
             raise InputError('shaping="signs" compares the members of a pair, so it needs baseline="pairs"')
-        if not isinstance(masters, bool | np.bool_):
-            raise InputError(f"masters must be True or False, not {masters!r}")
-        self._has_masters = bool(masters)
+        self._has_masters = check_flag("masters", masters)
         self._begin_stepping(sigma, optimizer, lr, 3e-3, weight_decay, self._has_masters, per_tensor)
         self._optimizer.decays_to_start = check_choice("decay_to", decay_to, ("zero", "start")) == "start"
         if decay_to == "start" and not weight_decay:

@@ -25,15 +25,12 @@ class Sharing:
         self.size = copies * self._starts[-1]  # in bytes
         self._cost_edges = np.cumsum([0, *(_cost(shape) for shape, _ in self._forms)]).tolist()
 
-    def views(self, memory: np.ndarray) -> list[dict[int, Tensor]]:
-        """For each copy, by group. None has more than its own bytes as storage, which a pickle would take whole."""
-
-        def view(copy: int, number: int) -> Tensor:
-            shape, dtype = self._forms[number]
-            mine = memory[copy * self._starts[-1] + self._starts[number] :][: self._sizes[number]]
-            return torch.from_numpy(mine).view(working_dtype(dtype)).view(shape)
-
-        return [{number: view(copy, number) for number in range(len(self._forms))} for copy in range(self._copies)]
+    def views(self, memory: np.ndarray, number: int) -> list[Tensor]:
+        """A group's copies. None has more than its own bytes as storage, which a pickle would take whole."""
+        shape, dtype = self._forms[number]
+        starts = (copy * self._starts[-1] + self._starts[number] for copy in range(self._copies))
+        pieces = (torch.from_numpy(memory[start : start + self._sizes[number]]) for start in starts)
+        return [piece.view(working_dtype(dtype)).view(shape) for piece in pieces]
 
     def rows_of(self, place: int, count: int) -> dict[int, range]:
         """One worker's rows, by group. They are consecutive, so that few groups' noise is drawn by two workers."""

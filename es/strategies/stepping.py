@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 
-from es.core.errors import AUTO, InputError, check_choice, check_number
+from es.core.errors import AUTO, InputError, check_choice, check_flag, check_number
 from es.core.protocols import Objective
 from es.core.space.parameters import Space, tensor_scales
 from es.strategies import auto
 from es.strategies.base import P, Strategy
-from es.strategies.optimizers import SGD, Adam, Muon, Optimizer, OptimizerFactory, TorchOptimizer
+from es.strategies.optimizers import Adam, Muon, Optimizer, OptimizerFactory, TorchOptimizer
+
+_OPTIMIZERS = {kind.name: kind for kind in (Adam, Optimizer, Muon)}
 
 
 class SteppingStrategy(Strategy[P]):
@@ -38,8 +39,8 @@ class SteppingStrategy(Strategy[P]):
             self.lr = lr
         elif not callable(optimizer):  # A factory's optimizer keeps its own.
             self.lr = default_lr
-        if per_tensor is not None and not isinstance(per_tensor, bool | np.bool_):
-            raise InputError(f"per_tensor must be True, False or None, not {per_tensor!r}")
+        if per_tensor is not None:
+            check_flag("per_tensor", per_tensor)
         if per_tensor or (per_tensor is None and self.unmeasured and not callable(optimizer)):
             self._check_automatic("per_tensor", sets_steps=True)
             self.scales = tensor_scales(self.space)
@@ -57,13 +58,11 @@ class SteppingStrategy(Strategy[P]):
             _check_roundable(choice, self.space)
         if callable(choice):
             return TorchOptimizer(self.space, self._weight_decay, choice)
-        if check_choice("optimizer", choice, ("adam", "sgd", "muon")) == "muon":
-            return Muon(self.space, self._weight_decay, masters)
-        kind = Adam if choice == "adam" else SGD
-        return kind(self.space, self._weight_decay, masters)
+        return _OPTIMIZERS[check_choice("optimizer", choice, _OPTIMIZERS)](self.space, self._weight_decay, masters)
 
     @property
     def sigma(self) -> Any:
+        """The standard deviation of the noise, or "auto". It may be set between generations."""
         return self._sigma
 
     @sigma.setter
@@ -76,6 +75,7 @@ class SteppingStrategy(Strategy[P]):
 
     @property
     def lr(self) -> Any:
+        """The learning rate, or "auto". It may be set between generations."""
         return self._optimizer.lr
 
     @lr.setter
