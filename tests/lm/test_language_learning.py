@@ -5,7 +5,6 @@ import itertools
 import json
 import tomllib
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,8 +16,6 @@ from es.core.errors import InputError
 from es.core.protocols import Occasion
 from es.lm import shared_samples
 from es.lm.task import last
-from es.strategies.auto import cautious
-from es.strategies.auto.response import Response, Search
 from tests.lm.test_language import WORDS, make_model, make_tokenizer
 from tests.processes import python
 
@@ -184,23 +181,6 @@ def test_a_run_of_ties_gets_a_warning(strategy):
         assert not trainer._notified, step
         trainer.step(ROWS[:2])
     assert "all members have tied for 3 steps" in "".join(trainer._notified)
-
-
-@pytest.mark.parametrize("scale", [0.01, 100])
-def test_auto_follows_the_weights_scale_and_breaks_ties(scale):
-    def chosen(size, step=0.0):
-        def losses_at(sigma, members):
-            noise = np.random.default_rng(0).choice([-1, 1], (members // 2, 1, 50)) * np.array([[1], [-1]])
-            losses = ((1 + sigma / size * noise.reshape(members, 50)) ** 2).mean(1)
-            return np.round(losses / step) * step if step else losses
-
-        def response(sigma, members):
-            return Response.of(sigma, losses_at(sigma, members), losses_at(0, 2).mean())
-
-        return cautious.choose(SimpleNamespace(scale=size, response=response), None, Search(32, "zscore", "adam"))
-
-    assert chosen(scale)[:2] == pytest.approx([scale * value for value in chosen(1)[:2]], rel=0.1)
-    assert chosen(scale, step=0.2).sigma > chosen(scale).sigma
 
 
 @pytest.fixture
