@@ -11,7 +11,7 @@ import numpy as np
 from es.core.errors import InputError, check_integer
 from es.core.noise.philox import MAX_SEED, Key, Stream
 from es.core.space.variables import Choice, Float, Int
-from es.search.lagrangian import Lagrangian
+from es.search.loop import Lagrangian
 from es.strategies.cmaes import CMAES
 
 try:

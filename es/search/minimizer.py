@@ -3,17 +3,63 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from es.core.errors import InputError, check_integer
+import numpy as np
+import torch
+
+from es.core.errors import InputError, check_integer, first_line
 from es.core.objectives import PointFunction
+from es.core.population import as_losses, spans
+from es.core.protocols import Transport
 from es.distributed.mpi.transport import join
-from es.search.functions import Functions
-from es.search.loop import search
-from es.search.plan import Plan, Result
-from es.search.trained import Trained
+from es.search.folder import Departure, Evaluator, Logbook, Outcome, Outcomes
+from es.search.log import Ranks
+from es.search.loop import Direct, Trained, search
+from es.search.noisy import Noisy
+from es.search.plan import Callback, Plan, Result
+from es.search.surrogate import Modelled
+
+
+class Functions:
+    """The user's `f` and constraints. Each gets its own copy of a point."""
+
+    def __init__(
+        self, plan: Plan, f: Callable[[Any], Any], g: Callable[[Any], Any] | None, batched: bool, chunk_size: int | None
+    ) -> None:
+        self._plan, self._f, self._g, self._batched, self._chunk_size = plan, f, g, batched, chunk_size
+
+    def __call__(self, rows: np.ndarray) -> Outcomes:
+        for span in spans(range(len(rows)), (self._chunk_size or len(rows)) if self._batched else 1):
+            began = time.perf_counter()
+            part = rows[span.start : span.stop] if self._batched else rows[span.start]
+            returned = self._f(self._plan.points_of(part))
+            values = [returned] if type(returned) is float and not self._batched else self._values(returned, len(span))
+            limits = (
+                [[]] * len(span) if self._g is None else self._limits(self._g(self._plan.points_of(part)), len(span))
+            )
+            seconds = (time.perf_counter() - began) / len(span)
+            for place, value, constraints in zip(span, values, limits, strict=True):
+                yield place, Outcome(value, constraints, seconds)
+
+    def _values(self, returned: Any, count: int) -> list[float]:
+        return as_losses(returned if self._batched else [returned], count).tolist()
+
+    def _limits(self, returned: Any, count: int) -> list[list[float]]:
+        try:
+            limits = np.asarray(returned.detach().cpu() if isinstance(returned, torch.Tensor) else returned)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"constraints must return a number or a list of numbers: {first_line(error)}") from None
+        if limits.dtype.kind not in "fiu" or limits.size == 0:
+            raise InputError(f"constraints must return numbers, at most 0 where a point is feasible, not {returned!r}")
+        if self._batched and limits.shape[:1] != (count,):
+            raise InputError(f"batched constraints must return a row for each of {count} points, not {limits.shape}")
+        return limits.astype(float).reshape(count, -1).tolist()
+
 
 __all__ = ["Result", "minimize"]
 
@@ -74,7 +120,7 @@ def minimize(
     is_constrained = constraints is not None
     plan = Plan(x0, method, options, max_evaluations, target, restarts, maximize, seed, is_constrained, noisy)
     if warm_start is not None:
-        from es.search.warm import warmed
+        from es.search.plan import warmed
 
         plan = warmed(plan, Path(warm_start))
     group = join(comm)
@@ -89,3 +135,32 @@ def minimize(
     evaluate = Functions(plan, f, constraints, batched, chunk_size)
     folder = None if out is None else Path(out)
     return running.run(plan, evaluate, group, out=folder, progress=progress, callback=callback)
+
+
+def run(
+    plan: Plan,
+    evaluate: Evaluator,
+    group: Transport,
+    *,
+    out: Path | None,
+    progress: bool,
+    callback: Callback | None = None,
+    command: list[str] | None = None,
+) -> Result:
+    """`command` is the program behind `evaluate`, which a resumed search must share."""
+
+    def lead(evaluate: Evaluator, callback: Callback | None) -> Result:
+        kind = Noisy if plan.noisy else Modelled if plan.method == "lq" else Direct
+        with nullcontext() if out is None else Logbook(out, plan, evaluate, command) as logbook:
+            try:
+                return search(kind(plan, evaluate, logbook, callback), progress)
+            except Departure:
+                assert logbook is not None
+                logbook.inherit()
+            return search(kind(plan, evaluate, logbook, callback), progress)
+
+    if group.size > 1:
+        return Ranks(group, plan, evaluate, callback, in_rounds=out is not None).search(lead)
+    if group.has_peers:
+        raise InputError("volunteers can only help a plain search of a vector: use mpirun for this one")
+    return lead(evaluate, callback)

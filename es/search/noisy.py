@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from es.core.errors import InputError, NonFiniteError
-from es.search.direct import Direct
-from es.search.ledger import Standing, standing_of
+from es.search.log import Standing, standing_of
+from es.search.loop import Direct
 from es.search.plan import Result, as_rows
 from es.strategies.cmaes import CMAES
 

@@ -18,7 +18,7 @@ from es.cli.report.figures import as_svg, printable
 from es.cli.report.markup import Markup, picture, table, tag
 from es.core.errors import InputError, first_line
 from es.run.places import SUMMARY
-from es.search import records
+from es.search import folder as records
 
 _MOST_VARIABLES = 24  # that are drawn
 _MOST_POINTS = 1500  # in one plot
