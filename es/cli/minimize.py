@@ -1,4 +1,4 @@
-"""`es minimize`: tune an outside program."""
+"""`es minimize`: tune an outside program. Its arguments hold the variables, and its last line is the value."""
 
 from __future__ import annotations
 
@@ -15,28 +15,120 @@ import sys
 import tempfile
 import threading
 import time
+import tomllib
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from es.core.errors import InputError, check_choice
-from es.core.settings.readers import any_number, integer, number
-from es.core.settings.tables import read_table
+from es.core.errors import InputError, check_choice, check_integer, check_number
+from es.core.files import read_as, read_text
 from es.core.space.variables import Choice, Float, Int, Variables
 from es.run import command_line
-from es.run.places import SUMMARY
-from es.search.folder import Outcome, Outcomes
+from es.search.folder import EVALUATIONS, Outcome, Outcomes, read_search
 
 if TYPE_CHECKING:
     from es.search.plan import Callback, Result
 
+HELP = "tune the arguments of a program that prints a number"
+_USAGE = "es minimize SPACE.toml --out DIR [options] -- PROGRAM --rate {rate} ..."
+_MEMBERS_A_WORKER = 2  # so that one that comes free early finds another
 _MOST_VARIABLES = 1000
+_MAX_SPACE_BYTES = 2**20
+_KEPT_BYTES = 4096  # of each output's end
+_LOOKS_LIKE_A_NAME = re.compile(r"(?<!\$)\{([A-Za-z_][\w.-]*)\}")
 
 
-def read_space(path: Path) -> dict[str, Float | Choice]:
-    tables = read_table(path)
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = _USAGE
+    add = parser.add_argument
+    add("space", metavar="SPACE.toml", type=Path, help="a table for each variable")
+    add("--out", metavar="DIR", type=Path, required=True, help="the same command resumes from it")
+    add("--max-evaluations", metavar="N", type=float, default=500, help="by default 500")
+    add("--workers", metavar="N", type=int, default=1, help="copies of the program that run at a time")
+    add("--timeout", metavar="S", type=float, help="an evaluation that takes longer has failed")
+    add("--method", choices=("cma", "lq"), default="cma", help="lq saves evaluations with a surrogate")
+    add("--maximize", action="store_true", help="higher values are better")
+    add("--noisy", action="store_true", help="the same arguments give different values")
+    add("--target", metavar="V", type=float, help="stop at a value this good")
+    add("--population", metavar="N", type=int, help="by default at least twice the workers")
+    add("--seed", metavar="N", type=int, default=0, help="by default 0")
+    add("--warm-start", metavar="DIR", type=Path, help="begin where an earlier search ended")
+
+
+def run(flags: argparse.Namespace) -> int:
+    if not flags.program:
+        raise InputError(f"name the program after two dashes: {_USAGE}")
+    workers = check_integer("--workers", flags.workers, 1, 4096)
+    timeout = None if flags.timeout is None else check_number("--timeout", flags.timeout)
+    space = _read_space(flags.space)
+    program = _OutsideProgram(flags.program, Variables(space), workers, timeout)
+
+    command_line.import_torch()
+    from es.distributed.mpi.transport import join
+    from es.search.minimizer import run_search
+    from es.search.plan import SearchPlan, warm_started
+
+    transport = join()
+    if transport.size > 1 and workers > 1:
+        raise InputError("under a launcher each rank is a worker: drop --workers")
+    plan = SearchPlan(
+        space,
+        flags.method,
+        options={} if flags.population is None else {"population": flags.population},
+        budget=flags.max_evaluations,
+        target=flags.target,
+        maximize=flags.maximize,
+        seed=flags.seed,
+        noisy=flags.noisy,
+        out=flags.out,
+        command=flags.program,
+        workers=workers * transport.size,
+        least_population=_MEMBERS_A_WORKER * workers * transport.size,
+    )
+    if flags.warm_start is not None:
+        plan = warm_started(plan, flags.warm_start)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # The programs must end too.
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+            command_line.until_exit.callback(signal.signal, number, signal.SIG_DFL)
+    has_bar = sys.stderr.isatty()
+    run_search(plan, program, transport, None if has_bar or transport.rank > 0 else _line_for_each_gain(), has_bar)
+    if transport.rank == 0:
+        _show(flags.out)
+    return 0
+
+
+def _line_for_each_gain() -> Callback:
+    last = ""
+
+    def show(result: Result) -> None:
+        nonlocal last
+        if (value := f"{result.fun:.6g}") != last:
+            print(f"{result.nfev:,} evaluations: {value}", file=sys.stderr, flush=True)
+        last = value
+
+    return show
+
+
+def _show(folder: Path) -> None:
+    summary: Any = read_search(folder).summary
+    error = "" if summary["standard_error"] is None else f", with a standard error of {summary['standard_error']:.2g},"
+    print(
+        f"value {summary['value']:.10g}{error} after {summary['evaluations']:,} evaluations ({summary['stop_reason']})"
+    )
+    for name, value in summary["best"].items():
+        print(f"    {name} = {json.dumps(value, ensure_ascii=False)}")
+    if summary["failures"]:
+        print(f"{summary['failures']:,} of the evaluations failed: {folder / EVALUATIONS} says why")
+    print(f"the search is in {folder}")
+
+
+def _read_space(path: Path) -> dict[str, Float | Choice]:
+    """From a TOML file with a table for each variable."""
+    with read_as(path, "TOML", (tomllib.TOMLDecodeError, RecursionError)):
+        tables = tomllib.loads(read_text(path, _MAX_SPACE_BYTES))
     if not 0 < len(tables) <= _MOST_VARIABLES:
         raise InputError(f"{path} has {len(tables):,} variables, and must have from 1 to {_MOST_VARIABLES:,}")
     space = {}
@@ -73,29 +165,7 @@ def _variable(table: Any) -> Float | Choice:
     return Int(**table)
 
 
-_KEPT_BYTES = 4096  # of each output's end
-_LOOKS_LIKE_A_NAME = re.compile(r"(?<!\$)\{([A-Za-z_][\w.-]*)\}")
-
-
-def _as_argument(value: Any) -> str:
-    """A float has no exponent, since many programs take -1e-05 for a flag, and all the digits that it needs."""
-    if isinstance(value, bool):
-        return "true" if value else "false"
-    return np.format_float_positional(value, trim="0") if isinstance(value, float) else str(value)
-
-
-def _end_of(file: IO[bytes]) -> str:
-    file.seek(max(0, file.seek(0, os.SEEK_END) - _KEPT_BYTES))
-    return file.read().decode("utf-8-sig", errors="replace").strip()
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    """With all that it has started."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-
-
-class Program:
+class _OutsideProgram:
     """Runs up to `workers` copies at a time. Only `{name}`, for a variable's name, is replaced: other braces stay."""
 
     def __init__(self, command: list[str], variables: Variables, workers: int, timeout: float | None) -> None:
@@ -117,11 +187,11 @@ class Program:
             hint = f": make it executable, and call it as {os.path.join('.', program)}" * os.path.isfile(program)  # noqa: PTH113, PTH118
             raise InputError(f"there is no program {program!r} that can be run{hint}")
 
-    def __call__(self, rows: np.ndarray) -> Outcomes:
+    def __call__(self, rows: np.ndarray, span: range) -> Outcomes:
         self._is_stopping = False
         with ThreadPoolExecutor(self._workers) as pool:
             try:
-                places = {pool.submit(self._outcome, row): place for place, row in enumerate(rows)}
+                places = {pool.submit(self._outcome, rows[place]): place for place in span}
                 for future in as_completed(places):
                     yield places[future], future.result()
             finally:  # After an interruption, those that are cut short must not count as failures.
@@ -146,7 +216,7 @@ class Program:
                     value = float(last)
                 if not math.isfinite(value):
                     error = f"ended its output with {last!r}, which is no finite number" if last else "printed nothing"
-            return Outcome(value, [], time.perf_counter() - began, error, error and _end_of(stderr))
+            return Outcome(np.array([[value]]), time.perf_counter() - began, error, error and _end_of(stderr))
 
     def _run(self, arguments: list[str], stdout: IO[bytes], stderr: IO[bytes]) -> str | None:
         """What went wrong, if anything did."""
@@ -175,86 +245,19 @@ class Program:
         return f"exited with status {status}" if status else None
 
 
-HELP = "tune the arguments of a program that prints a number"
-_USAGE = "es minimize SPACE.toml --out DIR [options] -- PROGRAM --rate {rate} ..."
-_MEMBERS_A_WORKER = 2  # so that one that comes free early finds another
+def _as_argument(value: Any) -> str:
+    """A float has no exponent, since many programs take -1e-05 for a flag, and all the digits that it needs."""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return np.format_float_positional(value, trim="0") if isinstance(value, float) else str(value)
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.usage = _USAGE
-    parser.add_argument("space", metavar="SPACE.toml", type=Path, help="a table for each variable")
-    parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="the same command resumes from it")
-    parser.add_argument("--max-evaluations", metavar="N", default=500, help="by default 500")
-    parser.add_argument("--workers", metavar="N", default=1, help="copies of the program that run at a time")
-    parser.add_argument("--timeout", metavar="S", help="an evaluation that takes longer has failed")
-    parser.add_argument("--method", choices=("cma", "lq"), default="cma", help="lq saves evaluations with a surrogate")
-    parser.add_argument("--maximize", action="store_true", help="higher values are better")
-    parser.add_argument("--noisy", action="store_true", help="the same arguments give different values")
-    parser.add_argument("--target", metavar="V", help="stop at a value this good")
-    parser.add_argument("--population", metavar="N", help="by default at least twice the workers")
-    parser.add_argument("--seed", metavar="N", default=0)
-    parser.add_argument("--warm-start", metavar="DIR", type=Path, help="begin where an earlier search ended")
+def _end_of(file: IO[bytes]) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _KEPT_BYTES))
+    return file.read().decode("utf-8-sig", errors="replace").strip()
 
 
-def run(flags: argparse.Namespace) -> int:
-    from es.cli.minimize import Program, read_space
-    from es.core.space.variables import Variables
-
-    if not flags.program:
-        raise InputError(f"name the program after two dashes: {_USAGE}")
-    budget, seed = integer(1)("--max-evaluations", flags.max_evaluations), integer(0)("--seed", flags.seed)
-    workers = integer(1, 4096)("--workers", flags.workers)
-    target = None if flags.target is None else any_number("--target", flags.target)
-    timeout = None if flags.timeout is None else number()("--timeout", flags.timeout)
-    options = {} if flags.population is None else {"population": integer(2)("--population", flags.population)}
-    space = read_space(flags.space)
-    program = Program(flags.program, Variables(space), workers, timeout)
-
-    command_line.import_torch()
-    from es.distributed.mpi.transport import join
-    from es.search import minimizer as running
-    from es.search.plan import Plan, warmed
-
-    group = join()
-    if group.size > 1 and workers > 1:
-        raise InputError("under a launcher each rank is a worker: drop --workers")
-    plan = Plan(space, flags.method, options, budget, target, "ipop", flags.maximize, seed, noisy=flags.noisy)
-    plan = plan if flags.warm_start is None else warmed(plan, flags.warm_start)
-    plan.workers, plan.members_a_worker = workers * group.size, _MEMBERS_A_WORKER
-    for number_of_signal in (signal.SIGTERM, signal.SIGHUP):  # The programs must end too.
-        if signal.getsignal(number_of_signal) == signal.SIG_DFL:
-            signal.signal(number_of_signal, signal.default_int_handler)
-            command_line.until_exit.callback(signal.signal, number_of_signal, signal.SIG_DFL)
-    has_bar = sys.stderr.isatty()
-    callback = None if has_bar or group.rank > 0 else _line_for_each_gain()
-    running.run(plan, program, group, out=flags.out, progress=has_bar, callback=callback, command=flags.program)
-    if group.rank == 0:
-        _show(flags.out)
-    return 0
-
-
-def _line_for_each_gain() -> Callback:
-    last = ""
-
-    def show(result: Result) -> None:
-        nonlocal last
-        if (value := f"{result.fun:.6g}") != last:
-            print(f"{result.nfev:,} evaluations: {value}", file=sys.stderr, flush=True)
-        last = value
-
-    return show
-
-
-def _show(folder: Path) -> None:
-    from es.search import folder as records
-
-    summary: Any = records.read_object(folder / SUMMARY)
-    error = "" if summary["standard_error"] is None else f", with a standard error of {summary['standard_error']:.2g},"
-    print(
-        f"value {summary['value']:.10g}{error} after {summary['evaluations']:,} evaluations ({summary['stop_reason']})"
-    )
-    for name, value in summary["best"].items():
-        print(f"    {name} = {json.dumps(value, ensure_ascii=False)}")
-    if summary["failures"]:
-        print(f"{summary['failures']:,} of the evaluations failed: {folder / records.EVALUATIONS} says why")
-    print(f"the search is in {folder}")
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """Kill a program, and all that it has started."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)

@@ -9,7 +9,8 @@ from evotorch import Problem, SolutionBatch
 from evotorch.algorithms.searchalgorithm import SearchAlgorithm, SinglePopulationAlgorithmMixin
 
 from es.core.errors import InputError
-from es.search import minimizer
+from es.search.minimizer import minimize
+from es.search.plan import Result
 from es.strategies.base import Strategy
 from es.strategies.methods import check_options
 
@@ -68,9 +69,7 @@ class Searcher(SearchAlgorithm, SinglePopulationAlgorithmMixin):  # type: ignore
         self.strategy.tell(members, self._population.access_evals(0))
 
 
-def solve(problem: Problem, *, x0: Any = None, **options: Any) -> minimizer.Result:
+def solve(problem: Problem, *, x0: Any = None, **options: Any) -> Result:
     """`es.minimize` on the problem, with its sense and bounds. Under mpirun the ranks share out the evaluations."""
     start, given = _translate(problem, x0)
-    return minimizer.minimize(
-        lambda points: _evaluated(problem, points).access_evals(0), start, batched=True, **given | options
-    )
+    return minimize(lambda points: _evaluated(problem, points).access_evals(0), start, batched=True, **given | options)

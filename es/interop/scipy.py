@@ -14,7 +14,8 @@ from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint, Optimi
 
 import es
 from es.core.errors import InputError, check_choice, check_integer
-from es.search.minimizer import Result, minimize
+from es.search.minimizer import minimize
+from es.search.plan import Result
 from es.strategies.methods import SEARCH_METHODS, options_of
 
 __all__ = ["method"]

@@ -1,111 +1,211 @@
-"""Reading a search's folder, which docs/formats.md describes. It needs no torch."""
+"""The folder of a search, which docs/formats.md describes. It imports no torch, so that a report need not."""
 
 from __future__ import annotations
 
-import io
-import json
+import itertools
 import math
 import os
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from es.core.errors import InputError, check_same, first_line
-from es.core.files import locked, read_text, write_atomically
-from es.core.settings.tables import FORMAT
-from es.run.places import CONFIG, SUMMARY
-from es.search import folder as records
-from es.search.plan import Plan
+from es.core import migrate
+from es.core.errors import InputError, check_same
+from es.core.files import LineLog, parse_json_line, read_bytes, read_json_lines, write_atomically, write_json
+from es.core.locking import locked
 
-SEARCH, EVALUATIONS, GENERATIONS = "search.json", "evaluations.jsonl", "generations.jsonl"
-_MAX_BYTES = 2**28
+if TYPE_CHECKING:
+    from es.search.plan import SearchPlan
+
+SEARCH, SUMMARY, CHECKPOINT = "search.json", "summary.json", "checkpoint.safetensors"
+EVALUATIONS, GENERATIONS = "evaluations.jsonl", "generations.jsonl"
+_FILES = [SEARCH, EVALUATIONS, GENERATIONS, CHECKPOINT, SUMMARY]
 _KEYS = {
-    SEARCH: {"format", "settings", "workers"},
+    SEARCH: {"format", "settings"},
     SUMMARY: {"format", "best", "value"},
     EVALUATIONS: {"index", "x", "value"},
     GENERATIONS: {"evaluations", "restarts", "step_sizes"},
 }
+_MAX_BYTES = 2**28
+_WORTH_A_SYNC = 0.05  # seconds of an evaluation
+_ADVICE = "To go on from it, choose another folder, and give this one as the warm start"
 
-
-def _parsed(text: str | bytes, path: Path, where: str) -> dict[str, Any]:
-    try:
-        record = json.loads(text)
-        if missing := _KEYS[path.name] - record.keys():
-            raise ValueError(f"it has no {min(missing)}")
-    except (ValueError, AttributeError) as error:
-        raise InputError(f"{path} is damaged{where}: {first_line(error)}") from None
-    return record
-
-
-def read_object(path: Path) -> dict[str, Any] | None:
-    """None if there is no such file."""
-    if not path.exists():
-        return None
-    record = _parsed(read_text(path, _MAX_BYTES), path, "")
-    if record["format"] != FORMAT:
-        raise InputError(f"{path} has format {record['format']}, from a later Seedwise: upgrade to read it")
-    return record
-
-
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    """A last line with no end was cut off by a crash, or is being written, and is left out."""
-    if not path.exists():
-        return []
-    with path.open("rb") as file:
-        whole = ((number, line) for number, line in enumerate(file, 1) if line.endswith(b"\n") and line.strip())
-        return [_parsed(line, path, f" in line {number}") for number, line in whole]
-
-
-def has_succeeded(evaluation: dict[str, Any]) -> bool:
-    return evaluation["value"] is not None and None not in evaluation.get("constraints", ())
-
-
-def ranked(evaluations: Iterable[dict[str, Any]], maximize: bool) -> list[dict[str, Any]]:
-    """Those that have succeeded, from the best to the worst."""
-    sign = -1 if maximize else 1
-    successes = filter(has_succeeded, evaluations)
-    return sorted(successes, key=lambda one: (violation_of(one), sign * one["value"], one["index"]))
-
-
-def violation_of(evaluation: dict[str, Any]) -> float:
-    return sum(max(limit, 0) for limit in evaluation.get("constraints", ()))
+Line = dict[str, Any]  # of evaluations.jsonl or generations.jsonl
 
 
 class Outcome(NamedTuple):
-    value: float
-    constraints: list[float]
-    seconds: float
+    """What the evaluation of one or more consecutive points gave."""
+
+    numbers: np.ndarray  # [points, 1 + constraints]: the value, and then the constraints
+    seconds: float  # for each point
     error: str | None = None  # why a program gave no value
-    stderr: str | None = None  # the end of what it wrote there, if it failed
+    stderr: str | None = None  # the end of what that program wrote there
 
-    @property
-    def has_failed(self) -> bool:
-        return not (math.isfinite(self.value) and all(map(math.isfinite, self.constraints)))
-
-
-Outcomes = Generator[tuple[int, Outcome], None, None]  # each with the number of its row, in the order that they end
-Evaluator = Callable[[np.ndarray], Outcomes]
+    @classmethod
+    def of_line(cls, line: Line) -> Outcome:
+        numbers = np.array([[line["value"], *line.get("constraints", ())]], float)  # null becomes NaN
+        return cls(numbers, line.get("seconds", 0.0), line.get("error"), line.get("stderr"))
 
 
-Logged = list[tuple[np.ndarray, Outcome]]  # rows, and what they gave
+Outcomes = Generator[tuple[int, Outcome], None, None]  # as they end, each with the place of its first point
+Evaluate = Callable[[Any, range], Outcomes]  # evaluates a span of some rows, or of a population
+
+
+def violation_of(line: Line) -> float:
+    return sum(max(limit, 0) for limit in line.get("constraints", ()))
+
+
+def has_succeeded(line: Line) -> bool:
+    return line["value"] is not None and None not in line.get("constraints", ())
+
+
+@dataclass
+class StoredSearch:
+    """What a search's folder holds, apart from the checkpoint."""
+
+    settings: dict[str, Any]
+    files: list[str]  # the manifest: the names that the search may write and delete
+    evaluations: list[Line]  # in the order that they ended
+    generations: list[Line]
+    summary: dict[str, Any] | None
+
+    def ranked(self) -> list[Line]:
+        """The evaluations that succeeded, from the best to the worst."""
+        sign = -1 if self.settings.get("maximize") else 1
+        successes = filter(has_succeeded, self.evaluations)
+        return sorted(successes, key=lambda line: (violation_of(line), sign * line["value"], line["index"]))
+
+
+def read_search(folder: Path) -> StoredSearch:
+    if (record := _read_object(folder / SEARCH)) is None:
+        raise InputError(f"{folder} is not the folder of a search: it has no {SEARCH}")
+    record = _from_format_1(record)
+    evaluations, generations = (
+        [_checked(line, path) for line in read_json_lines(path)]
+        for path in (folder / EVALUATIONS, folder / GENERATIONS)
+    )
+    summary = _read_object(folder / SUMMARY)
+    return StoredSearch(record["settings"], record.get("files", []), evaluations, generations, summary)
+
+
+def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had no manifest, and no checkpoint."""
+    files = [SEARCH, EVALUATIONS, GENERATIONS, SUMMARY]
+    return record | {"format": 2, "files": files} if record["format"] == 1 else record
+
+
+def _read_object(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    if (record := parse_json_line(read_bytes(path, _MAX_BYTES))) is None:
+        raise InputError(f"{path} is damaged: it is not a JSON object")
+    migrate.check_format(path, _checked(record, path)["format"])
+    return record
+
+
+def _checked(record: dict[str, Any], path: Path) -> dict[str, Any]:
+    if missing := _KEYS[path.name] - record.keys():
+        raise InputError(f"{path} is damaged: an entry has no {min(missing)}")
+    return record
+
+
+class SearchFolder(ExitStack):
+    """Writes the folder `plan.out`, and holds its lock until it is closed. A folder that it refuses is not changed."""
+
+    def __init__(self, path: Path, plan: SearchPlan) -> None:
+        super().__init__()
+        self._path, self._plan = path, plan
+
+    def take_over(self, evaluate: Evaluate) -> StoredSearch:
+        """Returns what can be resumed. A log of nothing but failures is dropped, as their cause may be mended."""
+        path, settings = self._path, self._plan.describe()
+        self.callback(os.close, locked(path, patience=0))
+        empty = StoredSearch(settings, [], [], [], None)
+        stored = read_search(path) if (path / SEARCH).exists() else empty
+        for name in (*_FILES, "config.toml"):  # That one marks the folder of a training run.
+            if name not in stored.files and (path / name).exists():
+                raise InputError(f"{path} is not the folder of a search alone, as it has a {name}: choose another")
+        if any(map(has_succeeded, stored.evaluations)):
+            self._check_same_search(stored, settings, evaluate)
+        else:
+            stored = empty
+        for name in (SUMMARY,) if stored.evaluations else (SUMMARY, CHECKPOINT, GENERATIONS, EVALUATIONS):
+            (path / name).unlink(missing_ok=True)
+        write_json(path / SEARCH, {"format": migrate.FORMAT, "settings": settings, "files": _FILES})
+        self._evaluations = self.enter_context(closing(LineLog(path / EVALUATIONS)))
+        return stored
+
+    def _check_same_search(self, stored: StoredSearch, settings: dict[str, Any], evaluate: Evaluate) -> None:
+        path, budget = self._path, self._plan.budget
+        try:
+            check_same(f"{path} holds another search", _by_variable(stored.settings), _by_variable(settings))
+        except InputError as error:
+            raise InputError(f"{error}. {_ADVICE}") from None
+        if budget < (count := len(stored.evaluations)):
+            raise InputError(f"{path} has {count:,} evaluations, more than the {budget:,} allowed now")
+        if change := _FunctionCheck(stored, self._plan, evaluate).difference():
+            raise InputError(f"{path} holds the search of another function: {change}. {_ADVICE}")
+
+    def keep_generations(self, count: int) -> None:
+        """Cut off the lines of later generations, which the search will record again."""
+        numbers = itertools.count(1)
+        log = LineLog(self._path / GENERATIONS, keep=lambda _: next(numbers) <= count)
+        self._generations = self.enter_context(closing(log))
+
+    def record_evaluation(self, index: int, row: np.ndarray, outcome: Outcome) -> None:
+        value, *constraints = outcome.numbers[0].tolist()
+        line = {"index": index, "x": self._plan.labels_of(row), "value": value}
+        if constraints:
+            line["constraints"] = constraints
+        line["seconds"] = round(outcome.seconds, 6)
+        if outcome.error is not None:
+            line |= {"error": outcome.error, "stderr": outcome.stderr}
+        self._evaluations.append(line)
+        if outcome.seconds > _WORTH_A_SYNC:
+            self._evaluations.sync()
+
+    def record_generation(self, line: Line) -> None:
+        self._generations.append(line)
+
+    def record_summary(self, summary: dict[str, Any]) -> None:
+        write_json(self._path / SUMMARY, {"format": migrate.FORMAT} | summary)
+
+    def read_checkpoint(self) -> bytes:
+        """Empty if there is none."""
+        path = self._path / CHECKPOINT
+        return path.read_bytes() if path.exists() else b""
+
+    def write_checkpoint(self, data: bytes) -> None:
+        self._evaluations.sync()  # A checkpoint must not count evaluations that a power cut could take away.
+        write_atomically(self._path / CHECKPOINT, data)
+
+
+def _by_variable(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings with an entry for each variable, so that an error names the one that differs."""
+    space = settings.get("space", {})
+    return settings | {"space": list(space)} | {f"the variable {name}": table for name, table in space.items()}
+
 
 _POINTS = 10, 30  # the fewest and the most that are evaluated twice, if nothing is decided
-_IF_SHOWN, _IF_NOT = 0.9 / (1 / 3), 0.1 / (2 / 3)  # the chance under a change, over that under noise
+_IF_SHOWN, _IF_NOT = 0.9 / (1 / 3), 0.1 / (2 / 3)  # the chance of a sign under a change, over that under noise
 _SURE, _UNLIKELY = 3e4, 0.1  # Noise takes a sign's odds to the first at most once in so many times.
-_FAILED = 1e300  # each number of an evaluation that has failed
+_FAILED = 1e300  # stands for each number of an evaluation that has failed
 _OF_A_VALUE, _OF_THE_RANGE = 1e-5, 1e-3  # Rounding is less than both shares. The second counts under a large offset.
 
 
-class Recheck:
-    """`logged` is in its order, and `best` a place in it. A point's *numbers* are its value and its constraints."""
+class _FunctionCheck:
+    """Finds out whether a log is of the function that is given now, by evaluating some logged points again."""
 
-    def __init__(self, logged: Logged, best: int, evaluate: Evaluator) -> None:
-        self._logged, self._best, self._evaluate = logged, best, evaluate
-        self._width = 1 + len(logged[best][1].constraints)
-        self._numbers = np.array([self._numbers_of(outcome) for _, outcome in logged])
+    def __init__(self, stored: StoredSearch, plan: SearchPlan, evaluate: Evaluate) -> None:
+        self._lines, self._plan, self._evaluate = stored.evaluations, plan, evaluate
+        self._best = self._lines.index(stored.ranked()[0])
+        self._logged = [Outcome.of_line(line) for line in self._lines]
+        self._width = self._logged[self._best].numbers.size
+        self._numbers = np.array([self._numbers_of(outcome) for outcome in self._logged])  # [lines, 1 + constraints]
         self._successes = np.flatnonzero(self._numbers[:, 0] != _FAILED)
         ranges = np.ptp(self._numbers[self._successes], axis=0)
         limits = np.where(ranges > 0, _OF_THE_RANGE * ranges, math.inf)
@@ -126,7 +226,7 @@ class Recheck:
             changed = next((place for place, own in suspects if own.any() and self._is_new(place, own)), None)
         if changed is None:
             return None
-        return f"a point that gave {_told(self._logged[changed][1])} now gives {_told(self._fresh[changed])}"
+        return f"a point that gave {_in_words(self._logged[changed])} now gives {_in_words(self._fresh[changed])}"
 
     def _proof_of_change(self, suspects: np.ndarray) -> int | None:
         """Wald's sequential test. The latest points, which were not picked for their luck, are evaluated twice.
@@ -158,180 +258,29 @@ class Recheck:
         return bool((suspects & ~is_like[self._successes].any(0)).any())
 
     def _again(self, places: list[int]) -> np.ndarray:
-        """[places, numbers]"""
+        """The numbers that these lines' points give now: [places, 1 + constraints]."""
         found = np.empty((len(places), self._width))
-        with closing(self._evaluate(np.array([self._logged[place][0] for place in places]))) as outcomes:
+        rows = np.array([self._plan.row_of(self._lines[place]["x"]) for place in places])
+        with closing(one_by_one(self._evaluate, rows)) as outcomes:
             for number, outcome in outcomes:
                 found[number], self._fresh[places[number]] = self._numbers_of(outcome), outcome
         return found
 
     def _numbers_of(self, outcome: Outcome) -> list[float]:
-        numbers = [outcome.value, *outcome.constraints]
-        return [_FAILED] * self._width if outcome.has_failed or len(numbers) != self._width else numbers
+        numbers = outcome.numbers[0].tolist()
+        return numbers if len(numbers) == self._width and all(map(math.isfinite, numbers)) else [_FAILED] * self._width
 
 
-def _told(outcome: Outcome) -> str:
+def _in_words(outcome: Outcome) -> str:
     if outcome.error is not None:
         return f"no value, as the program {outcome.error}"
-    return f"{outcome.value:.10g}" + f" with the constraints {outcome.constraints}" * bool(outcome.constraints)
+    value, *constraints = outcome.numbers[0].tolist()
+    return f"{value:.10g}" + f" with the constraints {constraints}" * bool(constraints)
 
 
-_WORTH_A_SYNC = 0.05  # seconds of an evaluation
-_ADVICE = "To go on from it, choose another folder, and give this one as the warm start"
-
-
-def _number(value: float) -> float | None:
-    return value if math.isfinite(value) else None
-
-
-def _line(record: dict[str, Any]) -> bytes:
-    return json.dumps(record, allow_nan=False).encode() + b"\n"
-
-
-class Departure(Exception):
-    """A resumed search has asked for another point than the log has."""
-
-
-class Logbook(ExitStack):
-    """It holds the folder until it is closed. `plan.workers` becomes what it was when the search began.
-
-    The evaluations before the index `inherited` are not replayed: the search goes on from them, as a warm start.
-    """
-
-    def __init__(self, folder: Path, plan: Plan, evaluate: Evaluator, command: list[str] | None) -> None:
-        super().__init__()
-        self.folder, self._plan = folder, plan
-        self._settings = json.loads(json.dumps(plan.describe() | ({} if command is None else {"command": command})))
-        self.inherited = 0
-        with ExitStack() as opening:
-            opening.callback(os.close, locked(folder, patience=0))
-            self._logged = self._earlier_evaluations()
-            log = folder / records.EVALUATIONS
-            if not self._logged:
-                log.unlink(missing_ok=True)
-                self._write_settings()
-            else:
-                self._check_function(evaluate)
-            self._evaluations = opening.enter_context(log.open("ab"))
-            self._evaluations.truncate(log.read_bytes().rfind(b"\n") + 1)
-            self.push(opening.pop_all())
-        self._rewind()
-
-    def _check_function(self, evaluate: Evaluator) -> None:
-        logged = list(self._logged.values())
-        best = logged.index(records.ranked(logged, self._plan.maximize)[0])
-        if change := Recheck(self._read(logged), best, evaluate).difference():
-            raise InputError(f"{self.folder} holds the search of another function: {change}. {_ADVICE}")
-
-    def _read(self, evaluations: Iterable[dict[str, Any]]) -> Logged:
-        return [(self._plan.row_of(one["x"]), _outcome(one)) for one in evaluations]
-
-    def _write_settings(self) -> None:
-        record = {"settings": self._settings, "workers": self._plan.workers, "inherited": self.inherited}
-        self._write(records.SEARCH, record)
-
-    def _rewind(self) -> None:
-        """Keep the inherited generations. The search will record the others again."""
-        logged = records.read_lines(self.folder / records.GENERATIONS) if self.inherited else []
-        self.inherited_generations = [one for one in logged if one["evaluations"] <= self.inherited]
-        self._generations: IO[bytes] = io.BytesIO()
-        self._generations.writelines(map(_line, self.inherited_generations))
-
-    def inherit(self) -> None:
-        """After a `Departure`."""
-        self.inherited = max(self._logged) + 1
-        self._write_settings()
-        self._rewind()
-
-    def _inherited(self) -> list[dict[str, Any]]:
-        return [self._logged[index] for index in sorted(self._logged) if index < self.inherited]
-
-    def inherited_outcomes(self) -> Logged:
-        return self._read(self._inherited())
-
-    def inherited_points(self) -> list[Any]:
-        """As labels, from the best to the worst."""
-        return [one["x"] for one in records.ranked(self._inherited(), self._plan.maximize)]
-
-    def _take_over(self) -> None:
-        """Until something is new, a resumed search may still be refused, so the earlier files stay as they are."""
-        if isinstance(replayed := self._generations, io.BytesIO):
-            (self.folder / SUMMARY).unlink(missing_ok=True)
-            self._generations = self.enter_context((self.folder / records.GENERATIONS).open("wb"))
-            self._generations.write(replayed.getvalue())
-
-    def _earlier_evaluations(self) -> dict[int, dict[str, Any]]:
-        """By index. If all of them failed, the cause has presumably been mended, and they are dropped."""
-        folder, plan = self.folder, self._plan
-        stored = records.read_object(folder / records.SEARCH)
-        if stored is None:
-            names = (records.EVALUATIONS, records.GENERATIONS, SUMMARY, CONFIG)
-            if taken := [name for name in names if (folder / name).exists()]:
-                raise InputError(f"{folder} is not the folder of a search, and has a {taken[0]}: choose another")
-            return {}
-        evaluations = records.read_lines(folder / records.EVALUATIONS)
-        if not any(map(records.has_succeeded, evaluations)):
-            return {}
-        try:
-            check_same(f"{folder} holds another search", _flat(stored["settings"]), _flat(self._settings))
-        except InputError as error:
-            raise InputError(f"{error}. {_ADVICE}") from None
-        if plan.budget < len(evaluations):
-            raise InputError(
-                f"{folder} has {len(evaluations):,} evaluations, more than the {plan.budget:,} allowed now"
-            )
-        plan.workers, self.inherited = stored["workers"], stored.get("inherited", 0)
-        return {evaluation["index"]: evaluation for evaluation in evaluations}
-
-    def _write(self, name: str, record: dict[str, Any]) -> None:
-        text = json.dumps({"format": FORMAT} | record, indent=1, allow_nan=False)
-        write_atomically(self.folder / name, f"{text}\n".encode())
-
-    def recall(self, first: int, rows: np.ndarray) -> dict[int, Outcome]:
-        """The logged outcomes among `rows`, whose indices begin at `first`, by their places in it.
-
-        Those rows become exactly the logged ones.
-        """
-        found = {}
-        for place, row in enumerate(rows):
-            if (logged := self._logged.get(first + place)) is None:
-                continue
-            earlier = self._plan.row_of(logged["x"])
-            if not np.allclose(earlier, row, rtol=1e-6, atol=1e-9 * abs(row).max()):  # Hardware may round otherwise.
-                raise Departure
-            row[:] = earlier
-            found[place] = _outcome(logged)
-        return found
-
-    def record(self, index: int, row: np.ndarray, outcome: Outcome) -> None:
-        self._take_over()
-        record = {"index": index, "x": self._plan.labels_of(row), "value": _number(outcome.value)}
-        if outcome.constraints:
-            record["constraints"] = [_number(limit) for limit in outcome.constraints]
-        record["seconds"] = round(outcome.seconds, 6)
-        if outcome.error is not None:
-            record |= {"error": outcome.error, "stderr": outcome.stderr}
-        self._evaluations.write(_line(record))
-        self._evaluations.flush()
-        if outcome.seconds > _WORTH_A_SYNC:
-            os.fsync(self._evaluations.fileno())
-
-    def record_generation(self, record: dict[str, Any]) -> None:
-        self._generations.write(_line(record))
-        self._generations.flush()
-
-    def record_summary(self, record: dict[str, Any]) -> None:
-        self._take_over()
-        self._write(SUMMARY, record)
-
-
-def _outcome(logged: dict[str, Any]) -> Outcome:
-    numbers = [logged["value"], *logged.get("constraints", ())]
-    value, *constraints = (math.nan if number is None else number for number in numbers)
-    return Outcome(value, constraints, logged.get("seconds", 0.0), logged.get("error"))
-
-
-def _flat(settings: dict[str, Any]) -> dict[str, Any]:
-    """So that an error names the one variable that differs."""
-    space = settings.get("space", {})
-    return settings | {"space": list(space)} | {f"the variable {name}": table for name, table in space.items()}
+def one_by_one(evaluate: Evaluate, rows: np.ndarray) -> Outcomes:
+    """An outcome for each row, even if the function takes several at a time."""
+    with closing(evaluate(rows, range(len(rows)))) as outcomes:
+        for start, (numbers, seconds, error, stderr) in outcomes:
+            for at in range(len(numbers)):
+                yield start + at, Outcome(numbers[at : at + 1], seconds, error, stderr)

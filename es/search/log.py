@@ -1,198 +1,191 @@
-"""The account of a search: what was evaluated, what may still be, and the best so far."""
+"""The evaluation log: what a search has evaluated, what it may still evaluate, and its best point."""
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
 
-from es.core import errors
-from es.core.errors import InputError
+from es.core.errors import InputError, NonFiniteError
 from es.core.population import spans
-from es.core.protocols import Transport
-from es.search.folder import Evaluator, Logbook, Outcome, Outcomes
-from es.search.plan import Callback, Plan, Result, as_rows
+from es.core.protocols import Share, Work
+from es.distributed.transport import Audit, Checks, Transport
+from es.search.folder import Evaluate, Line, Outcome, Outcomes, SearchFolder, one_by_one
+from es.search.plan import Points, SearchPlan, as_rows
 
-_MOST_REPEATS = 20_000  # in a row, after which a space counts as exhausted
-
-
-class Standing(NamedTuple):
-    """Of two, the smaller is the better."""
-
-    violation: float
-    cost: float
+_MOST_REPEATS = 20_000  # known points in a row, after which a space counts as exhausted
+T = TypeVar("T")
 
 
-def standing_of(measures: np.ndarray) -> Standing:
-    return Standing(float(measures[1:].clip(min=0).sum()), float(measures[0]))
+def violations(measures: np.ndarray) -> np.ndarray:
+    """The sum by which each point breaks the constraints: [...] from [..., 1 + constraints]."""
+    return measures[..., 1:].clip(min=0).sum(-1)
 
 
-class Ledger:
-    """A point's *measures* are its cost, which is lower where it is better, and then its constraints.
+class EvaluationLog:
+    """Has points evaluated by the workers, within the budget. Every worker has one, and all hold the same.
 
-    They are all infinite if the point failed, or lay beyond the budget. If `remembers`, no point is evaluated twice.
+    The *measures* of a point are its cost, which is lower where it is better, and then its constraints. They are all
+    infinite if the point failed, or lay beyond the budget.
     """
 
-    def __init__(self, plan: Plan, evaluate: Evaluator, logbook: Logbook | None, remembers: bool) -> None:
+    def __init__(self, plan: SearchPlan, evaluate: Evaluate, transport: Transport) -> None:
         self.budget = plan.budget
-        self.count = self.failures = 0
-        self.best: tuple[Standing, np.ndarray] | None = None
-        self.first_failure: Outcome | None = None
-        self._sign, self._evaluate, self._logbook = plan.sign, evaluate, logbook
+        self.count = self.failures = self.repeats = 0
+        self.best: tuple[float, float, np.ndarray] | None = None  # its violation, its cost and its row
+        self.folder: SearchFolder | None = None  # on rank 0, if the plan has one
+        self.resumed: list[Line] = []  # what the folder held when it was opened
+        # Logged evaluations that are later than the checkpoint, by point. They wait until the search asks for them.
+        self.pending: dict[bytes, list[Line]] = {}
+        self._plan, self._transport = plan, transport
+        self._evaluate_here = evaluate
+        self._evaluate = evaluate if transport.size == 1 else self._evaluate_together
+        remembers = not plan.noisy and (plan.variables is not None or plan.method == "lq")
         self._known: dict[bytes, np.ndarray] | None = {} if remembers else None
         self._combinations = math.inf if plan.variables is None else plan.variables.combinations()
-        self._repeats = 0
-        self._width: int | None = None
-        self.inherited: tuple[np.ndarray, np.ndarray] | None = None  # rows, and their measures
-        if logbook is not None and logbook.inherited:
-            self._inherit(logbook)
+        self._first: Outcome | None = None
+        self._skipped = 0  # indices that a killed search had begun, and that were never evaluated
 
-    def _inherit(self, logbook: Logbook) -> None:
-        points, outcomes = zip(*logbook.inherited_outcomes(), strict=True)
-        rows = np.array(points)
-        measures = self._entered(rows, outcomes)
-        self.count, self.inherited = logbook.inherited, (rows, measures)
-        if self._known is not None:
-            self._known.update(zip((row.tobytes() for row in rows), measures, strict=True))
+    def resume(self, lines: list[Line], spent: int) -> None:
+        """Go on from a folder's evaluations, of which the search's state reflects the first `spent`."""
+        self.resumed = lines
+        self._enter_lines(lines[:spent])
+        for line in lines[spent:]:
+            self.pending.setdefault(self._plan.row_of(line["x"]).tobytes(), []).append(line)
+
+    def spend_pending(self) -> None:
+        """Count the logged evaluations that the search has not asked for again, as happens on other hardware."""
+        self._enter_lines([line for lines in self.pending.values() for line in lines])
+        self.pending.clear()
+
+    def _enter_lines(self, lines: list[Line]) -> None:
+        if lines := sorted(lines, key=lambda line: line["index"]):
+            rows = np.array([self._plan.row_of(line["x"]) for line in lines])
+            self._enter(rows, enumerate(map(Outcome.of_line, lines)))
+            self._skipped = max(self._skipped, lines[-1]["index"] + 1 - self.count)
 
     @property
     def is_exhausted(self) -> bool:
-        return self._known is not None and (len(self._known) == self._combinations or self._repeats > _MOST_REPEATS)
+        return self._known is not None and (len(self._known) == self._combinations or self.repeats > _MOST_REPEATS)
 
-    def measure(self, rows: np.ndarray) -> np.ndarray:
-        """[rows, 1 + constraints]"""
+    def all_failed(self) -> NonFiniteError:
+        """The error for a search that has no best point."""
+        which = "the first evaluation" if self.count == 1 else f"all of the first {self.count} evaluations"
+        if self._first is None or self._first.error is None:
+            return NonFiniteError(f"{which} gave NaN or infinity: check the function, and the start")
+        wrote = f", and wrote:\n{self._first.stderr}" if self._first.stderr else ""
+        return NonFiniteError(f"{which} failed. The first {self._first.error}{wrote}")
+
+    def agreed(self, value: T) -> T:
+        """Rank 0's array or plain value. Unlike hardware rounds differently, and workers must still decide alike."""
+        if self._transport.size == 1:
+            return value
+        if isinstance(value, np.ndarray):
+            return np.array(self.agreed(value.tolist()))  # type: ignore[return-value]
+        return self._transport.value_from_first(lambda: value)
+
+    def measure(self, points: Points) -> np.ndarray:
+        """[points, 1 + constraints]. A search of variables, or with a surrogate, evaluates no point twice."""
+        if isinstance(points, np.ndarray):
+            points = self.agreed(points)
         if self._known is None:
-            return self._measure_anew(rows)
-        keys = [row.tobytes() for row in rows]
-        new = {key: row for key, row in zip(keys, rows, strict=True) if key not in self._known}
-        self._repeats = 0 if new else self._repeats + len(rows)
+            return self._enter(points, self._outcomes(points))
+        keys = [row.tobytes() for row in points]
+        new = {key: row for key, row in zip(keys, points, strict=True) if key not in self._known}
+        self.repeats = 0 if new else self.repeats + len(points)
         if new:
-            measures = self._measure_anew(np.array(list(new.values())))
-            self._known.update(zip(new, measures, strict=True))
-            if len(new) == len(rows):
+            rows = np.array(list(new.values()))
+            measures = self._enter(rows, self._outcomes(rows))
+            if len(new) == len(points):
                 return measures
         return np.array([self._known[key] for key in keys])
 
-    def _measure_anew(self, rows: np.ndarray) -> np.ndarray:
-        outcomes = self._outcomes(rows[: self.budget - self.count])
-        self.count += len(outcomes)
-        return self._entered(rows, outcomes)
-
-    def _entered(self, rows: np.ndarray, outcomes: Sequence[Outcome]) -> np.ndarray:
-        """The measures of `rows`, of which the first have these outcomes."""
-        self._width = self._width or 1 + len(outcomes[0].constraints)
-        measures = np.full((len(rows), self._width), math.inf)
-        for row, measured, outcome in zip(rows, measures, outcomes, strict=False):
-            if outcome.has_failed:
-                self.failures += 1
-                self.first_failure = self.first_failure or outcome
-                continue
-            if 1 + len(outcome.constraints) != self._width:
-                counts = f"{self._width - 1} at one point and {len(outcome.constraints)} at another"
+    def _enter(self, points: Points, outcomes: Iterable[tuple[int, Outcome]]) -> np.ndarray:
+        """Count these outcomes of some of the points, and return the measures of all."""
+        found = list(outcomes)
+        self._first = self._first or found[0][1]
+        width = self._first.numbers.shape[1]
+        measures, count = np.full((len(points), width), math.inf), 0
+        for start, (numbers, *_) in found:
+            count += len(numbers)
+            if numbers.shape[1] == width:
+                measures[start : start + len(numbers)] = numbers
+            elif np.isfinite(numbers).all():
+                counts = f"{width - 1} at one point and {numbers.shape[1] - 1} at another"
                 raise InputError(f"constraints must always return as many numbers, but gave {counts}")
-            measured[:] = self._sign * outcome.value, *outcome.constraints
-            standing = Standing(sum(max(limit, 0) for limit in outcome.constraints), self._sign * outcome.value)
-            if self.best is None or standing < self.best[0]:
-                self.best = standing, row.copy()
+        measures[:, 0] *= self._plan.sign
+        succeeded = np.isfinite(measures).all(1)
+        measures[~succeeded] = math.inf
+        successes = int(np.count_nonzero(succeeded))
+        self.count += count
+        self.failures += count - successes
+        if successes:
+            self._keep_best(points, measures)
+        if self._known is not None:
+            self._known.update(zip((row.tobytes() for row in points), measures, strict=True))
         return measures
 
-    def _outcomes(self, rows: np.ndarray) -> list[Outcome]:
-        """From the logbook where it has them."""
-        found = {} if self._logbook is None else self._logbook.recall(self.count, rows)
-        if missing := [place for place in range(len(rows)) if place not in found]:
-            with closing(self._evaluate(rows[missing])) as outcomes:
-                for number, outcome in outcomes:
-                    found[place := missing[number]] = outcome
-                    if self._logbook is not None:
-                        self._logbook.record(self.count + place, rows[place], outcome)
-        return [found[place] for place in range(len(rows))]
+    def _keep_best(self, points: Points, measures: np.ndarray) -> None:
+        costs = measures[:, 0]
+        if self._plan.is_constrained:
+            place = int(np.lexsort([costs, broken := violations(measures)])[0])
+            standing = float(broken[place]), float(costs[place])
+        else:
+            standing = 0.0, float(costs[place := int(costs.argmin())])
+        if self.best is None or standing < self.best[:2]:
+            is_row = isinstance(points, np.ndarray)
+            row = points[place].copy() if is_row else as_rows(points.members(0, range(place, place + 1)))[0]
+            self.best = *standing, row
 
+    def _outcomes(self, points: Any) -> Iterable[tuple[int, Outcome]]:
+        """Of the points within the budget. In a folder, each is logged as it ends, unless the log already has it."""
+        places = range(min(len(points), self.budget - self.count))
+        if self._plan.out is None:
+            return self._evaluate(points, places)
+        found = {}
+        for place in places if self.pending else ():
+            if lines := self.pending.get(key := points[place].tobytes()):
+                found[place] = Outcome.of_line(lines.pop(0))
+                if not lines:
+                    del self.pending[key]
+        if missing := [place for place in places if place not in found]:
+            self.spend_pending()
+            missing = missing[: max(0, self.budget - self.count - len(found))]
+        with closing(one_by_one(self._evaluate, points[missing])) as outcomes:
+            for number, outcome in outcomes if missing else ():
+                found[place := missing[number]] = outcome
+                if self.folder is not None:
+                    self.folder.record_evaluation(self.count + self._skipped + place, points[place], outcome)
+        return sorted(found.items())
 
-Order = dict[str, Any]
+    def _evaluate_together(self, points: Points, places: range) -> Outcomes:
+        """Share the points among the workers. With a folder they take a job each at a time, so a kill loses little."""
+        transport, jobs = self._transport, spans(places, self._plan.points_a_call(len(points)))
+        for some in spans(range(len(jobs)), max(1, len(jobs)) if self._plan.out is None else transport.size):
+            for answer in transport.retry(lambda: self._exchange(points, jobs[some.start : some.stop])):  # noqa: B023
+                if isinstance(answer, str):
+                    raise InputError(answer)
+                start, numbers, *rest = answer
+                yield start, Outcome(np.array(numbers), *rest)
 
+    def _exchange(self, points: Points, jobs: list[range]) -> list[Any]:
+        """Every worker's outcomes as plain values, or the words of its error, which all must raise together."""
+        transport, answers = self._transport, list[Any]()
 
-def _as_order(error: errors.SeedwiseError) -> Order:
-    return {"error": [type(error).__name__, str(error)]}
-
-
-def _raise_any(message: Any) -> None:
-    if isinstance(message, dict) and "error" in message:
-        kind, words = message["error"]
-        raise getattr(errors, kind, errors.TrainingError)(words)
-
-
-class Ranks:
-    """Rank 0 gives orders, and each is answered by all. With `in_rounds`, an order has one point a rank."""
-
-    def __init__(
-        self, group: Transport, plan: Plan, evaluate: Evaluator, callback: Callback | None, in_rounds: bool
-    ) -> None:
-        self._group, self._plan, self._evaluate, self._callback = group, plan, evaluate, callback
-        self._in_rounds = in_rounds
-        group.timeout = math.inf  # An evaluation may take hours.
-
-    def search(self, lead: Callable[[Evaluator, Callback], Result]) -> Result:
-        """All ranks call this, and get the result of `lead`, or its error."""
-        if self._group.rank > 0:
-            return self._follow()
-        try:
-            result = lead(self._share_out, self._report)
-        except errors.SeedwiseError as error:
-            self._exchange(_as_order(error))
-            raise
-        self._exchange({"result": self._packed(result)})
-        return result
-
-    def _follow(self) -> Result:
-        while True:
-            order, _ = self._exchange(None)
-            _raise_any(order)
-            if "result" in order:
-                return self._unpacked(order["result"])
-
-    def _share_out(self, rows: np.ndarray) -> Outcomes:
-        for span in spans(range(len(rows)), self._group.size if self._in_rounds else len(rows)):
-            for answer in self._exchange({"rows": rows[span.start : span.stop].tolist()})[1]:
-                yield from ((span[place], Outcome(*fields)) for place, fields in answer)
-
-    def _report(self, result: Result) -> bool:
-        return any(self._exchange({"report": self._packed(result)})[1])
-
-    def _exchange(self, mine: Order | None) -> tuple[Order, list[Any]]:
-        """The order, and every rank's answer."""
-        group = self._group
-
-        def attempt() -> tuple[Order, list[Any]]:
-            if not (sent := group.broadcast(None if mine is None else json.dumps(mine).encode())):
-                raise errors.TrainingError("rank 0 was lost, and it leads the search: start the job again")
-            order = json.loads(sent)
+        def run(mine: range) -> Share:
             try:
-                answer = json.dumps(self._answer(order)).encode() + b"\n"
-            except errors.SeedwiseError as error:  # The others wait for this rank, so rank 0 raises it for all.
-                answer = json.dumps(_as_order(error)).encode() + b"\n"
-            sizes = np.frombuffer(group.gather(np.int64(len(answer)).tobytes(), np.full(group.size, 8)), np.int64)
-            return order, [json.loads(line) for line in group.gather(answer, sizes).splitlines()]
+                if mine:
+                    outcomes = self._evaluate_here(points, range(jobs[mine[0]].start, jobs[mine[-1]].stop))
+                    answers.extend([start, numbers.tolist(), *rest] for start, (numbers, *rest) in outcomes)
+            except InputError as error:
+                answers.append(str(error))
+            return Share(np.zeros(0))  # An outcome has no fixed length, so it is gathered afterwards.
 
-        order, answers = group.retry(attempt)
-        for answer in answers if mine is not None else ():
-            _raise_any(answer)
-        return order, answers
-
-    def _answer(self, order: Order) -> Any:
-        if "rows" in order:
-            places = range(self._group.rank, len(order["rows"]), self._group.size)
-            outcomes = self._evaluate(np.array(order["rows"])[places]) if places else ()
-            return [(places[number], outcome) for number, outcome in outcomes]
-        return (
-            "report" in order and self._callback is not None and bool(self._callback(self._unpacked(order["report"])))
-        )
-
-    def _packed(self, result: Result) -> dict[str, Any]:
-        return vars(result) | {"x": as_rows(self._plan.space.as_point(result.x)).tolist()}
-
-    def _unpacked(self, fields: dict[str, Any]) -> Result:
-        return Result(**fields | {"x": self._plan.points_of(np.array(fields["x"]))})
+        transport.run(Work(run, np.zeros(len(jobs) + 1, int), np.ones(len(jobs)), None), Checks(), Audit())
+        mine = json.dumps(answers).encode() + b"\n"
+        sizes = np.frombuffer(transport.gather(np.int64(len(mine)).tobytes(), np.full(transport.size, 8)), np.int64)
+        return [answer for line in transport.gather(mine, sizes).splitlines() for answer in json.loads(line)]

@@ -2,66 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import os
 import time
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from es.core.errors import InputError, check_integer, first_line
-from es.core.objectives import PointFunction
+from es.core.errors import InputError, first_line
 from es.core.population import as_losses, spans
-from es.core.protocols import Transport
 from es.distributed.mpi.transport import join
-from es.search.folder import Departure, Evaluator, Logbook, Outcome, Outcomes
-from es.search.log import Ranks
-from es.search.loop import Direct, Trained, search
-from es.search.noisy import Noisy
-from es.search.plan import Callback, Plan, Result
-from es.search.surrogate import Modelled
+from es.distributed.transport import Transport
+from es.distributed.worker import align
+from es.search.folder import Evaluate, Outcome, Outcomes
+from es.search.loop import SearchLoop
+from es.search.noisy import NoisySearch
+from es.search.plan import Callback, Points, Result, SearchPlan, warm_started
 
-
-class Functions:
-    """The user's `f` and constraints. Each gets its own copy of a point."""
-
-    def __init__(
-        self, plan: Plan, f: Callable[[Any], Any], g: Callable[[Any], Any] | None, batched: bool, chunk_size: int | None
-    ) -> None:
-        self._plan, self._f, self._g, self._batched, self._chunk_size = plan, f, g, batched, chunk_size
-
-    def __call__(self, rows: np.ndarray) -> Outcomes:
-        for span in spans(range(len(rows)), (self._chunk_size or len(rows)) if self._batched else 1):
-            began = time.perf_counter()
-            part = rows[span.start : span.stop] if self._batched else rows[span.start]
-            returned = self._f(self._plan.points_of(part))
-            values = [returned] if type(returned) is float and not self._batched else self._values(returned, len(span))
-            limits = (
-                [[]] * len(span) if self._g is None else self._limits(self._g(self._plan.points_of(part)), len(span))
-            )
-            seconds = (time.perf_counter() - began) / len(span)
-            for place, value, constraints in zip(span, values, limits, strict=True):
-                yield place, Outcome(value, constraints, seconds)
-
-    def _values(self, returned: Any, count: int) -> list[float]:
-        return as_losses(returned if self._batched else [returned], count).tolist()
-
-    def _limits(self, returned: Any, count: int) -> list[list[float]]:
-        try:
-            limits = np.asarray(returned.detach().cpu() if isinstance(returned, torch.Tensor) else returned)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(f"constraints must return a number or a list of numbers: {first_line(error)}") from None
-        if limits.dtype.kind not in "fiu" or limits.size == 0:
-            raise InputError(f"constraints must return numbers, at most 0 where a point is feasible, not {returned!r}")
-        if self._batched and limits.shape[:1] != (count,):
-            raise InputError(f"batched constraints must return a row for each of {count} points, not {limits.shape}")
-        return limits.astype(float).reshape(count, -1).tolist()
-
-
-__all__ = ["Result", "minimize"]
+_HELD_ELEMENTS = 2**20  # of the points that are made at once for a function that takes one at a time
 
 
 def minimize(
@@ -88,79 +50,113 @@ def minimize(
     warm_start: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Result:
-    """Minimise `f(x)` from the vector `x0`, or over a dict of `Float`, `Int` and `Choice`.
+    """Minimise a function of a vector, or of named variables.
 
     Under mpirun all ranks must call, and all get the same result. The start is evaluated first, so unless `f`
     is noisy the result is never worse. For "cga" it is rounded to the nearest levels.
 
     Args:
-        sigma: the first standard deviation, one number or one a coordinate. By default the strategy's: 0.5 for most.
+        f: gives a number for a point, which has the form of `x0`: an array [n], a tensor [n] or a dict.
+        x0: the start [n], or a dict of `Float`, `Int` and `Choice`.
+        sigma: the first standard deviation, as one number or [n]. The default is the strategy's: 0.5 for most.
         method: "cma", "lq" (CMA-ES with a surrogate, for an expensive `f`), "sepcma", "lmma", "snes", "pgpe",
             "ars", "openes" or "cga".
-        lower, upper: box bounds. No point outside them is evaluated.
-        max_evaluations: never exceeded: the last generation is cut short if need be.
+        lower: the lower bound, as one number or [n]. No point outside the bounds is evaluated.
+        upper: the upper bound.
+        max_evaluations: the budget. It is never exceeded: the last generation is cut short if need be.
         target: stop when a value is this good.
-        batched: `f` takes points [rows, n] and gives [rows] values, for `chunk_size` rows at a time.
+        batched: `f` and `constraints` take points [rows, n], and give a result for each row.
         restarts: when the strategy stops, start again from `x0` with twice the population ("ipop"), or alternate
             that with small, local runs ("bipop"). None ends the search there.
         callback: gets the result so far after each generation, on every rank. A true return value stops the search.
         progress: show a bar on standard error.
-        comm: as for `Trainer`.
+        maximize: higher values are better.
+        seed: decides the random numbers of the search, but not those of `f`.
+        comm: an mpi4py communicator, or "local" to work alone. By default the world, under a launcher.
+        chunk_size: the most rows that a batched `f` gets at a time.
         constraints: gives a number or several for a point, which is feasible if all are at most 0.
         noisy: the result is then a recommended point, and its value the mean of fresh evaluations.
         out: a folder that logs every evaluation. The same call resumes from it.
         warm_start: the folder of an earlier search, whose result becomes the start.
-        options: further arguments of the strategy, such as `population`.
+        **options: further arguments of the strategy, such as `population`.
+
+    Returns:
+        A result with `x`, `fun`, `nfev`, `nit`, `restarts`, `message`, `feasible` and `standard_error`.
     """
     if not callable(f) or not all(given is None or callable(given) for given in (callback, constraints)):
         raise InputError("f, and callback and constraints if they are given, must be functions")
-    options |= {
-        name: value for name, value in {"sigma": sigma, "lower": lower, "upper": upper}.items() if value is not None
-    }
-    is_constrained = constraints is not None
-    plan = Plan(x0, method, options, max_evaluations, target, restarts, maximize, seed, is_constrained, noisy)
+    named = {"sigma": sigma, "lower": lower, "upper": upper}
+    options |= {name: value for name, value in named.items() if value is not None}
+    transport = join(comm)
+    plan = SearchPlan(
+        *(x0, method, options, max_evaluations, target, restarts, maximize, seed),
+        is_constrained=constraints is not None,
+        noisy=noisy,
+        batched=batched,
+        chunk_size=chunk_size,
+        out=None if out is None else Path(out),
+        workers=transport.size,
+    )
     if warm_start is not None:
-        from es.search.plan import warmed
-
-        plan = warmed(plan, Path(warm_start))
-    group = join(comm)
-    progress = progress and group.rank == 0
-    if not (isinstance(x0, Mapping) or method == "lq" or is_constrained or noisy or out is not None):
-        return search(Trained(plan, PointFunction(f, batched), group, chunk_size, callback), progress)
-
-    from es.search import running  # Late, like `warmed`: both import SciPy, which a plain search does without.
-
-    plan.workers = group.size
-    chunk_size = None if chunk_size is None else check_integer("chunk_size", chunk_size, 1)
-    evaluate = Functions(plan, f, constraints, batched, chunk_size)
-    folder = None if out is None else Path(out)
-    return running.run(plan, evaluate, group, out=folder, progress=progress, callback=callback)
+        plan = warm_started(plan, Path(warm_start))
+    return run_search(plan, _Functions(plan, f, constraints), transport, callback, progress)
 
 
-def run(
-    plan: Plan,
-    evaluate: Evaluator,
-    group: Transport,
-    *,
-    out: Path | None,
-    progress: bool,
-    callback: Callback | None = None,
-    command: list[str] | None = None,
+def run_search(
+    plan: SearchPlan, evaluate: Evaluate, transport: Transport, callback: Callback | None, progress: bool
 ) -> Result:
-    """`command` is the program behind `evaluate`, which a resumed search must share."""
+    """All workers must call. If their starts differ, all get that of rank 0."""
+    if transport.size > 1:
+        if not plan.is_plain:
+            transport.timeout = math.inf  # An evaluation may take hours.
+        strategy = plan.strategy()
+        settings = strategy.settings() | {"seed": plan.seed, "budget": plan.budget, "method": plan.method}
+        transport.retry(lambda: align(transport, strategy.space.named(), settings))
+        if plan.variables is None:
+            plan = dataclasses.replace(plan, subject=strategy.mean)
+    elif transport.has_peers:
+        transport.notify("volunteers can only help a Trainer, so this search runs alone: use mpirun to share it")
+    kind = NoisySearch if plan.noisy else SearchLoop
+    if plan.method == "lq":
+        from es.search.surrogate import SurrogateSearch  # It imports SciPy, which takes a while.
 
-    def lead(evaluate: Evaluator, callback: Callback | None) -> Result:
-        kind = Noisy if plan.noisy else Modelled if plan.method == "lq" else Direct
-        with nullcontext() if out is None else Logbook(out, plan, evaluate, command) as logbook:
-            try:
-                return search(kind(plan, evaluate, logbook, callback), progress)
-            except Departure:
-                assert logbook is not None
-                logbook.inherit()
-            return search(kind(plan, evaluate, logbook, callback), progress)
+        kind = SurrogateSearch
+    return kind(plan, evaluate, transport, callback).search(progress and transport.rank == 0)
 
-    if group.size > 1:
-        return Ranks(group, plan, evaluate, callback, in_rounds=out is not None).search(lead)
-    if group.has_peers:
-        raise InputError("volunteers can only help a plain search of a vector: use mpirun for this one")
-    return lead(evaluate, callback)
+
+class _Functions:
+    """Evaluates points with the user's `f`, and then with the constraints `g`. Each gets its own copy of a point."""
+
+    def __init__(self, plan: SearchPlan, f: Callable[[Any], Any], g: Callable[[Any], Any] | None) -> None:
+        self._plan, self._f, self._g = plan, f, g
+
+    def __call__(self, points: Points, places: range) -> Outcomes:
+        plan, f = self._plan, self._f
+        size = plan.points_a_call(len(points))
+        if not plan.batched and self._g is None and plan.out is None:  # Nothing comes between two calls of `f`.
+            size = max(1, _HELD_ELEMENTS // plan.space.size)
+        for span in spans(places, size):
+            began, given = time.perf_counter(), self._copy_of(points, span)
+            numbers = as_losses(f(given) if plan.batched else [f(x) for x in given], len(span))[:, None]
+            if self._g is not None:
+                given = self._copy_of(points, span)
+                limits = self._limits(self._g(given if plan.batched else given[0]), len(span))
+                numbers = np.concatenate([numbers, limits], 1)
+            yield span.start, Outcome(numbers, (time.perf_counter() - began) / len(span))
+
+    def _copy_of(self, points: Points, span: range) -> Any:
+        if isinstance(points, np.ndarray):
+            return self._plan.points_of(points[span.start : span.stop])
+        return self._plan.space.export(points.members(0, span))
+
+    def _limits(self, returned: Any, count: int) -> np.ndarray:
+        """[count, constraints]"""
+        try:
+            limits = np.asarray(returned.detach().cpu() if isinstance(returned, torch.Tensor) else returned)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"constraints must return a number or a list of numbers: {first_line(error)}") from None
+        if limits.dtype.kind not in "fiu" or limits.size == 0:
+            raise InputError(f"constraints must return numbers, at most 0 where a point is feasible, not {returned!r}")
+        if self._plan.batched and limits.shape[:1] != (count,):
+            raise InputError(f"batched constraints must return a row for each of {count} points, not {limits.shape}")
+        return limits.reshape(count, -1)

@@ -9,15 +9,17 @@ from __future__ import annotations
 import dataclasses
 import math
 import statistics
-from collections import deque
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from es.core.errors import InputError, NonFiniteError
-from es.search.log import Standing, standing_of
-from es.search.loop import Direct
-from es.search.plan import Result, as_rows
+from es.distributed.transport import Transport
+from es.search.folder import Evaluate, Outcome
+from es.search.log import violations
+from es.search.loop import SearchLoop
+from es.search.plan import Callback, Result, SearchPlan, as_rows
+from es.strategies.base import Strategy
 from es.strategies.cmaes import CMAES
 
 _FEWEST_REPEATS, _MOST_REPEATS = 5, 100  # for the estimate at the end
@@ -29,130 +31,129 @@ _LARGEST_POPULATION = 2**12
 _AVERAGED = 0.3  # the last share of a run, whose means are averaged
 _FALLBACKS = 200
 
-
-class Recommendation(NamedTuple):
-    standing: Standing  # of a typical member around it, which no lucky draw can flatter
-    row: np.ndarray
-    fallbacks: deque[np.ndarray]  # the run's latest feasible members
+# The violation and the cost of a typical member around a point, which no lucky draw can flatter. Then the point's row,
+# and the rows of the run's latest feasible members.
+Recommendation = tuple[float, float, np.ndarray, np.ndarray]
 
 
-class Noisy(Direct):
-    strategy: CMAES
-    _earlier: Recommendation | None = None  # the best of the runs that have ended
-    _present: Recommendation | None = None
+class NoisySearch(SearchLoop):
+    """It recommends the mean of its best run, and keeps the end of the budget to measure that point."""
 
-    def begin(self) -> Result | None:
-        budget = self.plan.budget
-        if budget < 2 * _FEWEST_REPEATS:
-            raise InputError(f"a noisy function needs at least {2 * _FEWEST_REPEATS} evaluations, not {budget}")
-        self._reserved = min(max(budget // 20, _FEWEST_REPEATS), _MOST_REPEATS)
-        self.ledger.budget -= self._reserved
-        if self.ledger.inherited is None:
-            self.strategy.inject(self.strategy.mean)
-            return None
-        result = self.result(0, 0)
-        self.row = self.ledger.inherited[0][-1]  # It stays if the budget is spent: the estimate was of this point.
-        return result
+    _STATE = (*SearchLoop._STATE, "noise", "size", "began", "means", "feasible", "present", "earlier")
+    _strategy: CMAES
 
-    def _begin_run(self) -> None:
-        super()._begin_run()
+    def __init__(self, plan: SearchPlan, evaluate: Evaluate, transport: Transport, callback: Callback | None) -> None:
+        if plan.budget < 2 * _FEWEST_REPEATS:
+            raise InputError(f"a noisy function needs at least {2 * _FEWEST_REPEATS} evaluations, not {plan.budget}")
+        self._present: Recommendation | None = None
+        self._earlier: Recommendation | None = None  # the best of the runs that have ended
+        super().__init__(plan, evaluate, transport, callback)
+        self._reserved = min(max(plan.budget // 20, _FEWEST_REPEATS), _MOST_REPEATS)
+        self._log.budget -= self._reserved
+
+    def _begin_run(self, strategy: Strategy[Any]) -> None:
+        super()._begin_run(strategy)
         self._earlier, self._present = self._recommendation(), None
         self._noise = 0.0
-        self._size = self._first_size = float(self.strategy.settings()["population"])
-        self._began = self.ledger.count
-        self._means: deque[tuple[int, np.ndarray]] = deque()
-        self._feasible: deque[np.ndarray] = deque(maxlen=_FALLBACKS)
+        self._size = float(self._population)
+        self._began = self._log.count
+        self._means = np.zeros((0, 1 + self._plan.space.size))  # the run's evaluations so far, and then its mean
+        self._feasible = np.zeros((0, self._plan.space.size))
+
+    def _load_parts(self, parts: dict[str, Any]) -> None:
+        super()._load_parts(parts)
+        self._strategy.resize(round(self._size))
 
     def _recommendation(self) -> Recommendation | None:
-        return min(filter(None, [self._present, self._earlier]), key=lambda one: one.standing, default=None)
+        return min(filter(None, [self._present, self._earlier]), key=lambda one: one[:2], default=None)
 
-    def measure(self, rows: np.ndarray) -> np.ndarray:
+    def _measure(self, rows: Any) -> np.ndarray:
         size, twice = len(rows), max(1, len(rows) // 10)
-        both = self.ledger.measure(np.concatenate([rows, rows[-twice:]]))
-        costs = self.lagrangian.costs(both)
+        both = self._log.measure(np.concatenate([rows, rows[-twice:]]))
+        costs = self._lagrangian.costs(both)
         ranked, pairs = np.sort(costs[:size]), costs[-2 * twice :].reshape(2, twice)
         passed = ranked.searchsorted(pairs.max(0)) - ranked.searchsorted(pairs.min(0), "right")
         level = 3 * passed.clip(min=0).mean() / (size - 1)  # Two draws of pure noise lie a third of the ranks apart.
         self._noise += twice / (twice + _MEMORY) * (level - self._noise)
         self._measures = measures = both[:size]
-        self._feasible.extend(rows[_is_feasible(measures)])
+        self._feasible = np.concatenate([self._feasible, rows[_is_feasible(measures)]])[-_FALLBACKS:]
         return measures
 
-    def reasons(self, costs: np.ndarray) -> list[str]:
-        strategy, spent = self.strategy, self.ledger.count - self._began
-        is_whole = self.ledger.count < self.ledger.budget
+    def _reasons_to_stop(self, costs: np.ndarray) -> list[str]:
+        strategy, spent = self._strategy, self._log.count - self._began
+        is_whole = self._log.count < self._log.budget
         if is_whole or self._recommendation() is None:
             self._recommend(spent)
         if self._noise > _MUCH_NOISE:
             strategy.sigma *= math.exp((self._noise - _MUCH_NOISE) / math.sqrt(strategy.search_domain.dimension))
         wanted = self._size * math.exp(_GROWTH * (self._noise - _SOME_NOISE))
-        self._size = max(min(wanted, spent / _FEWEST_GENERATIONS, _LARGEST_POPULATION), self._first_size)
+        self._size = max(min(wanted, spent / _FEWEST_GENERATIONS, _LARGEST_POPULATION), self._population)
         strategy.resize(round(self._size))
         return [reason for reason in strategy.stop() if reason != "stagnation" or self._noise < _SOME_NOISE]
 
     def _recommend(self, spent: int) -> None:
         """The mean. While there is noise, its real numbers are averaged over the latest generations."""
-        row, variables = as_rows(self.strategy.space.flat()), self.plan.variables
+        row, variables = as_rows(self._strategy.space.flat()), self._plan.variables
         real = slice(None) if variables is None else variables.numeric[~variables.is_integer]
-        if self._noise < _SOME_NOISE:
-            self._means.clear()
-        self._means.append((spent, row[real].copy()))
-        while self._means[0][0] < (1 - _AVERAGED) * spent:
-            self._means.popleft()
-        means = np.array([mean for _, mean in self._means])
+        since = (1 - _AVERAGED) * spent if self._noise >= _SOME_NOISE else math.inf
+        self._means = np.concatenate([self._means[self._means[:, 0] >= since], [np.append(spent, row)]])
+        means = self._means[:, 1:][:, real]
         row[real] = means.mean(0).clip(means.min(0), means.max(0))  # Rounding must not cross a bound.
         usable = self._measures[np.isfinite(self._measures[:, 0])]
-        violation = 0.0 if self._feasible else min(standing_of(one).violation for one in usable)
-        self._present = Recommendation(Standing(violation, float(np.median(usable[:, 0]))), row, self._feasible)
+        violation = 0.0 if len(self._feasible) else float(violations(usable).min())
+        self._present = violation, float(np.median(usable[:, 0])), row, self._feasible
 
-    def result(self, generations: int, restarts: int) -> Result:
+    def _result(self) -> Result:
         """Until the end, its value is the median of the last generation."""
-        result = super().result(generations, restarts)
+        result = super()._result()
         if (found := self._recommendation()) is None:
             return result
-        self.row = found.row
-        return dataclasses.replace(result, x=self.plan.points_of(found.row), fun=self.plan.sign * found.standing.cost)
+        _, cost, self._row, _ = found
+        return dataclasses.replace(result, x=self._plan.points_of(self._row), fun=self._plan.sign * cost)
 
-    def finish(self, result: Result) -> Result:
+    def _final_result(self) -> Result:
         """The value is measured afresh, by evaluations that had no say in the choice of the point."""
-        ledger = self.ledger
-        measures = self._inherited_estimate()
-        ledger.budget = min(ledger.count + self._reserved, self.plan.budget)
-        if not len(measures):
-            measures = ledger.measure(self.row[None])
-            if not _is_feasible(measures)[0]:
-                self.row, measures = self._fallback(), measures[:0]
-        measures = np.concatenate([measures, ledger.measure(np.tile(self.row, (ledger.budget - ledger.count, 1)))])
-        measures = measures[np.isfinite(measures[:, 0])]
+        log, plan, result = self._log, self._plan, self._result()
+        begun = log.resumed[log.budget :]  # an estimate that the folder already holds, or a part of one
+        log.budget = min(log.count + self._reserved, plan.budget)
+        if begun:
+            log.spend_pending()
+            row = plan.row_of(begun[-1]["x"])
+            measures = np.concatenate([self._measures_in(line) for line in begun if line["x"] == begun[-1]["x"]])
+        else:
+            row = log.agreed(self._row)
+            measures = log.measure(row[None])
+        if len(measures) == 1 and not _is_feasible(measures)[0]:
+            row, measures = log.agreed(self._fallback()), measures[:0]
+        if log.count < log.budget:
+            measures = np.concatenate([measures, log.measure(np.tile(row, (log.budget - log.count, 1)))])
+        log.spend_pending()
+        measures = measures[np.isfinite(measures).all(1)]
         if len(measures) < 2:
             raise NonFiniteError("the function fails at the recommended point so often that its value is not known")
-        mean = standing_of(measures.mean(0))
-        estimated = dataclasses.replace(
+        self._row, mean = row, measures.mean(0)
+        return dataclasses.replace(
             result,
-            x=self.plan.points_of(self.row),
-            fun=self.plan.sign * mean.cost,
-            nfev=ledger.count,
-            feasible=mean.violation == 0,
+            x=plan.points_of(row),
+            fun=plan.sign * float(mean[0]),
+            nfev=log.count,
+            feasible=bool(violations(mean) == 0),
             standard_error=statistics.stdev(measures[:, 0].tolist()) / math.sqrt(len(measures)),
         )
-        return super().finish(estimated)
 
-    def _inherited_estimate(self) -> np.ndarray:
-        """The measures of the recommended point, if the search that was inherited had come so far."""
-        ledger = self.ledger
-        if ledger.inherited is None or ledger.count <= ledger.budget:
-            return np.zeros(0)
-        rows, measures = (part[ledger.budget - ledger.count :] for part in ledger.inherited)
-        return measures[(rows == self.row).all(1)]
+    def _measures_in(self, line: dict[str, Any]) -> np.ndarray:
+        measures = Outcome.of_line(line).numbers
+        measures[:, 0] *= self._plan.sign
+        return measures
 
     def _fallback(self) -> np.ndarray:
         """For a mean that fails or is infeasible: the nearest member that did not."""
         found = self._recommendation()
-        if found is None or not found.fallbacks:
-            assert self.ledger.best is not None
-            return self.ledger.best[1]
-        rows = np.array(found.fallbacks)
-        squares = np.square(rows - found.row)
+        if found is None or not len(found[3]):
+            assert self._log.best is not None
+            return self._log.best[2]
+        _, _, mean, rows = found
+        squares = np.square(rows - mean)
         return rows[(squares / (squares.mean(0) + 1e-300)).sum(1).argmin()]
 
 

@@ -1,11 +1,11 @@
-"""What a search is asked to do, and what it gives back."""
+"""What a search is asked to do, where it starts, and what it gives back."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,48 +16,70 @@ import torch
 
 import es
 from es.core.errors import InputError, check_choice, check_integer
-from es.core.space.domains import MixedSpace
+from es.core.population import Population
+from es.core.space.mixed import MixedSpace
 from es.core.space.parameters import Space
 from es.core.space.variables import Choice, Variables
-from es.run.places import SUMMARY
-from es.search import folder as records
+from es.search.folder import read_search
 from es.strategies.base import Strategy
-from es.strategies.cmaes import DEFAULT_SIGMA
 from es.strategies.gaussian import GaussianStrategy
 from es.strategies.methods import SEARCH_METHODS, check_options
+from es.strategies.mixed import DEFAULT_SIGMA
+
+_CALLS_TO_SHARE = 8  # of a batched function in a generation. Up to so many workers then get the same bits.
+_BEST_SHARE = 0.1  # of an earlier search's points, whose spread gives a warm start its sigma
+_NARROWEST = 0.2  # of the default sigma, in a warm start
 
 
 @dataclass(frozen=True)
 class Result:
-    x: Any  # the best point that was evaluated, or the recommended one if the function is noisy
+    """What `minimize` has found.
+
+    Attributes:
+        x: the best point that was evaluated, or the recommended one if the function is noisy.
+        fun: its value.
+        nfev: the evaluations by all workers together, including that of the start.
+        nit: the generations.
+        restarts: how often the strategy was started again.
+        message: why the search ended: "target", "max_evaluations", "callback", or the strategy's own reasons.
+        feasible: whether `x` meets the constraints. If not, it is the point that broke them least.
+        standard_error: that of `fun`, if the function is noisy.
+    """
+
+    x: Any
     fun: float
-    nfev: int  # evaluations, by all workers together, the start's included
-    nit: int  # generations
+    nfev: int
+    nit: int
     restarts: int
-    message: str  # why the search ended: "target", "max_evaluations", "callback", or the strategy's own reasons
-    feasible: bool = True  # If not, `x` is the point that broke the constraints least.
-    standard_error: float | None = None  # of `fun`, if the function is noisy
+    message: str
+    feasible: bool = True
+    standard_error: float | None = None
 
 
 Callback = Callable[[Result], Any]
+Points = np.ndarray | Population  # rows [points, n] of float64, or members that are made as they are read
 
 
 @dataclass
-class Plan:
-    """The arguments of `minimize` that decide the course of a search. `options` are the strategy's."""
+class SearchPlan:
+    """The arguments of `minimize` that decide which points are evaluated. `options` are the strategy's."""
 
     subject: Any
     method: str
     options: dict[str, Any]
     budget: int
-    target: float | None
-    restarts: str | None
-    maximize: bool
-    seed: int
+    target: float | None = None
+    restarts: str | None = "ipop"
+    maximize: bool = False
+    seed: int = 0
     is_constrained: bool = False
     noisy: bool = False
-    workers: int = 1  # A search with a surrogate evaluates at least so many points at a time.
-    members_a_worker: int = 0  # The default population is raised to give each of the workers so many.
+    batched: bool = False
+    chunk_size: int | None = None
+    out: Path | None = None
+    command: list[str] | None = None  # of an outside program, which a resumed search must share
+    workers: int = 1
+    least_population: int = 0  # The default population is raised to this.
 
     def __post_init__(self) -> None:
         if isinstance(self.subject, torch.nn.Module):
@@ -66,57 +88,58 @@ class Plan:
             raise InputError(f"target must be a number, not {self.target!r}")
         whole = isinstance(self.budget, float) and self.budget % 1 == 0  # people write 1e5
         self.budget = check_integer("max_evaluations", int(self.budget) if whole else self.budget, 1)
-        check_choice("method", self.method, SEARCH_METHODS)
+        if self.chunk_size is not None:
+            self.chunk_size = check_integer("chunk_size", self.chunk_size, 1)
+        self._kind = getattr(es, SEARCH_METHODS[check_choice("method", self.method, SEARCH_METHODS)])
         check_options(self._kind, self.options, lambda name: name, f"method {self.method!r}")
+        if self.options.get("confidence") is not None:
+            raise InputError("racing needs a batch of examples, and minimize has none: pass confidence=None")
         if not isinstance(self.noisy, bool | np.bool_):
             raise InputError(f"noisy must be True or False, not {self.noisy!r}")
         if self.noisy and self.method != "cma":
             raise InputError(f'a noisy function needs the method "cma", not {self.method!r}')
         if self.noisy and self.target is not None:
             raise InputError("a noisy function has no target, as one lucky draw would reach it: set max_evaluations")
-
-    @property
-    def _kind(self) -> Any:
-        return getattr(es, SEARCH_METHODS[self.method])
-
-    @property
-    def sign(self) -> int:
-        return -1 if self.maximize else 1
+        self.sign = -1 if self.maximize else 1  # turns a value into a cost
+        # A plain search reads only the values of its members. So it need not hold them all, or send them to workers.
+        reads_points = isinstance(self.subject, Mapping) or self.method == "lq" or self.is_constrained or self.noisy
+        self.is_plain = not reads_points and self.out is None
 
     def strategy(self, **changes: Any) -> Strategy[Any]:
-        """A new one."""
+        """A new strategy at the start."""
         options = {"maximize": self.maximize, "seed": self.seed} | self.options | changes
         strategy = self._kind(self.subject, **options)
-        fewest = self.workers * self.members_a_worker
-        if "population" not in options and strategy.settings()["population"] < fewest:
-            return self.strategy(**changes, population=fewest)
+        if "population" not in options and strategy.settings()["population"] < self.least_population:
+            return self.strategy(**changes, population=self.least_population)
         return strategy
+
+    @cached_property
+    def variables(self) -> Variables | None:
+        return Variables(self.subject) if isinstance(self.subject, Mapping) else None
 
     @cached_property
     def space(self) -> Space:
         """It holds the start."""
-        return self.strategy().space
+        return Space(self.subject) if self.variables is None else MixedSpace(self.variables)
 
-    @property
-    def variables(self) -> Variables | None:
-        return self.space.variables if isinstance(self.space, MixedSpace) else None
+    def points_a_call(self, count: int) -> int:
+        """How many of `count` points the function takes at once."""
+        if not self.batched:
+            return 1
+        return self.chunk_size or math.ceil(count / max(self.workers, _CALLS_TO_SHARE if self.is_plain else 1))
 
     def points_of(self, rows: np.ndarray) -> Any:
-        """One row of float64, or several, as the user's function takes them, in new memory."""
+        """One row, or several, in the form that the user's function takes, and in new memory."""
         if self.space.gives_numpy and self.variables is None:
             return rows.copy()
         return self.space.export(torch.tensor(rows).to(self.space.tensors[0]))
 
     def labels_of(self, row: np.ndarray) -> Any:
-        """As a file holds it."""
+        """A point as a file holds it."""
         return row.tolist() if self.variables is None else self.variables.to_labels(row)
 
     def row_of(self, labels: Any) -> np.ndarray:
         return np.array(labels, float) if self.variables is None else self.variables.to_row(labels)
-
-    def is_reached(self, result: Result) -> bool:
-        counts = self.target is not None and result.feasible and math.isfinite(result.fun)
-        return counts and self.sign * result.fun <= self.sign * (self.target or 0)
 
     def describe(self) -> dict[str, Any]:
         """What must be the same for a search to be resumed, as JSON holds it."""
@@ -131,6 +154,7 @@ class Plan:
             "constraints": self.is_constrained,
             "noisy": bool(self.noisy),
             **({"max_evaluations": self.budget} if self.noisy else {}),  # Its last evaluations go to the estimate.
+            **({} if self.command is None else {"command": self.command}),
         }
 
 
@@ -138,26 +162,23 @@ def as_rows(points: torch.Tensor) -> np.ndarray:
     return points.to("cpu", torch.float64).numpy()
 
 
-_BEST_SHARE = 0.1
-_NARROWEST = 0.2  # of the default sigma
-
-
-def warmed(plan: Plan, folder: Path) -> Plan:
-    if (search := records.read_object(folder / records.SEARCH)) is None:
-        raise InputError(f"{folder} is not the folder of a search, so it gives no warm start")
-    ranked = records.ranked(records.read_lines(folder / records.EVALUATIONS), search["settings"].get("maximize"))
-    if not ranked:
+def warm_started(plan: SearchPlan, folder: Path) -> SearchPlan:
+    """The plan, started at the result of the search in `folder`."""
+    stored = read_search(folder)
+    if not (points := [line["x"] for line in stored.ranked()]):
         raise InputError(f"no evaluation in {folder} has succeeded, so it gives no warm start")
-    points = [one["x"] for one in ranked]
-    if (summary := records.read_object(folder / SUMMARY)) is not None:
-        points[0] = summary["best"]
+    if stored.summary is not None:
+        points[0] = stored.summary["best"]
     if isinstance(points[0], dict) != (plan.variables is not None):
         raise InputError(f"the warm start in {folder} cannot be used: only one of the two searches has named variables")
     return around(plan, points)
 
 
-def around(plan: Plan, ranked: list[Any]) -> Plan:
-    """`ranked` are points as labels, from the best to the worst. A `sigma` that the plan has is kept."""
+def around(plan: SearchPlan, ranked: list[Any]) -> SearchPlan:
+    """The plan, started at the best point, and as wide as the best points lie apart (after Nomura et al. 2021).
+
+    `ranked` are points as labels, from the best to the worst. A `sigma` that the plan has is kept.
+    """
     points = ranked[: max(2, int(_BEST_SHARE * len(ranked)))]
     subject, sigma = _of_vectors(plan, points) if plan.variables is None else _of_variables(plan.variables, points)
     return dataclasses.replace(
@@ -169,7 +190,7 @@ def _narrowed(default: Any, coordinates: np.ndarray) -> np.ndarray:
     return np.minimum(np.hypot(coordinates.std(0), _NARROWEST * default), default)
 
 
-def _of_vectors(plan: Plan, points: list[list[float]]) -> tuple[Any, np.ndarray | None]:
+def _of_vectors(plan: SearchPlan, points: list[list[float]]) -> tuple[Any, np.ndarray | None]:
     rows, strategy = np.array(points, float), plan.strategy()
     if rows.shape[1] != plan.space.size:
         raise InputError(f"the warm start has {rows.shape[1]} coordinates, and this search has {plan.space.size}")

@@ -1,19 +1,138 @@
-"""The linear-quadratic model of Hansen 2019, "A Global Surrogate Assisted CMA-ES"."""
+"""lq-CMA-ES, from Hansen 2019, "A Global Surrogate Assisted CMA-ES", with a local search before each run."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from scipy.linalg import lapack
 
 from es.core.errors import InputError
-from es.core.space.domains import Unbounded
-from es.search.loop import Direct
+from es.search.loop import SearchLoop
 from es.search.plan import as_rows
+from es.strategies.base import Strategy
 from es.strategies.cmaes import CMAES
+
+Costs = Callable[[np.ndarray], np.ndarray]  # one for each row
+
+_TRUSTED = 0.85  # Kendall's tau between the model and the latest evaluations
+_LATEST = 15  # evaluations, at the least
+_MOST_VARIABLES = 1000
+
+
+class SurrogateSearch(SearchLoop):
+    """A model ranks each generation, once a few evaluations have confirmed it.
+
+    Where all variables are real and there are no constraints, each run begins with a local search.
+    """
+
+    _STATE = (*SearchLoop._STATE, "model", "descent", "workers")
+    _strategy: CMAES
+    _workers = 0  # that the search began with. It evaluates at least so many points at a time.
+
+    def _begin_run(self, strategy: Strategy[Any]) -> None:
+        super()._begin_run(strategy)
+        variables, domain = self._plan.variables, self._strategy.search_domain
+        numeric, counts = (domain.dimension, []) if variables is None else (len(variables.numeric), variables.counts)
+        indicators = sum(counts) - len(counts)
+        if numeric + indicators > _MOST_VARIABLES:
+            raise InputError(f'the method "lq" takes at most {_MOST_VARIABLES:,} variables and options: use "cma"')
+        self._workers = self._workers or self._plan.workers
+        self._model = QuadraticModel(numeric, indicators, self._population)
+        self._descent = Descent(torch.finfo(self._plan.space.tensors[0].dtype).eps)
+        is_real = variables is None or not (counts or variables.is_integer.any() or numeric == 0)
+        self._follows_slopes = is_real and not self._plan.is_constrained
+
+    def _generation(self) -> list[str]:
+        if self._follows_slopes and not self._descent.is_over and self._descend():
+            self._lowest = min(self._lowest, self._descent.costs[-1])
+            return []
+        reasons = super()._generation()
+        if self._follows_slopes and len(self._model.inputs) > 2:
+            row = self._row_of(self._model.lowest())
+            if abs(row).max() < torch.finfo(self._plan.space.tensors[0].dtype).max:
+                self._strategy.inject(self._plan.points_of(row))
+        self._model.renew_basis()
+        return reasons
+
+    def _descend(self) -> bool:
+        """Try a step of the local search. It begins at the start, or after a restart at a random member.
+
+        CMA-ES is not told where it ends, which would draw the whole search into that basin.
+        """
+        strategy, log, like = self._strategy, self._log, self._plan.space.tensors[0]
+        domain, units = strategy.search_domain, as_rows(torch.as_tensor(strategy.coordinate_deviations()))
+
+        def costs_at(x: np.ndarray) -> np.ndarray:
+            points = domain.to_points(torch.tensor(x * units, device=like.device))
+            return log.measure(as_rows(points.to(like.dtype)))[:, 0]
+
+        if not self._descent.costs:
+            start = strategy.space.flat() if log.count <= 1 else strategy.ask().members(0, range(1))[0]
+            log.measure(as_rows(start)[None])
+            origin = as_rows(domain.off_the_folds(domain.to_coordinates(start.double())))
+            self._descent.begin(costs_at, log.agreed(origin / units))
+        return self._descent.step(costs_at, log.agreed)
+
+    def _inputs_of(self, rows: np.ndarray) -> np.ndarray:
+        variables = self._plan.variables
+        if variables is None:
+            free = self._strategy.search_domain.free
+            return rows[:, free if isinstance(free, slice) else free.tolist()]
+        chosen = zip(variables.choices, variables.counts, strict=True)
+        indicators = [rows[:, column, None] == np.arange(1, count) for column, count in chosen]
+        return np.concatenate([variables.to_unit(rows[:, variables.numeric]), *indicators], 1)
+
+    def _row_of(self, inputs: np.ndarray) -> np.ndarray:
+        """The nearest point within the bounds."""
+        variables, domain = self._plan.variables, self._strategy.search_domain
+        if domain.widest is None and len(inputs) == self._plan.space.size:  # There are none.
+            return inputs
+        row = self._plan.space.flat().double()
+        row[domain.free] = torch.tensor(inputs if variables is None else variables.from_unit(inputs)).to(row)
+        return as_rows(domain.nearest(row))
+
+    def _measure(self, rows: Any) -> np.ndarray:
+        """Evaluate the members that the model finds best, and then more, until it ranks the latest points well."""
+        log, model, costs_of, inputs = self._log, self._model, self._lagrangian.costs, self._inputs_of(rows)
+        measured: dict[int, np.ndarray] = {}
+        wanted = max(self._workers, int(1 + max(0.02 * len(rows), 4 - len(model.inputs))))
+        costs = costs_of(model.predict(inputs)) if len(model.inputs) > 2 else np.zeros(len(rows))
+        has_failed = False
+        while True:
+            order = costs[: len(rows)].argsort(kind="stable").tolist()
+            chosen = log.agreed([place for place in order if place not in measured][: wanted - len(measured)])
+            measures = log.measure(rows[chosen])
+            measured.update(zip(chosen, measures, strict=True))
+            usable = [at for at, cost in enumerate(measures[:, 0].tolist()) if cost < math.inf][::-1]
+            has_failed = has_failed or len(usable) < len(chosen)
+            model.add(inputs[[chosen[at] for at in usable]], measures[usable])
+            has_model = len(model.inputs) > 2
+            if has_model:
+                model.fit(costs_of)
+            if len(measured) == len(rows):
+                return np.array([measured[place] for place in range(len(rows))])
+            # The model knows nothing of where the function fails, so after a failure it is not trusted.
+            if has_model and not has_failed:
+                latest = max(_LATEST, int(min(1.2 * len(measured), 0.75 * len(rows))))
+                predicted = model.predict(np.concatenate([inputs, model.inputs[-latest:]]))
+                costs = costs_of(predicted)
+                if log.agreed(_rank_agreement(costs[len(rows) :], costs_of(model.measures[-latest:]))) >= _TRUSTED:
+                    predicted = predicted[: len(rows)]
+                    if not self._plan.is_constrained:  # The reasons to stop read these, so the lowest must be real.
+                        predicted += min(one[0] for one in measured.values()) - predicted.min()
+                    return predicted
+            wanted += max(self._workers, math.ceil(wanted / 2))
+
+
+def _rank_agreement(a: np.ndarray, b: np.ndarray) -> float:
+    """Kendall's tau-b. SciPy's spends a hundred times as long on so few numbers, for a p-value."""
+    first, second = np.sign(a[:, None] - a).ravel(), np.sign(b[:, None] - b).ravel()
+    return float(first @ second / max(np.sqrt((first @ first) * (second @ second)), 1))
+
 
 _MOST_TERMS = 2000  # A full quadratic has more from 62 variables on. Those get squares, and no products.
 _SPARE = 1.1  # points for each term of a model, at the least
@@ -23,7 +142,7 @@ _REACH = 10  # deviations of the points, beyond which a model's optimum is not f
 _RIDGE = 1e-13
 
 
-class Surrogate:
+class QuadraticModel:
     """Least squares on the latest points: linear, then with squares, then with all products, as they allow.
 
     An input has `numeric` numbers, and then indicators, which enter linearly. Every measure gets a model.
@@ -42,7 +161,7 @@ class Surrogate:
         self._known_terms: np.ndarray | None = None  # of the inputs, while the basis stays
 
     def renew_basis(self) -> None:
-        """At the next fit. The basis only conditions the equations, so one serves for a whole generation."""
+        """Have the next fit choose a new basis. It only conditions the equations, so one serves for a generation."""
         self._known_terms = None
 
     def add(self, inputs: np.ndarray, measures: np.ndarray) -> None:
@@ -53,7 +172,7 @@ class Surrogate:
         if self._known_terms is not None:
             self._known_terms = np.concatenate([self._known_terms, self._terms(inputs)])[-self._capacity :]
 
-    def fit(self, costs_of: Callable[[np.ndarray], np.ndarray]) -> None:
+    def fit(self, costs_of: Costs) -> None:
         count = len(self.inputs)
         degree = sum(count >= _SPARE * size for size in self._sizes[1:])
         kept = min(count, max(int(_KEPT * count), int(_SPARE * self._sizes[degree]) + 1))
@@ -108,14 +227,6 @@ class Surrogate:
         return self._best + np.linalg.solve(self._whitening.T, axes @ (-slope / curvatures))
 
 
-def rank_agreement(a: np.ndarray, b: np.ndarray) -> float:
-    """Kendall's tau-b. SciPy's spends a hundred times as long on so few numbers, for a p-value."""
-    first, second = np.sign(a[:, None] - a).ravel(), np.sign(b[:, None] - b).ravel()
-    return float(first @ second / max(np.sqrt((first @ first) * (second @ second)), 1))
-
-
-Costs = Callable[[np.ndarray], np.ndarray]  # of rows of coordinates
-
 _WIDTH = 0.05  # of a difference, in roots of the precision
 _LONGEST_STEP = 3
 _OF_THE_WAY = 0.01  # A step may also be this share of the way so far, since the unit may be far too small.
@@ -124,45 +235,60 @@ _OPTIMISM = 1e6  # BFGS soon mends a curvature that it took for too low, and is 
 _TRIES = 10  # of a line search
 
 
-def descend(costs: Costs, x: np.ndarray, precision: float) -> Iterator[float]:
-    """Yields the cost after each step, until the steps gain nothing.
+class Descent:
+    """A local search: BFGS, with slopes from finite differences.
 
     A coordinate's unit is the expected distance to the optimum. `precision` is the epsilon of the points' type.
     Differences are one-sided until their error stalls the search, and central from then on.
     """
-    n, cost = len(x), float(costs(x[None])[0])
-    start, history = x, [cost]
-    inverse: np.ndarray | None = None  # of the Hessian
-    before: tuple[np.ndarray, np.ndarray] | None = None  # the last point, and its slope
-    is_central = False
-    while math.isfinite(cost):
-        widths = _WIDTH * math.sqrt(precision) * np.maximum(1, abs(x))
-        probes = np.diag(widths)
-        if is_central:
-            ahead, behind = costs(np.concatenate([x + probes, x - probes])).reshape(2, n)
-        else:
-            ahead, behind = costs(x + probes), np.full(n, cost)
-        if not np.isfinite([ahead, behind]).all():
-            return
-        slope = (ahead - behind) / (widths * (1 + is_central))
-        if not 0 < slope @ slope < math.inf:
-            return
-        if before is not None:
-            inverse = _updated(inverse, x - before[0], slope - before[1])
-        direction = -slope * math.sqrt(n / (slope @ slope)) if inverse is None else -inverse @ slope
-        longest = max(_LONGEST_STEP, _OF_THE_WAY * abs(x - start).max())
-        direction /= max(1, math.sqrt(direction @ direction / n) / longest)
-        length, cost = _line_search(costs, x, cost, direction, float(slope @ direction))
-        before, x = (x, slope), x + length * direction
-        history.append(cost)
-        yield cost
+
+    def __init__(self, precision: float) -> None:
+        self.costs: list[float] = []  # at the start, and after each step
+        self.is_over = self._is_central = False
+        self._precision = precision
+        self._inverse: np.ndarray | None = None  # of the Hessian
+        self._before: tuple[np.ndarray, np.ndarray] | None = None  # the last point, and its slope
+
+    def begin(self, costs_at: Costs, x: np.ndarray) -> None:
+        self._start = self._x = x
+        self.costs.append(float(costs_at(x[None])[0]))
+
+    def step(self, costs_at: Costs, agreed: Callable[[Any], Any]) -> bool:
+        """Returns whether a step could be taken. `agreed` gives every worker the same result of a matrix product."""
+        x, n, costs = self._x, len(self._x), self.costs
+        widths = _WIDTH * math.sqrt(self._precision) * np.maximum(1, abs(x))
+        if (slope := self._slope(costs_at, widths)) is None:
+            self.is_over = True
+            return False
+        if self._before is not None:
+            self._inverse = _updated(self._inverse, x - self._before[0], slope - self._before[1])
+        direction = -slope * math.sqrt(n / (slope @ slope)) if self._inverse is None else -self._inverse @ slope
+        longest = max(_LONGEST_STEP, _OF_THE_WAY * abs(x - self._start).max())
+        direction = agreed(direction / max(1, math.sqrt(direction @ direction / n) / longest))
+        length, cost = _line_search(costs_at, x, costs[-1], direction, agreed(float(slope @ direction)))
+        self._before, self._x = (x, slope), x + length * direction
+        costs.append(cost)
         if abs(length * direction).max() < 10 * widths.max():
-            if is_central or len(history) == 2:
-                return
-            is_central, before = True, None
+            self.is_over = self._is_central or len(costs) == 2
+            self._is_central, self._before = True, None
         latest = 5 + n // 2
-        if len(history) > 2 * latest and history[-latest - 1] - cost < _LEAST_GAIN * (history[0] - cost):
-            return
+        if len(costs) > 2 * latest and costs[-latest - 1] - cost < _LEAST_GAIN * (costs[0] - cost):
+            self.is_over = True
+        return True
+
+    def _slope(self, costs_at: Costs, widths: np.ndarray) -> np.ndarray | None:
+        """None where the function fails or is flat."""
+        x, cost, probes = self._x, self.costs[-1], np.diag(widths)
+        if not math.isfinite(cost):
+            return None
+        if self._is_central:
+            ahead, behind = costs_at(np.concatenate([x + probes, x - probes])).reshape(2, len(x))
+        else:
+            ahead, behind = costs_at(x + probes), np.full(len(x), cost)
+        if not np.isfinite([ahead, behind]).all():
+            return None
+        slope = (ahead - behind) / (widths * (1 + self._is_central))
+        return slope if 0 < slope @ slope < math.inf else None
 
 
 def _updated(inverse: np.ndarray | None, step: np.ndarray, change: np.ndarray) -> np.ndarray | None:
@@ -176,11 +302,13 @@ def _updated(inverse: np.ndarray | None, step: np.ndarray, change: np.ndarray) -
     return inverse + ((1 + change @ mapped / curvature) * np.outer(step, step) - across - across.T) / curvature
 
 
-def _line_search(costs: Costs, x: np.ndarray, cost: float, direction: np.ndarray, slope: float) -> tuple[float, float]:
-    """The best length that parabolas through the start lead to, and its cost. The length is 0 if none is better."""
+def _line_search(
+    costs_at: Costs, x: np.ndarray, cost: float, direction: np.ndarray, slope: float
+) -> tuple[float, float]:
+    """The best length that parabolas through the start lead to, and its cost. It is 0 if none is better."""
     best, length = (0.0, cost), 1.0
     for _ in range(_TRIES):
-        tried = float(costs((x + length * direction)[None])[0])
+        tried = float(costs_at((x + length * direction)[None])[0])
         if tried < best[1]:
             best = length, tried
         elif best[0]:
@@ -191,111 +319,3 @@ def _line_search(costs: Costs, x: np.ndarray, cost: float, direction: np.ndarray
             break
         length *= min(max(factor, 0.03), 4)
     return best
-
-
-_TRUSTED = 0.85  # Kendall's tau between the model and the latest evaluations
-_LATEST = 15  # evaluations, at the least
-_MOST_VARIABLES = 1000
-
-
-class Modelled(Direct):
-    """Where all variables are real and there are no constraints, each run begins with a local search."""
-
-    strategy: CMAES
-
-    def _begin_run(self) -> None:
-        super()._begin_run()
-        variables, domain = self.plan.variables, self.strategy.search_domain
-        numeric, counts = (domain.dimension, []) if variables is None else (len(variables.numeric), variables.counts)
-        indicators = sum(counts) - len(counts)
-        if numeric + indicators > _MOST_VARIABLES:
-            raise InputError(f'the method "lq" takes at most {_MOST_VARIABLES:,} variables and options: use "cma"')
-        self._model = Surrogate(numeric, indicators, self.strategy.settings()["population"])
-        is_real = variables is None or not (counts or variables.is_integer.any() or numeric == 0)
-        self._follows_slopes = is_real and not self.plan.is_constrained
-        self._descent = self._descend() if self._follows_slopes else iter(())
-
-    def _descend(self) -> Iterator[float]:
-        """From the start at first, and after a restart from a random member.
-
-        CMA-ES is not told where it ends, which would draw the whole search into that basin.
-        """
-        strategy, domain, like = self.strategy, self.strategy.search_domain, self.plan.space.tensors[0]
-        start = strategy.space.flat() if self.ledger.count <= 1 else strategy.ask().members(0, range(1))[0]
-        self.ledger.measure(as_rows(start)[None])
-        origin = as_rows(domain.off_the_folds(domain.to_coordinates(start.double())))
-        units = as_rows(torch.as_tensor(strategy.coordinate_deviations()))
-
-        def costs(x: np.ndarray) -> np.ndarray:
-            points = domain.to_points(torch.tensor(x * units, device=like.device))
-            return self.ledger.measure(as_rows(points.to(like.dtype)))[:, 0]
-
-        yield from descend(costs, origin / units, torch.finfo(like.dtype).eps)
-
-    def step(self) -> list[str]:
-        if (cost := next(self._descent, None)) is not None:
-            self._lowest = min(self._lowest, cost)
-            return []
-        reasons = super().step()
-        if self._follows_slopes and len(self._model.inputs) > 2:
-            row = self._row_of(self._model.lowest())
-            if abs(row).max() < torch.finfo(self.plan.space.tensors[0].dtype).max:
-                self.strategy.inject(self.plan.points_of(row))
-        return reasons
-
-    def _inputs_of(self, rows: np.ndarray) -> np.ndarray:
-        variables = self.plan.variables
-        if variables is None:
-            free = self.strategy.search_domain.free
-            return rows[:, free if isinstance(free, slice) else free.tolist()]
-        chosen = zip(variables.choices, variables.counts, strict=True)
-        indicators = [rows[:, column, None] == np.arange(1, count) for column, count in chosen]
-        return np.concatenate([variables.to_unit(rows[:, variables.numeric]), *indicators], 1)
-
-    def _row_of(self, inputs: np.ndarray) -> np.ndarray:
-        """The nearest point within the bounds."""
-        variables, domain = self.plan.variables, self.strategy.search_domain
-        if variables is None and isinstance(domain, Unbounded):
-            return inputs
-        row = self.plan.space.flat().double()
-        row[domain.free] = torch.tensor(inputs if variables is None else variables.from_unit(inputs)).to(row)
-        return as_rows(domain.nearest(row))
-
-    def measure(self, rows: np.ndarray) -> np.ndarray:
-        model, costs_of, inputs = self._model, self.lagrangian.costs, self._inputs_of(rows)
-        measured: dict[int, np.ndarray] = {}
-        wanted = max(self.plan.workers, int(1 + max(0.02 * len(rows), 4 - len(model.inputs))))
-        order = (
-            costs_of(model.predict(inputs)).argsort(kind="stable").tolist()
-            if len(model.inputs) > 2
-            else range(len(rows))
-        )
-        has_failed = False
-        model.renew_basis()
-        while True:
-            chosen = [place for place in order if place not in measured][: wanted - len(measured)]
-            measures = self.ledger.measure(rows[chosen])
-            measured.update(zip(chosen, measures, strict=True))
-            usable = [at for at, cost in enumerate(measures[:, 0].tolist()) if cost < math.inf][::-1]
-            has_failed = has_failed or len(usable) < len(chosen)
-            model.add(inputs[[chosen[at] for at in usable]], measures[usable])
-            has_model = len(model.inputs) > 2
-            if has_model:
-                model.fit(costs_of)
-            if len(measured) == len(rows):
-                return np.array([measured[place] for place in range(len(rows))])
-            # The model knows nothing of where the function fails, so after a failure it is not trusted.
-            if has_model and not has_failed:
-                latest = max(_LATEST, int(min(1.2 * len(measured), 0.75 * len(rows))))
-                predicted = model.predict(np.concatenate([inputs, model.inputs[-latest:]]))
-                costs = costs_of(predicted)
-                if rank_agreement(costs[len(rows) :], costs_of(model.measures[-latest:])) >= _TRUSTED:
-                    return self._anchored(predicted[: len(rows)], measured)
-                order = costs[: len(rows)].argsort(kind="stable").tolist()
-            wanted += max(self.plan.workers, math.ceil(wanted / 2))
-
-    def _anchored(self, predicted: np.ndarray, measured: dict[int, np.ndarray]) -> np.ndarray:
-        """The reasons to stop read these costs, so the lowest is made one that was measured."""
-        if not self.plan.is_constrained:
-            predicted += min(one[0] for one in measured.values()) - predicted.min()
-        return predicted

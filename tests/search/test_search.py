@@ -16,7 +16,8 @@ from scipy.optimize import rosen
 
 import es
 from es.cli import main
-from es.search.plan import Plan
+from es.core import checkpoint
+from es.search.plan import SearchPlan
 from tests.processes import PROGRAMS, printed
 
 SPACE = {"rate": es.Float(1e-5, 1e-1, log=True), "layers": es.Int(1, 8), "act": es.Choice(["relu", "tanh"])}
@@ -185,8 +186,15 @@ CALLS = {
 }
 
 
+@pytest.fixture
+def checkpoints(request, monkeypatch):
+    """Before every generation, or only before the first."""
+    monkeypatch.setattr("es.search.loop._CHECKPOINT_SHARE", {"always": math.inf, "once": 1e-12}[request.param])
+
+
+@pytest.mark.parametrize("checkpoints", ["always", "once"], indirect=True)
 @pytest.mark.parametrize("name", CALLS)
-def test_an_interrupted_search_pays_for_nothing_twice_and_ends_the_same(name, tmp_path):
+def test_an_interrupted_search_pays_for_nothing_twice_and_ends_the_same(name, checkpoints, tmp_path):
     f, start, options = CALLS[name]
     options = options | {"max_evaluations": 400}
     whole, paid = es.minimize(f, start, **options), 0
@@ -203,8 +211,33 @@ def test_an_interrupted_search_pays_for_nothing_twice_and_ends_the_same(name, tm
     assert (summary["best"], summary["value"]) == (plain(whole).x, whole.fun)
 
 
+@pytest.mark.parametrize("checkpoints", ["always"], indirect=True)
+@pytest.mark.parametrize("name", CALLS)
+def test_a_resumed_search_goes_on_from_its_checkpoint(name, checkpoints, tmp_path):
+    f, start, options = CALLS[name]
+    call, before, after = options | {"x0": start, "max_evaluations": 80, "out": tmp_path}, [], []
+    with pytest.raises(KeyboardInterrupt):
+        es.minimize(Counted(f, 20), callback=before.append, **call)
+    result = es.minimize(f, callback=after.append, **call)
+    assert [one.nit for one in before + after] == list(range(1, result.nit + 1))
+    assert len(lines(tmp_path / "generations.jsonl")) == result.nit
+    assert plain(result) == plain(es.minimize(f, **call | {"out": None}))
+    assert set(json.loads((tmp_path / "search.json").read_text())["files"]) == {
+        path.name for path in tmp_path.iterdir()
+    }
+
+
+def test_a_search_whose_checkpoint_is_damaged_goes_on_from_its_log(tmp_path, caplog):
+    first = es.minimize(rosen, [0, 0], out=tmp_path, max_evaluations=100)
+    (tmp_path / "checkpoint.safetensors").write_bytes(b"nonsense" * 9)
+    result = es.minimize(Counted(rosen, 50 + RECHECKED), [0, 0], out=tmp_path, max_evaluations=150)
+    assert (result.nfev, result.fun < first.fun, result.nit > first.nit) == (150, True, True)
+    assert "damaged" in caplog.text
+
+
+@pytest.mark.parametrize("checkpoints", ["always"], indirect=True)
 @pytest.mark.parametrize("name", ["vector", "lq", "constrained"])
-def test_a_finished_search_can_be_given_more(name, tmp_path):
+def test_a_finished_search_can_be_given_more(name, checkpoints, tmp_path):
     f, start, options = CALLS[name]
     es.minimize(f, start, out=tmp_path, max_evaluations=101, **options)
     longer = es.minimize(Counted(f, 199 + RECHECKED), start, out=tmp_path, max_evaluations=300, **options)
@@ -316,9 +349,14 @@ def test_another_function_is_known_from_a_poor_log(digits, budget, tmp_path):
 def test_a_search_that_departs_from_its_log_goes_on_from_it(name, paid, tmp_path, monkeypatch):
     f, start, options = CALLS[name]
     call = options | {"x0": start, "max_evaluations": 300, "out": tmp_path}
+    # The first checkpoint is the only one, and gets the usual seed back. So the resumed search asks for other points.
+    monkeypatch.setattr("es.search.loop._CHECKPOINT_SHARE", 1e-12)
     with monkeypatch.context() as elsewhere, contextlib.suppress(KeyboardInterrupt):
-        elsewhere.setattr("es.search.plan.Plan.strategy", partialmethod(Plan.strategy, seed=7))
+        elsewhere.setattr(SearchPlan, "strategy", partialmethod(SearchPlan.strategy, seed=7))
         first = es.minimize(Counted(f, paid), **call)
+    state = checkpoint.decode((tmp_path / "checkpoint.safetensors").read_bytes())
+    state["strategy"]["seed"] = 0
+    (tmp_path / "checkpoint.safetensors").write_bytes(checkpoint.encode(state))
     earlier = lines(tmp_path / "evaluations.jsonl")
     result = es.minimize(Counted(f, 300 - paid + RECHECKED), **call)
     assert (lines(tmp_path / "evaluations.jsonl")[:paid], result.nfev) == (earlier, 300)
@@ -375,8 +413,14 @@ def test_a_stored_search_goes_on(name, tmp_path):
     f, start, options = CALLS[name]
     folder = shutil.copytree(PROGRAMS.parent / "stored" / "searches" / name, tmp_path / name)
     stored = json.loads((folder / "summary.json").read_text())
+    before = contents(folder)
+    assert main(["report", str(folder), "--out", str(tmp_path / "page.html")]) == 0
+    assert es.minimize(f, start, warm_start=folder, max_evaluations=1, **options).fun == stored["value"]
+    assert contents(folder) == before
     result = es.minimize(Counted(f, RECHECKED), start, out=folder, max_evaluations=stored["evaluations"], **options)
-    assert result.fun == stored["value"]
+    assert (result.fun, result.nit) == (stored["value"], stored["generations"])
+    longer = es.minimize(Counted(f, 100 + RECHECKED), start, out=folder, max_evaluations=result.nfev + 100, **options)
+    assert (longer.nfev, longer.fun < result.fun) == (result.nfev + 100, True)
 
 
 def test_ranks_share_a_search_and_all_get_its_result(openmpi, tmp_path):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,33 +16,21 @@ from matplotlib.ticker import NullFormatter
 from es.cli.report.figures import as_svg, printable
 from es.cli.report.markup import Markup, picture, table, tag
 from es.core.errors import InputError, first_line
-from es.run.places import SUMMARY
-from es.search import folder as records
+from es.search.folder import Line, StoredSearch, has_succeeded, read_search, violation_of
 
 _MOST_VARIABLES = 24  # that are drawn
 _MOST_POINTS = 1500  # in one plot
 _COLUMNS = 4
 
 
-@dataclass
-class Search:
-    settings: dict[str, Any]
-    summary: dict[str, Any] | None
-    evaluations: list[dict[str, Any]]  # that succeeded, by index
-    failures: list[dict[str, Any]]
-    generations: list[dict[str, Any]]
+def _successes(search: StoredSearch) -> list[Line]:
+    return sorted(filter(has_succeeded, search.evaluations), key=lambda line: line["index"])
 
-    @property
-    def sign(self) -> int:
-        return -1 if self.settings["maximize"] else 1
 
-    @property
-    def best(self) -> dict[str, Any]:
-        return min(self.evaluations, key=lambda one: (records.violation_of(one), self.sign * one["value"]))
-
-    def shown(self) -> list[dict[str, Any]]:
-        """Evenly spread evaluations, and the best."""
-        return [*self.evaluations[:: math.ceil(len(self.evaluations) / _MOST_POINTS)], self.best]
+def _shown(search: StoredSearch) -> list[Line]:
+    """Evenly spread evaluations, and the best."""
+    successes = _successes(search)
+    return [*successes[:: math.ceil(len(successes) / _MOST_POINTS)], search.ranked()[0]]
 
 
 def _named(x: Any) -> dict[str, Any]:
@@ -63,22 +50,23 @@ def _make_logarithmic(axis: Axes, which: str) -> None:
     ticks.set_minor_formatter("{x:g}" if 0 < high < 10 * low else NullFormatter())
 
 
-def _scatter(axis: Axes, x: Any, evaluations: list[dict[str, Any]]) -> Any:
+def _scatter(axis: Axes, x: Any, evaluations: list[Line]) -> Any:
     """Later points are lighter, and infeasible ones are crosses."""
     x, values = np.array(x), np.array([one["value"] for one in evaluations])
     order = np.array([one["index"] for one in evaluations])
-    is_feasible = np.array([records.violation_of(one) == 0 for one in evaluations])
+    is_feasible = np.array([violation_of(one) == 0 for one in evaluations])
     axis.scatter(x[~is_feasible], values[~is_feasible], s=9, marker="x", color="tab:red", linewidths=0.6)
     if values.min() > 0 and values.max() > 50 * values.min():
         _make_logarithmic(axis, "y")
     return axis.scatter(x[is_feasible], values[is_feasible], s=7, c=order[is_feasible], linewidths=0)
 
 
-def _progress(search: Search, figure: Figure) -> bool:
-    axis, shown = figure.subplots(), search.shown()
+def _progress(search: StoredSearch, figure: Figure) -> bool:
+    axis, shown = figure.subplots(), _shown(search)
     _scatter(axis, [one["index"] + 1 for one in shown], shown)
-    if feasible := [one for one in search.evaluations if records.violation_of(one) == 0]:
-        best = search.sign * np.minimum.accumulate([search.sign * one["value"] for one in feasible])
+    if feasible := [one for one in _successes(search) if violation_of(one) == 0]:
+        better = np.maximum if search.settings["maximize"] else np.minimum
+        best = better.accumulate([one["value"] for one in feasible])
         label = "the luckiest draw so far" if search.settings["noisy"] else "the best so far"
         axis.step([one["index"] + 1 for one in feasible], best, where="post", color="black", linewidth=1, label=label)
         axis.legend(frameon=False)
@@ -86,7 +74,7 @@ def _progress(search: Search, figure: Figure) -> bool:
     return True
 
 
-def _step_sizes(search: Search, figure: Figure) -> bool:
+def _step_sizes(search: StoredSearch, figure: Figure) -> bool:
     names = list(search.generations[0]["step_sizes"])[:_MOST_VARIABLES] if search.generations else []
     if not names:
         return False
@@ -102,8 +90,8 @@ def _step_sizes(search: Search, figure: Figure) -> bool:
     return True
 
 
-def _variables(search: Search, figure: Figure) -> bool:
-    shown = search.shown()
+def _variables(search: StoredSearch, figure: Figure) -> bool:
+    shown = _shown(search)
     points = [_named(one["x"]) for one in shown]
     names = list(points[0])[:_MOST_VARIABLES]
     rows, columns = math.ceil(len(names) / _COLUMNS), min(len(names), _COLUMNS)
@@ -133,44 +121,40 @@ def _variables(search: Search, figure: Figure) -> bool:
 _FIGURES = {"Progress": _progress, "Step sizes": _step_sizes, "Each variable against the value": _variables}
 
 
-def _outcome(search: Search) -> str:
-    count = len(search.evaluations) + len(search.failures)
-    words = f"Method {search.settings['method']}, {count:,} evaluations, of which {len(search.failures):,} failed. "
+def _outcome(search: StoredSearch, best: Line, failures: int) -> str:
+    count = len(search.evaluations)
+    words = f"Method {search.settings['method']}, {count:,} evaluations, of which {failures:,} failed. "
     if (summary := search.summary) is None:
-        words += f"The search has not ended. Its best value so far is {_text(search.best['value'])}."
+        words += f"The search has not ended. Its best value so far is {_text(best['value'])}."
     elif summary.get("standard_error") is None:
         words += f"The best value is {_text(summary['value'])}."
     else:
         words += f"The recommended point has the value {_text(summary['value'])}, "
         words += f"with a standard error of {summary['standard_error']:.2g}."
     if search.settings["constraints"]:
-        words += " No point is feasible." if records.violation_of(search.best) else " Red crosses are infeasible."
+        words += " No point is feasible." if violation_of(best) else " Red crosses are infeasible."
     return words
 
 
-def _parts(folder: Path, search: Search) -> list[Markup]:
-    best = _named(search.best["x"] if search.summary is None else search.summary["best"])
-    parts = [tag("h2", f"Search {folder}"), tag("p", _outcome(search))]
-    parts.append(table(["Variable", "Best"], [(name, _text(value)) for name, value in best.items()]))
+def _parts(folder: Path, search: StoredSearch) -> list[Markup]:
+    best, failures = search.ranked()[0], [line for line in search.evaluations if not has_succeeded(line)]
+    point = _named(best["x"] if search.summary is None else search.summary["best"])
+    parts = [tag("h2", f"Search {folder}"), tag("p", _outcome(search, best, len(failures)))]
+    parts.append(table(["Variable", "Best"], [(name, _text(value)) for name, value in point.items()]))
     for title, plot in _FIGURES.items():
         if svg := as_svg(partial(plot, search)):
             parts += picture(title, svg, str(folder))
-    if causes := Counter(one.get("error", "gave NaN or infinity") for one in search.failures):
+    if causes := Counter(one.get("error", "gave NaN or infinity") for one in failures):
         items = [tag("li", f"{count:,} {cause}") for cause, count in causes.most_common(20)]
         parts.append(tag("details", tag("summary", "Failures"), tag("ul", *items)))
     return parts
 
 
 def show_search(folder: Path) -> list[Markup]:
-    described = records.read_object(folder / records.SEARCH) or {}
-    logged, generations = (records.read_lines(folder / name) for name in (records.EVALUATIONS, records.GENERATIONS))
-    summary = records.read_object(folder / SUMMARY)
-    succeeded = list(filter(records.has_succeeded, logged))
-    if not succeeded:
+    search = read_search(folder)
+    if not any(map(has_succeeded, search.evaluations)):
         raise InputError(f"no evaluation in {folder} has succeeded")
-    failures = [one for one in logged if not records.has_succeeded(one)]
     try:
-        succeeded.sort(key=lambda one: one["index"])
-        return _parts(folder, Search(described["settings"], summary, succeeded, failures, generations))
+        return _parts(folder, search)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"the search in {folder} is damaged: {type(error).__name__}, {first_line(error)}") from None
