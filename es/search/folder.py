@@ -15,8 +15,7 @@ import numpy as np
 
 from es.core import migrate
 from es.core.errors import InputError, check_same
-from es.core.files import LineLog, parse_json_line, read_bytes, read_json_lines, write_atomically, write_json
-from es.core.locking import locked
+from es.core.files import LineLog, locked, parse_json_line, read_bytes, read_json_lines, write_atomically, write_json
 
 if TYPE_CHECKING:
     from es.search.plan import SearchPlan

@@ -17,14 +17,14 @@ import torch
 import es
 from es.core.errors import InputError, check_choice, check_integer
 from es.core.population import Population
-from es.core.space.mixed import MixedSpace
+from es.core.space.domains import MixedSpace
 from es.core.space.parameters import Space
 from es.core.space.variables import Choice, Variables
 from es.search.folder import read_search
 from es.strategies.base import Strategy
+from es.strategies.cmaes import DEFAULT_SIGMA
 from es.strategies.gaussian import GaussianStrategy
 from es.strategies.methods import SEARCH_METHODS, check_options
-from es.strategies.mixed import DEFAULT_SIGMA
 
 _CALLS_TO_SHARE = 8  # of a batched function in a generation. Up to so many workers then get the same bits.
 _BEST_SHARE = 0.1  # of an earlier search's points, whose spread gives a warm start its sigma
