@@ -239,12 +239,16 @@ def as_losses(losses: Any, count: int) -> np.ndarray:
         elif isinstance(losses, np.ndarray):
             values = losses.astype(np.float64, casting="same_kind")
         else:
-            values = np.array([loss.item() if hasattr(loss, "item") else float(loss) for loss in losses], np.float64)
+            values = np.array([loss if isinstance(loss, float) else _as_number(loss) for loss in losses], np.float64)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"losses must be one number a member: {first_line(error)}") from None
     if values.shape != (count,):
         raise InputError(f"expected {count} losses, one a member, but got shape {list(values.shape)}")
     return values
+
+
+def _as_number(loss: Any) -> float:
+    return loss.item() if hasattr(loss, "item") else float(loss)
 
 
 def centred_uniforms(key: Key, directions: range, count: int, device: torch.device) -> torch.Tensor:

@@ -356,7 +356,10 @@ class TorchOptimizer(Optimizer):
 
 
 class Sharing:
-    """For groups of like tensors. The memory has, for each group, `copies` tensors [parameters, *shape]."""
+    """Which rows of an update each worker of a host computes, and where they lie in the memory that all share.
+
+    For each group of like tensors, that memory has `copies` tensors [parameters, *shape]: the steps, and the moments.
+    """
 
     def __init__(self, tensors: list[Tensor], groups: list[list[int]], copies: int) -> None:
         self._forms = [((len(group), *tensors[group[0]].shape), tensors[group[0]].dtype) for group in groups]

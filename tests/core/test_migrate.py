@@ -139,6 +139,8 @@ def test_a_journal_that_began_in_format_1_replays_across_the_change(case, tmp_pa
 
 def test_a_journal_of_the_second_release_replays_to_its_weights(tmp_path):
     run = shutil.copytree(SECOND / "tables" / "table", tmp_path / "run")
+    for path in (run / "config.toml", run / "provenance.json"):
+        path.write_text(path.read_text().replace("@INPUTS@", str(tmp_path)))
     assert main(["replay", str(run), "--out", str(tmp_path / "again")]) == 0
     assert len(entries_of(run / "journal.log")) == json.loads((run / "summary.json").read_text())["steps"]
     assert same(*(load_file(folder / "model.safetensors") for folder in (run, tmp_path / "again")))
