@@ -12,8 +12,8 @@ from torch import nn
 
 import es
 from es.core import checkpoint
+from es.search.loop import Restarts
 from es.strategies.cmaes import Recombination
-from es.strategies.restarts import Restarts
 from tests.core.test_noise import word
 
 
