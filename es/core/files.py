@@ -61,6 +61,8 @@ def to_json(value: Any, indent: int | None = None) -> str:
             return list(map(strict, item))
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
+    with suppress(ValueError, TypeError):  # Most values have no such number, and need no walk.
+        return json.dumps(value, indent=indent, allow_nan=False)
     return json.dumps(strict(value), indent=indent)
 
 

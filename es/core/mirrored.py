@@ -17,7 +17,7 @@ from torch import Tensor
 
 from es.core.errors import InputError
 from es.core.noise import rounding, signs
-from es.core.noise.signs import Layout, SignTable, layout_of, packed_size, upload_together
+from es.core.noise.signs import SignLayout, SignTable, layout_of, packed_size, upload_together
 from es.core.population import BUFFER_BYTES, Factors, Population, spans
 from es.core.space.parameters import Rows, Space, working_dtype
 
@@ -34,6 +34,7 @@ _FLIPS = np.array([0x00, 0xFF], np.uint8).reshape(2, 1, 1)
 
 class MirroredPopulation(Population):
     """Members 2k and 2k + 1 are `mean + sigma * direction k` and `mean - sigma * direction k`.
+
     Without `pairs`, member k is `mean + sigma * direction k`.
 
     With a `rank`, a direction of a matrix is `sum of rank terms a b^T / sqrt(rank)`, and its bytes are those of
@@ -236,7 +237,7 @@ class BufferedSigns(Population):
     """
 
     def __init__(
-        self, like: Population, layout: Layout, signs: Tensor, dense: Tensor, low_rank: Tensor, thresholds: Tensor
+        self, like: Population, layout: SignLayout, signs: Tensor, dense: Tensor, low_rank: Tensor, thresholds: Tensor
     ) -> None:
         super().__init__(like.space, len(thresholds), like.seed, like.generation)
         self._chunk_thresholds = thresholds
@@ -305,23 +306,12 @@ def in_floats(terms: Terms, directions: range, weights: Tensor) -> Tensor:
     total = weights.new_zeros(terms.parameters, terms.rows, max(terms.columns, 1))
     for block in terms.blocks(directions, _BLOCK_SIGNS["cpu" if weights.is_cpu else "accelerator"]):
         left, right = terms.packed(block)
-        b = unpacked(right, terms.columns) if terms.columns else None
-        _add_products(total, unpacked(left, terms.rows), b, weights[block.start : block.stop])
-    return total
-
-
-def _add_products(total: Tensor, a: Tensor, b: Tensor | None, weights: Tensor) -> None:
-    """In-place products are out of autocast's reach. One parameter's are not batched, which is a little quicker."""
-    if b is None and len(total) == 1:
-        total.view(-1).addmv_(a[0, :, 0].T, weights)
-    elif b is None:
-        total.view(len(total), 1, -1).baddbmm_(weights.expand(len(total), 1, -1), a[:, :, 0])
-    else:
-        weighted = a.mul_(weights[:, None, None]).flatten(1, 2).mT
-        if len(total) == 1:
-            total[0].addmm_(weighted[0], b[0].flatten(0, 1))
+        a, mine = unpacked(left, terms.rows), weights[block.start : block.stop]
+        if terms.columns:  # In-place products are out of autocast's reach.
+            total.baddbmm_(a.mul_(mine[:, None, None]).flatten(1, 2).mT, unpacked(right, terms.columns).flatten(1, 2))
         else:
-            total.baddbmm_(weighted, b.flatten(1, 2))
+            total.view(len(total), 1, -1).baddbmm_(mine.expand(len(total), 1, -1), a[:, :, 0])
+    return total
 
 
 def bytes_pay(terms: Terms, directions: range) -> bool:

@@ -59,7 +59,7 @@ class PopulationEngine(Engine[Population]):
                 if share:
                     trials.focus(share)
                     rows = self._with_columns(self._losses(calls, trials, share, batch), share)
-                return Share(rows.numpy().reshape(-1), calls.tally.to_digits(), self._evaluator.refusal)
+                return Share(rows.numpy().reshape(-1), calls.tally.to_digits(), self._evaluator.fallback_reason)
 
         remedy = "raise the population" + (" or lower the chunk size" if plan.chunk_size > 1 else "")
         advice = f"{len(trials)} members make only {chunks} chunks of {plan.chunk_size}: {remedy}"
@@ -135,11 +135,11 @@ class PopulationEngine(Engine[Population]):
 
     def state_dict(self) -> dict[str, Any]:
         plan = self._evaluator.plan
-        return {"plan": plan and dataclasses.asdict(plan), "graphs": self._evaluator.settled}
+        return {"plan": plan and dataclasses.asdict(plan), "graphs": self._evaluator.signatures}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._evaluator.adopt(state["plan"] and Plan(**state["plan"]))
-        self._evaluator.settled = state["graphs"]
+        self._evaluator.signatures = state["graphs"]
 
     def entry(self) -> dict[str, Any]:
         """See docs/formats.md. Only the worker that writes the journal turns these bytes into base64."""
@@ -148,7 +148,7 @@ class PopulationEngine(Engine[Population]):
         entry = {
             rows.dtype.name: rows.astype(rows.dtype.newbyteorder("<")).tobytes(),
             "plan": list(vars(self._evaluator.plan).values()),
-            "graphs": self._evaluator.settled,
+            "graphs": self._evaluator.signatures,
             "views": list(space.ties.items()),
             "padding_rows": list(space.padding_rows.items()),
             "guarded": self._strategy.guards_losses,
@@ -165,7 +165,7 @@ class PopulationEngine(Engine[Population]):
         kind = "float32" if "float32" in entry else "float64"
         numbers = np.frombuffer(base64.b64decode(entry[kind]), np.dtype(kind).newbyteorder("<"))
         self._evaluator.adopt(Plan(*entry["plan"]))
-        self._evaluator.settled = entry["graphs"]
+        self._evaluator.signatures = entry["graphs"]
         own_rules = space.ties, space.padding_rows, strategy.guards_losses
         try:
             space.ties = {index: Tie(*tie) for index, tie in entry["views"]}

@@ -22,7 +22,7 @@ MAX_POPULATION = 2**20
 P = TypeVar("P", bound=Population)
 
 
-class Best(NamedTuple):
+class BestMember(NamedTuple):
     """The best member told so far."""
 
     x: Vector
@@ -198,13 +198,13 @@ class Strategy(ABC, Generic[P]):
         return self.space.export(self.space.flat())
 
     @property
-    def best(self) -> Best:
+    def best(self) -> BestMember:
         """The best member told so far, `x`, and its loss, `value`. It is kept only in the search of a vector."""
         if self.space.module is not None:
             raise AttributeError("best is kept for vectors only: a module holds the mean of the search")
         if self._best is None:
             raise AttributeError("there is no best member before the first tell()")
-        return Best(self.space.export(self._best[0].clone()), self._best[1])
+        return BestMember(self.space.export(self._best[0].clone()), self._best[1])
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole state, as tensors and plain values."""

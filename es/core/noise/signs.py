@@ -110,7 +110,7 @@ class Slot(NamedTuple):
         return terms[..., :edge], terms[..., edge:]
 
 
-class Layout:
+class SignLayout:
     """The slots of all parameters. Those of a group lie side by side."""
 
     def __init__(self, space: Space, rank: int | None) -> None:
@@ -127,20 +127,20 @@ class Layout:
         self.groups = space.groups
 
 
-_layouts: weakref.WeakKeyDictionary[Space, dict[int | None, Layout]] = weakref.WeakKeyDictionary()
+_layouts: weakref.WeakKeyDictionary[Space, dict[int | None, SignLayout]] = weakref.WeakKeyDictionary()
 
 
-def layout_of(space: Space, rank: int | None) -> Layout:
+def layout_of(space: Space, rank: int | None) -> SignLayout:
     by_rank = _layouts.setdefault(space, {})
     if rank not in by_rank:
-        by_rank[rank] = Layout(space, rank)
+        by_rank[rank] = SignLayout(space, rank)
     return by_rank[rank]
 
 
 class SignTable:
     """uint8 [directions, layout.width]. The rows of a window of directions are drawn together, at their first use."""
 
-    def __init__(self, layout: Layout, seed: int, generation: int, directions: int) -> None:
+    def __init__(self, layout: SignLayout, seed: int, generation: int, directions: int) -> None:
         self.layout = layout
         self.directions = self._window = range(directions)
         self._key = Key(seed, Stream.SIGNS, generation)

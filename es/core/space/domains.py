@@ -180,12 +180,3 @@ class MixedDomain(Domain):
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
         self._unit.load_state_dict(state)
-
-
-class _IsUnbounded(type):  # ALIAS
-    def __instancecheck__(cls, domain: object) -> bool:
-        return type(domain) is Domain
-
-
-class Unbounded(metaclass=_IsUnbounded):  # ALIAS: test `domain.widest is None`
-    pass

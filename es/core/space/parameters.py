@@ -41,7 +41,7 @@ class Space:
 
     def __init__(self, subject: Any) -> None:
         self.module = subject if isinstance(subject, nn.Module) else None
-        self.parts = Parts(self.module)
+        self.parts = ModuleParts(self.module)
         self.gives_numpy = self.module is None and not isinstance(subject, torch.Tensor)
         named = {"x": _as_vector(subject)} if self.module is None else _trainable(self.module)
         if any(tensor.device.type == "mps" for tensor in named.values()):
@@ -215,7 +215,7 @@ def _as_vector(subject: Any) -> torch.Tensor:
     return vector
 
 
-class Parts:
+class ModuleParts:
     """A module's parts, which a generation asks for again and again. They are listed anew only after a change."""
 
     def __init__(self, module: nn.Module | None) -> None:
