@@ -43,8 +43,11 @@ def _evaluated(problem: Problem, points: torch.Tensor) -> SolutionBatch:
 class Searcher(SearchAlgorithm, SinglePopulationAlgorithmMixin):  # type: ignore[misc]
     """`Searcher(problem, es.CMAES, sigma=0.5)` is an EvoTorch searcher, for its loggers and hooks.
 
-    The problem evaluates the members, with its own actors if it has any. `x0` is by default one of its initial
-    solutions, and `options` go to the strategy.
+    Args:
+        problem: it must have one objective. It evaluates the members, with its own actors if it has any.
+        strategy: the class of a strategy. It gets the problem's sense and bounds.
+        x0: the start [solution_length]. By default it is one of the problem's initial solutions.
+        **options: further arguments of the strategy.
     """
 
     def __init__(self, problem: Problem, strategy: type[Strategy[Any]], *, x0: Any = None, **options: Any) -> None:
@@ -70,6 +73,12 @@ class Searcher(SearchAlgorithm, SinglePopulationAlgorithmMixin):  # type: ignore
 
 
 def solve(problem: Problem, *, x0: Any = None, **options: Any) -> Result:
-    """`es.minimize` on the problem, with its sense and bounds. Under mpirun the ranks share out the evaluations."""
+    """`es.minimize` on the problem, with its sense and bounds. Under mpirun the ranks share out the evaluations.
+
+    Args:
+        problem: it must have one objective.
+        x0: the start [solution_length]. By default it is one of the problem's initial solutions.
+        **options: keywords of `es.minimize`.
+    """
     start, given = _translate(problem, x0)
     return minimize(lambda points: _evaluated(problem, points).access_evals(0), start, batched=True, **given | options)

@@ -32,6 +32,9 @@ class Sampler(optuna.samplers.BaseSampler):
     It learns from the finished trials alone, in the order that they ended, whoever proposed them. So it works with
     several jobs, enqueued trials and a study that is loaded again. Failed and pruned trials rank worst.
     What trials give to `set_constraint` is treated as the constraints of `es.minimize` are.
+
+    Args:
+        seed: decides which points are drawn. By default it is random.
     """
 
     def __init__(self, *, seed: int | None = None) -> None:

@@ -42,10 +42,26 @@ def method(
     disp: bool = False,
     **options: Any,
 ) -> OptimizeResult:
-    """A custom method for SciPy. Its `options` are the keywords of `es.minimize`, and SciPy's usual ones above.
+    """A custom method for `scipy.optimize.minimize`, which calls it with its own arguments and `options`.
 
     As with SciPy's own methods, the search ends when it has converged, unless `options` ask for `restarts`. A start
     outside the bounds is moved onto them, `maxiter` alone lifts the limit on evaluations, and unknown options warn.
+
+    Args:
+        fun: `fun(x, *args)` gives a number for an array [n].
+        x0: the start [n].
+        args: further arguments of `fun`.
+        jac: not used. Giving it warns.
+        hess: as `jac`.
+        hessp: as `jac`.
+        bounds: a `Bounds`, or a (min, max) pair for each coordinate.
+        constraints: dicts, `LinearConstraint` or `NonlinearConstraint`. An equality holds within about 1e-6.
+        callback: gets the best point, or an `intermediate_result`, after each generation. It may raise StopIteration.
+        tol: sets `tolfun`.
+        maxfev: the most evaluations.
+        maxiter: the most generations.
+        disp: show a progress bar.
+        **options: keywords of `es.minimize`.
     """
     if any(derivative is not None for derivative in (jac, hess, hessp)):
         warnings.warn("Seedwise uses no derivatives, so jac, hess and hessp are not used", RuntimeWarning, stacklevel=3)

@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Iterable
 from contextlib import closing
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -65,7 +66,9 @@ class EvaluationLog:
     def _enter_lines(self, lines: list[Line]) -> None:
         if lines := sorted(lines, key=lambda line: line["index"]):
             rows = np.array([self._plan.row_of(line["x"]) for line in lines])
-            self._enter(rows, enumerate(map(Outcome.of_line, lines)))
+            measures = self._enter(rows, enumerate(map(Outcome.of_line, lines)))
+            if self._known is not None:
+                self._known.update(zip((row.tobytes() for row in rows), measures, strict=True))
             self._skipped = max(self._skipped, lines[-1]["index"] + 1 - self.count)
 
     @property
@@ -98,8 +101,9 @@ class EvaluationLog:
         new = {key: row for key, row in zip(keys, points, strict=True) if key not in self._known}
         self.repeats = 0 if new else self.repeats + len(points)
         if new:
-            rows = np.array(list(new.values()))
+            rows = points if len(new) == len(points) else np.array(list(new.values()))
             measures = self._enter(rows, self._outcomes(rows))
+            self._known.update(zip(new, measures, strict=True))
             if len(new) == len(points):
                 return measures
         return np.array([self._known[key] for key in keys])
@@ -110,23 +114,23 @@ class EvaluationLog:
         self._first = self._first or found[0][1]
         width = self._first.numbers.shape[1]
         measures, count = np.full((len(points), width), math.inf), 0
-        for start, (numbers, *_) in found:
+        for start, (numbers, _, _, _) in found:
             count += len(numbers)
             if numbers.shape[1] == width:
                 measures[start : start + len(numbers)] = numbers
             elif np.isfinite(numbers).all():
                 counts = f"{width - 1} at one point and {numbers.shape[1] - 1} at another"
                 raise InputError(f"constraints must always return as many numbers, but gave {counts}")
-        measures[:, 0] *= self._plan.sign
-        succeeded = np.isfinite(measures).all(1)
-        measures[~succeeded] = math.inf
-        successes = int(np.count_nonzero(succeeded))
+        if self._plan.maximize:
+            measures[:, 0] *= -1
+        successes, is_finite = len(points), np.isfinite(measures)
+        if np.count_nonzero(is_finite) < is_finite.size:
+            measures[~is_finite.all(1)] = math.inf
+            successes = int(is_finite.all(1).sum())
         self.count += count
         self.failures += count - successes
         if successes:
             self._keep_best(points, measures)
-        if self._known is not None:
-            self._known.update(zip((row.tobytes() for row in points), measures, strict=True))
         return measures
 
     def _keep_best(self, points: Points, measures: np.ndarray) -> None:
@@ -137,9 +141,10 @@ class EvaluationLog:
         else:
             standing = 0.0, float(costs[place := int(costs.argmin())])
         if self.best is None or standing < self.best[:2]:
-            is_row = isinstance(points, np.ndarray)
-            row = points[place].copy() if is_row else as_rows(points.members(0, range(place, place + 1)))[0]
-            self.best = *standing, row
+            if isinstance(points, np.ndarray):
+                self.best = *standing, points[place].copy()
+            else:
+                self.best = *standing, as_rows(points.members(0, range(place, place + 1)))[0]
 
     def _outcomes(self, points: Any) -> Iterable[tuple[int, Outcome]]:
         """Of the points within the budget. In a folder, each is logged as it ends, unless the log already has it."""
@@ -165,27 +170,33 @@ class EvaluationLog:
     def _evaluate_together(self, points: Points, places: range) -> Outcomes:
         """Share the points among the workers. With a folder they take a job each at a time, so a kill loses little."""
         transport, jobs = self._transport, spans(places, self._plan.points_a_call(len(points)))
-        for some in spans(range(len(jobs)), max(1, len(jobs)) if self._plan.out is None else transport.size):
-            for answer in transport.retry(lambda: self._exchange(points, jobs[some.start : some.stop])):  # noqa: B023
-                if isinstance(answer, str):
-                    raise InputError(answer)
-                start, numbers, *rest = answer
-                yield start, Outcome(np.array(numbers), *rest)
+        while jobs:
+            count = len(jobs) if self._plan.out is None else transport.size
+            yield from transport.retry(partial(self._exchange, points, jobs[:count]))
+            del jobs[:count]
 
-    def _exchange(self, points: Points, jobs: list[range]) -> list[Any]:
-        """Every worker's outcomes as plain values, or the words of its error, which all must raise together."""
-        transport, answers = self._transport, list[Any]()
+    def _exchange(self, points: Points, jobs: list[range]) -> list[tuple[int, Outcome]]:
+        """Of a population, only the values travel. Other outcomes have no fixed length, and follow as JSON."""
+        transport, are_members = self._transport, not isinstance(points, np.ndarray)
+        answers: list[Any] = []  # this worker's outcomes, or the words of an error that all must raise together
 
         def run(mine: range) -> Share:
+            outcomes = self._evaluate_here(points, range(jobs[mine[0]].start, jobs[mine[-1]].stop)) if mine else ()
+            if are_members:
+                return Share(np.concatenate([[], *(outcome.numbers[:, 0] for _, outcome in outcomes)]))
             try:
-                if mine:
-                    outcomes = self._evaluate_here(points, range(jobs[mine[0]].start, jobs[mine[-1]].stop))
-                    answers.extend([start, numbers.tolist(), *rest] for start, (numbers, *rest) in outcomes)
+                answers.extend([start, numbers.tolist(), *rest] for start, (numbers, *rest) in outcomes)
             except InputError as error:
                 answers.append(str(error))
-            return Share(np.zeros(0))  # An outcome has no fixed length, so it is gathered afterwards.
+            return Share(np.zeros(0))
 
-        transport.run(Work(run, np.zeros(len(jobs) + 1, int), np.ones(len(jobs)), None), Checks(), Audit())
+        edges = np.cumsum([0, *(len(job) if are_members else 0 for job in jobs)])
+        values = transport.run(Work(run, edges, np.ones(len(jobs)), None), Checks(), Audit()).numbers
+        if are_members:
+            return [(jobs[0].start, Outcome(values[:, None], 0.0))]
         mine = json.dumps(answers).encode() + b"\n"
         sizes = np.frombuffer(transport.gather(np.int64(len(mine)).tobytes(), np.full(transport.size, 8)), np.int64)
-        return [answer for line in transport.gather(mine, sizes).splitlines() for answer in json.loads(line)]
+        answers = [answer for line in transport.gather(mine, sizes).splitlines() for answer in json.loads(line)]
+        if errors := [answer for answer in answers if isinstance(answer, str)]:
+            raise InputError(errors[0])
+        return [(start, Outcome(np.array(numbers), *rest)) for start, numbers, *rest in answers]

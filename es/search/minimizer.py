@@ -89,7 +89,14 @@ def minimize(
     options |= {name: value for name, value in named.items() if value is not None}
     transport = join(comm)
     plan = SearchPlan(
-        *(x0, method, options, max_evaluations, target, restarts, maximize, seed),
+        x0,
+        method,
+        options,
+        budget=max_evaluations,
+        target=target,
+        restarts=restarts,
+        maximize=maximize,
+        seed=seed,
         is_constrained=constraints is not None,
         noisy=noisy,
         batched=batched,

@@ -100,9 +100,11 @@ class SearchPlan:
             raise InputError(f'a noisy function needs the method "cma", not {self.method!r}')
         if self.noisy and self.target is not None:
             raise InputError("a noisy function has no target, as one lucky draw would reach it: set max_evaluations")
+        if self.variables is None:  # Restarts begin at this copy, whatever becomes of the caller's array.
+            self.subject = self.space.export(self.space.flat())
         self.sign = -1 if self.maximize else 1  # turns a value into a cost
         # A plain search reads only the values of its members. So it need not hold them all, or send them to workers.
-        reads_points = isinstance(self.subject, Mapping) or self.method == "lq" or self.is_constrained or self.noisy
+        reads_points = self.variables is not None or self.method == "lq" or self.is_constrained or self.noisy
         self.is_plain = not reads_points and self.out is None
 
     def strategy(self, **changes: Any) -> Strategy[Any]:

@@ -29,6 +29,17 @@ try:
     es.minimize(rosen, [0, 0], constraints=lambda x: "fine" if MPI.COMM_WORLD.rank == 1 else -1)
 except es.InputError as error:
     mine["fault"] = str(error)
-mine["lq"] = es.minimize(rosen, [0, 0], method="lq", max_evaluations=300).fun
+mine["longer"] = es.minimize(loss, SPACE, out=sys.argv[1], **options | {"max_evaluations": 110}).fun
+
+
+def tell_and_drift(strategy, *arguments, tell=es.CMAES.tell):
+    """As on other hardware, but far worse."""
+    tell(strategy, *arguments)
+    strategy.sigma *= 1 + 0.01 * MPI.COMM_WORLD.rank
+
+
+es.CMAES.tell = tell_and_drift
+mine["lq"] = es.minimize(rosen, [0, 0], method="lq", max_evaluations=190).fun
+mine["noisy"] = es.minimize(rosen, [0, 0], noisy=True, max_evaluations=250).x.tolist()
 if ranks := MPI.COMM_WORLD.gather(mine):
     print(json.dumps({"ranks": ranks}))

@@ -423,14 +423,31 @@ def test_a_stored_search_goes_on(name, tmp_path):
     assert (longer.nfev, longer.fun < result.fun) == (result.nfev + 100, True)
 
 
+@pytest.mark.parametrize("kept", [30, 55, 56, 58, 60], ids="{} of 60".format)
+def test_a_stored_noisy_search_ends_with_an_estimate(kept, tmp_path):
+    """Its last five evaluations are the estimate."""
+    folder = shutil.copytree(PROGRAMS.parent / "stored" / "searches" / "noisy", tmp_path / "noisy")
+    stored, log = json.loads((folder / "summary.json").read_text()), folder / "evaluations.jsonl"
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[:kept]))
+    f = Counted(steady_noise, 60 - kept + RECHECKED)
+    result = es.minimize(f, SPACE, noisy=True, out=folder, max_evaluations=60)
+    assert (result.nfev, len(lines(log))) == (60, 60)
+    assert result.fun == pytest.approx(steady_noise(result.x))
+    assert kept <= 55 or result.x == stored["best"]
+
+
 def test_ranks_share_a_search_and_all_get_its_result(openmpi, tmp_path):
     (found,) = printed(openmpi.python(3, PROGRAMS / "searching.py", tmp_path))
     alone = es.minimize(loss, SPACE, constraints=size, max_evaluations=100)
     assert [rank["result"] for rank in found["ranks"]] == [[alone.x, alone.fun, alone.nit]] * 3
-    assert sum(rank["calls"] for rank in found["ranks"]) == 100 == len(lines(tmp_path / "evaluations.jsonl"))
+    assert sum(rank["calls"] for rank in found["ranks"]) == 100
+    assert len(lines(tmp_path / "evaluations.jsonl")) == 110
+    longer = es.minimize(loss, SPACE, constraints=size, max_evaluations=110)
+    noisy = es.minimize(rosen, [0, 0], noisy=True, max_evaluations=250)
     for rank in found["ranks"]:
         assert rank["calls"] > 20
         assert rank["reports"] == alone.nit
         assert "another search" in rank["refusal"]
         assert "must return numbers" in rank["fault"]
-        assert rank["lq"] < 1e-8
+        assert (rank["longer"], rank["noisy"]) == (longer.fun, noisy.x.tolist())
+        assert rank["lq"] == found["ranks"][0]["lq"] < 1e-8
