@@ -25,6 +25,7 @@ class ARS(GaussianStrategy):
     This is V1, or V1-t with `top`. It is V2 on a policy that starts with an `es.ObservationNorm`.
 
     Args:
+        subject: a module, whose parameters with `requires_grad` are searched in place, or a start vector.
         population: members a generation: twice the paper's number of directions.
         top: how many directions to use, those whose better member is best. By default all.
         sigma: the paper's exploration noise. It is not adapted.

@@ -18,7 +18,7 @@ class LMMAES(GaussianStrategy):
 
     The paper's rates, `2 lambda / n` for sigma and `lambda / n` for the first direction, pass 1 when the dimension is
     small or the population large. We use them with n raised to at least 4 lambda; above that nothing is changed.
-    The arguments are those of `GaussianStrategy`.
+    It takes the arguments of `GaussianStrategy`, of which the first is a module or a start vector.
     """
 
     _STATE = ("sigma_path", "directions", "updates")

@@ -25,6 +25,7 @@ class PGPE(GaussianStrategy):
     radius (the norm of the sigmas), so that the search can converge; in the paper they are fixed, as with `sigma_lr=0`.
 
     Args:
+        subject: a module, whose parameters with `requires_grad` are searched in place, or a start vector.
         lr: the length of a step at the starting radius. By default a thirtieth of that radius.
         sigma_lr: the learning rate of the sigmas.
         options: those of `GaussianStrategy`.

@@ -14,7 +14,7 @@ class SepCMAES(GaussianStrategy):
     """CMA-ES with a diagonal covariance, which it learns (n + 2) / 3 times as fast. Time and memory are linear.
 
     The diagonal lives in the coordinates' scales, and the path in units of them, so C is 1 before each update.
-    The arguments are those of `GaussianStrategy`.
+    It takes the arguments of `GaussianStrategy`, of which the first is a module or a start vector.
     """
 
     _STATE = ("sigma_path", "covariance_path", "updates")

@@ -15,7 +15,7 @@ from es.strategies.shaping import by_rank
 class SNES(GaussianStrategy):
     """Follows the natural gradient of the mean and of each coordinate's sigma, with the paper's rates.
 
-    The arguments are those of `GaussianStrategy`.
+    It takes the arguments of `GaussianStrategy`, of which the first is a module or a start vector.
     """
 
     def _begin(self) -> None:

@@ -17,6 +17,9 @@ def unperturbed(model: nn.Module) -> nn.Module:
     """A frozen copy of `model` that has its mean weights whenever a loss is called, as an opponent in self-play needs.
 
     Make it before training, outside the loss. It takes as much memory as `model`, whose buffers and mode it follows.
+
+    Args:
+        model: the module that a strategy searches, or will.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"unperturbed takes a torch.nn.Module, not {type(model).__name__}")

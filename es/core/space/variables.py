@@ -68,7 +68,7 @@ class Float:
 
 @dataclass(frozen=True)
 class Int(Float):
-    """An integer variable from `low` to `high`, both included. The arguments are those of `Float`."""
+    """An integer variable from `low` to `high`, both included. `log` and `start` are as for `Float`."""
 
     def _checked(self, name: str, value: Any) -> int:
         is_whole = isinstance(value, float) and value.is_integer()
