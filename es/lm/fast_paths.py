@@ -116,7 +116,7 @@ def _try_causal(model: Any, tokens: Tokens) -> ModelRunner | None:
         decoder.next_logits()
         _, *keys_and_values = static_cache.take_cache(decoder, _SHORT)
         runner = replace(runner, cache_bytes=sum(tensor.nbytes for tensor in keys_and_values) // _SHORT)
-    if runner.padding and runner.cache:
+    if runner.padding and runner.cache_bytes:  # GPT-1 takes the option, but keeps no keys and values.
         runner = replace(runner, static=_agrees(model, expected, partial(_both_ways_static, model, runner, items)))
         if models.context_length(model) >= _LONG:
             items, sharing = _items(tokens, _ROWS, _START), replace(runner, common_start=True)
