@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,18 +24,6 @@ class Function(Objective):
 
     def __call__(self, model: Any, batch: Any) -> Any:
         return self._loss(model, batch)
-
-
-class PointFunction(Objective):
-    """`f(x)`, or if `batched`, `f` of the points [rows, n]. It is trusted to leave nothing behind."""
-
-    def __init__(self, f: Callable[[Any], Any], batched: bool) -> None:
-        self.batched = batched
-        self.allowed = sys.maxsize  # Members past this are not evaluated, and count as failed.
-        self._f = f
-
-    def __call__(self, points: Any, batch: Any = None) -> Any:
-        return self._f(points) if self.batched else [self._f(x) for x in points]
 
 
 def as_objective(loss: Loss) -> Objective:

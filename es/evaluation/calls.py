@@ -25,8 +25,8 @@ from es.evaluation.precision import exact_cudnn
 Reduce = Callable[[Any], torch.Tensor]  # from what a loss returned to what is kept of it
 
 
-class Trials(Protocol):
-    """A population, or probes."""
+class Seeded(Protocol):
+    """A population, or probes. Its seed and generation decide the loss's random numbers."""
 
     @property
     def seed(self) -> int: ...
@@ -98,7 +98,7 @@ class Caller:
         )
 
     @contextmanager
-    def isolated(self, trials: Trials, autocast: bool = True) -> Iterator[Calls]:
+    def isolated(self, trials: Seeded, autocast: bool = True) -> Iterator[Calls]:
         """At its end the module is as it was. Without `autocast` the calls run in the weights' own precision."""
         with Uninterrupted(may_hang=True) as signals, self._context(trials, autocast) as rewind:
             calls = Calls(self, rewind, signals)
@@ -110,7 +110,7 @@ class Caller:
             if calls.state is not None:  # Not after an error, as that call may not have come to its writes.
                 self.constants = calls.state.constants()
 
-    def advance_buffers(self, trials: Trials, batch: Any) -> None:
+    def advance_buffers(self, trials: Seeded, batch: Any) -> None:
         """Call the loss on the mean weights, so that the module's running statistics and random generators move on."""
         if self.has_running_state():
             with self._context(trials, autocast=True):
@@ -122,7 +122,7 @@ class Caller:
         return self.has_generators or any(not isinstance(part, ObservationNorm) for part in changing)
 
     @contextmanager
-    def _context(self, trials: Trials, autocast: bool) -> Iterator[Callable[[], None]]:
+    def _context(self, trials: Seeded, autocast: bool) -> Iterator[Callable[[], None]]:
         """Yields a function that rewinds the global generators."""
         device = self.space.device
         refresh_copies()

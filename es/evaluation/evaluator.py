@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from es.core.batches import element_count
 from es.core.errors import TrainingError, first_line, is_out_of_memory
-from es.core.objectives import PointFunction
-from es.core.population import Population, as_losses, spans
-from es.core.scopes import Uninterrupted
+from es.core.population import Population, spans
 from es.evaluation.calls import Caller, Calls, Reduce
 from es.evaluation.compile.backend import CompiledChunks, CompiledSteps
 from es.evaluation.plain import plain_losses
@@ -47,7 +43,6 @@ class Evaluator:
         self.caller = caller
         self.plan: Plan | None = None
         self.fallback_reason: str | None = None  # why a chunk of the last share could not be batched after all
-        self._function = caller.objective if isinstance(caller.objective, PointFunction) else None  # POINT
         self._fast: VmapBackend | None = None
         if caller.space.module is not None:
             compiled = CompiledSteps if caller.objective.repeats_itself else CompiledChunks
@@ -76,8 +71,6 @@ class Evaluator:
 
     def _new_plan(self, population: Population, batch: Any) -> Plan:
         wanted = self.caller.options.chunk_size
-        if self._function is not None:  # POINT
-            return Plan(wanted or (math.ceil(len(population) / 8) if self._function.batched else 1), False, 0)  # POINT
         if self._fast is not None:
             measure = partial(self._fast.default_chunk_size, population, batch)
             size, reason = _either(measure, partial(self._try_plainly, population, batch))
@@ -122,15 +115,11 @@ class Evaluator:
     def sharing(self, population: Population) -> AbstractContextManager[Calls]:
         """Around all calls of `losses` for one share. Call `prepare` first."""
         self.fallback_reason = None
-        if self._function is not None:  # POINT
-            return nullcontext(Calls(self.caller, lambda: None, Uninterrupted()))  # POINT
         return self.caller.isolated(population)
 
     def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> torch.Tensor:
         """`reduce` of each member's loss, on the host. `span` starts at a chunk's edge, and is not empty."""
         assert self.plan is not None
-        if self._function is not None:  # POINT
-            return _point_losses(self._function, population, span, self.plan.chunk_size)  # POINT
         if self._fast is None or not self.plan.batched:
             return plain_losses(calls, population, span, batch, reduce).cpu()
         found = []
@@ -162,14 +151,3 @@ def _outcome(attempt: Callable[[], T]) -> T | Exception:
         if isinstance(error, TrainingError) or is_out_of_memory(error):
             raise
         return error
-
-
-def _point_losses(function: PointFunction, population: Population, span: range, chunk_size: int) -> torch.Tensor:
-    """A function of a vector needs none of the isolation that a module's members do, and is too quick to pay for it."""
-    space = population.space
-    rows = chunk_size if function.batched else max(1, 2**20 // space.size)  # that are in memory at once
-    losses = np.full(len(span), np.nan)
-    for part in spans(range(span.start, min(span.stop, function.allowed)), rows):
-        values = function(space.export(population.members(0, part)))
-        losses[part.start - span.start : part.stop - span.start] = as_losses(values, len(part))
-    return torch.from_numpy(losses)

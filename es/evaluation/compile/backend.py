@@ -20,7 +20,7 @@ from es.core.observations import Tally
 from es.core.population import Population
 from es.core.scopes import seeded
 from es.evaluation.calls import Caller, Calls, Reduce
-from es.evaluation.compile.guards import DryRun, Watch, batch_key
+from es.evaluation.compile.guards import DryRun, ValueWatch, batch_key
 from es.evaluation.compile.trace import TracedPass
 from es.evaluation.plain import disagreement, tolerance_for
 from es.evaluation.precision import is_autocasting
@@ -58,7 +58,9 @@ class _TracedChunk:
         self.generations = 1  # in which it has been used
         self._batch = copy_of(batch)
         self._dry_run = dry_run
-        self._watch = Watch([caller.objective, caller.space.module, self._batch])  # It sees side effects as changes.
+        self._watch = ValueWatch(
+            [caller.objective, caller.space.module, self._batch]
+        )  # It sees side effects as changes.
         with caller.isolated(population) as calls:
             self.trace = self.record(calls, population, span)
 
@@ -199,7 +201,7 @@ class _TracedStep:
         start = self.copied_state()
         with seeded(Key(0, Stream.LOSS), caller.space.device):  # Whether a worker traces must not move its generators.
             self.trace = TracedPass(caller, population, span, once, None, self.state)
-            self._watch = Watch([step])
+            self._watch = ValueWatch([step])
             if self.trace.fallback_reason is None:
                 self.trace.compile(before_each_run=lambda: self.load(start))
                 self.trace.capture()

@@ -11,6 +11,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,24 +42,29 @@ _failed_pools: list[Any] = []
 
 
 class Segment:
-    """Consecutive kernels of a record, as a graph of their own from `inputs` to `outputs`."""
+    """Consecutive kernels of a record, as a graph of their own."""
 
     def __init__(self, kernels: list[fx.Node], needed_later: Collection[fx.Node]) -> None:
-        self.inputs = _inputs_of(kernels)
+        operands = _inputs_of(kernels)
+        self.fixed = [node for node in operands if node.op == "placeholder"]  # inputs of the whole pass
+        self.handed_on = [node for node in operands if node.op != "placeholder"]  # by earlier segments
+        self.used_up = [node for node in self.handed_on if node not in needed_later]
         self.outputs = [node for node in kernels if node in needed_later]
-        self.used_up = [node for node in self.inputs if node not in needed_later]
-        self._graph = graph = fx.Graph()
-        copies = {node: graph.placeholder(f"x{place}") for place, node in enumerate(self.inputs)}
-        for node in kernels:
-            copies[node] = graph.create_node(node.op, node.target, *fx.map_arg((node.args, node.kwargs), copies.get))
-        graph.output(tuple(copies[node] for node in self.outputs))
-        self.forms = [node.meta["form"] for node in self.inputs]
-        self.devices = {node.meta["form"][3] for node in (*self.inputs, *kernels) if node.meta["form"]}
+        self._kernels, self._inputs = kernels, self.fixed + self.handed_on
+        self.forms = [node.meta["form"] for node in self._inputs]
+        self.devices = {node.meta["form"][3] for node in (*operands, *kernels) if node.meta["form"]}
         # All that its compiled code depends on. It is the same for like blocks, and in every process, on any GPU.
-        self.text = re.sub(r", index=\d+(?=\))|(?<=cuda):\d+", "", f"{self.forms}\n{graph}")
+        names = {node: b"%d" % number for number, node in enumerate(self._inputs + kernels)}  # No argument is bytes.
+        lines = [f"{node.target}{fx.map_arg((node.args, node.kwargs), names.__getitem__)}" for node in kernels]
+        self.text = re.sub(r", index=\d+\)", ")", f"{self.forms}{lines}{[names[node] for node in self.outputs]}")
 
     def uncompiled(self) -> fx.GraphModule:
-        return fx.GraphModule(torch.nn.Module(), self._graph)
+        graph = fx.Graph()
+        copies = {node: graph.placeholder(f"x{place}") for place, node in enumerate(self._inputs)}
+        for node in self._kernels:
+            copies[node] = graph.create_node(node.op, node.target, *fx.map_arg((node.args, node.kwargs), copies.get))
+        graph.output(tuple(copies[node] for node in self.outputs))
+        return fx.GraphModule(torch.nn.Module(), graph)
 
 
 def cut(kernels: list[fx.Node], results: Iterable[fx.Node]) -> list[Segment]:
@@ -72,7 +78,7 @@ def cut(kernels: list[fx.Node], results: Iterable[fx.Node]) -> list[Segment]:
     needed = set(results)
     for run in reversed(runs):
         segments.append(Segment(run, needed))
-        needed.update(segments[-1].inputs)
+        needed.update(segments[-1].handed_on)
     return segments[::-1]
 
 
@@ -91,12 +97,15 @@ def link(
     segments: list[Segment], functions: Sequence[Compiled], inputs: dict[fx.Node, Tensor], results: list[fx.Node]
 ) -> Program:
     """A program that calls each segment's function in turn, and drops each tensor after its last use."""
-    fixed = {node: inputs[node].detach() for segment in segments for node in segment.inputs if node in inputs}
+    steps = [
+        (segment, partial(function, *(inputs[node].detach() for node in segment.fixed)))
+        for segment, function in zip(segments, functions, strict=True)
+    ]
 
     def program() -> list[Tensor]:
-        tensors = fixed.copy()
-        for segment, function in zip(segments, functions, strict=True):
-            tensors.update(zip(segment.outputs, function(*[tensors[node] for node in segment.inputs]), strict=True))
+        tensors: dict[fx.Node, Tensor] = {}
+        for segment, function in steps:
+            tensors.update(zip(segment.outputs, function(*[tensors[node] for node in segment.handed_on]), strict=True))
             for node in segment.used_up:
                 del tensors[node]
         return [tensors[node] for node in results]

@@ -1,6 +1,6 @@
 """Whether a loss still does what it did when it was traced, whatever it reads to decide that.
 
-A `DryRun` shows it for any loss, at the cost of a plain call. A `Watch` only spares that call, where the loss reaches
+A `DryRun` shows it for any loss, at the cost of a plain call. A `ValueWatch` only spares that call, where the loss reaches
 nothing but plain Python values. So it need not understand every loss, and gives up at what it cannot see into.
 """
 
@@ -111,7 +111,7 @@ class _Opaque(Exception):
     pass
 
 
-class Watch:
+class ValueWatch:
     """All that can be reached from `roots`. A trace reads tensors' values anew, but Python may have read a shape."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
@@ -265,3 +265,6 @@ def held_by(function: Any) -> list[Any]:
         *(function.__defaults__ or ()),
         *(function.__kwdefaults__ or {}).values(),
     ]
+
+
+Watch = ValueWatch  # ALIAS

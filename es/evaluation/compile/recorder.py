@@ -182,7 +182,8 @@ class Recorder(KernelMode):
         return node
 
     def _add(self, func: Any, args: Any, kwargs: Any, result: Any, writes: list[Memory]) -> None:
-        node = self.graph.call_function(func, args, kwargs)
+        node = self.graph.create_node("call_function", func, name="kernel")
+        node.args, node.kwargs = args, kwargs  # Only now, as `create_node` would be slow to inspect them.
         is_random = _is_random(func, args, kwargs)
         origin = max((operand.meta["memory"].origin for operand in node.all_input_nodes), default=Origin.CONSTANT)
         origin = Origin.MEMBER if is_random else origin

@@ -29,14 +29,14 @@ State = tuple[Tensor, ...]  # h, and for an LSTM c
 _BLOCKS = 2  # of steps whose inputs are projected together. An LSTM's gates are then twice as large as its output.
 
 
-class Parts(NamedTuple):
-    """An `Affine`'s result is `shared + along @ spread`."""
+class LinearParts(NamedTuple):
+    """A `MemberLinear`'s result is `shared + along @ spread`."""
 
     shared: Tensor  # [..., members or 1, rows, out]
     along: Tensor  # [..., members, rows, terms]
 
 
-class Affine:
+class MemberLinear:
     """`F.linear` for every member. The weight may be low-rank, normalised, frozen or each member's own."""
 
     def __init__(self, chunk: Chunk, weight: Tensor, biases: Sequence[Tensor] = ()) -> None:
@@ -92,11 +92,11 @@ class Affine:
         along = (self._right @ x.mT).mT
         return F.pad(along, (0, 1), value=1.0) if self._has_bias else along
 
-    def parts(self, x: Tensor) -> Parts:
+    def parts(self, x: Tensor) -> LinearParts:
         x = self.operand(x)
-        return Parts(self.shared(x), self.along(x))
+        return LinearParts(self.shared(x), self.along(x))
 
-    def total(self, parts: Parts) -> Tensor:
+    def total(self, parts: LinearParts) -> Tensor:
         return torch.baddbmm(parts.shared, parts.along, self.spread)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -114,15 +114,15 @@ class Gates:
         `is_summed`: the two parts are only ever added, so the input's may take both biases.
         """
         edge = 2 if is_summed else 1
-        self.input = Affine(chunk, matrices[0], [bias for bias in biases[:edge] if bias is not None])
-        self.state = Affine(chunk, matrices[1], [bias for bias in biases[edge:] if bias is not None])
-        self.projection = Affine(chunk, matrices[2]) if len(matrices) == 3 else None
+        self.input = MemberLinear(chunk, matrices[0], [bias for bias in biases[:edge] if bias is not None])
+        self.state = MemberLinear(chunk, matrices[1], [bias for bias in biases[edge:] if bias is not None])
+        self.projection = MemberLinear(chunk, matrices[2]) if len(matrices) == 3 else None
 
     @cached_property
     def _spread(self) -> Tensor:
         return torch.cat([self.input.spread, self.state.spread], 1)
 
-    def summed(self, fed: Parts, h: Tensor) -> Tensor:
+    def summed(self, fed: LinearParts, h: Tensor) -> Tensor:
         """The input's part `fed`, which is used up, plus that of `h` [members, rows, width]."""
         h = self.state.operand(h)
         along = torch.cat([fed.along, self.state.along(h)], 2)
@@ -135,10 +135,10 @@ class Gates:
         return self.state.add_shared(h, gates.baddbmm_(along, self._spread))
 
 
-Cell = Callable[[Gates, Parts, State], State]  # one step, given the input's part of its gates
+Cell = Callable[[Gates, LinearParts, State], State]  # one step, given the input's part of its gates
 
 
-def _lstm(gates: Gates, fed: Parts, state: State) -> State:
+def _lstm(gates: Gates, fed: LinearParts, state: State) -> State:
     h, c = state
     admit, keep, new, show = gates.summed(fed, h).chunk(4, 2)
     c = (c * keep.sigmoid()).addcmul_(admit.sigmoid(), new.tanh())
@@ -146,7 +146,7 @@ def _lstm(gates: Gates, fed: Parts, state: State) -> State:
     return (h if gates.projection is None else gates.projection(h)), c
 
 
-def _gru(gates: Gates, fed: Parts, state: State) -> State:
+def _gru(gates: Gates, fed: LinearParts, state: State) -> State:
     (h,) = state
     sizes = [2 * h.shape[2], h.shape[2]]
     input_gates, input_new = gates.input.total(fed).split(sizes, 2)
@@ -156,11 +156,11 @@ def _gru(gates: Gates, fed: Parts, state: State) -> State:
     return (torch.addcmul(new, keep, h - new),)
 
 
-def _tanh(gates: Gates, fed: Parts, state: State) -> State:
+def _tanh(gates: Gates, fed: LinearParts, state: State) -> State:
     return (gates.summed(fed, state[0]).tanh_(),)
 
 
-def _relu(gates: Gates, fed: Parts, state: State) -> State:
+def _relu(gates: Gates, fed: LinearParts, state: State) -> State:
     return (gates.summed(fed, state[0]).relu_(),)
 
 
@@ -182,7 +182,7 @@ def _sweep(cell: Cell, gates: Gates, blocks: list[Tensor], state: State, backwar
         count = block.shape[2]
         moving = tuple(part[:, :count] for part in state)
         fed = gates.input.parts(block)
-        steps = list(map(Parts, fed.shared.unbind(), fed.along.unbind()))
+        steps = list(map(LinearParts, fed.shared.unbind(), fed.along.unbind()))
         for step in steps[::order]:
             moving = cell(gates, step, moving)
             outputs.append(moving[0])
