@@ -277,9 +277,9 @@ class Client:
         return self._connection is not None and self._connection.state is State.OPEN
 
     def answer(self, message: ToHost) -> None:
+        """It does not wait. If the connection has dropped, `messages` finds that out."""
         assert self._connection is not None
-        with contextlib.suppress(ConnectionClosed):
-            self._wait_for(self._connection.send(messages.encode(message)))
+        asyncio.run_coroutine_threadsafe(self._connection.send(messages.encode(message)), self._loop)
 
     def close(self) -> None:
         if self._connection is not None:
