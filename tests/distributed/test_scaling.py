@@ -18,7 +18,7 @@ from es.cli.forecast import EmulatedTrainer
 from es.distributed.collective import EmulatedTransport
 from es.distributed.mpi.launch import mpirun_command
 from es.evaluation.vmap.backend import size_for_enough_chunks
-from es.strategies.sharing import Sharing
+from es.strategies.optimizers import Sharing
 from tests.processes import PROGRAMS, printed, python, run, warmed
 from tests.support import classification, cross_entropy, mlp, same
 
