@@ -246,7 +246,8 @@ def _slots_of(kind: type) -> list[types.MemberDescriptorType]:
 def _rewinder_of(value: Any) -> Callable[[], object] | None:
     """If it is a random generator, a function that gives it its present state again."""
     if isinstance(value, torch.Generator | np.random.RandomState):
-        return partial(value.set_state, value.get_state())
+        generator: Any = value  # The two have the same methods, for states of different types.
+        return partial(generator.set_state, generator.get_state())
     if isinstance(value, np.random.Generator):
         return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     if type(value) is random.Random:
