@@ -109,9 +109,6 @@ class Evaluator:
         if isinstance(self._fast, CompiledChunks):
             self._fast.adopt(signatures)
 
-    settled = signatures  # ALIAS
-    refusal = property(lambda self: self.fallback_reason)  # ALIAS
-
     def sharing(self, population: Population) -> AbstractContextManager[Calls]:
         """Around all calls of `losses` for one share. Call `prepare` first."""
         self.fallback_reason = None

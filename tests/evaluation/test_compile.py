@@ -472,6 +472,15 @@ def test_wrong_compiled_code_is_found(monkeypatch):
     assert "compiled form is wrong" in pair.notices[0]
 
 
+def test_compiled_code_that_fails_gives_way_to_vmap(monkeypatch):
+    monkeypatch.setattr(compiler, "_compiled", {})
+    monkeypatch.setattr(compiler, "_compile", lambda *_: lambda *inputs: 1 / 0)
+    pair = Pair(mlp(), probe, chunk_size=4)
+    pair.check(torch.randn(4, 6))
+    assert pair.notices == ["the loss runs uncompiled, as its compiled form fails: division by zero"]
+    assert pair.compiled.chunk_size == 4
+
+
 def test_other_kinds_of_generation_say_that_they_are_not_compiled(caplog):
     def each(model, batch):
         return F.cross_entropy(model(batch[0]), batch[1], reduction="none")

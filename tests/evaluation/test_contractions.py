@@ -53,6 +53,8 @@ USES = {
     "matmul of one": lambda m, x: x @ m.w[-1] + x @ m.v[0].T + x[..., 1:] @ m.w[torch.tensor(1), 1:],
     "mm of one": lambda m, x: torch.addmm(m.biases[0], x[0], m.w[0]) + x[1].mm(m.v[2].t()),
     "loop": lambda m, x: torch.stack([rows @ w + b for rows, w, b in zip(x, m.w, m.biases, strict=True)]),
+    "split": lambda m, x: torch.mul(*(x @ half for half in m.w.chunk(2, -1))) + x[:1] @ m.w.split(1)[2][..., :2],
+    "across the experts": lambda m, x: F.linear(x, m.v[:, 1]) + x @ m.w[..., 2].T,
     "halves": lambda m, x: (x @ m.w[..., :2]) * (x @ m.w[..., 2:]),
     "one, read directly": lambda m, x: x.sum() * m.w[1].sin(),
 }

@@ -53,6 +53,8 @@ PRODUCTS = {
     "data and to": lambda m, x: F.linear(x.to(m.v), m.v.data.to(x.dtype).detach().contiguous()),
     "split": lambda m, x: torch.cat([F.linear(x, part) for part in m.square.split([2, 3])], 1),
     "chunk of columns": lambda m, x: torch.cat([x @ part for part in m.square.chunk(2, dim=1)][::-1], 1),
+    "split with an empty part": lambda m, x: torch.cat([x @ part for part in m.square.split([0, 5, 0], -1)], 1),
+    "views of views": lambda m, x: x @ m.square.T[:, 1:4] + x[:, :1] @ m.w[None, 2] + x @ m.v[None][0].T,
     "slices": lambda m, x: x[:, :2] @ m.square[1::2, 2:] + F.linear(x, m.square[2:]),
     "shape only": lambda m, x: x @ m.w * m.w.shape[0] / m.w.size(1) + m.w.new_ones(len(m.v)),
     "used twice": lambda m, x: torch.tanh(x @ m.square) @ m.square,

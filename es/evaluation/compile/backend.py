@@ -58,9 +58,8 @@ class _TracedChunk:
         self.generations = 1  # in which it has been used
         self._batch = copy_of(batch)
         self._dry_run = dry_run
-        self._watch = ValueWatch(
-            [caller.objective, caller.space.module, self._batch]
-        )  # It sees side effects as changes.
+        # Made before the call, so that it sees the side effects of the loss as changes.
+        self._watch = ValueWatch([caller.objective, caller.space.module, self._batch])
         with caller.isolated(population) as calls:
             self.trace = self.record(calls, population, span)
 

@@ -1,7 +1,7 @@
 """Whether a loss still does what it did when it was traced, whatever it reads to decide that.
 
-A `DryRun` shows it for any loss, at the cost of a plain call. A `ValueWatch` only spares that call, where the loss reaches
-nothing but plain Python values. So it need not understand every loss, and gives up at what it cannot see into.
+A `DryRun` shows it for any loss, at the cost of a plain call. A `ValueWatch` only spares that call, where the loss
+reaches nothing but plain Python values. So it need not understand every loss, and gives up at what it cannot see into.
 """
 
 from __future__ import annotations

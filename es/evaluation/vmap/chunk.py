@@ -260,7 +260,7 @@ class Chunk:
                 members = self._population.members(searched.parameter, self._span)
         else:
             members = self.rounded(factors.added_to(searched.tensor), searched.tensor.dtype)
-            if not (wanted or _is_vector(factors)):
+            if members.numel() and not (wanted or _is_vector(factors)):
                 self.survey.copied.setdefault(searched.parameter, self.operation)
         self.count_temporary(members)
         if self._cached + members.nbytes <= _CACHE_BYTES:
