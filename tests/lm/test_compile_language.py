@@ -37,7 +37,7 @@ def check_completions(options, device):
     pair = Pair(llama(3).to(device), completions(**options), chunk_size=4, sigma=0.05, maximize=True)
     for rows in (ROWS, ROWS[::-1]):
         assert len(set(pair.check(rows, tolerance=1e-4).tolist())) > 4
-    assert pair.graphs._loops.was_used
+    assert pair.graphs._current
     assert not pair.notices
 
 
@@ -62,7 +62,7 @@ def test_a_branch_on_the_attention_mask_is_guarded(traced_only):
         mask[0] = torch.arange(5) >= padding
         pair.check((tokens, mask))
         assert pair.is_compiled
-    assert len(pair.graphs.state()) == 2
+    assert len(pair.graphs.signatures) == 2
 
 
 def test_a_reward_is_called_anew_in_every_compiled_generation(traced_only):
