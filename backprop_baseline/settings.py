@@ -7,10 +7,10 @@ from typing import Any
 
 from backprop_baseline.options import NAMES, OPTIMIZERS, PIPELINE_SCHEDULES, SCHEMES
 from es.core.errors import InputError
+from es.core.readers import choice, integer, number, switch, text
 from es.core.settings.base import setting
 from es.core.settings.common import RunSettings
 from es.core.settings.paths import anchor_path
-from es.core.settings.readers import choice, integer, number, switch, text
 from es.lm.settings import PromptSettings
 from es.run.kinds import kind_of, task_defaults, tuning_key, with_task_settings
 

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from es.distributed.swarm.transport import Swarm
     from es.lm.completions import Completions
     from es.rl.episodes import Episodes
-    from es.run.exporting import load_policy
-    from es.run.fitting import fit
+    from es.run.fit import fit
     from es.run.pretrained import load_pretrained
+    from es.run.saved import load_policy
     from es.run.volunteering import volunteer
     from es.search.minimizer import minimize
     from es.strategies.ars import ARS
@@ -91,8 +91,8 @@ _HOMES = {
     "Swarm": "distributed.swarm.transport",
     "Task": "data.task",
     "Trainer": "trainer",
-    "fit": "run.fitting",
-    "load_policy": "run.exporting",
+    "fit": "run.fit",
+    "load_policy": "run.saved",
     "load_pretrained": "run.pretrained",
     "member_numbers": "core.members",
     "minimize": "search.minimizer",

@@ -10,8 +10,8 @@ from es.cli.evaluate import run_settings
 from es.core import stages
 from es.core.errors import InputError
 from es.core.files import check_out
+from es.core.readers import integer
 from es.core.settings.common import RunSettings
-from es.core.settings.readers import integer
 from es.run import command_line
 from es.run.kinds import kind_of, own_settings
 

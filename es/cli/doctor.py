@@ -9,11 +9,11 @@ import sys
 from collections.abc import Iterator
 
 from es.core.errors import InputError
+from es.core.readers import integer
 from es.core.settings import tables
-from es.core.settings.readers import integer
 from es.distributed.mpi.launch import find_mpirun, mpirun_command
-from es.run.defaults import with_defaults
 from es.run.kinds import with_task_settings
+from es.run.presets import with_defaults
 from es.run.settings import EsSettings
 
 HELP = "check MPI, devices and threads; with a task, say what its workers would lose to the update"

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING
 
 from es.core import stages, stored
 from es.core.errors import InputError
-from es.core.settings.readers import integer
-from es.rl.kind import GymSettings
-from es.run import command_line, ownership, provenance, saved_settings
-from es.run.defaults import with_defaults
+from es.core.readers import integer
+from es.rl.settings import GymSettings
+from es.run import command_line, provenance
+from es.run import config as saved_settings
+from es.run import manifest as ownership
 from es.run.kinds import kind_of, with_task_settings
 from es.run.places import ADAPTER, ADAPTER_CONFIG, CHECKPOINTS, SUMMARY
+from es.run.presets import with_defaults
 from es.run.settings import EsSettings
 
 if TYPE_CHECKING:
@@ -99,7 +101,7 @@ def _evaluate(folder: Path, settings: EsSettings, split: str, record: Path | Non
 
 def _notices(folder: Path, settings: EsSettings, task: LoadedTask, best: bool) -> Iterator[str]:
     """Why the figures may not be those of the run. Data that would be split anew are refused."""
-    from es.run import inputs
+    from es.run import changes as inputs
     from es.run.folder import logged_steps
 
     began = provenance.read(folder)

@@ -12,7 +12,7 @@ from es.distributed.emulated import EmulatedTeam, EmulatedTransport
 from es.distributed.resources import share_of_threads
 from es.run.command_line import Request
 from es.run.compiling import compiles_by_default
-from es.run.es_learner import make_strategy
+from es.run.evolution import make_strategy
 from es.run.job import Job
 from es.run.settings import TRAINER_KEYWORDS, EsSettings
 from es.strategies.base import Strategy

@@ -11,7 +11,7 @@ from es.core import journal
 from es.data.task import LoadedTask
 from es.distributed.swarm.messages import Task
 from es.distributed.swarm.transport import SwarmTransport
-from es.run.es_learner import EsLearner
+from es.run.evolution import EsLearner
 from es.run.journalling import JournallingTrainer
 from es.run.places import AUDIT, BEST, INVITATION, JOURNAL
 from es.run.settings import EsSettings

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from es.core.errors import InputError
+from es.core.readers import integer, number
 from es.core.settings.paths import is_reference
-from es.core.settings.readers import integer, number
 from es.distributed.swarm.invitation import Invitation
 from es.run import command_line
 from es.run.settings import EsSettings
@@ -47,7 +47,7 @@ def run(flags: argparse.Namespace) -> int:
     from es.cli import portable
     from es.distributed.local import LocalTransport
     from es.distributed.resources import own_cores, pick_device
-    from es.run.es_learner import make_strategy
+    from es.run.evolution import make_strategy
     from es.run.job import Job
     from es.run.volunteering import PATIENCE, serve
 

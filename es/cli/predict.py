@@ -8,9 +8,10 @@ from pathlib import Path
 from es.core import stages
 from es.core.errors import InputError
 from es.core.files import check_out
-from es.data.kinds.arrays import Supervised
+from es.data.builtin import Supervised
 from es.data.settings import NotationSettings
-from es.run import command_line, provenance, saved_settings
+from es.run import command_line, provenance
+from es.run import config as saved_settings
 from es.run.kinds import kind_of, with_task_settings
 from es.run.settings import EsSettings
 

@@ -17,7 +17,8 @@ from es.data.examples import Inputs, Recipe
 from es.data.kinds.own_data import TABLE_SUFFIXES
 from es.data.settings import NotationSettings
 from es.distributed.resources import pick_device
-from es.run import best, provenance, remarks
+from es.run import best, provenance
+from es.run import weights as remarks
 from es.run.folder import load_weights
 from es.run.load import load_task
 from es.run.places import BEST, MODEL

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 from es.core.errors import InputError
-from es.core.settings.readers import integer
+from es.core.readers import integer
 from es.lm.task.arithmetic import GENERATORS
 
 HELP = "write arithmetic prompts to fine-tune on"

@@ -8,9 +8,9 @@ from es.core.errors import InputError
 from es.distributed.mpi.environment import launcher_size
 from es.distributed.swarm.transport import SwarmTransport
 from es.run import command_line
-from es.run.defaults import with_defaults
 from es.run.kinds import with_task_settings
 from es.run.places import INVITATION
+from es.run.presets import with_defaults
 from es.run.settings import OFF, EsSettings
 
 HELP = command_line.TRAIN_HELP
@@ -43,7 +43,7 @@ def run(flags: argparse.Namespace) -> int:
 
 def _train(request: command_line.Request[EsSettings], swarm: SwarmTransport | None) -> int:
     command_line.import_torch()
-    from es.run.es_learner import EsLearner
+    from es.run.evolution import EsLearner
     from es.run.job import Job
     from es.run.setup import set_up
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from es.core.errors import InputError
+from es.core.readers import choice, number, switch, text, texts
 from es.core.settings.base import setting
 from es.core.settings.common import RunSettings
-from es.core.settings.readers import choice, number, switch, text, texts
 
 _CACHE_MB = 1024
 

@@ -12,12 +12,35 @@ from pathlib import Path
 from typing import Any
 
 from es.core.errors import InputError, check_choice
+from es.core.readers import any_number, choice, integer, number, switch, text, texts, word_or
 from es.core.settings import tables
 from es.core.settings.base import setting
+from es.core.settings.common import RunSettings
 from es.core.settings.paths import anchor_path, anchor_reference, is_reference
-from es.core.settings.readers import any_number, choice, integer, number, switch, text, texts
 from es.data.settings import CacheSettings, EncodingSettings, SplitSettings
-from es.lm.pretrained_settings import PretrainedSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainedSettings(RunSettings):
+    dtype: str | None = setting(
+        "TYPE", choice(("float32", "bfloat16")), "for prompts: the weights' type, float32 or bfloat16"
+    )
+    last: int | str | None = setting(
+        "N",
+        word_or(("mlp", "all"), integer(1)),
+        "for prompts: train only the last N blocks; mlp is the last block's MLP, and all is the whole model",
+    )
+    lora: int | None = setting("RANK", integer(1), "for prompts: train a LoRA adapter of this rank, and save only that")
+    quantize: str | None = setting(
+        "TYPE", choice(("int8", "4bit")), "for prompts: hold an adapter's frozen base in int8 or 4bit"
+    )
+
+    @property
+    def trains_a_part(self) -> bool:
+        """An adapter on the hub does not count, since only loading it shows what it is."""
+        is_adapter = Path(str(self.model)[:255], "adapter_config.json").is_file()
+        return bool(self.lora or self.last or self.quantize or is_adapter)
+
 
 OBJECTIVES = ("reward", "likelihood", "choice")
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}

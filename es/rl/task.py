@@ -17,7 +17,7 @@ from es.data.kinds.kind import VIOLATIONS
 from es.data.task import Built, LoadedTask, Task
 from es.rl import recording
 from es.rl.episodes import Episodes
-from es.rl.kind import GymSettings
+from es.rl.settings import GymSettings
 
 _OF_EPISODES = ("episodes", "max_steps", "survival_bonus", "episode_seeds", "cost_limit")
 _STANDARD_ERRORS = 2.0

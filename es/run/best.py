@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from es.run import remarks
+from es.run import weights as remarks
 from es.run.places import BEST
 
 

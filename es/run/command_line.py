@@ -23,7 +23,9 @@ from es.core.settings.paths import USER_MODULE
 from es.distributed.mpi.environment import launcher_rank, launcher_size, leave_word
 from es.distributed.mpi.failure import fail
 from es.distributed.mpi.launch import launch
-from es.run import curves, ownership, saved_settings
+from es.run import config as saved_settings
+from es.run import manifest as ownership
+from es.run import progress as curves
 
 BAD_INPUT, INTERRUPTED = 2, 130
 TRAIN_HELP = "train a model and write a run folder"

@@ -25,7 +25,9 @@ from es.core.settings.paths import portable_table
 from es.core.settings.tables import FORMAT, read_table
 from es.core.space.parameters import layout
 from es.data.task import LoadedTask, Pretrained
-from es.run import best, ownership, remarks
+from es.run import best
+from es.run import manifest as ownership
+from es.run import weights as remarks
 from es.run.places import (
     ADAPTER,
     AUDIT,

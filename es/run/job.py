@@ -22,16 +22,19 @@ from es.data.feeds import Feed
 from es.data.task import Built
 from es.distributed.join import join
 from es.distributed.resources import is_crowded, pick_device, share_of_threads
-from es.run import inputs, ownership, provenance, trial_losses
+from es.run import changes as inputs
+from es.run import changes as trial_losses
+from es.run import manifest as ownership
+from es.run import provenance
 from es.run.command_line import INTERRUPTED, Request, S, until_exit
 from es.run.folder import logged_steps, rows_after
-from es.run.keeper import Keeper
 from es.run.kinds import kind_of
 from es.run.learner import Learner
 from es.run.load import load_task
 from es.run.loop import Run, Totals
 from es.run.places import CHECKPOINTS, JOURNAL, METRICS, PROVENANCE, START
 from es.run.progress import Progress, in_words
+from es.run.writer import Keeper
 
 
 class Job(Generic[S]):

@@ -10,17 +10,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from es.core import readers
 from es.core.errors import InputError
-from es.core.settings import readers
 from es.core.settings.base import Setting, setting
 from es.core.settings.common import RunSettings
-from es.data.kinds.arrays import Digits, Mnist, Npz
+from es.data.builtin import Digits, Mnist, Npz
 from es.data.kinds.kind import USUAL_METRICS, Kind
 from es.data.kinds.own_data import Images, Table
 from es.data.kinds.python import Python
 from es.data.kinds.text import Text
 from es.lm.kind import Prompts
-from es.rl.kind import Gym
+from es.rl.settings import Gym
 from es.run.fitted import Fitted
 from es.run.settings import EsSettings
 

@@ -23,14 +23,14 @@ from es.core.settings.schedules import SCHEDULES
 from es.data.task import LoadedTask
 from es.run.best import read as read_best
 from es.run.champion import Champion
+from es.run.changes import undone
 from es.run.folder import RunFolder, load_weights, rows_through
-from es.run.keeper import Keeper
 from es.run.kinds import kind_of
 from es.run.learner import Learner
 from es.run.places import CHECKPOINTS, START
 from es.run.progress import Progress, in_words
 from es.run.provenance import Provenance
-from es.run.trial_losses import undone
+from es.run.writer import Keeper
 
 _TOTALS = struct.Struct("<qq")
 

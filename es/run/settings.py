@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from es.core.errors import AUTO
+from es.core.readers import choice, integer, number, switch, text, texts, word_or
 from es.core.settings.base import setting
 from es.core.settings.common import RunSettings
-from es.core.settings.readers import choice, integer, number, switch, text, texts, word_or
 from es.strategies.methods import MODULE_METHODS
 
 OFF = "off"

@@ -7,7 +7,7 @@ import math
 from es.core.errors import AUTO
 from es.core.settings.schedules import SCHEDULES
 from es.run.compiling import compiles_by_default
-from es.run.es_learner import make_strategy, make_trainer
+from es.run.evolution import make_strategy, make_trainer
 from es.run.job import Job
 from es.run.journalling import JournallingTrainer
 from es.run.settings import EsSettings

@@ -19,8 +19,8 @@ from es.core.muon import roles_of
 from es.core.settings.common import RunSettings
 from es.core.settings.schedules import SCHEDULES
 from es.data.task import LoadedTask
-from es.run.defaults import TUNED
 from es.run.load import load_task
+from es.run.presets import TUNED
 from experiments import harness
 
 Step = Callable[[Any, float], object]  # of the batch and the factor on the learning rate

@@ -15,8 +15,8 @@ from backprop_baseline import settings as baseline
 from backprop_baseline.options import PIPELINE_SCHEDULES
 from es.core.settings.common import RunSettings
 from es.data.models import for_arrays
-from es.run import defaults
-from es.run.es_learner import make_strategy
+from es.run import presets as defaults
+from es.run.evolution import make_strategy
 from es.run.load import load_task
 from es.run.settings import TRAINER_KEYWORDS, EsSettings
 from es.strategies.methods import work_of

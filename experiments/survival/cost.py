@@ -15,11 +15,11 @@ import torch
 from es.core.protocols import Checks
 from es.distributed.join import join
 from es.distributed.mpi.environment import is_launched
-from es.run.defaults import with_defaults
-from es.run.es_learner import make_strategy
+from es.run.evolution import make_strategy
 from es.run.folder import RunFolder
 from es.run.journalling import JournallingTrainer
 from es.run.load import load_task
+from es.run.presets import with_defaults
 from es.run.settings import EsSettings
 from experiments import harness
 

@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 import es
 from backprop_baseline.cli import main as baseline_main
 from es.cli import main
+from es.core.readers import any_number
 from es.core.settings.base import setting
 from es.core.settings.common import RunSettings
-from es.core.settings.readers import any_number
 from es.data import datasets, supervised, text
 from es.data.arrays import as_examples
 from es.data.kinds.kind import Kind

@@ -13,10 +13,10 @@ from gymnasium import spaces
 import es
 from es.cli import main
 from es.rl.actions import decoder_of, scale_of
-from es.rl.kind import _BY_ENVIRONMENT
 from es.rl.safety import ranked
-from es.run.defaults import with_defaults
+from es.rl.settings import _BY_ENVIRONMENT
 from es.run.kinds import with_task_settings
+from es.run.presets import with_defaults
 from es.run.settings import EsSettings
 
 PLANT = '''

@@ -9,8 +9,8 @@ import torch
 from es.data.task import Built, Task
 from es.run import job
 from es.run.command_line import Request
-from es.run.defaults import with_defaults
 from es.run.kinds import with_task_settings
+from es.run.presets import with_defaults
 from es.run.settings import EsSettings
 from tests.support import mlp
 

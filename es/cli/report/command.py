@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from es.core.settings.readers import any_number
+from es.core.readers import any_number
 
 HELP = "turn run folders into one HTML page"
 

@@ -6,8 +6,8 @@ import argparse
 from pathlib import Path
 
 from es.core.errors import InputError
+from es.core.readers import integer
 from es.core.settings.base import Table
-from es.core.settings.readers import integer
 from es.distributed.mpi.environment import launcher_size
 from es.run.settings import SHARING, EsSettings
 

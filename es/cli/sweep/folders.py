@@ -13,7 +13,8 @@ from es.cli.sweep.plan import Run
 from es.core.errors import InputError
 from es.core.settings.common import RunSettings
 from es.core.settings.tables import read_table
-from es.run import provenance, saved_settings
+from es.run import config as saved_settings
+from es.run import provenance
 from es.run.kinds import kind_of, own_settings, with_task_settings
 from es.run.places import CONFIG
 from es.run.settings import EsSettings

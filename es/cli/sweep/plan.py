@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 from backprop_baseline import settings as baseline
 from backprop_baseline.options import SCHEME_OPTIONS, Options
 from es.core.errors import InputError, check_choice
+from es.core.readers import switch
 from es.core.settings.base import Setting, Table, flag_of
 from es.core.settings.common import BUDGET, RunSettings
 from es.core.settings.paths import portable_table
-from es.core.settings.readers import switch
 from es.core.settings.tables import checked_values, read_table
-from es.run import defaults
+from es.run import presets as defaults
 from es.run.kinds import with_task_settings
 from es.run.settings import SHARING, EsSettings
 from es.strategies.methods import work_of

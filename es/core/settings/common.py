@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Self
 
+from es.core.readers import any_number, choice, integer, number, switch, text, texts
 from es.core.settings.base import Settings, setting
 from es.core.settings.paths import anchor_model, anchor_path
-from es.core.settings.readers import any_number, choice, integer, number, switch, text, texts
 from es.core.settings.schedules import SCHEDULES
 
 BUDGET = frozenset({"steps", "seconds"})

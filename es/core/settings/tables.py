@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from es.core.errors import InputError, check_choice
 from es.core.files import read_text
+from es.core.readers import integer
 from es.core.settings.base import Setting, Settings, Table
-from es.core.settings.readers import integer
 
 FORMAT = 1
 _MAX_FILE_BYTES = 2**20

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from es.core.errors import InputError
+from es.core.readers import integer
 from es.core.settings.base import setting
 from es.core.settings.common import RunSettings
 from es.core.settings.paths import anchor_path
-from es.core.settings.readers import integer
-from es.data.kinds.arrays import Supervised
+from es.data.builtin import Supervised
 from es.data.kinds.kind import FileKind
 from es.data.settings import CacheSettings, CurriculumSettings, SplitSettings, TableSettings
 

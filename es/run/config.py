@@ -10,7 +10,9 @@ from es.core.errors import AUTO, InputError
 from es.core.settings import tables
 from es.core.settings.common import BUDGET, RunSettings
 from es.data.settings import TableSettings
-from es.run import ownership, provenance, remarks
+from es.run import manifest as ownership
+from es.run import provenance
+from es.run import weights as remarks
 from es.run.kinds import implied, with_task_settings
 from es.run.places import BEST, CONFIG, MODEL, START
 from es.run.settings import EsSettings

@@ -20,13 +20,15 @@ from es.data.feeds import Feed
 from es.data.held import held_checksums
 from es.data.task import Built, Task
 from es.distributed.join import join
-from es.run import curves, ownership, saved_settings
+from es.run import config as saved_settings
+from es.run import manifest as ownership
+from es.run import progress as curves
 from es.run.command_line import Request, until_exit
-from es.run.defaults import with_defaults
-from es.run.es_learner import EsLearner
+from es.run.evolution import EsLearner
 from es.run.fitted import PREFIX
 from es.run.job import Job
 from es.run.places import BEST, CONFIG
+from es.run.presets import with_defaults
 from es.run.settings import EsSettings
 from es.run.setup import set_up
 

@@ -11,7 +11,9 @@ import torch
 from es.core.errors import InputError
 from es.rl.controller import Controller
 from es.rl.episodes import Episodes
-from es.run import best, inputs, provenance, saved_settings
+from es.run import best, provenance
+from es.run import changes as inputs
+from es.run import config as saved_settings
 from es.run.folder import load_weights
 from es.run.kinds import kind_of, with_task_settings
 from es.run.load import load_task

@@ -12,9 +12,9 @@ from typing import Any
 
 from es.core.errors import InputError, TrainingError, first_line
 from es.core.protocols import Transport
-from es.run.curves import Curves
 from es.run.folder import RunFolder
 from es.run.places import CURVES
+from es.run.progress import Curves
 
 _REMEMBERED = 16  # A lost keeper is at most one step behind, and so is each that is lost before it has taken over.
 _TAKEOVER_SECONDS = 10.0  # for the lost keeper's lock to go

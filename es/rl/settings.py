@@ -9,10 +9,10 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
 from es.core.errors import InputError
+from es.core.readers import choice, integer, number, switch, text
 from es.core.settings.base import setting
 from es.core.settings.common import RunSettings
 from es.core.settings.paths import anchor_reference, is_reference
-from es.core.settings.readers import choice, integer, number, switch, text
 from es.data.kinds.kind import Kind
 from es.run.settings import EsSettings
 

@@ -8,9 +8,9 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from es.core.errors import InputError
+from es.core.readers import integer
 from es.core.settings.base import setting
 from es.core.settings.common import RunSettings
-from es.core.settings.readers import integer
 from es.data.kinds.kind import FileKind, Kind, S
 from es.data.settings import BY_CONTENT, CurriculumSettings, LabelSettings, SplitSettings
 
