@@ -9,20 +9,21 @@ import torch
 from torch import nn
 
 from backprop_baseline.fine_tuning import FineTuner
-from backprop_baseline.settings import BaselineSettings, fine_tuning_defaults
+from backprop_baseline.settings import BaselineSettings
 from backprop_baseline.trainer import Trainer
 from es.core.errors import TrainingError
-from es.run.command_line import Request
-from es.run.job import Job
+from es.core.settings import Table
+from es.run import command_line, presets
 from es.run.learner import Learner
+from es.run.loop import Run
 
 
 class _Learner(Learner):
-    def __init__(self, trainer: Trainer, settings: BaselineSettings) -> None:
+    def __init__(self, trainer: Trainer, config: Table) -> None:
         self._trainer = trainer
         self._lr = trainer.lr
-        self._seed = settings.seed
-        self._about = f"{settings.optimizer} with {settings.parallel} on {trainer.size:,} parameters"
+        self._seed = config["seed"]
+        self._about = f"{config['optimizer']} with {config['parallel']} on {trainer.size:,} parameters"
 
     def prepare(self, batch: Any) -> str:
         self._trainer.prepare(batch)
@@ -55,17 +56,17 @@ class _Learner(Learner):
         return self._trainer.measurements()
 
 
-def train(request: Request[BaselineSettings]) -> int:
-    job = Job(request)
-    task = job.task.task
+def train(request: command_line.Request) -> int:
+    run = Run(request)
+    task = run.task.task
     trainer: Trainer
-    if (pretrained := job.task.pretrained) is None:
-        keywords = job.settings.trainer_keywords()
-        trainer = Trainer(task.model, task.loss, comm=job.group, maximize=task.maximize, **keywords)
+    if (pretrained := run.task.pretrained) is None:
+        keywords = BaselineSettings.keywords(run.config)
+        trainer = Trainer(task.model, task.loss, comm=run.transport, maximize=task.maximize, **keywords)
     else:
-        job.record(fine_tuning_defaults(job.settings, has_adapter=pretrained.adapter is not None))
-        trainer = FineTuner(task, pretrained.name, job.settings, job.group)
-    status = job.run(_Learner(trainer, job.settings))
+        run.record(lr=presets.fine_tuning_rate(run.config, has_adapter=pretrained.adapter is not None))
+        trainer = FineTuner(task, pretrained.name, run.config, run.transport)
+    status = command_line.train(run, _Learner(trainer, run.config))
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
     return status

@@ -14,6 +14,7 @@ from backprop_baseline.trainer import Report, Trainer
 from es.core import journal
 from es.core.errors import InputError
 from es.core.protocols import Transport
+from es.core.settings import Table
 from es.data.task import Task
 
 
@@ -24,17 +25,17 @@ class FineTuner(Trainer):
     worker the whole model gets a twin, and the task's module has weights only from `whole_model` to the next step.
     """
 
-    def __init__(self, task: Task, name: str, settings: BaselineSettings, group: Transport) -> None:
+    def __init__(self, task: Task, name: str, config: Table, group: Transport) -> None:
         _check_precision(task.model)
         self._name = name
-        self._seed = settings.seed
+        self._seed = config["seed"]
         self._base_hash = journal.weights_hash(task.model)
         self._tasks_model = task.model
-        is_split = settings.parallel in ("zero2", "zero3") or settings.local_steps is not None
+        is_split = config["parallel"] in ("zero2", "zero3") or "local_steps" in config
         self._has_twin = is_split and group.size > 1
         model = anatomy.twin(task.model) if self._has_twin else task.model
         self._empty_tasks_model()
-        super().__init__(model, task.loss, comm=group, maximize=task.maximize, **settings.trainer_keywords())
+        super().__init__(model, task.loss, comm=group, maximize=task.maximize, **BaselineSettings.keywords(config))
 
     def _empty_tasks_model(self) -> None:
         if self._has_twin:

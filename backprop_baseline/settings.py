@@ -1,55 +1,26 @@
-"""The settings of `backprop-baseline train`, and their defaults. This needs no torch."""
+"""How the baseline trains. This needs no torch, so that a wrong option is refused at once."""
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
-from typing import Any
 
-from backprop_baseline.options import NAMES, OPTIMIZERS, PIPELINE_SCHEDULES, SCHEMES
-from es.core.errors import InputError
+from es.core.errors import InputError, check_choice, check_integer, check_number
 from es.core.readers import choice, integer, number, switch, text
-from es.core.settings.base import setting
-from es.core.settings.common import RunSettings
-from es.core.settings.paths import anchor_path
-from es.lm.settings import PromptSettings
-from es.run.kinds import kind_of, task_defaults, tuning_key, with_task_settings
+from es.core.settings import Settings, Table, anchor_path, setting, without
+from es.run import presets
+from es.run.config import Program
+from es.run.kinds import GYM, KINDS, PROMPTS, kind_of
 
-
-@dataclass(frozen=True, kw_only=True)
-class BaselineSettings(RunSettings):
-    optimizer: str = setting("NAME", choice(OPTIMIZERS), ", ".join(OPTIMIZERS), default="adamw")
-    optimizer_weights: str | None = setting(
-        "FILE", text, "for learned: your own weights, as safetensors", anchor=anchor_path
-    )
-    momentum: float | None = setting("R", number(zero=True), "for sgd")
-    clip: float | None = setting("NORM", number(), "the longest gradient")
-    microbatches: int | None = setting("N", integer(1), "cut each worker's rows into N and accumulate", fixed=False)
-    recompute: bool | None = setting("ON", switch, "on: activation checkpointing", fixed=False)
-    offload: bool | None = setting("ON", switch, "on: keep the optimizer's state on the host", fixed=False)
-    parallel: str = setting("SCHEME", choice(SCHEMES), ", ".join(SCHEMES), default="ddp")
-    powersgd: int | None = setting("RANK", integer(1), "for ddp: compress gradients to this rank")
-    local_steps: int | None = setting("N", integer(1), "for ddp: local SGD, averaging the weights every N steps")
-    pipeline_schedule: str | None = setting(
-        "NAME", choice(PIPELINE_SCHEDULES), ", ".join(PIPELINE_SCHEDULES), fixed=False
-    )
-    stages: int | None = setting("N", integer(1), "for pipeline: stages on each worker", fixed=False)
-    data_parallel: int | None = setting("N", integer(1), "for pipeline: N sharded copies of it", fixed=False)
-
-    @property
-    def optimizer_file(self) -> str | None:
-        return self.optimizer_weights
-
-    def trainer_keywords(self) -> dict[str, Any]:
-        needs_budget = self.optimizer == "learned"
-        return self.keywords(name for name in NAMES if name != "steps" or needs_budget)
-
-
-_GENERAL = RunSettings(batch_size=128, lr_schedule="linear")
-_BY_OPTIMIZER = {
-    "adamw": RunSettings(lr=1e-3),
-    "sgd": RunSettings(lr=0.03),
-    "muon": RunSettings(lr=5e-3),
-    "learned": RunSettings(lr_schedule="constant"),
+SCHEMES = ("ddp", "zero1", "zero2", "zero3", "pipeline", "tensor", "hybrid", "expert")
+PIPELINE_SCHEDULES = ("gpipe", "1f1b", "interleaved", "breadth-first", "zero-bubble")
+OPTIMIZERS = ("adamw", "sgd", "muon", "learned")
+SCHEME_OPTIONS = {
+    "powersgd": "ddp",
+    "local_steps": "ddp",
+    "pipeline_schedule": "pipeline",
+    "stages": "pipeline",
+    "data_parallel": "pipeline",
 }
 _FOR_OTHER_MODELS = {
     "pipeline": "a chain of layers that pass on one tensor",
@@ -57,67 +28,98 @@ _FOR_OTHER_MODELS = {
     "hybrid": "the built-in cnn",
     "expert": "the built-in moe",
 }
-# For a pretrained model, by optimizer and by what is trained.
-_FINE_TUNING_RATES = {
-    **{name: {"whole": 5e-5, "last": 3e-4, "adapter": 1e-3} for name in ("adamw", "muon")},
-    "sgd": {"whole": 1e-3, "last": 3e-3, "adapter": 1e-2},
-}
-# For AdamW, by (data, model). Chosen on validation data by experiments/accuracy/tune.py.
-TUNED = {
-    ("digits", "cnn"): RunSettings(lr=0.0075, batch_size=64),
-    ("digits", "linear"): RunSettings(lr=0.0075, batch_size=256),
-    ("digits", "mlp"): RunSettings(lr=0.00048, batch_size=128),
-    ("digits", "transformer"): RunSettings(lr=0.003, batch_size=16),
-    ("fashion-mnist", "cnn"): RunSettings(lr=0.0075, batch_size=32),
-    ("fashion-mnist", "linear"): RunSettings(lr=0.003, batch_size=32),
-    ("fashion-mnist", "mlp"): RunSettings(lr=0.003, batch_size=256),
-    ("fashion-mnist", "transformer"): RunSettings(lr=0.003, batch_size=16),
-    ("txt", "transformer"): RunSettings(lr=0.0075, batch_size=8),
-}
 
 
-def settings_class() -> type[BaselineSettings]:
-    """With the settings of the task kinds that the baseline can train."""
-    return with_task_settings(BaselineSettings, needs_gradient=True)
+@dataclass(frozen=True, kw_only=True)
+class BaselineSettings(Settings):
+    """The keywords of `Trainer`, and the flags that `backprop-baseline train` adds. docs/baseline.md explains each."""
+
+    title = "the optimizer and the parallel scheme. The built-in tasks have tuned defaults of their own"
+
+    optimizer: str = setting("NAME", choice(OPTIMIZERS), ", ".join(OPTIMIZERS), "adamw")
+    lr: float | None = setting("R", number(zero=True), "the learning rate, before the schedule", usually="0.001")
+    weight_decay: float = setting("R", number(zero=True), "decoupled weight decay", 0.0)
+    momentum: float | None = setting("R", number(zero=True), "for sgd", usually="0.9")
+    optimizer_weights: str | os.PathLike[str] | None = setting(
+        "FILE", text, "for learned: your own weights, as safetensors", anchor=anchor_path
+    )
+    clip: float | None = setting("NORM", number(), "the longest gradient")
+    microbatches: int | None = setting("N", integer(1), "cut each worker's rows into N and accumulate", fixed=False)
+    recompute: bool = setting("ON", switch, "activation checkpointing", False, fixed=False)
+    offload: bool = setting("ON", switch, "keep the optimizer's state on the host", False, fixed=False)
+    parallel: str = setting("SCHEME", choice(SCHEMES), ", ".join(SCHEMES), "ddp")
+    powersgd: int | None = setting("RANK", integer(1), "for ddp: compress gradients to this rank")
+    local_steps: int | None = setting("N", integer(1), "for ddp: local SGD, averaging the weights every N steps")
+    pipeline_schedule: str | None = setting(
+        "NAME", choice(PIPELINE_SCHEDULES), ", ".join(PIPELINE_SCHEDULES), usually="1f1b", fixed=False
+    )
+    stages: int | None = setting("N", integer(1), "for pipeline: stages on each worker", fixed=False)
+    data_parallel: int | None = setting("N", integer(1), "for pipeline: N sharded copies of it", fixed=False)
+    steps: int | None = None  # the length of the run, for the learned optimizer
+    precision: str = "float32"
+
+    @classmethod
+    def keywords(cls, config: Table) -> Table:
+        keywords = super().keywords(config)
+        return keywords if config.get("optimizer") == "learned" else without(keywords, "steps")
+
+    def __post_init__(self) -> None:
+        check_choice("optimizer", self.optimizer, OPTIMIZERS)
+        check_choice("precision", self.precision, ("float32", "bfloat16"))
+        check_choice("parallel", self.parallel, SCHEMES)
+        check_choice("pipeline schedule", self.pipeline_schedule or "1f1b", PIPELINE_SCHEDULES)
+        for name in ("lr", "weight_decay", "momentum", "clip"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), zero=name != "clip")
+        for name in ("microbatches", "powersgd", "local_steps", "stages", "data_parallel"):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), 1)
+        for name, scheme in SCHEME_OPTIONS.items():
+            if getattr(self, name) is not None and self.parallel != scheme:
+                raise InputError(f"{name} is for parallel={scheme}, not {self.parallel}")
+        if self.momentum is not None and self.optimizer != "sgd":
+            raise InputError(f"momentum is for sgd, not {self.optimizer}")
+        if self.powersgd and self.local_steps:
+            raise InputError("local SGD sends no gradients for PowerSGD to compress: choose one")
+        if self.optimizer == "muon":
+            self._check_muon()
+        if self.optimizer == "learned":
+            self._check_learned()
+        elif self.steps is not None or self.optimizer_weights is not None:
+            raise InputError(f"steps and optimizer_weights are for the learned optimizer, not {self.optimizer}")
+
+    def _check_muon(self) -> None:
+        if self.parallel not in ("ddp", "zero1", "pipeline") or (self.data_parallel or 1) > 1:
+            how = "data_parallel" if self.parallel == "pipeline" else self.parallel
+            raise InputError(f"muon steps whole matrices, and {how} splits them: use ddp, zero1 or a plain pipeline")
+        if self.offload:
+            raise InputError("offload does not apply to muon, whose products of matrices belong on the device")
+
+    def _check_learned(self) -> None:
+        if self.parallel != "ddp":
+            raise InputError(f"the learned optimizer reads all tensors whole, and {self.parallel} splits them: use ddp")
+        if self.steps is None:
+            raise InputError("the learned optimizer must know the length of the run: give it in steps")
+        for name in ("lr", "weight_decay", "offload"):
+            if getattr(self, name) or (name == "lr" and self.lr is not None):
+                raise InputError(f"{name} does not apply to the learned optimizer")
 
 
-def with_defaults(given: BaselineSettings) -> BaselineSettings:
-    """Each layer beats those before it: general, the task's kind, the optimizer, tuned, and what the user gave."""
-    if not kind_of(given.task).has_gradient:
-        raise InputError("the baseline needs a loss that has a gradient, and rewards have none: use es train")
-    by_optimizer = _BY_OPTIMIZER[given.optimizer]
-    if kind_of(given.task).fine_tunes:
-        _check_fine_tuning(given)
-        by_optimizer = by_optimizer.without("lr")  # It comes from `fine_tuning_defaults`.
-    layers = [_GENERAL, *task_defaults(given), by_optimizer]
-    key = tuning_key(given)
-    if given.optimizer == "adamw" and key in TUNED:
-        layers.append(TUNED[key])
-    settings = given.over(*layers)
-    if settings.optimizer == "learned" and settings.lr_schedule != "constant":
-        raise InputError("--lr-schedule does not apply to the learned optimizer, which has its own")
-    return settings
-
-
-def fine_tuning_defaults(settings: BaselineSettings, has_adapter: bool) -> RunSettings:
-    """Those that wait until the model is loaded, since --model may name an adapter."""
-    if has_adapter:
-        trained = "adapter"
-    elif settings.seen_as(PromptSettings).last in (None, "all"):
-        trained = "whole"
-    else:
-        trained = "last"
-    return RunSettings(lr=_FINE_TUNING_RATES.get(settings.optimizer, {}).get(trained))
-
-
-def _check_fine_tuning(given: BaselineSettings) -> None:
-    if given.parallel in _FOR_OTHER_MODELS:
+def _presets(given: Table) -> Table:
+    """This first refuses the tasks that backprop cannot train."""
+    no_gradient = "the baseline needs a loss that has a gradient, and rewards have none"
+    if kind_of(given) is GYM:
+        raise InputError(f"{no_gradient}: use es train")
+    if kind_of(given) is PROMPTS and (scheme := given.get("parallel")) in _FOR_OTHER_MODELS:
         raise InputError(
-            f"--parallel {given.parallel} splits only {_FOR_OTHER_MODELS[given.parallel]}, and no pretrained model: "
+            f"--parallel {scheme} splits only {_FOR_OTHER_MODELS[scheme]}, and no pretrained model: "
             "use ddp, zero1, zero2 or zero3"
         )
-    if given.seen_as(PromptSettings).objective in (None, "reward"):
-        raise InputError(
-            "the baseline needs a loss that has a gradient, and rewards have none: "
-            "add --objective likelihood or --objective choice, or use es train"
-        )
+    if kind_of(given) is PROMPTS and given.get("objective", "reward") == "reward":
+        raise InputError(f"{no_gradient}: add --objective likelihood or --objective choice, or use es train")
+    if given.get("optimizer") == "learned" and given.get("lr_schedule", "constant") != "constant":
+        raise InputError("--lr-schedule does not apply to the learned optimizer, which has its own")
+    return presets.for_backprop(given)
+
+
+BASELINE = Program("backprop_baseline", [kind for kind in KINDS if kind is not GYM], (BaselineSettings,), _presets)

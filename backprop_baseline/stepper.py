@@ -13,7 +13,7 @@ from torch import Tensor
 
 from backprop_baseline.learned import LearnedOptimizer
 from backprop_baseline.muon import Muon, state_keys, zero_state
-from backprop_baseline.options import Options
+from backprop_baseline.settings import BaselineSettings
 from backprop_baseline.sharded import local
 from es.core.muon import Role
 
@@ -47,7 +47,12 @@ class Stepper:
     """With `partitioned`, each worker keeps the state of some whole tensors only: ZeRO stage 1."""
 
     def __init__(
-        self, parameters: dict[str, Tensor], options: Options, maximize: bool, partitioned: bool, roles: dict[str, Role]
+        self,
+        parameters: dict[str, Tensor],
+        options: BaselineSettings,
+        maximize: bool,
+        partitioned: bool,
+        roles: dict[str, Role],
     ) -> None:
         self.parameters = {name: p for name, p in parameters.items() if p.requires_grad}
         self.leaves = {name: local(p) for name, p in self.parameters.items()}

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from backprop_baseline import anatomy, process_group, traffic
 from backprop_baseline.gradient import Gradient
 from backprop_baseline.messages import gather_json, on_first
-from backprop_baseline.options import NAMES, Options
 from backprop_baseline.recompute import recompute_blocks
 from backprop_baseline.schemes.base import Loss, Scheme
+from backprop_baseline.settings import BaselineSettings
 from backprop_baseline.sharded import is_sharded, laid_out_like, local
 from backprop_baseline.stepper import Stepper
 from es.core import checkpoint
@@ -29,9 +29,9 @@ from es.core.errors import InputError, TrainingError, check_choice, check_number
 from es.core.muon import roles_of
 from es.core.protocols import Occasion
 from es.core.space import unperturbed
-from es.distributed.audit import differing_ranks
-from es.distributed.join import join
-from es.distributed.replicas import align
+from es.distributed.mpi.transport import join
+from es.distributed.transport import differing_ranks
+from es.distributed.worker import align
 
 _SCHEMES = {
     "ddp": "ddp.DDP",
@@ -60,7 +60,7 @@ class Trainer:
     """Trains `model` on `loss(model, batch)`, alone or on every rank of an MPI job.
 
     All workers make the same calls with the same global batches. A scheme may shard the model in place, so use
-    `whole_model()` for anything but training. `options` are the fields of `Options`.
+    `whole_model()` for anything but training. `options` are the fields of `BaselineSettings`.
     """
 
     _seed = 0  # what an objective is told
@@ -69,8 +69,8 @@ class Trainer:
         self, model: nn.Module, loss: Loss, *, comm: Any = None, maximize: bool = False, **options: Any
     ) -> None:
         for name in options:
-            check_choice("option", name, NAMES)
-        self._options = chosen = Options(**options)
+            check_choice("option", name, BaselineSettings.__dataclass_fields__)
+        self._options = chosen = BaselineSettings(**options)
         trained = [p for p in model.parameters() if p.requires_grad] if isinstance(model, nn.Module) else []
         if not trained or not callable(loss):
             raise InputError("the baseline needs a module with trainable parameters, and a function loss(model, batch)")

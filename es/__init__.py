@@ -1,4 +1,4 @@
-"""Seedwise: train PyTorch models without gradients, on workers that exchange only seeds and scalar returns."""
+"""Seedwise: evolution strategies for PyTorch, to train on simulators, rewards and losses that have no gradient."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from es.core.errors import InputError, TrainingError
+from es.distributed.mpi.environment import abort_on_uncaught_errors as _abort_on_uncaught_errors
 from es.distributed.mpi.environment import is_launched as _is_launched
-from es.distributed.mpi.failure import abort_on_uncaught_errors as _abort_on_uncaught_errors
 
 if TYPE_CHECKING:
     from es.activity.strategy import ActivityES
@@ -21,8 +21,7 @@ if TYPE_CHECKING:
     from es.lm.completions import Completions
     from es.rl.episodes import Episodes
     from es.run.fit import fit
-    from es.run.pretrained import load_pretrained
-    from es.run.saved import load_policy
+    from es.run.saved import load_policy, load_pretrained
     from es.run.volunteering import volunteer
     from es.search.minimizer import minimize
     from es.strategies.ars import ARS
@@ -93,7 +92,7 @@ _HOMES = {
     "Trainer": "trainer",
     "fit": "run.fit",
     "load_policy": "run.saved",
-    "load_pretrained": "run.pretrained",
+    "load_pretrained": "run.saved",
     "member_numbers": "core.members",
     "minimize": "search.minimizer",
     "unperturbed": "core.space.unperturbed",

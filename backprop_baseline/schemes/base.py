@@ -14,15 +14,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from backprop_baseline import means, precision
 from backprop_baseline.messages import gather_json
-from backprop_baseline.options import Options
 from backprop_baseline.probe import Probe, steadied
+from backprop_baseline.settings import BaselineSettings
 from backprop_baseline.sharded import is_sharded
 from es.core import protocols
 from es.core.batches import copy_of, row_count, rows_of
 from es.core.errors import InputError, first_line
-from es.core.generators import seeded
 from es.core.noise.philox import Key, Stream
 from es.core.protocols import Occasion, Transport
+from es.core.scopes import seeded
 
 Loss = Callable[[Any, Any], Any]
 _OF_ABSENT_WEIGHTS = re.compile(r"DTensor|\bmeta\b")  # in torch's errors
@@ -53,7 +53,9 @@ class Scheme:
     has_equal_weights = True  # whether all workers compute one function in every step
     probes_a_copy = False  # whether no worker can run the loss, so that rank 0 must be given the whole model
 
-    def __init__(self, model: nn.Module, loss: Loss, options: Options, group: Transport, device: torch.device) -> None:
+    def __init__(
+        self, model: nn.Module, loss: Loss, options: BaselineSettings, group: Transport, device: torch.device
+    ) -> None:
         self.model, self.loss, self.options, self.group, self.device = model, loss, options, group, device
         self.objective = Objective(model)
         self.engine: nn.Module = self.objective  # or what wraps it

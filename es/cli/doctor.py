@@ -10,11 +10,9 @@ from collections.abc import Iterator
 
 from es.core.errors import InputError
 from es.core.readers import integer
-from es.core.settings import tables
+from es.core.settings import from_flags
 from es.distributed.mpi.launch import find_mpirun, mpirun_command
-from es.run.kinds import with_task_settings
-from es.run.presets import with_defaults
-from es.run.settings import EsSettings
+from es.run.config import ES
 
 HELP = "check MPI, devices and threads; with a task, say what its workers would lose to the update"
 _SECONDS = 60
@@ -22,7 +20,7 @@ _PER_HOST = 8
 _LIBRARY = "from mpi4py import MPI; name, version = MPI.get_vendor(); print(name, '.'.join(map(str, version)))"
 _ROUND_TRIP = """
 import time
-from es.distributed.join import join
+from es.distributed.mpi.transport import join
 group = join()
 group.gather(b".")
 start = time.perf_counter()
@@ -75,7 +73,7 @@ def _mpi() -> Iterator[Finding]:
 def _resources() -> Iterator[Finding]:
     import torch
 
-    from es.distributed.resources import own_cores, share_of_threads
+    from es.distributed.worker import own_cores, share_of_threads
 
     cores = own_cores()
     threads = share_of_threads(2)
@@ -88,22 +86,22 @@ def _resources() -> Iterator[Finding]:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    tables.add_flags(parser, with_task_settings(EsSettings))
+    ES.add_flags(parser)
     parser.add_argument("--workers-per-host", metavar="N", help=f"for the update's cost; by default {_PER_HOST}")
 
 
 def _job(flags: argparse.Namespace) -> Iterator[str]:
     """Its settings are checked now, and it is measured when it is read."""
-    given = tables.from_flags(flags, with_task_settings(EsSettings))
-    if not given.given and flags.workers_per_host is None:
+    given = from_flags(flags, ES.settings.values())
+    if not given and flags.workers_per_host is None:
         return iter([])
-    if "task" not in given.given:
+    if "task" not in given:
         raise InputError("to say what a job would lose to the update, name its task, as in: es doctor digits ...")
-    settings = with_defaults(given)
+    config = ES.resolve(given)
     per_host = integer(1)("--workers-per-host", flags.workers_per_host or _PER_HOST)
     from es.cli.forecast import forecast
 
-    return forecast(settings, per_host)
+    return forecast(config, per_host)
 
 
 def run(flags: argparse.Namespace) -> int:

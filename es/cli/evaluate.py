@@ -10,15 +10,13 @@ from typing import TYPE_CHECKING
 
 from es.core import stages, stored
 from es.core.errors import InputError
+from es.core.files import to_json
 from es.core.readers import integer
-from es.rl.settings import GymSettings
-from es.run import command_line, provenance
-from es.run import config as saved_settings
-from es.run import manifest as ownership
-from es.run.kinds import kind_of, with_task_settings
-from es.run.places import ADAPTER, ADAPTER_CONFIG, CHECKPOINTS, SUMMARY
-from es.run.presets import with_defaults
-from es.run.settings import EsSettings
+from es.core.settings import Table, anchor_path, without
+from es.run import command_line, manifest, provenance
+from es.run.config import ES
+from es.run.kinds import FASHION, GYM, MNIST, PROMPTS, kind_of, load_task
+from es.run.manifest import ADAPTER, ADAPTER_CONFIG, CHECKPOINTS, SUMMARY
 
 if TYPE_CHECKING:
     from es.data.task import LoadedTask
@@ -37,87 +35,80 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    settings = _settings(flags)
+    folder, config = flags.folder, config_to_measure(flags.folder, flags.data, flags.device)
+    if (flags.episodes or flags.record) and kind_of(config) is not GYM:
+        raise InputError("--episodes and --record are for gym: tasks")
+    if flags.episodes:
+        config["eval_episodes"] = integer(1, 10**6)("--episodes", flags.episodes)
+
     command_line.import_torch()
+    from es.rl import recording
+    from es.run.weights import load_weights
+
+    if flags.record is not None:
+        recording.check_path(flags.record)
     with stages.shown_alone():
-        _evaluate(flags.folder, settings, flags.split, flags.record, flags.best)
+        task = task_to_measure(config)
+        notices = list(_notices(folder, config, task, flags.best))
+        load_weights(folder, task.task.model, task.pretrained, flags.best)
+        for notice in notices:
+            print(f"seedwise: {notice}", file=sys.stderr)
+        print(to_json(task.metrics(flags.split)), flush=True)
+        if flags.record is not None:
+            from es.rl.task import record_episode
+
+            record_episode(task, flags.split, flags.record)
     return 0
 
 
-def run_settings(folder: Path, data: str | None, device: str | None) -> EsSettings:
-    """Those with which the model of either trainer's run is loaded."""
-    settings_class = with_task_settings(EsSettings)
-    saved = saved_settings.read_either(folder, settings_class)
-    if change := provenance.settings_change(folder, saved):
-        print(f"seedwise: {change}", file=sys.stderr)
-    settings = with_defaults(saved.seen_as(settings_class) | EsSettings(data=data or None))
-    kind = kind_of(settings.task)
-    if kind.fine_tunes:
-        settings = _from_own_files(folder, settings)
-    return settings | EsSettings(device=device or kind.eval_device)
+def config_to_measure(folder: Path, data: str | None, device: str | None) -> Table:
+    """The config with which the model of either trainer's run is loaded."""
+    config = ES.read_stored(folder, of_either=True)
+    kind = kind_of(config)
+    if edit := ES.edit_of(folder):
+        print(f"seedwise: {edit}", file=sys.stderr)
+    if data and kind not in (MNIST, FASHION):
+        raise InputError("--data is for mnist or fashion-mnist tasks")
+    if data:
+        config["data"] = anchor_path(data, Path.cwd())
+    # The model that a fine-tune began from may be out of reach by now. An adapter still needs its base.
+    model_config = ADAPTER_CONFIG if manifest.weights_name(folder) == ADAPTER else "config.json"
+    if kind is PROMPTS and (folder / model_config).is_file():
+        config = without(config, "lora") | {"model": str(folder.resolve())}
+    return config | {"device": device or ("cpu" if kind is GYM else "auto")}
 
 
-def _settings(flags: argparse.Namespace) -> EsSettings:
-    """The run's, with the changes that the flags ask for."""
-    settings = run_settings(flags.folder, flags.data, flags.device)
-    if (flags.episodes or flags.record) and not kind_of(settings.task).plays_episodes:
-        raise InputError("--episodes and --record are for gym: tasks")
-    if flags.episodes:
-        settings |= GymSettings(eval_episodes=integer(1, 10**6)("--episodes", flags.episodes))
-    return settings
-
-
-def _from_own_files(folder: Path, settings: EsSettings) -> EsSettings:
-    """The model that a fine-tune began from may be out of reach by now. An adapter still needs its base."""
-    model_config = ADAPTER_CONFIG if ownership.weights_name(folder) == ADAPTER else "config.json"
-    if not (folder / model_config).is_file():
-        return settings
-    return settings.without("lora") | EsSettings(model=str(folder.resolve()))
-
-
-def _evaluate(folder: Path, settings: EsSettings, split: str, record: Path | None, best: bool) -> None:
+def task_to_measure(config: Table) -> LoadedTask:
     import torch
 
-    from es.distributed.resources import pick_device
-    from es.rl import recording
-    from es.run.folder import load_weights, to_json
-    from es.run.load import load_task
+    from es.distributed.worker import pick_device
 
-    if record is not None:
-        recording.check_path(record)
-    if settings.threads is not None:  # as in training, so that the figures are those of the summary
-        torch.set_num_threads(settings.threads)
-    task = load_task(settings, pick_device(settings.device, 0))
-    notices = list(_notices(folder, settings, task, best))
-    load_weights(folder, task.task.model, task.pretrained, best)
+    torch.set_num_threads(config.get("threads", 1))  # as in training, so that the figures are those of the summary
+    task = load_task(config, pick_device(config["device"], 0))
     if task.task.evaluate is None:
-        raise InputError(f"{settings.task} has no evaluate function, so there is nothing to measure")
-    for notice in notices:
-        print(f"seedwise: {notice}", file=sys.stderr)
-    print(to_json(task.metrics(split)), flush=True)
-    if record is not None:
-        kind_of(settings.task).record_episode(task, split, record)
+        raise InputError(f"{config['task']} has no evaluate function, so there is nothing to measure")
+    return task
 
 
-def _notices(folder: Path, settings: EsSettings, task: LoadedTask, best: bool) -> Iterator[str]:
+def _notices(folder: Path, config: Table, task: LoadedTask, best: bool) -> Iterator[str]:
     """Why the figures may not be those of the run. Data that would be split anew are refused."""
-    from es.run import changes as inputs
-    from es.run.folder import logged_steps
+    from es.run import changes
+    from es.run.resume import logged_rows
 
     began = provenance.read(folder)
-    first_batch = task.batch(0, settings.batch_size or 0) if began.samples else None
-    now = inputs.survey(settings, task, first_batch)
+    first_batch = task.batch(0, config.get("batch_size", 0)) if began.samples else None
+    now = changes.survey(config, task, first_batch)
     if began.data not in (None, now.data):
         raise InputError(
             f"the task's data have changed since {folder} began, so examples that it trained on could now be held "
             "out: restore them. For a model's answers on new data, use es predict"
         )
-    if inputs.data_have_changed(began, now):
+    if began.has_other_data(now):
         yield "the task's data have changed since the run began, so these figures may be of examples that it trained on"
-    yield from inputs.doubts(began, now)
+    yield from began.doubts(now)
     if not best and stored.checkpoints(folder / CHECKPOINTS) and not (folder / SUMMARY).exists():
         yield (
-            f"the run has reached step {max(logged_steps(folder), default=0)} and has not stopped in good order, so "
-            f"{ownership.weights_name(folder)} is from an earlier stop: "
+            f"the run has reached step {max(logged_rows(folder), default=0)} and has not stopped in good order, so "
+            f"{manifest.weights_name(folder)} is from an earlier stop: "
             "for the latest weights, finish the run with --resume"
         )

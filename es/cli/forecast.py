@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from es.core.errors import AUTO
-from es.distributed.emulated import EmulatedTeam, EmulatedTransport
-from es.distributed.resources import share_of_threads
+from es.core.settings import Table, without
+from es.distributed.collective import EmulatedTransport
+from es.distributed.teams import EmulatedTeam
+from es.distributed.worker import share_of_threads
 from es.run.command_line import Request
-from es.run.compiling import compiles_by_default
-from es.run.evolution import make_strategy
-from es.run.job import Job
-from es.run.settings import TRAINER_KEYWORDS, EsSettings
+from es.run.config import ES
+from es.run.evolution import make_strategy, should_compile
+from es.run.loop import Run
+from es.run.settings import TrainerSettings
 from es.strategies.base import Strategy
 from es.trainer import Report, Trainer
 
@@ -32,29 +34,28 @@ class EmulatedTrainer(Trainer):
         """From now on, compute one part of each update. None if the strategy's cannot be shared."""
         if (size := self.strategy.bytes_to_share()) is None:
             return None
-        team = self._engine.team = EmulatedTeam(count, size if self.strategy.space.device.type == "cpu" else 0)
+        team = self.engine.team = EmulatedTeam(count, size if self.strategy.space.device.type == "cpu" else 0)
         return team
 
 
-def forecast(settings: EsSettings, per_host: int) -> Iterator[str]:
+def forecast(config: Table, per_host: int) -> Iterator[str]:
     """Lines for the user."""
-    workers = settings.workers or 1
+    workers = config.get("workers", 1)
     per_host = min(per_host, workers)
-    settings = settings.without(*(name for name in ("sigma", "lr") if getattr(settings, name) == AUTO))
-    settings = EsSettings(threads=share_of_threads(per_host)).seen_as(type(settings)) | settings
-    job = Job(Request(settings, None, resume=False, overwrite=False, progress="none"))
-    task, batch = job.task.task, job.first_batch
-    strategy, chosen = make_strategy(job.settings, task.model, task.maximize)
-    job.record(chosen)
-    job.record(EsSettings(compile=compiles_by_default(job.settings, strategy, task.loss, batch)))
-    options = job.settings.without("share_update").keywords(TRAINER_KEYWORDS)
-    trainer = EmulatedTrainer(strategy, task.loss, workers, **options)
+    config = without(config, "share_update", *(name for name in ("sigma", "lr") if config.get(name) == AUTO))
+    run = Run(Request(ES, {"threads": share_of_threads(per_host)} | config))
+    task, batch = run.task.task, run.first_batch
+    strategy, chosen = make_strategy(run.config, task.model, task.maximize)
+    run.record(**chosen)
+    run.record(compile=should_compile(run.config, strategy, task.loss, batch))
+    options = TrainerSettings.keywords(run.config)
+    trainer = EmulatedTrainer(strategy, task.loss, workers, precision=run.config["precision"], **options)
     trainer.step(batch)
 
-    members = f", {job.settings.population:,} members" if trainer.chunk_size else ""
+    members = f", {run.config['population']:,} members" if trainer.chunk_size else ""
     yield (
-        f"{job.settings.method} on {strategy.space.size:,} parameters{members}, {workers:,} workers, "
-        f"{per_host} a host. One worker was timed here, on {job.task.device}. The network is left out"
+        f"{config['method']} on {strategy.space.size:,} parameters{members}, {workers:,} workers, "
+        f"{per_host} a host. One worker was timed here, on {run.task.device}. The network is left out"
     )
     if (idle := workers - trainer.transport.jobs) > 0:
         yield f"{idle:,} workers would sit idle, as there are only {trainer.transport.jobs:,} chunks"

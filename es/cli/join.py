@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from es.core.errors import InputError
 from es.core.readers import integer, number
-from es.core.settings.paths import is_reference
+from es.core.settings import is_reference
 from es.distributed.swarm.invitation import Invitation
 from es.run import command_line
-from es.run.settings import EsSettings
+from es.run.config import ES
 
 if TYPE_CHECKING:
     from es.distributed.swarm.messages import Welcome
@@ -44,11 +44,10 @@ def run(flags: argparse.Namespace) -> int:
     timeout = None if flags.timeout is None else number()("--timeout", flags.timeout)
 
     command_line.import_torch()
-    from es.cli import portable
-    from es.distributed.local import LocalTransport
-    from es.distributed.resources import own_cores, pick_device
+    from es.distributed.worker import own_cores, pick_device
     from es.run.evolution import make_strategy
-    from es.run.job import Job
+    from es.run.hosting import on_arrival
+    from es.run.loop import Run
     from es.run.volunteering import PATIENCE, serve
 
     pick_device(flags.device, 0)
@@ -56,15 +55,15 @@ def run(flags: argparse.Namespace) -> int:
     def build(welcome: Welcome) -> Any:
         if welcome.task is None:
             raise InputError("the host is a script, and not es train: join it with es.volunteer, in a script like it")
-        settings = portable.on_arrival(welcome.task.settings, own, flags.package or [])
-        settings |= EsSettings(device=flags.device, threads=threads or min(settings.threads or 1, own_cores()))
-        job = Job(command_line.Request(settings, None, False, False, "lines"), LocalTransport())
-        task = job.task
-        if task.data_checksum != welcome.task.data_checksum:
+        config = on_arrival(welcome.task.settings, own, flags.package or [])
+        config |= {"device": flags.device, "threads": threads or min(config.get("threads", 1), own_cores())}
+        run = Run(command_line.Request(ES, config, progress="lines"), "local")
+        task = run.task.task
+        if run.task.data_checksum != welcome.task.data_checksum:
             raise InputError("these data are not the run's: get the host's own files, and name them with --data")
-        strategy, _ = make_strategy(job.settings, task.task.model, task.task.maximize)
-        print(f"helping {invitation.address} with {job.name!r}: {task.about}", file=sys.stderr, flush=True)
-        return strategy, task.task.loss, lambda step: task.batch(step, job.settings.batch_size or 0)
+        strategy, _ = make_strategy(run.config, task.model, task.maximize)
+        print(f"helping {invitation.address} with {run.name!r}: {run.task.about}", file=sys.stderr, flush=True)
+        return strategy, task.loss, run.batch
 
     chunks = serve(invitation, build, flags.name, timeout or PATIENCE)
     print(f"the run has ended: this machine evaluated {chunks:,} chunks")

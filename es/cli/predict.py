@@ -8,15 +8,14 @@ from pathlib import Path
 from es.core import stages
 from es.core.errors import InputError
 from es.core.files import check_out
-from es.data.builtin import Supervised
-from es.data.settings import NotationSettings
-from es.run import command_line, provenance
-from es.run import config as saved_settings
-from es.run.kinds import kind_of, with_task_settings
-from es.run.settings import EsSettings
+from es.core.settings import from_flags
+from es.data.settings import DataSettings
+from es.run import command_line
+from es.run.config import ES
+from es.run.kinds import kind_of
 
 HELP = "write a run's predictions for new rows, images or arrays"
-_NOTATION = [setting for setting in NotationSettings.declared() if setting.name not in EsSettings.names()]
+_NOTATION = [ES.settings[name] for name in ("encoding", "decimal", "dates")]
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,20 +25,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace that file")
     parser.add_argument("--device", metavar="D", default="auto", help="auto, cpu, cuda or cuda:N")
     for setting in _NOTATION:
-        parser.add_argument(setting.flag, metavar=setting.metavar, help=setting.help)
+        setting.add_flag(parser)
 
 
 def run(flags: argparse.Namespace) -> int:
-    settings_class = with_task_settings(EsSettings)
-    saved = saved_settings.read_either(flags.folder, settings_class)
-    if change := provenance.settings_change(flags.folder, saved):
-        raise InputError(f"{change}: put that back")
-    if not isinstance(kind_of(saved.task), Supervised):
+    config = ES.read_stored(flags.folder, of_either=True)
+    if edit := ES.edit_of(flags.folder):
+        raise InputError(f"{edit}: put that back")
+    if kind_of(config).settings is not DataSettings:
         raise InputError(
-            f"es predict is for runs on tables, images and arrays, and {flags.folder} is of {saved.task}: "
+            f"es predict is for runs on tables, images and arrays, and {flags.folder} is of {config['task']}: "
             "load its weights into your model"
         )
-    given = {one.name: one.read(one.flag, value) for one in _NOTATION if (value := getattr(flags, one.name))}
+    notation = from_flags(flags, _NOTATION)
     if not flags.input.exists():
         raise InputError(f"there is no file or folder {flags.input}")
     check_out(flags.out, (".csv", ".jsonl"), flags.overwrite, flags.input)
@@ -49,7 +47,7 @@ def run(flags: argparse.Namespace) -> int:
     from es.cli.predictor import Predictor
 
     with stages.shown_alone():
-        predictor = Predictor(flags.folder, saved, flags.device)
-        count = predictions.write(flags.out, predictor.blocks(flags.input, NotationSettings(**given)))
+        predictor = Predictor(flags.folder, config, flags.device)
+        count = predictions.write(flags.out, predictor.blocks(flags.input, notation))
     print(f"{count:,} predictions of {predictor.about} are in {flags.out}")
     return 0

@@ -10,34 +10,33 @@ from typing import Any
 import numpy as np
 import torch
 
+from es.core import stored
 from es.core.errors import InputError
-from es.core.settings.common import RunSettings
+from es.core.settings import Table
 from es.data import arrays, npz, supervised
 from es.data.examples import Inputs, Recipe
-from es.data.kinds.own_data import TABLE_SUFFIXES
-from es.data.settings import NotationSettings
-from es.distributed.resources import pick_device
-from es.run import best, provenance
-from es.run import weights as remarks
-from es.run.folder import load_weights
-from es.run.load import load_task
-from es.run.places import BEST, MODEL
+from es.data.settings import TABLE_SUFFIXES, DataSettings
+from es.distributed.worker import pick_device
+from es.run import provenance
+from es.run.kinds import load_task
+from es.run.manifest import BEST, MODEL
+from es.run.weights import load_weights, read_best
 
 Columns = list[tuple[str, list[Any]]]
 
 
 class Predictor:
-    def __init__(self, folder: Path, settings: RunSettings, device: str) -> None:
-        record = best.read(folder)
+    def __init__(self, folder: Path, config: Table, device: str) -> None:
+        record = read_best(folder)
         self.about = "the last model" if record is None else f"the best model, from step {record.step},"
-        self._recipe = recipe = _recipe(folder, folder / (MODEL if record is None else BEST), settings)
+        self._recipe = recipe = _recipe(folder, folder / (MODEL if record is None else BEST), config)
         self._device = pick_device(device, 0)
         blank = np.zeros((1, *recipe.shape), np.float32), np.zeros((1, recipe.values), np.float32)
-        self._model = supervised.make_model(recipe, str(settings.model), *blank)
-        load_weights(folder, self._model, the_best=record is not None)
+        self._model = supervised.make_model(recipe, config["model"], *blank)
+        load_weights(folder, self._model, best=record is not None)
         self._model.to(self._device)
 
-    def blocks(self, path: Path, notation: NotationSettings) -> Iterator[Columns]:
+    def blocks(self, path: Path, notation: Table) -> Iterator[Columns]:
         for x, names in self._inputs(path, notation):
             with torch.no_grad():
                 parts = torch.from_numpy(x).split(supervised.EVALUATION_ROWS)
@@ -58,16 +57,16 @@ class Predictor:
             return [("prediction", shortest[0])]
         return [(f"prediction_{number}", values) for number, values in enumerate(shortest)]
 
-    def _inputs(self, path: Path, notation: NotationSettings) -> Iterator[Inputs]:
+    def _inputs(self, path: Path, notation: Table) -> Iterator[Inputs]:
         recipe = self._recipe
         if recipe.table is not None:
             from es.data.tables import applying
 
             if path.suffix.lower() not in TABLE_SUFFIXES:
                 raise InputError(f"the run was trained on a table, so {path} must be {', '.join(TABLE_SUFFIXES)}")
-            return applying.inputs(path, recipe.table, notation, _notify)
-        if notation.given:
-            raise InputError(f"--{min(notation.given)} is for tables")
+            return applying.inputs(path, recipe.table, DataSettings(**notation), _notify)
+        if notation:
+            raise InputError(f"--{min(notation)} is for tables")
         if recipe.reads == "images":
             from es.data.images import folder
 
@@ -79,12 +78,12 @@ def _notify(message: str) -> None:
     print(f"seedwise: {message}", file=sys.stderr)
 
 
-def _recipe(folder: Path, weights: Path, settings: RunSettings) -> Recipe:
+def _recipe(folder: Path, weights: Path, config: Table) -> Recipe:
     """Weights that are older than recipes need their data, for the names of the classes."""
     if not weights.exists():
         raise InputError(f"{folder} has no model yet: finish its run with --resume")
-    if (saved := remarks.read(weights).get("recipe")) is None:
-        task = load_task(settings, torch.device("cpu"))
+    if (saved := stored.remarks(weights).get("recipe")) is None:
+        task = load_task(config, torch.device("cpu"))
         if provenance.read(folder).data not in (None, task.data_checksum):
             raise InputError(f"the data of {folder} have changed, and only they name its classes: restore them")
         saved = task.recipe or {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import sys
 from contextlib import closing
@@ -12,23 +11,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from es.core import journal, tensor_files
+from es.core import journal, stored, tensor_files
 from es.core.errors import InputError, check_same
 from es.core.files import read_text
 from es.core.muon import WithRoles
 from es.core.observations import ObservationNorm
+from es.core.settings import Table
 from es.core.space.parameters import Tie, layout
 from es.data.task import LoadedTask
+from es.distributed.transport import Transport
 from es.distributed.worker import pick_device
 from es.lm.settings import PromptSettings
 from es.lm.task.base import load_base
-from es.run import inputs, provenance, remarks
-from es.run.es_learner import make_strategy
-from es.run.folder import RunFolder, rows_after
-from es.run.kinds import kind_of
-from es.run.load import load_task
-from es.run.places import JOURNAL, MODEL, START, SUMMARY, check_free
-from es.run.settings import EsSettings
+from es.run import changes, provenance
+from es.run.config import ES
+from es.run.evolution import make_strategy
+from es.run.kinds import kind_of, load_task
+from es.run.manifest import JOURNAL, MODEL, START, SUMMARY, check_free
+from es.run.resume import logged_rows
+from es.run.weights import tensors_of, write_weights
+from es.run.writer import RunWriter
 from es.strategies.methods import strategy_class
 from es.strategies.stepping import SteppingStrategy
 from es.trainer import Trainer
@@ -37,9 +39,9 @@ Tensors = dict[str, torch.Tensor]
 _MAX_SUMMARY_BYTES = 2**26
 
 
-def rebuild(folder: Path, settings: EsSettings, step: int | None, out: Path) -> None:
+def rebuild(folder: Path, config: Table, step: int | None, out: Path) -> None:
     """`step` None is the last one."""
-    kind = strategy_class(settings.method)
+    kind = strategy_class(config["method"])
     if kind.engine == "probes":
         raise InputError(
             f"{kind.__name__}'s updates read the data, so its runs cannot be replayed: use their checkpoints"
@@ -51,33 +53,32 @@ def rebuild(folder: Path, settings: EsSettings, step: int | None, out: Path) -> 
     entries, dropped = journal.following(folder / JOURNAL, 0)
     if step is not None and step > len(entries):
         raise InputError(f"{folder / JOURNAL} {'is damaged after' if dropped else 'ends at'} step {len(entries)}")
-    torch.set_num_threads(settings.threads or 1)
+    torch.set_num_threads(config.get("threads", 1))
 
     base = None
     if "base" in header:
-        base = load_base(settings.seen_as(PromptSettings), header["base"].get("labels"))
+        base = load_base(PromptSettings.of(config), header["base"].get("labels"))
         if journal.weights_hash(base.model) != header["base"]["sha256"]:
-            raise InputError(f"{settings.model} does not have the weights that the run began from: give --model")
+            raise InputError(f"{config['model']} does not have the weights that the run began from: give --model")
         tensors = dict(base.model.state_dict())
     else:
         tensors = tensor_files.load(folder / START)
     entries = entries[:step]
     module = _stand_in(header, tensors)
     task = None
-    if entries and kind_of(settings.task).is_user_code:  # Our own models keep no statistics but the observations'.
+    if entries and kind_of(config).is_user_code:  # Our own models keep no statistics but the observations'.
         if (buffers := _known_buffers(folder, header, tensors, len(entries))) is not None:
             tensors |= buffers
         else:
-            task = _task_at_the_start(folder, settings, header, tensors)
+            task = _task_at_the_start(folder, config, header, tensors)
             module = task.task.model
-    strategy, chosen = make_strategy(settings, module, header["maximize"])
-    settings = settings.over(chosen)
+    strategy, chosen = make_strategy(config, module, header["maximize"])
     loss = (lambda *_: 0.0) if task is None else task.task.loss
-    trainer = Trainer(strategy, loss, comm="local", **settings.keywords(["precision"]))
+    trainer = Trainer(strategy, loss, comm="local", precision=config["precision"])
     if isinstance(strategy, SteppingStrategy):
         strategy.scales = header.get("scales")
     for done, entry in enumerate(entries):
-        trainer.redo(entry, ... if task is None else task.batch(done, settings.batch_size or 0))
+        trainer.redo(entry, ... if task is None else task.batch(done, config.get("batch_size", 0)))
     searched = [tensor.detach() for tensor in strategy.space.tensors]
     for index, fields in entries[-1]["views"] if entries else []:  # In the start weights a view has memory of its own.
         tie = Tie(*fields)
@@ -86,16 +87,20 @@ def rebuild(folder: Path, settings: EsSettings, step: int | None, out: Path) -> 
         tensors = module.state_dict()
     steps = trainer.strategy.generation
 
-    with closing(RunFolder(out, 0)) as result:
-        result.write_config(settings)
-        result.write_provenance(provenance.read(folder))
-        result.cut(0)
-        for row in itertools.islice(rows_after(folder, 0), steps):
-            result.append(row, None)
-        if base is None:
-            result.write_weights(MODEL, tensors, **remarks.read(folder / START))
-        else:
-            result.write_model(base.model, base.as_pretrained(samples=list))
+    with closing(RunWriter(out, Transport())) as writer:
+
+        def write() -> None:
+            writer.write_config(ES.portable(chosen | config, out), provenance.read(folder))
+            writer.cut(0)
+            for number, row in logged_rows(folder).items():
+                if number <= steps:
+                    writer.append(row, None)
+            if base is None:
+                write_weights(writer.claim(MODEL), tensors, **stored.remarks(folder / START))
+            else:
+                writer.write_model(base.model, base.as_pretrained(samples=list))
+
+        writer.on_first(write)
     print(f"step {steps} is in {out}" + (": the journal is damaged after it" if dropped and step is None else ""))
 
 
@@ -118,20 +123,20 @@ def _known_buffers(folder: Path, header: dict[str, Any], start: Tensors, step: i
     return None
 
 
-def _task_at_the_start(folder: Path, settings: EsSettings, header: dict[str, Any], start: Tensors) -> LoadedTask:
+def _task_at_the_start(folder: Path, config: Table, header: dict[str, Any], start: Tensors) -> LoadedTask:
     why = "the model's buffers, such as a batch norm's statistics, are not in the journal, so this step needs the task"
     try:
-        task = load_task(settings, pick_device(settings.device, 0))
+        task = load_task(config, pick_device(config["device"], 0))
     except InputError as error:
         way_out = f"The last step of a run that has stopped needs only its {MODEL} and {SUMMARY}"
         raise InputError(f"{why} ({error}). {way_out}") from None
-    began, now = provenance.read(folder), inputs.survey(settings, task, task.batch(0, settings.batch_size or 0))
-    if inputs.data_have_changed(began, now):
+    began, now = provenance.read(folder), changes.survey(config, task, task.batch(0, config.get("batch_size", 0)))
+    if began.has_other_data(now):
         raise InputError(f"{why}. Its data have changed since the run began: restore them")
-    for doubt in inputs.doubts(began, now):
+    for doubt in began.doubts(now):
         print(f"seedwise: {doubt}", file=sys.stderr)
     model = task.task.model
-    own = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
+    own = tensors_of(model.state_dict())
     check_same(f"{folder / START} is of another model", layout(start), layout(own))
     model.load_state_dict(start, strict=False)
     searched = {names[0] for names in header["searched"]}

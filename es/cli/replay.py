@@ -6,11 +6,10 @@ import argparse
 from pathlib import Path
 
 from es.core.errors import InputError
-from es.core.settings.readers import integer
-from es.run import command_line, saved_settings
-from es.run.defaults import with_defaults
-from es.run.kinds import kind_of, with_task_settings
-from es.run.settings import EsSettings
+from es.core.readers import integer
+from es.run import command_line
+from es.run.config import ES
+from es.run.kinds import PROMPTS, kind_of
 
 HELP = "rebuild a step's model from a run's journal"
 
@@ -23,16 +22,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    settings = with_defaults(saved_settings.read_unedited(flags.folder, with_task_settings(EsSettings)))
+    config = ES.read_unedited(flags.folder)
     step = None if flags.step is None else integer(0)("--step", flags.step)
     if flags.model:
-        if not kind_of(settings.task).fine_tunes:
+        if kind_of(config) is not PROMPTS:
             raise InputError("--model is for runs that fine-tune a language model")
         folder = Path(flags.model)
-        settings |= EsSettings(model=str(folder.resolve()) if folder.is_dir() else flags.model)
+        config["model"] = str(folder.resolve()) if folder.is_dir() else flags.model
 
     command_line.import_torch()
     from es.cli.rebuild import rebuild
 
-    rebuild(flags.folder, settings, step, flags.out)
+    rebuild(flags.folder, config, step, flags.out)
     return 0

@@ -6,51 +6,38 @@ import argparse
 
 from es.core.errors import InputError
 from es.distributed.mpi.environment import launcher_size
-from es.distributed.swarm.transport import SwarmTransport
 from es.run import command_line
-from es.run.kinds import with_task_settings
-from es.run.places import INVITATION
-from es.run.presets import with_defaults
-from es.run.settings import OFF, EsSettings
+from es.run.config import ES
+from es.run.settings import OFF, SwarmSettings
 
 HELP = command_line.TRAIN_HELP
+_EXAMPLES = """examples:
+  es train gym:CartPole-v1 --target 475
+  es train houses.csv --label price --workers 4 --seconds 60
+  es train questions.jsonl --model NAME_OR_FOLDER --reward judge.py:score"""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    command_line.add_train_flags(parser, with_task_settings(EsSettings))
+    command_line.add_train_flags(parser, ES, _EXAMPLES)
 
 
 def run(flags: argparse.Namespace) -> int:
-    request = command_line.train_request(flags, with_task_settings(EsSettings), with_defaults)
-    settings = request.settings
-    if settings.listen in (None, OFF):
-        if settings.advertise is not None and settings.listen is None:
-            raise InputError("--advertise is the address of a run that has --listen: add that")
-        if request.needs_launch:
-            return command_line.launch_train("es", request, flags.arguments, survive=True)
-        return _train(request, None)
-
-    if request.needs_launch or (launcher_size() or 1) > 1:
+    request = command_line.train_request(flags, ES)
+    swarm = SwarmSettings.of(request.config)
+    if swarm.advertise is not None and swarm.listen is None:
+        raise InputError("--advertise is the address of a run that has --listen: add that")
+    is_host = swarm.listen not in (None, OFF)
+    if is_host and (request.needs_launch or (launcher_size() or 1) > 1):
         raise InputError("a run with --listen has one worker of its own: give --workers 1, and es join for the rest")
-    swarm = SwarmTransport(str(settings.listen), settings.advertise, request.out and request.out / INVITATION)
-    status = None
-    try:
-        status = _train(request, swarm)
-    finally:
-        swarm.close(has_ended=status == 0)
-    return status
+    if request.needs_launch:
+        return command_line.launch_train(request, flags.arguments, survive=True)
 
-
-def _train(request: command_line.Request[EsSettings], swarm: SwarmTransport | None) -> int:
     command_line.import_torch()
     from es.run.evolution import EsLearner
-    from es.run.job import Job
-    from es.run.setup import set_up
+    from es.run.hosting import host
+    from es.run.loop import Run
 
-    job = Job(request, swarm)
-    trainer = set_up(job)
-    if swarm is None:
-        return job.run(EsLearner(trainer, job.task, job.settings))
-    from es.cli.hosting import HostingLearner
-
-    return job.run(HostingLearner(trainer, job.task, job.settings, swarm))
+    if is_host:
+        return host(request)
+    run = Run(request)
+    return command_line.train(run, EsLearner(run))

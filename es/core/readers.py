@@ -71,5 +71,9 @@ def text(name: str, value: Any) -> str:
 
 
 def texts(name: str, value: Any) -> tuple[str, ...]:
-    items = value if isinstance(value, list) else [value]
-    return tuple(text(name, item) for item in items)
+    return tuple(text(name, item) for item in listed(value))
+
+
+def listed(value: Any) -> list[Any]:
+    """A setting that may be repeated takes one value or several."""
+    return list(value) if isinstance(value, list | tuple) else [value]

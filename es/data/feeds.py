@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from es.core.batches import copy_of, element_count, map_leaves, row_count, tensors_in
 from es.core.errors import InputError
-from es.core.generators import seeded
 from es.core.noise.philox import Key, Stream
+from es.core.scopes import seeded
 
 _HELD_OUT_ROWS = 256  # that are evaluated at once, unless a loader says otherwise
 _KEPT_ELEMENTS = 2**27  # of a held-out stream. A larger one is read anew each time.

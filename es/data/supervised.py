@@ -19,7 +19,7 @@ from es.data.feeds import Shuffled
 from es.data.frequency import Frequencies
 from es.data.models import for_arrays
 from es.data.sizes import read_bias
-from es.data.task import Built, Classification, Task
+from es.data.task import Classification, LoadedTask, Task
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 EVALUATION_ROWS = 500
@@ -70,7 +70,7 @@ def make_model(recipe: Recipe, spec: str, x: np.ndarray, y: np.ndarray) -> nn.Se
     return nn.Sequential(layers).eval()
 
 
-def build(data: Examples, model_spec: str, seed: int, curriculum: Curriculum | None = None) -> Built:
+def build(data: Examples, model_spec: str, seed: int, curriculum: Curriculum | None = None) -> LoadedTask:
     y, splits, recipe = data.y, data.splits, data.recipe
     train = splits["train"]
     shuffled = Shuffled(len(train), seed)
@@ -109,13 +109,11 @@ def build(data: Examples, model_spec: str, seed: int, curriculum: Curriculum | N
         about = f"regression on {recipe.values} values"
     else:
         deviation = (1 / model[0].scale).nan_to_num(posinf=0) if isinstance(model[0], Affine) else torch.ones(())
-        task = Classification(
-            loss=cross_entropy, examples=examples, deviation=deviation, frequencies=frequencies, **parts
-        )
+        task = Classification(loss=cross_entropy, examples=examples, deviation=deviation, **parts)
         about = f"{len(recipe.classes)} classes"
     sizes = ", ".join(f"{len(index):,} {split}" for split, index in splits.items())
     about = "; ".join([about, f"examples: {sizes}", *data.notes])
-    return Built(task, about, data.checksum, recipe=dataclasses.asdict(recipe))
+    return LoadedTask(task, about, data.checksum, recipe=dataclasses.asdict(recipe), frequencies=frequencies)
 
 
 def _r2(output: torch.Tensor, target: torch.Tensor) -> float:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +13,15 @@ from torch import nn
 
 from es.core.batches import to_device
 from es.core.errors import InputError
-from es.core.evaluating import evaluating
-from es.core.generators import seeded
 from es.core.noise.philox import Key, Stream
+from es.core.objectives import evaluating
+from es.core.scopes import seeded
 from es.data import reliability
 from es.data.feeds import Feed, feed_of
 from es.data.frequency import Frequencies
 from es.data.held_out import MeanLoss
-from es.data.kinds.kind import main_metric
 
+_HOST = torch.device("cpu")
 Confirm = Callable[[nn.Module, float, int], bool]  # whether further trials bear out a target, at a step
 
 
@@ -83,7 +83,6 @@ class Task:
 class Classification(Task):
     examples: Callable[[str, int], tuple[torch.Tensor, torch.Tensor]]  # up to so many of a split, evenly spaced
     deviation: torch.Tensor  # of the inputs
-    frequencies: Frequencies | None
 
 
 class Adapter(NamedTuple):
@@ -103,8 +102,9 @@ class Pretrained(NamedTuple):
     adapter: Adapter | None = None
 
 
-class Built(NamedTuple):
-    """What a kind of task loads."""
+@dataclass
+class LoadedTask:
+    """A task as a run uses it. A kind's loader gives the first fields, and `load_task` adds the last."""
 
     task: Task
     about: str  # one line for the user
@@ -113,23 +113,11 @@ class Built(NamedTuple):
     recipe: dict[str, Any] | None = None  # for a model that `es predict` can use
     confirm: Confirm | None = None
     frequencies: Frequencies | None = None
+    sources: Sequence[Path] = ()  # the user's files whose edits a later command should name
+    chosen: dict[str, Any] = field(default_factory=dict)  # settings that follow from the data, for the run to store
 
-
-@dataclass
-class LoadedTask:
-    """A task as a run uses it: seeded, and on a device."""
-
-    task: Task
-    about: str  # one line for the user
-    data_checksum: int
-    seed: int
-    device: torch.device
-    main_metrics: Mapping[str, bool]  # as its kind has them
-    pretrained: Pretrained | None = None
-    recipe: dict[str, Any] | None = None
-    confirm: Confirm | None = None
-    frequencies: Frequencies | None = None
-    breach: Callable[[Mapping[str, float]], float] = lambda metrics: 0.0  # as its kind has it
+    seed: int = 0
+    device: torch.device = _HOST
     draws: bool = True  # whether making a batch may use the global generators, which take a while to seed
 
     def batch(self, step: int, size: int) -> Any:
@@ -160,16 +148,3 @@ class LoadedTask:
             if self.pretrained is not None:
                 shown["samples"] = self.pretrained.samples()
         return shown
-
-    def main_metric(self, metrics: Mapping[str, float]) -> tuple[str, int] | None:
-        return main_metric(self.main_metrics, metrics, self.task.maximize)
-
-    def require_main_metric(self, metrics: Mapping[str, float], flag: str) -> tuple[str, int]:
-        if (main := self.main_metric(metrics)) is None:
-            raise InputError(f"{flag} needs a task whose evaluate reports one of: {', '.join(self.main_metrics)}")
-        return main
-
-    def reached(self, metrics: Mapping[str, float], target: float) -> bool:
-        """Whether the main metric is at least as good as `target`, within any hard limit."""
-        name, sign = self.require_main_metric(metrics, "--target")
-        return sign * metrics[name] >= sign * target and not self.breach(metrics)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from es.core.errors import InputError, check_choice
-from es.core.settings.paths import USER_MODULE, is_reference
-from es.data.task import Task
+from es.core.settings import is_reference
+from es.data.settings import USER_MODULE, TaskSettings
+from es.data.task import LoadedTask, Task
 
 
 def import_name(reference: str) -> Any:
@@ -46,9 +47,11 @@ def _is_from(file: Path, stem: Path) -> bool:
     return file.with_suffix("") == stem or file.is_relative_to(stem)
 
 
-def import_task(reference: str) -> Task:
-    found = import_name(reference)
+def load(settings: TaskSettings) -> LoadedTask:
+    found = import_name(settings.task)
     task = found() if callable(found) else found
     if not isinstance(task, Task):
-        raise InputError(f"{reference} must be an es.Task or a function that returns one, not {type(task).__name__}")
-    return task
+        raise InputError(
+            f"{settings.task} must be an es.Task or a function that returns one, not {type(task).__name__}"
+        )
+    return LoadedTask(task, "the user's task", sources=source_files([settings.task]))

@@ -12,35 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from es.core.errors import InputError, check_choice
-from es.core.readers import any_number, choice, integer, number, switch, text, texts, word_or
-from es.core.settings import tables
-from es.core.settings.base import setting
-from es.core.settings.common import RunSettings
-from es.core.settings.paths import anchor_path, anchor_reference, is_reference
-from es.data.settings import CacheSettings, EncodingSettings, SplitSettings
-
-
-@dataclass(frozen=True, kw_only=True)
-class PretrainedSettings(RunSettings):
-    dtype: str | None = setting(
-        "TYPE", choice(("float32", "bfloat16")), "for prompts: the weights' type, float32 or bfloat16"
-    )
-    last: int | str | None = setting(
-        "N",
-        word_or(("mlp", "all"), integer(1)),
-        "for prompts: train only the last N blocks; mlp is the last block's MLP, and all is the whole model",
-    )
-    lora: int | None = setting("RANK", integer(1), "for prompts: train a LoRA adapter of this rank, and save only that")
-    quantize: str | None = setting(
-        "TYPE", choice(("int8", "4bit")), "for prompts: hold an adapter's frozen base in int8 or 4bit"
-    )
-
-    @property
-    def trains_a_part(self) -> bool:
-        """An adapter on the hub does not count, since only loading it shows what it is."""
-        is_adapter = Path(str(self.model)[:255], "adapter_config.json").is_file()
-        return bool(self.lora or self.last or self.quantize or is_adapter)
-
+from es.core.readers import any_number, choice, integer, listed, number, switch, text, texts, word_or
+from es.core.settings import Table, anchor_path, anchor_reference, from_table, is_reference, read_table, setting
+from es.data.settings import TaskSettings
 
 OBJECTIVES = ("reward", "likelihood", "choice")
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
@@ -67,31 +41,26 @@ def chat_keywords(options: Iterable[str]) -> dict[str, Any]:
     return keywords
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _rewards(name: str, value: object) -> str | tuple[str, ...]:
-    """One reward is stored as a text, and not as a list."""
+def _rewards(name: str, value: object) -> tuple[str, ...]:
     rewards = texts(name, value)
     if not rewards:
         raise InputError(f"{name} must name at least one reward")
     for reward in rewards:
         if not is_reference(reward):
             check_choice(name, reward, ("exact", "number", "countdown", "FILE.py:NAME"))
-    return rewards[0] if len(rewards) == 1 else rewards
+    return rewards
 
 
 def _weights(name: str, value: object) -> tuple[float, ...]:
-    return tuple(any_number(name, item) for item in _listed(value))
+    return tuple(any_number(name, item) for item in listed(value))
 
 
 def _stops(name: str, value: object) -> tuple[str, ...]:
     """Unlike other texts, a stop may be all white space."""
-    for stop in _listed(value):
+    for stop in listed(value):
         if not isinstance(stop, str) or not stop:
             raise InputError(f"{name} must be text, not {stop!r}")
-    return tuple(_listed(value))
+    return tuple(listed(value))
 
 
 def _chat_options(name: str, value: object) -> tuple[str, ...]:
@@ -115,54 +84,86 @@ def _template(name: str, value: object) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PromptSettings(EncodingSettings, CacheSettings, SplitSettings, PretrainedSettings):
-    prompt_template: str | None = setting(
-        "TEXT", _template, r"for prompts: make each from a row's columns, such as 'Q: {question}\nA:'"
-    )
-    test: str | None = setting("FILE", text, "for prompts: test on the rows of this file", anchor=anchor_path)
-    held_out: int | None = setting(
-        "N", integer(1), "for prompts: hold out N for validation, and N more for the test unless --test is given"
-    )
-    reward: str | tuple[str, ...] | None = setting(
+class PromptSettings(TaskSettings):
+    title = "language models (FILE.jsonl)"
+
+    objective: str = setting("NAME", choice(OBJECTIVES), ", ".join(OBJECTIVES), "reward")
+    reward: tuple[str, ...] = setting(
         "R",
         _rewards,
-        "for prompts: exact, number, countdown or FILE.py:NAME; several are added up",
+        "exact, number, countdown or FILE.py:NAME; several are added up",
+        ("exact",),
+        usually="exact",
         repeated=True,
-        anchor_each=anchor_reference,
+        anchor=anchor_reference,
     )
     reward_weight: tuple[float, ...] | None = setting(
-        "W", _weights, "for prompts: one for each --reward, in their order", repeated=True
+        "W", _weights, "one for each --reward, in their order", usually="1", repeated=True
     )
-    objective: str | None = setting("NAME", choice(OBJECTIVES), f"for prompts: {', '.join(OBJECTIVES)}")
+    prompt_template: str | None = setting(
+        "TEXT", _template, r"make each prompt from a row's columns, such as 'Q: {question}\nA:'"
+    )
+    test: str | None = setting("FILE", text, "test on the rows of this file", anchor=anchor_path)
+    held_out: int | None = setting(
+        "N",
+        integer(1),
+        "hold out N prompts for validation, and N more for the test unless --test is given",
+        usually="a tenth, up to 100, and a fifth, up to 500",
+    )
     samples: int | None = setting(
-        "N", integer(2, 2**16), "for prompts: learn from N sampled texts for each prompt, which all members share"
+        "N", integer(2, 2**16), "learn from N sampled texts a prompt, which all members share"
     )
-    max_new_tokens: int | None = setting("N", integer(1), "for prompts: where generation stops")
+    max_new_tokens: int | None = setting(
+        "N", integer(1), "where generation stops", usually="32, or more if an exact answer needs it"
+    )
     stop: tuple[str, ...] | None = setting(
-        "TEXT", _stops, r"for prompts: generation also stops at this text, such as '\n'", repeated=True
+        "TEXT", _stops, r"generation also stops at this text, such as '\n'", repeated=True
     )
-    temperature: float | None = setting("T", number(zero=True), "for prompts: 0 is greedy")
-    chat: bool | None = setting("ON", switch, "for prompts: the chat template, on or off")
+    temperature: float = setting("T", number(zero=True), "0 is greedy", 0.0, usually="0, or 1 with --samples")
+    chat: bool | None = setting("ON", switch, "use the chat template", usually="on, if the tokenizer has one")
     chat_option: tuple[str, ...] | None = setting(
-        "KEY=VALUE", _chat_options, "for prompts: a keyword for the chat template", repeated=True
+        "KEY=VALUE", _chat_options, "a keyword for the chat template", repeated=True
     )
-    reuse: bool | None = setting(
-        "ON", switch, "for prompts: off computes again what members or prompts have in common", when_absent=False
+    reuse: bool = setting("ON", switch, "compute only once what members or prompts have in common", True)
+    dtype: str = setting("TYPE", choice(("float32", "bfloat16")), "the weights' type, float32 or bfloat16", "float32")
+    last: int | str | None = setting(
+        "N",
+        word_or(("mlp", "all"), integer(1)),
+        "train only the last N blocks; mlp is the last block's MLP",
+        usually="all, or mlp with --objective choice or --samples",
     )
+    lora: int | None = setting("RANK", integer(1), "train a LoRA adapter of this rank, and save only that")
+    quantize: str | None = setting("TYPE", choice(("int8", "4bit")), "hold an adapter's frozen base in int8 or 4bit")
+
+    @staticmethod
+    def check(config: Table) -> None:
+        own = PromptSettings.of(config)
+        if own.model is None:
+            raise InputError("prompts need a language model: add --model NAME_OR_FOLDER")
+        if own.samples is not None and own.temperature == 0:
+            raise InputError("at --temperature 0 all samples would be the same text: raise it")
+        if own.reward_weight is not None and len(own.reward_weight) != len(own.reward):
+            raise InputError(
+                f"give one --reward-weight for each --reward, not {len(own.reward_weight)} for {len(own.reward)}"
+            )
+        if own.objective == "choice" and own.reward != ("exact",):
+            raise InputError("--objective choice scores the choices themselves, and has no use for --reward: drop one")
+        if own.objective == "likelihood" and config.get("target", 0) > 0:
+            raise InputError(
+                f"under --objective likelihood, --target is a log_likelihood, which never reaches {config['target']}: "
+                "give a negative number"
+            )
 
     @property
     def shares_passes(self) -> bool:
-        """Whether all members score the same few tokens. The defaults are then those for learning quickly."""
+        """Whether all members score the same few tokens."""
         return self.objective == "choice" or self.samples is not None
 
     @property
-    def is_vetted(self) -> bool:
-        """Whether doubtful input is refused. A run that splits by position has taken its input, and must still open."""
-        return self.splits_by_content
-
-    @property
-    def rewards(self) -> tuple[str, ...]:
-        return self.reward if isinstance(self.reward, tuple) else (self.reward or "exact",)
+    def trains_a_part(self) -> bool:
+        """An adapter on the hub does not count, since only loading it shows what it is."""
+        is_adapter = Path(str(self.model)[:255], "adapter_config.json").is_file()
+        return bool(self.lora or self.last or self.quantize or is_adapter)
 
     @property
     def stops(self) -> list[str]:
@@ -174,8 +175,10 @@ class PromptSettings(EncodingSettings, CacheSettings, SplitSettings, PretrainedS
 
 
 def run_in(folder: Path) -> PromptSettings | None:
-    """The settings of the run that has written a model's folder, if one has."""
-    config = folder / "config.toml"
-    if not os.path.isfile(config) or "format" not in tables.read_table(config):  # noqa: PTH113 - it takes any name
+    """The model and the rounding of the run that has written a model's folder, if one has."""
+    path = folder / "config.toml"
+    table = read_table(path) if os.path.isfile(path) else {}  # noqa: PTH113 - it takes any name
+    if "format" not in table:
         return None
-    return tables.from_file(config, PromptSettings, strict=False)
+    wanted: Table = {name: table[name] for name in ("model", "quantize") if name in table}
+    return PromptSettings(**from_table(wanted, PromptSettings.declared(), folder))

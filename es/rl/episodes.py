@@ -15,11 +15,11 @@ import torch
 from torch import nn
 
 from es.core.errors import InputError, check_choice, check_integer, check_number
-from es.core.evaluating import evaluating
-from es.core.generators import seeded
 from es.core.members import from_members, member_numbers
 from es.core.noise.philox import MAX_SEED, Key, Stream
+from es.core.objectives import evaluating
 from es.core.protocols import Objective, Occasion
+from es.core.scopes import seeded
 from es.data.sizes import build_sized, read_bias, without_biases
 from es.rl.actions import Span, scale_of
 from es.rl.actors import make_actor
@@ -82,7 +82,7 @@ class Episodes(Objective):
         self._by_pair = check_choice("episode_seeds", episode_seeds, ("shared", "pairs")) == "pairs"
         self._envs = Environments(env)
         self._cost_limit = None if cost_limit is None else check_number("cost_limit", cost_limit, zero=True)
-        self.only_ranks = cost_limit is not None
+        self.columns = () if cost_limit is None else ("reported",)
         self._returns: dict[int, float] = {}  # each member's latest mean
         self._fallback = fallback
         if fallback is not None:
@@ -138,8 +138,8 @@ class Episodes(Objective):
             returns = ranked(returns, costs, self._cost_limit)
         return from_members(torch.from_numpy(returns))
 
-    def reported(self, member: int) -> float:
-        return self._returns[member]
+    def measured(self, member: int) -> list[float]:
+        return [self._returns[member]]
 
     def evaluate(self, policy: nn.Module, episodes: int = 20, *, seed: int = 0) -> np.ndarray:
         """The environment's own returns, in eval mode, on episodes that training never sees."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from es.core import migrate
 from es.core.observations import ObservationNorm
 
 
@@ -63,12 +64,7 @@ class Policy(nn.Module):
         x = self.scale(x) if hasattr(self, "scale") else x
         return x if self.feedback is None else (x, state)
 
-    def match_saved(self, saved: Mapping[str, Any]) -> None:
-        """Weights that were saved with no scale give their actions in the environment's units already."""
-        if hasattr(self, "scale") and "scale.units" not in saved:
-            del self.scale
-
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         if strict or "norm.count" in state_dict:  # Else it may be only the parameters, as a member is.
-            self.match_saved(state_dict)
+            state_dict = migrate.with_action_scale(state_dict, self.state_dict())
         return super().load_state_dict(state_dict, strict, assign)

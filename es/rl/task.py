@@ -11,32 +11,31 @@ from torch import nn
 
 from es.core.errors import InputError
 from es.core.noise.philox import Key, Stream
-from es.core.settings.paths import is_reference
+from es.core.settings import is_reference
 from es.data import user
-from es.data.kinds.kind import VIOLATIONS
-from es.data.task import Built, LoadedTask, Task
+from es.data.task import LoadedTask, Task
 from es.rl import recording
 from es.rl.episodes import Episodes
-from es.rl.settings import GymSettings
+from es.rl.settings import VIOLATIONS, GymSettings
 
 _OF_EPISODES = ("episodes", "max_steps", "survival_bonus", "episode_seeds", "cost_limit")
 _STANDARD_ERRORS = 2.0
 
 
-def make_task(settings: GymSettings, model: str) -> Built:
-    name = settings.environment
+def make_task(settings: GymSettings) -> LoadedTask:
+    name, model = settings.environment, str(settings.model)
     if ":" in name and str(Path.cwd()) not in sys.path:  # MODULE:ID may name a module in the current folder
         sys.path.append(str(Path.cwd()))
     environment = user.import_name(name) if is_reference(name) else name
     fallback = None if settings.fallback is None else user.import_name(settings.fallback)
-    episodes = Episodes(environment, fallback=fallback, **settings.keywords(_OF_EPISODES))
+    episodes = Episodes(environment, fallback=fallback, **{key: getattr(settings, key) for key in _OF_EPISODES})
     if is_reference(model):
         if settings.observation_norm is not None:
             raise InputError("--observation-norm is for built-in policies: start your own with es.ObservationNorm")
         policy = user.import_name(model)(episodes.observation_space, episodes.action_space)
     else:
         policy = episodes.policy(model, normalise=settings.observation_norm, seed=settings.seed)
-        if settings.scale_actions is False and hasattr(policy, "scale"):
+        if not settings.scale_actions and hasattr(policy, "scale"):
             del policy.scale
 
     def evaluate(model: nn.Module, split: str) -> dict[str, float]:
@@ -48,14 +47,15 @@ def make_task(settings: GymSettings, model: str) -> Built:
     def confirm(model: nn.Module, target: float, step: int) -> bool:
         """Each try has episodes of its own, and their mean must be above the target by more than chance."""
         seed = int(Key(settings.seed, Stream.HELD_OUT, step, parameter=3).words(0, 1)[0]) >> 1
-        found = episodes.measure(model, settings.confirm_episodes or 1, seed=seed)
+        found = episodes.measure(model, settings.confirm_episodes, seed=seed)
         returns = found["return"]
         lowest = returns.mean() - _STANDARD_ERRORS * returns.std() / math.sqrt(len(returns))
         return bool(lowest >= target and not np.any(found.get(VIOLATIONS, False)))
 
     about = f"{type(episodes.observation_space).__name__} observations, {type(episodes.action_space).__name__} actions"
     task = Task(model=policy, loss=episodes, evaluate=evaluate, maximize=True)
-    return Built(task, about, confirm=confirm if settings.confirm_episodes else None)
+    sources = user.source_files([name, model, settings.fallback or ""])
+    return LoadedTask(task, about, confirm=confirm if settings.confirm_episodes else None, sources=sources)
 
 
 def record_episode(task: LoadedTask, split: str, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Taking the provenance of a loaded task, and comparing it with the one that a run began from."""
+"""Taking the provenance of a loaded task, and refusing to resume a run whose task has changed."""
 
 from __future__ import annotations
 
@@ -14,36 +14,38 @@ import numpy as np
 import torch
 from torch import nn
 
-from es.core import hardware, tensor_files
+from es.core import hardware, journal, tensor_files
 from es.core.batches import copy_of, fingerprint
+from es.core.errors import InputError
 from es.core.files import checksum
-from es.core.generators import seeded
 from es.core.noise.philox import Key, Stream
 from es.core.objectives import as_objective
-from es.core.protocols import Occasion
-from es.core.settings.common import RunSettings
+from es.core.protocols import StepContext
+from es.core.scopes import seeded
+from es.core.settings import Table
 from es.core.space.unperturbed import refresh_copies
 from es.data.feeds import steers_its_batches
 from es.data.held import held_checksums
 from es.data.task import LoadedTask, Pretrained
+from es.run import provenance
 from es.run.kinds import kind_of
-from es.run.places import ADAPTER_CONFIG, BEST, MODEL, START, SUMMARY
-from es.run.provenance import Provenance, edited_files
+from es.run.manifest import BEST, JOURNAL, MODEL, PROVENANCE, START, SUMMARY
+from es.run.provenance import Provenance
 
+_SMALL = 2**16  # elements. Larger parameters are not moved for a trial loss, and so need no copy.
+_MOVE = 0.05
+_REPEATS, _DEVIATIONS = 8, 10  # for a loss that has noise of its own
 _LIMITS = ("steps", "seconds", "patience", "target")
 
 
-def survey(settings: RunSettings, task: LoadedTask, first_batch: Any) -> Provenance:
+def survey(config: Table, task: LoadedTask, first_batch: Any) -> Provenance:
     """Of a task that has not been trained on yet."""
-    kind = kind_of(settings.task)
-    files = kind.input_files(settings.seen_as(kind.settings))
-    found = Provenance(data=task.data_checksum)
-    if kind.is_user_code:
-        found.samples = sorted({fingerprint(first_batch), *held_checksums(task.task, files)})
+    found = Provenance(data=task.data_checksum, files={str(path): checksum(path) for path in task.sources})
+    if kind_of(config).is_user_code:
+        found.samples = sorted({fingerprint(first_batch), *held_checksums(task.task, task.sources)})
         found.machine = ", ".join(map(str, hardware.describe(task.device).values()))
-    found.files = {str(path): checksum(path) for path in files}
-    if settings.optimizer_file is not None and Path(settings.optimizer_file).is_file():
-        found.optimizer_weights = checksum(Path(settings.optimizer_file))
+    if (learned := Path(config.get("optimizer_weights", ""))).is_file():
+        found.optimizer_weights = checksum(learned)
     return found
 
 
@@ -54,64 +56,55 @@ def companion_checksums(base: Pretrained) -> dict[str, int]:
         return {str(path.relative_to(folder)): checksum(path) for path in files}
 
 
-def drop_bypassed_batch(began: Provenance, now: Provenance, task: LoadedTask, first_batch: Any) -> None:
-    """A folder that has no losses took its first batch without a loader's own loop and `set_epoch`.
+def check_unchanged(folder: Path, config: Table, task: LoadedTask, batch: Any, now: Provenance) -> Iterator[str]:
+    """Refuse other data, weights or another loss than the run began with, and say what else has changed.
 
-    That batch cannot be made again, so it is not checked. The data that the task holds still are.
+    `batch` is the first. The model must still have the weights that it was loaded with.
     """
-    if began.losses or not steers_its_batches(task.task.data) or fingerprint(first_batch) in began.samples:
-        return
-    if len(missing := set(began.samples) - set(now.samples)) == 1:
+    began, model, refusal = provenance.read(folder), task.task.model, f"cannot resume {folder}"
+    rounding = began.loss_rounding(now)
+    if began.samples and fingerprint(task.batch(0, config.get("batch_size", 0))) not in now.samples:
+        yield "the task's batch for a step is not the same each time, so its data cannot be checked"
+        began.samples = []
+    missing = set(began.samples) - set(now.samples)
+    if len(missing) == 1 and not began.losses and steers_its_batches(task.task.data):
+        # A run that recorded no losses took its first batch without the loader's own loop, so it cannot be made again.
         began.samples.remove(*missing)
+    if began.has_other_data(now):
+        way_out = f", or remove {folder / PROVENANCE} to go on with these" if began.data == now.data else ""
+        raise InputError(f"{refusal}: the task's data have changed since the run began: restore them{way_out}")
+    if rounding is not None and _has_another_loss(began.losses, now.losses, task, batch, folder / START, rounding):
+        raise InputError(
+            f"{refusal}: the loss, the model or maximize has changed, as the first batch now has another "
+            f"loss: restore it, start a new run, or remove {folder / PROVENANCE} to go on with this one"
+        )
+    # A script that sets no seed draws new weights each time, and must still be able to go on.
+    if now.samples and (folder / START).is_file() and _has_ended(folder, began, config) and _is_new(model, folder):
+        raise InputError(
+            f"{refusal}: it has ended, and began from other weights than this model's. To train these, "
+            "start a new run. For that run's result, seed torch as it did, or load its weights"
+        )
+    if began.optimizer_weights not in (None, now.optimizer_weights):
+        raise InputError(f"{refusal}: {config['optimizer_weights']} has changed: restore it")
+    base = task.pretrained
+    if base is not None and Path(base.name).resolve() != folder.resolve():  # Else the run has replaced its own base.
+        header = next(journal.scan(folder / JOURNAL), (None,))[0] or {}
+        if "base" in header and header["base"]["sha256"] != journal.weights_hash(model):
+            raise InputError(f"{refusal}: {base.name} does not have the weights that the run began from")
+    yield from began.doubts(now)
 
 
-def data_have_changed(began: Provenance, now: Provenance) -> bool:
-    return began.data not in (None, now.data) or (_samples_differ(began, now) and began.machine == now.machine)
-
-
-def _samples_differ(began: Provenance, now: Provenance) -> bool:
-    """Edited code may hold more than it did."""
-    return not set(began.samples) <= set(now.samples)
-
-
-def loss_rounding(began: Provenance, now: Provenance) -> float | None:
-    """The share by which one loss may differ between the two. None if it may differ by any, and nothing is suspect.
-
-    Other hardware draws other dropout, and can lead a simulation elsewhere.
-    """
-
-    def hardware_of(provenance: Provenance) -> list[str]:
-        parts = provenance.machine.rsplit(", ", 4)
-        return parts[:1] + parts[3:]  # without the cores and the threads
-
-    if began.machine == now.machine:
-        return 1e-6
-    is_suspect = bool(edited_files(began, now)) or _samples_differ(began, now)
-    return 1e-3 if is_suspect or hardware_of(began) == hardware_of(now) else None
-
-
-def doubts(began: Provenance, now: Provenance) -> Iterator[str]:
-    """In words, the changes that may be harmless."""
-    for name in edited_files(began, now):
-        yield f"{name} has changed since the run last used it"
-    if _samples_differ(began, now) and began.machine != now.machine:
-        yield "the task's data are not those that the run began with, if only by rounding on other hardware or threads"
-    for name, crc in now.companions.items():
-        if name != ADAPTER_CONFIG and began.companions.get(name, crc) != crc:  # That one says where the base is.
-            yield f"the base model's {name} has changed since the run last used it"
-
-
-def has_ended(folder: Path, began: Provenance, settings: RunSettings) -> bool:
-    """Whether the run in `folder` would take no step under these settings."""
+def _has_ended(folder: Path, began: Provenance, config: Table) -> bool:
+    """Whether the run in `folder` would take no step under this config."""
     if not (folder / SUMMARY).is_file():
         return False
     summary = json.loads((folder / SUMMARY).read_bytes())
-    has_same_limits = all((began.settings or {}).get(name) == getattr(settings, name) for name in _LIMITS)
-    return (has_same_limits and summary["stop_reason"] != "signal") or summary["steps"] >= (settings.steps or math.inf)
+    has_same_limits = all((began.settings or {}).get(name) == config.get(name) for name in _LIMITS)
+    return (has_same_limits and summary["stop_reason"] != "signal") or summary["steps"] >= config.get("steps", math.inf)
 
 
-def has_had_weights(folder: Path, model: nn.Module) -> bool:
-    """Whether the model is the run's first, last or best, but for the rounding of other hardware."""
+def _is_new(model: nn.Module, folder: Path) -> bool:
+    """Whether the model is not the run's first, last or best, even allowing for the rounding of other hardware."""
 
     def are_its(weights: dict[str, torch.Tensor]) -> bool:
         pairs = ((weights.get(name), own) for name, own in model.named_parameters())
@@ -120,51 +113,49 @@ def has_had_weights(folder: Path, model: nn.Module) -> bool:
             for saved, own in pairs
         )
 
-    return any(are_its(tensor_files.load(folder / name)) for name in (START, MODEL, BEST) if (folder / name).is_file())
+    files = (folder / name for name in (START, MODEL, BEST))
+    return not any(are_its(tensor_files.load(file)) for file in files if file.is_file())
 
 
-_SMALL = 2**16  # elements. Larger parameters are not moved, and so need no copy.
-_MOVE = 0.05
-_REPEATS, _DEVIATIONS = 8, 10  # for a loss that has noise of its own
+def trial_losses(task: LoadedTask, batch: Any, start: Path | None) -> list[float]:
+    """The loss at the start weights and at a fixed point nearby, by which a user's loss and model are known again.
 
-
-def measure(task: LoadedTask, batch: Any, start: Path | None) -> list[float]:
-    """The loss at the weights in `start`, or else at the model's own, and at a fixed point nearby. Rewards are negated.
-
-    It is empty if the loss cannot be called so. If that is a fault, the trainer will name it.
+    The weights are those in the file `start` if there is one, as a script may draw others. Rewards are negated.
+    The list is empty if the loss cannot be called so. If that is a fault, the trainer will name it.
     """
-    model = task.task.model
+    model, objective = task.task.model, as_objective(task.task.loss)
+    saved = tensor_files.load(start) if start is not None and start.is_file() else {}
+
+    def loss() -> float:
+        with seeded(Key(task.seed, Stream.HELD_OUT), task.device):
+            prepared = objective.precompute(model, objective.prepare(copy_of(batch)), StepContext(task.seed, 0))
+            value = torch.as_tensor(objective(model, prepared)).double().mean().nan_to_num(0, 0, 0).item()
+        return -value if task.task.maximize else value
+
     try:
         small = [p for p in model.parameters() if p.is_floating_point() and p.numel() <= _SMALL]
-        with undone(model, small if start is None else list(model.parameters())):
-            if start is not None:
-                model.load_state_dict(tensor_files.load(start), strict=False)
+        with undone(model, list(model.parameters()) if saved else small):
+            if saved:
+                model.load_state_dict(saved, strict=False)
             refresh_copies()
-            losses = [_loss(task, batch)]
+            at_the_start = loss()
             for parameter in small:
                 parameter.add_(_MOVE * torch.arange(parameter.numel()).cos().view(parameter.shape).to(parameter))
-            losses.append(_loss(task, batch))
+            return [at_the_start, loss()]
     except Exception:
         return []
-    return losses
 
 
-def have_changed(began: list[float], task: LoadedTask, batch: Any, start: Path | None, rounding: float) -> bool:
+def _has_another_loss(
+    began: list[float], now: list[float], task: LoadedTask, batch: Any, start: Path, rounding: float
+) -> bool:
     """Whether they differ by more than `rounding`, as a share of their size, and by more than they vary."""
-    found = []
-    for _ in range(_REPEATS):
-        found.append(measure(task, batch, start))
-        if not (began and found[-1]) or np.allclose(found[-1], began, rounding, 0):
-            return False
-    return not np.allclose(np.mean(found, 0), began, rounding, _DEVIATIONS * np.std(found, 0))
-
-
-def _loss(task: LoadedTask, batch: Any) -> float:
-    model, objective = task.task.model, as_objective(task.task.loss)
-    with seeded(Key(task.seed, Stream.HELD_OUT), task.device):
-        prepared = objective.precompute(model, objective.prepare(copy_of(batch)), Occasion(task.seed, 0))
-        loss = torch.as_tensor(objective(model, prepared)).double().mean().nan_to_num(0, 0, 0).item()
-    return -loss if task.task.maximize else loss
+    found = [now]
+    while began and found[-1] and not np.allclose(found[-1], began, rounding, 0):
+        if len(found) == _REPEATS:
+            return not np.allclose(np.mean(found, 0), began, rounding, _DEVIATIONS * np.std(found, 0))
+        found.append(trial_losses(task, batch, start))
+    return False
 
 
 @contextmanager

@@ -13,40 +13,41 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import es
 from es.core.errors import InputError, SeedwiseError, check_choice, first_line, is_out_of_memory
-from es.core.settings import tables
-from es.core.settings.common import RunSettings
-from es.core.settings.paths import USER_MODULE
-from es.distributed.mpi.environment import launcher_rank, launcher_size, leave_word
-from es.distributed.mpi.failure import fail
+from es.core.settings import Table, from_flags, read_table, with_paths
+from es.data.settings import USER_MODULE
+from es.distributed.mpi.environment import fail, launcher_rank, launcher_size, tell_launcher
 from es.distributed.mpi.launch import launch
-from es.run import config as saved_settings
-from es.run import manifest as ownership
-from es.run import progress as curves
+from es.run import manifest
+from es.run.config import Program
+from es.run.progress import check_tensorboard, print_result
+
+if TYPE_CHECKING:
+    from es.run.learner import Learner
+    from es.run.loop import Run
 
 BAD_INPUT, INTERRUPTED = 2, 130
 TRAIN_HELP = "train a model and write a run folder"
-S = TypeVar("S", bound=RunSettings)
 until_exit = ExitStack()  # for contexts that last as long as the command
 
 
 @dataclass
-class Request(Generic[S]):
+class Request:
     """A `train` command, read and checked."""
 
-    settings: S
-    out: Path | None
-    resume: bool
-    overwrite: bool
-    progress: str
-    given: frozenset[str] = frozenset()  # the settings that are no defaults
+    program: Program
+    config: Table
+    out: Path | None = None
+    resume: bool = False
+    overwrite: bool = False
+    progress: str = "none"
 
     @property
     def needs_launch(self) -> bool:
-        return launcher_size() is None and (self.settings.workers or 1) > 1
+        return launcher_size() is None and self.config.get("workers", 1) > 1
 
 
 class _Parser(argparse.ArgumentParser):
@@ -61,14 +62,21 @@ def make_parser(program: str, description: str | None) -> tuple[argparse.Argumen
     return parser, parser.add_subparsers(dest="command", required=True)
 
 
-def add_train_flags(train: argparse.ArgumentParser, settings_class: type[RunSettings]) -> None:
-    tables.add_flags(train, settings_class)
-    train.add_argument("--config", metavar="FILE", type=Path, help="a TOML file of settings; flags beat it")
-    train.add_argument("--out", metavar="DIR", type=Path, help="the run folder; by default a new one under runs/")
-    again = train.add_mutually_exclusive_group()
+def add_train_flags(train: argparse.ArgumentParser, program: Program, examples: str) -> None:
+    """Its help begins with the `examples`, and has the flags by topic."""
+    train.usage = "%(prog)s TASK [flags]"
+    train.description = examples
+    train.formatter_class = argparse.RawDescriptionHelpFormatter
+    files = train.add_argument_group("files and output")
+    files.add_argument("--out", metavar="DIR", type=Path, help="the run folder (default: a new one under runs/)")
+    again = files.add_mutually_exclusive_group()
     again.add_argument("--resume", action="store_true", help="go on with the run in --out")
     again.add_argument("--overwrite", action="store_true", help="replace the run in --out")
-    train.add_argument("--progress", choices=("bar", "lines", "none"), help="by default a bar on a terminal")
+    files.add_argument("--config", metavar="FILE", type=Path, help="a TOML file of settings; flags beat it")
+    files.add_argument(
+        "--progress", choices=("bar", "lines", "none"), help="how it is shown (default: bar on a terminal, else lines)"
+    )
+    program.add_flags(train)
 
 
 def parse(parser: argparse.ArgumentParser, commands: Any, arguments: list[str]) -> argparse.Namespace:
@@ -82,34 +90,39 @@ def parse(parser: argparse.ArgumentParser, commands: Any, arguments: list[str]) 
     return flags
 
 
-def train_request(flags: argparse.Namespace, settings_class: type[S], with_defaults: Callable[[S], S]) -> Request[S]:
-    from_flags = tables.from_flags(flags, settings_class)
-    given = from_flags
+def train_request(flags: argparse.Namespace, program: Program) -> Request:
+    given = flagged = from_flags(flags, program.settings.values())
     if flags.config:
-        given = tables.from_file(flags.config, settings_class) | from_flags
-    if flags.resume:
-        if flags.out is None:
-            raise InputError("--resume needs the run folder: add --out DIR")
-        given = saved_settings.resumed(flags.out, given)
-    settings = with_defaults(given)
+        given = program.read_file(flags.config, read_table(flags.config)) | flagged
+    if flags.resume and flags.out is None:
+        raise InputError("--resume needs the run folder: add --out DIR")
+    config = program.resumed(flags.out, given) if flags.resume else program.resolve(given)
 
-    if settings.tensorboard:
-        curves.check_installed()
-    launched = launcher_size()
-    if launched is not None and from_flags.workers not in (None, launched):
-        raise InputError(f"--workers is {from_flags.workers} but the launcher started {launched}: drop the flag")
+    if config.get("tensorboard"):
+        check_tensorboard()
+    if (launched := launcher_size()) is not None and flagged.get("workers", launched) != launched:
+        raise InputError(f"--workers is {flagged['workers']} but the launcher started {launched}: drop the flag")
     if flags.out is not None and not flags.resume and launcher_rank() == 0:
-        ownership.check_new(flags.out, flags.overwrite)
-        if flags.overwrite:
-            ownership.check_inputs(flags.out, settings)
+        manifest.check_free(flags.out, flags.overwrite)
+        with_paths(config, program.settings, lambda source: manifest.check_input(flags.out, source))
     progress = flags.progress or ("bar" if sys.stderr.isatty() else "lines")
-    return Request(settings, flags.out, flags.resume, flags.overwrite, progress, given.given)
+    return Request(program, config, flags.out, flags.resume, flags.overwrite, progress)
 
 
-def launch_train(package: str, request: Request[S], arguments: list[str], survive: bool) -> int:
+def launch_train(request: Request, arguments: list[str], survive: bool) -> int:
     # -P: as for the installed command, files in the current folder must not shadow modules.
-    command = ["-P", "-m", package, "train", "--progress", request.progress, *arguments[1:]]
-    return launch(request.settings.workers or 1, command, survive)
+    command = ["-P", "-m", request.program.package, "train", "--progress", request.progress, *arguments[1:]]
+    return launch(request.config["workers"], command, survive)
+
+
+def train(run: Run, learner: Learner) -> int:
+    """Train, and tell the user the result. Returns the exit status."""
+    summary = run.train(learner)
+    if run.kind.breach(summary.get("best", summary)["test"]):
+        run.transport.notify("the cost limit is broken in some of the test's episodes")
+    if run.transport.rank == 0:
+        print_result(summary, run.writer.path)
+    return INTERRUPTED if summary["stop_reason"] == "signal" else 0
 
 
 def import_torch() -> None:
@@ -156,7 +169,7 @@ def guarded(program: str, main: Callable[[list[str]], int], argv: Sequence[str] 
             raise
         message, status = f"{program}: error: {words}", 1
     else:
-        leave_word("status", status)
+        tell_launcher("status", status)
         return status
     fail(lambda: print(message, file=sys.stderr), status)
     return status

@@ -1,86 +1,144 @@
-"""The settings that a run folder holds. This needs no torch."""
+"""A run's config: resolved once from what the user gave, and from then on read from its folder as it is."""
 
 from __future__ import annotations
 
-import json
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 from es.core.errors import AUTO, InputError
-from es.core.settings import tables
-from es.core.settings.common import BUDGET, RunSettings
-from es.data.settings import TableSettings
-from es.run import manifest as ownership
-from es.run import provenance
-from es.run import weights as remarks
-from es.run.kinds import implied, with_task_settings
-from es.run.places import BEST, CONFIG, MODEL, START
-from es.run.settings import EsSettings
-
-_WRITERS = {"method": "es", "parallel": "backprop-baseline"}  # by the key that only its runs have
-S = TypeVar("S", bound=RunSettings)
-
-
-def read(folder: Path, settings_class: type[S]) -> S:
-    if writer := _other_writer(folder, settings_class):
-        raise InputError(f"{folder} was written by {writer}: use that")
-    return _read(folder, settings_class, strict=True)
-
-
-def read_either(folder: Path, settings_class: type[RunSettings]) -> RunSettings:
-    """Of the other trainer's run, only the common settings and the task's are read."""
-    if _other_writer(folder, settings_class):
-        return _read(folder, with_task_settings(RunSettings, needs_gradient=True), strict=False)
-    return _read(folder, settings_class, strict=True)
+from es.core.settings import (
+    Setting,
+    Settings,
+    Table,
+    flag_of,
+    from_table,
+    is_reference,
+    read_table,
+    relative_path,
+    with_paths,
+    without,
+)
+from es.data.settings import TaskSettings
+from es.run import manifest, migrate, presets, provenance
+from es.run.kinds import KINDS, PROMPTS, PYTHON, TASK, Kind, forms, kind_of
+from es.run.manifest import CONFIG
+from es.run.settings import BUDGET, RunSettings, StrategySettings, SwarmSettings, TrainerSettings, WorkerSettings
 
 
-def read_unedited(folder: Path, settings_class: type[S]) -> S:
-    """For a command that takes the run's steps further, or takes them again."""
-    saved = read(folder, settings_class)
-    if change := provenance.settings_change(folder, saved):
-        raise InputError(f"{change}: put that back, or start a new run")
-    return saved
+@dataclass(frozen=True)
+class Program:
+    """One of the two `train` commands."""
 
+    package: str
+    kinds: list[Kind]  # that it can train
+    own: tuple[type[Settings], ...]  # its components, besides those of the run, the workers and the tasks
+    presets: Callable[[Table], Table]
 
-def resumed(folder: Path, given: S) -> S:
-    """The saved settings with the changes that a resumed run allows. A new budget replaces the old one whole."""
-    if (folder / CONFIG).is_file():
-        ownership.check_resumable(folder)
-    saved = read_unedited(folder, type(given))
-    given = given.without(*(name for name in ("sigma", "lr") if getattr(given, name, None) == AUTO))
-    old = saved.table()
-    new = given.table()
-    for setting in given.declared():
-        name = setting.name
-        if setting.fixed and name in new and new[name] != old.get(name):
-            raise InputError(f"cannot resume with another {name}: it was {old.get(name)!r} and is now {new[name]!r}")
-    if BUDGET & given.given:
-        saved = saved.without(*BUDGET)
-    return saved | given
+    @property
+    def components(self) -> list[type[Settings]]:
+        of_tasks = (kind.settings for kind in self.kinds)
+        return list(dict.fromkeys([TaskSettings, RunSettings, WorkerSettings, *self.own, *of_tasks]))
 
+    @cached_property
+    def settings(self) -> dict[str, Setting]:
+        return {"task": TASK} | {name: one for part in self.components for name, one in part.declared().items()}
 
-def _other_writer(folder: Path, settings_class: type[RunSettings]) -> str | None:
-    """The program that wrote the run, unless that is the one with these settings."""
-    if not (folder / CONFIG).is_file():
-        raise InputError(f"{folder} is not a run folder: it has no {CONFIG}")
-    table = tables.read_table(folder / CONFIG)
-    marks = [key for key in _WRITERS if key in table]
-    if not marks or any(mark in settings_class.names() for mark in marks):
+    def add_flags(self, parser: argparse.ArgumentParser) -> None:
+        """A group for each component."""
+        parser.add_argument("task", metavar="TASK", nargs="?", help=forms(self.kinds))
+        added = set()
+        for component in self.components:
+            group = parser.add_argument_group(component.title)
+            for name, one in component.declared().items():
+                if one.has_flag and name not in added:
+                    added.add(name)
+                    one.add_flag(group)
+
+    def resolve(self, given: Table) -> Table:
+        """The config of a new run: what the user gave, over the presets, over the components' own defaults.
+
+        Only what needs the data, the strategy or the machine is left for the run to add as it starts.
+        """
+        kind = kind_of(given)
+        if kind is PYTHON and "model" in given:
+            raise InputError("--model does not apply to a task from a Python file, which brings its own")
+        foreign = {name for other in KINDS for name in other.names} - kind.names
+        for name in given.keys() & foreign:
+            owners = [other for other in KINDS if name in other.names]
+            raise InputError(f"{flag_of(name)} is for {forms(owners)} tasks")
+        defaults = {name: one.default for name, one in self.settings.items() if one.default is not None}
+        defaults = without(defaults, *foreign) | self.presets(given)
+        if given.keys() & BUDGET:  # A budget that is given replaces the default one whole.
+            defaults = without(defaults, *BUDGET)
+        given = without(given, "given", "measured")  # In another run's config.toml they are about that run.
+        config = {"task": given["task"]} | defaults | given | {"given": tuple(sorted(given))}
+        kind.settings.check(config)
+        return config
+
+    def portable(self, config: Table, folder: Path) -> Table:
+        """As a file in `folder` holds it."""
+        return with_paths(config, self.settings, lambda path: relative_path(path, folder))
+
+    def read_file(self, path: Path, table: Table) -> Table:
+        try:
+            return from_table(table, self.settings, path.parent)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    def read_stored(self, folder: Path, of_either: bool = False) -> Table:
+        """The config of the run in `folder`. With `of_either`, of the other trainer's run what both have."""
+        if not (folder / CONFIG).is_file():
+            raise InputError(f"{folder} is not a run folder: it has no {CONFIG}")
+        table = migrate.config(read_table(folder / CONFIG), folder)
+        writer = "es" if "method" in table else "backprop_baseline"
+        if writer != self.package:
+            if not of_either:
+                raise InputError(f"{folder} was written by {writer.replace('_', '-')}: use that")
+            own = [name for component in self.own for name in component.declared()]
+            table = {name: value for name, value in table.items() if name in self.settings and name not in own}
+        return self.read_file(folder / CONFIG, table)
+
+    def edit_of(self, folder: Path) -> str | None:
+        """In words, the first fixed setting that has been edited in the folder's config since the run wrote it."""
+        if (began := provenance.read(folder).settings) is None:
+            return None
+        began, now = (migrate.config(table, folder) for table in (began, read_table(folder / CONFIG)))
+        meant, means = self._less_places(began), self._less_places(now)
+        for name, one in self.settings.items():
+            if one.fixed and meant.get(name) != means.get(name):
+                return f"{folder / CONFIG} has been edited: {name} was {began.get(name)!r} and is now {now.get(name)!r}"
         return None
-    return _WRITERS[marks[0]]
+
+    def _less_places(self, table: Table) -> Table:
+        """Files may move, since their contents are checked. A base model may also move between the hub and a folder."""
+        kind = kind_of(table)
+        meaning = with_paths(table, self.settings, lambda path: Path(path).name if is_reference(path) else kind.form)
+        return without(meaning, "model") if kind is PROMPTS else meaning
+
+    def read_unedited(self, folder: Path) -> Table:
+        """For a command that takes the run's steps further, or takes them again."""
+        stored = self.read_stored(folder)
+        if edit := self.edit_of(folder):
+            raise InputError(f"{edit}: put that back, or start a new run")
+        return stored
+
+    def resumed(self, folder: Path, given: Table) -> Table:
+        """The stored config, with the changes that a resumed run allows. A new budget replaces the old one whole."""
+        if (folder / CONFIG).is_file():
+            manifest.check_resumable(folder)
+        config = self.read_unedited(folder)
+        given = without(given, "given", *(name for name in ("sigma", "lr") if given.get(name) == AUTO))
+        for name, value in given.items():
+            if self.settings[name].fixed and value != config.get(name):
+                raise InputError(f"cannot resume with another {name}: it was {config.get(name)!r} and is now {value!r}")
+        if given.keys() & BUDGET:
+            config = without(config, *BUDGET)
+        if "given" in config:
+            config["given"] = tuple(sorted((config.keys() & config["given"]) | given.keys()))
+        return config | given
 
 
-def _read(folder: Path, settings_class: type[S], strict: bool) -> S:
-    saved = tables.from_file(folder / CONFIG, settings_class, strict)
-    if isinstance(saved, EsSettings) and saved.method == "activity" and saved.estimator is None:
-        saved |= EsSettings(estimator="full")  # The run is older than this setting.
-    return _with_recipe(folder, implied(settings_class, saved.task) | saved)
-
-
-def _with_recipe(folder: Path, settings: S) -> S:
-    """A table that was split by position is read as the run's weights say, since its columns were judged otherwise."""
-    if settings.seen_as(TableSettings).splits_by_content:
-        return settings
-    recipes = (remarks.read(folder / name).get("recipe") for name in (START, MODEL, BEST))
-    recipe = next((recipe for recipe in recipes if recipe and recipe["table"]), None)
-    return settings | TableSettings(recipe=json.dumps(recipe)) if recipe else settings
+ES = Program("es", KINDS, (StrategySettings, TrainerSettings, SwarmSettings), presets.for_es)

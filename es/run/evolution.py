@@ -1,8 +1,8 @@
-"""From the settings of a run to a strategy and a trainer, and that trainer as the run loop uses it."""
+"""From a run's config to a strategy and a `Trainer`, and that trainer as the run's learner."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,38 +10,130 @@ import torch
 from torch import nn
 
 from es.core import journal
-from es.core.errors import InputError
+from es.core.batches import tensors_in
+from es.core.errors import AUTO, InputError
 from es.core.muon import roles_of
 from es.core.observations import ObservationNorm
-from es.core.protocols import Transport
-from es.core.settings.base import flag_of
-from es.data.task import LoadedTask
+from es.core.settings import Table, flag_of, without
 from es.distributed.swarm.transport import credit_list
-from es.run.journalling import JournallingTrainer
+from es.evaluation.compile.guards import ValueWatch
 from es.run.learner import Learner
-from es.run.settings import OFF, STRATEGY_KEYWORDS, TRAINER_KEYWORDS, EsSettings
+from es.run.loop import Run
+from es.run.settings import OFF, SCHEDULES, StrategySettings, TrainerSettings
+from es.run.weights import tensors_of
+from es.strategies import auto
 from es.strategies.base import Strategy
 from es.strategies.methods import check_options, strategy_class
+from es.strategies.stepping import SteppingStrategy
+from es.trainer import Trainer
+
+# A rough model of a run's length, by which it is compiled or not
+_WORTHWHILE_SECONDS = {"cpu": 300.0, "cuda": 120.0}  # Compiling takes up to about a minute.
+_OPERATIONS_PER_SECOND = {"cpu": 5e10, "cuda": 1e14}
+_SECONDS_PER_MODULE = 5e-4  # of Python's, in an uncompiled generation
+_TOKENS_PER_PROMPT = 64
+_PASSES_OF_THE_LOCAL_ESTIMATOR = 20  # Its step takes about as long as so many forward passes.
+
+
+def make_strategy(config: Table, model: nn.Module, maximize: bool) -> tuple[Strategy[Any], Table]:
+    """The strategy, and the settings that it has chosen."""
+    method = config["method"]
+    kind = strategy_class(method)
+    keywords = without(StrategySettings.keywords(config), "method", "measured")
+    check_options(kind, keywords, flag_of, f"--method {method}")
+    strategy: Strategy[Any] = kind(model, seed=config["seed"], maximize=maximize, **keywords)
+    own = without(StrategySettings.keywords(strategy.settings() | _rates(strategy)), "method")
+    chosen = {name: value for name, value in own.items() if value is not None}
+    if config.get("lr", chosen.get("lr")) is not None:  # Starts can be compared only at one rate.
+        return strategy, chosen | {"lr_schedule": "constant" if "starts" in chosen else "linear"}
+    if config.get("lr_schedule", "constant") != "constant":
+        raise InputError(f"--lr-schedule does not apply to --method {method}, which sets its own step size")
+    return strategy, chosen | {"lr_schedule": "constant"}
+
+
+def make_trainer(run: Run) -> Trainer:
+    """What is chosen on the way is recorded in the run's config. Every worker must call."""
+    task, transport, fine_tunes = run.task.task, run.transport, run.task.pretrained is not None
+    measured = tuple(name for name in ("sigma", "lr") if run.config.get(name) == AUTO)
+    run.record(measured=measured or None, min_chunks=transport.size)
+    if fine_tunes and measured:
+        run.record(per_tensor=False)
+    strategy, chosen = make_strategy(run.config, task.model, task.maximize)
+    run.record(**chosen)
+    if "compile" not in run.config:
+        run.record(compile=should_compile(run.config, strategy, task.loss, run.first_batch))
+    config = run.config
+    trainer = Trainer(
+        strategy, task.loss, comm=transport, precision=config["precision"], **TrainerSettings.keywords(config)
+    )
+    if measured and isinstance(strategy, SteppingStrategy):
+        seconds = config.get("seconds", math.inf) * transport.size
+        mean_square = auto.mean_square(SCHEDULES[config["lr_schedule"]])
+        strategy.outlook = auto.Outlook(config.get("steps", math.inf), seconds, mean_square, pretrained=fine_tunes)
+        trainer.measure(run.first_batch)
+        run.config |= _rates(strategy)
+    return trainer
+
+
+def _rates(strategy: Strategy[Any]) -> dict[str, float]:
+    return {name: getattr(strategy, name) for name in ("lr", "sigma") if hasattr(strategy, name)}
+
+
+def should_compile(config: Table, strategy: Strategy[Any], loss: Any, batch: Any) -> bool:
+    """The choice changes a run's last bits, so it never follows from a clock or from the number of workers.
+
+    Only a loss of plain code and values is compiled, where every change is seen. Of `Completions` only the model is.
+    """
+    module, is_local = strategy.space.module, config.get("estimator") == "local"
+    if (
+        module is None
+        or getattr(loss, "runs_outside_torch", False)
+        or not (strategy.engine == "population" or is_local)
+    ):
+        return False
+    device = "cuda" if strategy.space.device.type == "cuda" else "cpu"
+    passes = _PASSES_OF_THE_LOCAL_ESTIMATOR if is_local else config.get("population", 0)
+    operations = 2 * sum(parameter.numel() for parameter in module.parameters()) * passes * _rows(batch)
+    step_seconds = operations / _OPERATIONS_PER_SECOND[device] + _SECONDS_PER_MODULE * len(list(module.modules()))
+    seconds = min(config.get("seconds", math.inf), config.get("steps", math.inf) * step_seconds)
+    traced = [] if getattr(loss, "repeats_itself", False) else [loss, batch]
+    return seconds >= _WORTHWHILE_SECONDS[device] and ValueWatch([module, *traced]).is_complete
+
+
+def _rows(batch: Any) -> int:
+    """Examples, or tokens."""
+    first = next(tensors_in(batch), None)
+    if first is None:
+        return len(batch) * _TOKENS_PER_PROMPT if isinstance(batch, list) else 1
+    return first.numel() if first.dtype in (torch.int32, torch.int64) or first.ndim == 0 else len(first)
 
 
 class EsLearner(Learner):
     keeps_journal = True
 
-    def __init__(self, trainer: JournallingTrainer, task: LoadedTask, settings: EsSettings) -> None:
-        self._trainer = trainer
-        self._task = task
-        self._settings = settings
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._trainer = make_trainer(run)
         self._credits: dict[str, Any] = {}
+        config = run.config
+        if config.get("audit") and not run.transport.has_peers:
+            run.transport.notify("one worker has no other to audit it")
+        needed = config.get("starts", 0) * config.get("start_steps", 0)
+        if needed > config.get("steps", 0):
+            run.transport.notify(
+                f"the {config['starts']} starts take {needed:,} steps. If the run ends sooner, its last model is of an "
+                "unfinished start: resume it, or use its best model"
+            )
 
     def prepare(self, batch: Any) -> str:
-        chunk_size = self._trainer.prepare(batch)
-        trials = f"{self._settings.population} members in chunks of {chunk_size}" if chunk_size else "probes"
-        return f"{self._settings.method} on {self._trainer.strategy.space.size:,} parameters: {trials}"
+        chunk_size, config = self._trainer.prepare(batch), self.run.config
+        trials = f"{config.get('population')} members in chunks of {chunk_size}" if chunk_size else "probes"
+        return f"{config['method']} on {self._trainer.strategy.space.size:,} parameters: {trials}"
 
     def step(self, batch: Any, lr_factor: float) -> dict[str, Any]:
         strategy: Any = self._trainer.strategy
-        if self._settings.lr is not None:
-            strategy.lr = self._settings.lr * lr_factor
+        if "lr" in self.run.config:
+            strategy.lr = self.run.config["lr"] * lr_factor
         report = self._trainer.step(batch)
         return {
             "loss": report.loss,
@@ -53,7 +145,8 @@ class EsLearner(Learner):
         }
 
     def state(self, folder: Path) -> dict[str, Any]:
-        return self._trainer.checkpoint_state(with_frozen=self._task.pretrained is None) | self._of_volunteers(dict)
+        state = self._trainer.checkpoint_state(with_frozen=self.run.task.pretrained is None)
+        return state | {"volunteers": self.credits()}
 
     def restore(self, state: dict[str, Any], folder: Path) -> None:
         self._trainer.load_state_dict(state)
@@ -63,42 +156,37 @@ class EsLearner(Learner):
         """Those of the run's volunteers. They are kept through a resume that has none."""
         return self._credits
 
-    def _of_volunteers(self, form: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
-        credits = self.credits()
-        return {"volunteers": form(credits)} if credits or self._settings.listen not in (None, OFF) else {}
-
     def model(self) -> nn.Module:
-        return self._task.task.model
+        return self.run.task.task.model
 
     def facts(self) -> dict[str, Any]:
-        return {"chunk_size": self._trainer.chunk_size} | self._of_volunteers(credit_list)
+        facts: Table = {"chunk_size": self._trainer.chunk_size}
+        if self.credits() or self.run.config.get("listen", OFF) != OFF:
+            facts["volunteers"] = credit_list(self.credits())
+        return facts
 
     def journal_header(self) -> dict[str, Any]:
         model, strategy = self.model(), self._trainer.strategy
         names: dict[tuple[Any, ...], list[str]] = {}
-        for name, tensor in model.state_dict().items():
-            if isinstance(tensor, torch.Tensor):
-                names.setdefault(_place(tensor), []).append(name)
+        for name, tensor in tensors_of(model.state_dict()).items():
+            names.setdefault(_place(tensor), []).append(name)
         searched = [
             [name, *(tie for tie in names.get(_place(tensor), []) if tie != name)]
             for name, tensor in strategy.space.named().items()
         ]
         counting = [name for name, part in model.named_modules() if isinstance(part, ObservationNorm) and part.training]
-        header: dict[str, Any] = {
+        header: Table = {
             "searched": searched,
             "norms": [name and f"{name}." for name in counting],
             "maximize": strategy.maximize,
-            **strategy.space.rules(),
         }
         if scales := getattr(strategy, "scales", None):
             header["scales"] = scales
-        if self._settings.optimizer == "muon":
+        if self.run.config.get("optimizer") == "muon":
             header["roles"] = [role.value for role in roles_of(model, strategy.space.tensors)]
-        if (base := self._task.pretrained) is not None:
+        if (base := self.run.task.pretrained) is not None:
             name = Path(base.name).name if Path(base.name).is_absolute() else base.name
-            header["base"] = {"name": name, "sha256": journal.weights_hash(model)}
-            if base.labels is not None:
-                header["base"]["labels"] = base.labels
+            header["base"] = {"name": name, "sha256": journal.weights_hash(model), "labels": base.labels}
         return header
 
     def entry(self) -> dict[str, Any]:
@@ -111,36 +199,3 @@ class EsLearner(Learner):
 def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
     """The same for two names of one tensor."""
     return tensor.data_ptr(), tensor.shape, tensor.stride()
-
-
-def make_strategy(settings: EsSettings, model: nn.Module, maximize: bool) -> tuple[Strategy[Any], EsSettings]:
-    """The strategy, and as a layer of defaults the values that it has chosen."""
-    kind = strategy_class(settings.method)
-    keywords = settings.keywords(STRATEGY_KEYWORDS)
-    check_options(kind, keywords, flag_of, f"--method {settings.method}")
-    strategy: Strategy[Any] = kind(model, seed=settings.seed, maximize=maximize, **keywords)
-
-    own: dict[str, Any] = strategy.settings() | _rates(strategy)
-    chosen = EsSettings(**{name: own[name] for name in STRATEGY_KEYWORDS if name in own})
-    if settings.over(chosen).lr is not None:  # Starts can be compared only at one rate.
-        return strategy, chosen | EsSettings(lr_schedule="constant" if "starts" in own else "linear")
-    if settings.lr_schedule not in (None, "constant"):
-        raise InputError(f"--lr-schedule does not apply to --method {settings.method}, which sets its own step size")
-    return strategy, chosen | EsSettings(lr_schedule="constant")
-
-
-def make_trainer(settings: EsSettings, strategy: Strategy[Any], loss: Any, group: Transport) -> JournallingTrainer:
-    trainer = JournallingTrainer(strategy, loss, comm=group, **settings.keywords(TRAINER_KEYWORDS))
-    if settings.audit and not group.has_peers:
-        group.notify("one worker has no other to audit it")
-    needed = settings.starts * settings.start_steps if settings.starts and settings.start_steps else 0
-    if needed > (settings.steps or 0):
-        group.notify(
-            f"the {settings.starts} starts take {needed:,} steps. If the run ends sooner, its last model is of an "
-            "unfinished start: resume it, or use its best model"
-        )
-    return trainer
-
-
-def _rates(strategy: Strategy[Any]) -> dict[str, float]:
-    return {name: getattr(strategy, name) for name in ("lr", "sigma") if hasattr(strategy, name)}

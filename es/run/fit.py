@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,25 +15,25 @@ from torch import nn
 from es.core import checkpoint, tensor_files
 from es.core.batches import fingerprint
 from es.core.errors import InputError, check_choice, check_number
-from es.core.protocols import Loss, Transport
-from es.core.settings import tables
+from es.core.protocols import Loss
+from es.core.settings import Table, from_table, without
 from es.data.feeds import Feed
 from es.data.held import held_checksums
-from es.data.task import Built, Task
-from es.distributed.join import join
-from es.run import config as saved_settings
-from es.run import manifest as ownership
-from es.run import progress as curves
+from es.data.task import LoadedTask, Task
+from es.distributed.mpi.transport import join
+from es.distributed.transport import Transport
+from es.run import manifest
 from es.run.command_line import Request, until_exit
+from es.run.config import ES
 from es.run.evolution import EsLearner
-from es.run.fitted import PREFIX
-from es.run.job import Job
-from es.run.places import BEST, CONFIG
-from es.run.presets import with_defaults
-from es.run.settings import EsSettings
-from es.run.setup import set_up
+from es.run.loop import Run
+from es.run.manifest import BEST, CONFIG
+from es.run.progress import check_tensorboard
+from es.run.settings import RunSettings, StrategySettings, TrainerSettings, WorkerSettings
 
-_OF_THE_COMMAND = ("task", "model", "data", "workers", "listen", "advertise", "measured")
+_COMPONENTS = (RunSettings, WorkerSettings, StrategySettings, TrainerSettings)
+_OPTIONS = ["seed", *(name for part in _COMPONENTS for name, one in part.declared().items() if one.has_flag)]
+_OPTIONS.remove("workers")  # Only a command can start them.
 
 
 def fit(
@@ -55,14 +56,22 @@ def fit(
     """Train `model` in place, and return the run's summary. Under mpirun every rank makes the same call.
 
     Args:
+        model: any module. It stays on its device.
         loss: `loss(model, batch)`, as for `Trainer`.
-        data: a `DataLoader`, a `Dataset`, or a tensor or a tuple or dict of tensors with one row an example.
-        steps, epochs, seconds: the budget, by default 1,000 steps. The rate falls to zero over it.
-        validation: likewise. The model then ends with the weights that did best on it, which may be the start's.
-        out: a run folder. If it holds this run, that goes on. Another is refused, unless `overwrite` is set.
+        data: a `DataLoader`, a `Dataset`, or a tensor or a tuple or dict of tensors with one row for each example.
+        steps: the budget, by default 1,000 steps. The learning rate falls to zero over it.
+        epochs: the budget as passes over the data, in place of `steps`.
+        seconds: the budget as training time.
+        validation: data of the same forms. The model then ends with the weights that did best on it, which may be
+            the start's.
+        seed: fixes the batches and the noise.
+        out: a run folder. If it holds this run, that goes on.
+        maximize: whether a higher `loss` is better.
+        overwrite: replace the run in `out`. Without it, another run there is refused.
         progress: "bar", "lines" or "none".
-        options: those of `es train`, such as `method`, `population`, `batch_size` and `patience`. Sigma and the rate
-            are "auto" unless they are given.
+        comm: the workers, as for `Trainer`.
+        **options: those of `es train`, such as `method`, `population`, `batch_size` and `patience`. Sigma and the
+            learning rate are "auto" unless they are given.
     """
     task = Task(model=model, loss=loss, data=data, validation=validation, maximize=maximize)
     if not isinstance(task.batch, Feed):
@@ -70,67 +79,61 @@ def fit(
     if validation is None and (needy := [name for name in ("patience", "target") if options.get(name) is not None]):
         raise InputError(f"{needy[0]} needs validation data")
     check_choice("progress", progress, ("bar", "lines", "none"))
-    group = join(comm)
-    given = _given(model, group, options | {"steps": steps, "seconds": seconds, "seed": seed})
-    threads = torch.get_num_threads()
+    transport = join(comm)
+    given = _given(model, transport, options | {"steps": steps, "seconds": seconds, "seed": seed})
+    if epochs is not None:
+        if steps is not None:
+            raise InputError("give steps or epochs, and not both")
+        given["steps"] = 1  # until the batch size is known
 
     with tempfile.TemporaryDirectory(prefix="seedwise-") as scratch, until_exit:
-        until_exit.callback(torch.set_num_threads, threads)
+        until_exit.callback(torch.set_num_threads, torch.get_num_threads())
         folder = Path(scratch if out is None else out)
-        given, resumes = _in_folder(folder, given, overwrite, group)
+        stored = _stored_config(folder, given, overwrite, transport)
+        config = stored or ES.resolve(given)
         if epochs is not None:
-            given = _with_epochs(given, task.batch, epochs, steps, seconds)
+            task.batch.begin(config["seed"])
+            per_epoch = task.batch.steps_per_epoch(config.get("batch_size", 1))
+            config["steps"] = math.ceil(check_number("epochs", epochs) * per_epoch)
         if out is None:
-            given |= EsSettings(checkpoint_seconds=1e9)
-        request = Request(with_defaults(given), folder, resumes, overwrite, progress, given.given)
-        job = Job(request, group, Built(task, "es.fit", fingerprint(sorted(held_checksums(task, [])))))
-        summary = job.train(EsLearner(set_up(job), job.task, job.settings))
+            config["checkpoint_seconds"] = 1e9
+        script = Path(getattr(sys.modules.get("__main__"), "__file__", "")).resolve()
+        checksum = fingerprint(sorted(held_checksums(task, [])))
+        made = LoadedTask(task, "es.fit", checksum, sources=[script] if script.is_file() else [])
+        run = Run(Request(ES, config, folder, stored is not None, overwrite, progress), transport, made)
+        summary = run.train(EsLearner(run))
         if summary["stop_reason"] == "signal":
             raise KeyboardInterrupt
         if "best" in summary:
-            best = group.from_first(lambda: checkpoint.encode(tensor_files.load(folder / BEST)))
+            best = transport.from_first(lambda: checkpoint.encode(tensor_files.load(folder / BEST)))
             model.load_state_dict(checkpoint.decode(best), strict=False)
     return summary
 
 
-def _given(model: nn.Module, group: Transport, options: dict[str, Any]) -> EsSettings:
+def _given(model: nn.Module, transport: Transport, options: Table) -> Table:
     """The model stays on its device, and a script that runs alone keeps its threads."""
     device = next(model.parameters(), torch.empty(0)).device
-    values = {"device": str(device), "threads": torch.get_num_threads() if group.size == 1 else None} | options
-    values = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
-    known = {setting.name: setting for setting in EsSettings.declared() if setting.name not in _OF_THE_COMMAND}
-    checked = {
-        name: known[check_choice("option", name, known)].read(name, value)
-        for name, value in values.items()
-        if value is not None
-    }
-    if checked.get("tensorboard"):
-        curves.check_installed()
-    return EsSettings(task=PREFIX + type(model).__name__, **checked)
+    values = {"device": str(device), "threads": torch.get_num_threads() if transport.size == 1 else None} | options
+    values = {check_choice("option", name, _OPTIONS): value for name, value in values.items() if value is not None}
+    given = from_table(values, ES.settings, Path.cwd())
+    if given.get("tensorboard"):
+        check_tensorboard()
+    return {"task": f"fit:{type(model).__name__}", **given}
 
 
-def _in_folder(folder: Path, given: EsSettings, overwrite: bool, group: Transport) -> tuple[EsSettings, bool]:
-    """With the settings of the run that is there, and whether one is. Only rank 0 needs to see the folder."""
+def _stored_config(folder: Path, given: Table, overwrite: bool, transport: Transport) -> Table | None:
+    """That of the run which goes on, if there is one. Only rank 0 needs to see the folder."""
 
-    def saved() -> dict[str, Any] | None:
+    def read() -> Table | None:
         if overwrite or not (folder / CONFIG).is_file():
-            ownership.check_new(folder, overwrite)
+            manifest.check_free(folder, overwrite)
             return None
-        return saved_settings.resumed(folder, given).table()
+        return ES.resumed(folder, given)
 
-    if (table := group.value_from_first(saved)) is None:
-        return given, False
-    group.notify(f"going on with the run in {folder}: for a new one, pass overwrite=True or another out")
-    stored = EsSettings(**tables.checked_values(table, EsSettings.declared(), folder))
-    # Rank 0's device is not every rank's, and other workers need another share of the cores.
-    kept = stored.without("threads") if stored.workers != group.size else stored
-    return kept | EsSettings(device=given.device, threads=given.threads), True
-
-
-def _with_epochs(given: EsSettings, feed: Feed, epochs: float, steps: int | None, seconds: float | None) -> EsSettings:
-    if steps is not None:
-        raise InputError("give steps or epochs, and not both")
-    feed.begin(given.seed)
-    per_epoch = feed.steps_per_epoch(with_defaults(given).batch_size or 1)
-    budget = EsSettings(steps=math.ceil(check_number("epochs", epochs) * per_epoch))
-    return (given.without("seconds") if seconds is None else given) | budget
+    if (table := transport.value_from_first(read)) is None:
+        return None
+    transport.notify(f"going on with the run in {folder}: for a new one, pass overwrite=True or another out")
+    config = from_table(table, ES.settings, folder)
+    if config.get("workers") != transport.size:  # Other workers need another share of the cores.
+        config = without(config, "threads")
+    return config | WorkerSettings.keywords(given)  # Rank 0's device is not every rank's.

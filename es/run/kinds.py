@@ -1,52 +1,115 @@
-"""The table of task kinds. It needs no torch, so that a wrong name is refused at once."""
+"""The kinds of task, and how each is loaded. Only loading needs torch, so a wrong name is refused at once."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import difflib
 import os
-from collections.abc import Mapping, Sequence
+import pkgutil
+import re
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING
 
-from es.core import readers
 from es.core.errors import InputError
-from es.core.settings.base import Setting, setting
-from es.core.settings.common import RunSettings
-from es.data.builtin import Digits, Mnist, Npz
-from es.data.kinds.kind import USUAL_METRICS, Kind
-from es.data.kinds.own_data import Images, Table
-from es.data.kinds.python import Python
-from es.data.kinds.text import Text
-from es.lm.kind import Prompts
-from es.rl.settings import Gym
-from es.run.fitted import Fitted
-from es.run.settings import EsSettings
+from es.core.readers import text
+from es.core.settings import Setting, Table, anchor_path, anchor_reference
+from es.data.settings import TABLE_SUFFIXES, DataSettings, TaskSettings
+from es.lm.settings import PromptSettings
+from es.rl.settings import VIOLATIONS, GymSettings
 
-# A task is of the first kind that recognises it.
-KINDS: list[Kind[Any]] = [
-    Digits(),
-    Mnist("mnist", openml_name="mnist_784"),
-    Mnist("fashion-mnist", openml_name="Fashion-MNIST"),
-    Gym(),
-    Fitted(),
-    Table(),
-    Npz(),
-    Text(),
-    Prompts(),
-    Python(),
-    Images(),
-]
-S = TypeVar("S", bound=RunSettings)
+if TYPE_CHECKING:
+    import torch
+
+    from es.data.task import LoadedTask
+
+_ANY_METRIC = {"accuracy": True, "return": True, "reward": True, "loss": False}
+_OF_LABELS = {"accuracy": True, "loss": False}
 
 
-def find_kind(task: str) -> Kind[Any] | None:
-    return next((kind for kind in KINDS if kind.recognises(task)), None)
+@dataclass(frozen=True, eq=False)
+class Kind:
+    form: str  # how help and errors write a task of this kind
+    pattern: str  # the regular expression that its names match
+    loader: str | None  # MODULE:FUNCTION, from its settings to a `LoadedTask`. The global generators have been seeded.
+    settings: type[TaskSettings]
+    takes: str  # the names of the settings of `TaskSettings` and `DataSettings` that apply to it
+    # The first of these that a task reports is its main metric. True: higher is better.
+    main_metrics: Mapping[str, bool] = field(default_factory=_ANY_METRIC.copy)
+
+    @cached_property
+    def names(self) -> set[str]:
+        """Of all the tasks' settings that apply to it."""
+        return {"task", "seed", *self.takes.split(), *(self.settings.declared().keys() - DataSettings.declared())}
+
+    @property
+    def is_user_code(self) -> bool:
+        """Whether its batches may use the global generators, and its data are known only by samples."""
+        return self in (PYTHON, FIT)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether Seedwise reads and splits its data, and builds its model."""
+        return self.settings is DataSettings or self is TEXT
+
+    def main_metric(self, reported: Container[str], maximize: bool) -> tuple[str, int] | None:
+        """The name of the main metric among those that are `reported`, and 1 if higher is better or else -1."""
+        for name, higher in self.main_metrics.items():
+            if name in reported:
+                return name, 1 if higher or maximize else -1
+        return None
+
+    def breach(self, metrics: Mapping[str, float]) -> float:
+        """How far a model is from keeping a hard limit. Of two models, that counts before the main metric."""
+        return metrics.get(VIOLATIONS, 0.0) if self is GYM else 0.0
 
 
-def kind_of(task: str) -> Kind[Any]:
-    if not task:
+def _labelled(form: str, pattern: str, loader: str, takes: str) -> Kind:
+    return Kind(form, pattern, f"es.data.builtin:{loader}", DataSettings, f"model split_by {takes}", _OF_LABELS)
+
+
+DIGITS = _labelled("digits", "digits", "load_arrays", "curriculum")
+MNIST = _labelled("mnist", "mnist", "load_arrays", "curriculum data")
+FASHION = _labelled("fashion-mnist", "fashion-mnist", "load_arrays", "curriculum data")
+NPZ = _labelled("FILE.npz", r".+\.(?i:npz)", "load_arrays", "curriculum kind npz_rules")
+TABLE = _labelled(
+    "FILE.csv",
+    f".+(?i:{'|'.join(map(re.escape, TABLE_SUFFIXES))})",
+    "load_table",
+    "label ignore kind decimal dates encoding recipe",
+)
+# A slash is added to a folder's name, by which it is still known when the folder has gone.
+IMAGES = _labelled("FOLDER", ".*/", "load_images", "curriculum image_size cache_mb")
+TEXT = Kind("FILE.txt", r".+\.(?i:txt)", "es.data.builtin:load_text", TaskSettings, "model encoding", {"loss": False})
+GYM = Kind("gym:ID", "gym:.*", "es.rl.task:make_task", GymSettings, "model", {"return": True})
+PROMPTS = Kind(
+    "FILE.jsonl",
+    r".+\.(?i:jsonl)",
+    "es.lm.task.task:make_task",
+    PromptSettings,
+    "model encoding cache_mb split_by",
+    {"accuracy": True, "log_likelihood": True, "reward": True},
+)
+PYTHON = Kind("FILE.py:NAME", r".*\.py:(?!\d)\w+", "es.data.user:load", TaskSettings, "")
+FIT = Kind("es.fit", r"fit:\w+", None, TaskSettings, "")  # Only that call has its model and data.
+
+# A task is of the first kind whose pattern it matches.
+KINDS = [DIGITS, MNIST, FASHION, GYM, FIT, TABLE, NPZ, TEXT, PROMPTS, PYTHON, IMAGES]
+
+
+def forms(kinds: list[Kind]) -> str:
+    *others, last = (kind.form for kind in kinds if kind is not FIT)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def find_kind(task: str) -> Kind | None:
+    return next((kind for kind in KINDS if re.fullmatch(kind.pattern, task, re.DOTALL)), None)
+
+
+def kind_of(config: Table) -> Kind:
+    if (task := config.get("task")) is None:
         raise InputError("no task was given: try `train digits`")
     if kind := find_kind(task):
         return kind
@@ -54,80 +117,41 @@ def kind_of(task: str) -> Kind[Any]:
         raise InputError(f"task {task!r} does not say what to take from the file: write FILE.py:NAME")
     if Path(task).suffix.lower() in (".xls", ".ods", ".numbers"):
         raise InputError(f"{task} is a kind of workbook that cannot be read: save it as .xlsx or .csv")
-    names = [kind.form for kind in KINDS if kind.form.islower()]  # The other forms have a part to fill in.
-    if nearest := difflib.get_close_matches(task, names, n=1):
+    if nearest := difflib.get_close_matches(task, [kind.form for kind in KINDS if kind.form == kind.pattern], n=1):
         raise InputError(f"unknown task {task!r}: did you mean {nearest[0]!r}?")
-    raise InputError(f"unknown task {task!r}: give {_forms(KINDS)}")
+    raise InputError(f"unknown task {task!r}: give {forms(KINDS)}")
 
 
-def main_metrics(task: str) -> Mapping[str, bool]:
-    """Also for a stored run of a kind that this version does not have."""
-    kind = find_kind(task)
-    return USUAL_METRICS if kind is None else kind.main_metrics
-
-
-def _forms(kinds: Sequence[Kind[Any]]) -> str:
-    *others, last = (kind.form for kind in kinds if kind.form)
-    return f"{', '.join(others)} or {last}"
-
-
-def with_task_settings(trainer: type[S], needs_gradient: bool = False) -> type[S]:
-    """The class of all that a command takes: the `trainer`'s settings, and those of each kind that it can train."""
-    kinds = [kind for kind in KINDS if kind.has_gradient or not needs_gradient]
-    added = dict.fromkeys(kind.settings for kind in kinds if own_settings(kind))
-    task = setting("TASK", readers.text, _forms(kinds), default="", anchor=_anchor_task)
-    bases = (*reversed(added), trainer)  # The fields of the last come first.
-    # A kind's class has the common fields too, and would undo what the trainer's has changed in them.
-    fields = {field.name: (field.name, field.type, copy.copy(field)) for field in dataclasses.fields(trainer)}
-    fields["task"] = ("task", str, task)
-    return dataclasses.make_dataclass(trainer.__name__, fields.values(), bases=bases, frozen=True, kw_only=True)
-
-
-def _anchor_task(task: str, folder: Path) -> str:
+def _anchor(task: str, folder: Path) -> str:
     """This refuses an unknown task too. A folder is known only where the task's path starts from."""
     if find_kind(task) is None and os.path.isdir(folder / os.path.expanduser(task)):  # noqa: PTH111, PTH112 - they take any name
         task += "/"
-    return kind_of(task).anchor(task, folder)
+    kind = kind_of({"task": task})
+    if kind is GYM:
+        return "gym:" + anchor_reference(task.removeprefix("gym:"), folder)
+    if kind is FIT or kind.form == task == kind.pattern:
+        return task
+    return anchor_path(task, folder) + ("/" if kind is IMAGES else "")
 
 
-def own_settings(kind: Kind[Any]) -> list[Setting]:
-    """Those that it adds to the trainers'."""
-    common = set(EsSettings.names())
-    return [one for one in kind.settings.declared() if one.name not in common]
+TASK = Setting("task", "TASK", text, "what to train", anchor=_anchor)
 
 
-def _of_other_kinds(kind: Kind[Any] | None) -> dict[str, list[str]]:
-    """The names of the settings that do not apply to `kind`, each with the labels of the kinds that have it."""
-    owners: dict[str, list[str]] = {}
-    for other in KINDS:
-        for one in own_settings(other):
-            owners.setdefault(one.name, []).append(other.label)
-    own = [] if kind is None else kind.settings.names()
-    return {name: labels for name, labels in owners.items() if name not in own}
+def load_task(config: Table, device: torch.device, made: LoadedTask | None = None) -> LoadedTask:
+    """Read the data and build the model, unless they are `made`. Equal seeds give equal weights and batches."""
+    from es.core.noise.philox import Key, Stream
+    from es.core.scopes import seeded
+    from es.data.feeds import Feed
 
-
-def task_defaults(given: RunSettings) -> list[RunSettings]:
-    """The layers of defaults that the task's kind gives, once the settings that it would ignore have been refused."""
-    kind = kind_of(given.task)
-    owners = _of_other_kinds(kind)
-    for one in given.declared():
-        if one.has_flag and one.name in given.given and one.name in owners:
-            raise InputError(f"{one.flag} is for {' and '.join(owners[one.name])} tasks")
-    own = given.seen_as(kind.settings)
-    kind.check(own)
-    return kind.defaults(own)
-
-
-def tuning_key(settings: RunSettings) -> tuple[str, str] | None:
-    """The data set and the model whose tuned settings apply, if any do."""
-    kind = kind_of(settings.task)
-    if kind.tuned_as is None:
-        return None
-    model = (settings.model or kind.model or "").partition(":")[0]
-    return kind.tuned_as, "transformer" if model == "moe" else model
-
-
-def implied(settings_class: type[S], task: str) -> S:
-    """What a stored run of this task means by the keys that it lacks: the behaviour from before they existed."""
-    foreign = _of_other_kinds(find_kind(task))
-    return settings_class(**{one.name: one.when_absent for one in settings_class.declared() if one.name not in foreign})
+    kind = kind_of(config)
+    settings = kind.settings.of(config)
+    if made is None:
+        if kind.loader is None:
+            raise InputError("this run is from es.fit, and only its script has the model and the data: run that again")
+        load = pkgutil.resolve_name(kind.loader)
+        with seeded(Key(settings.seed, Stream.MODEL), device):
+            made = load(settings)
+    made.task.model.to(device)
+    if isinstance(made.task.batch, Feed):
+        made.task.batch.begin(settings.seed)
+    return dataclasses.replace(made, seed=settings.seed, device=device, draws=kind.is_user_code)

@@ -1,18 +1,20 @@
-"""What the run loop needs of a trainer."""
+"""What a run needs of a trainer. ES and the backprop baseline each have a `Learner`."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
+if TYPE_CHECKING:
+    from torch import nn
 
 
 class Learner(ABC):
     """All workers make the same calls, so any of them may be a collective."""
 
-    keeps_journal = False  # If it does, it also has the last three methods.
+    keeps_journal = False  # If it does, it also has `journal_header`, `entry` and `redo`.
+    files: tuple[str, ...] = ()  # that it writes in the run folder itself, until the run ends
 
     @abstractmethod
     def prepare(self, batch: Any) -> str:
@@ -24,19 +26,11 @@ class Learner(ABC):
     def end(self) -> None:  # noqa: B027
         """The run is over, and its model is written. A signal does not end a run."""
 
-    def sound_steps(self, is_last: bool) -> int | None:
-        """How many steps stand, if the next has proved to rest on wrong losses. Then `revisit` must work."""
-        return None
-
-    def revisit(self, step: int) -> None:
-        """Go back to the state after `step`."""
-        raise NotImplementedError
-
     @abstractmethod
     def step(self, batch: Any, lr_factor: float) -> dict[str, Any]:
         """A row of metrics, with at least `loss`, `evaluations`, `bytes_sent` and `phase_seconds`.
 
-        It must leave the workers' agreed status in `group.status`.
+        It must leave the workers' agreed status in the transport's `status`.
         """
 
     @abstractmethod
@@ -54,9 +48,9 @@ class Learner(ABC):
     def facts(self) -> dict[str, Any]:
         """What the summary says of this trainer in particular."""
 
-    def journal_header(self) -> dict[str, Any] | None:
-        """The journal's first line, or None if this trainer keeps no journal. Only rank 0 calls."""
-        return None
+    def journal_header(self) -> dict[str, Any]:
+        """The journal's first line. Only rank 0 calls."""
+        raise NotImplementedError
 
     def entry(self) -> dict[str, Any] | None:
         """All that the last update read."""
@@ -64,4 +58,12 @@ class Learner(ABC):
 
     def redo(self, entry: dict[str, Any], batch: Any) -> None:
         """Take a step again from its entry."""
+        raise NotImplementedError
+
+    def sound_steps(self, is_last: bool) -> int | None:
+        """How many steps stand, if the next has proved to rest on wrong losses. Then `revisit` must work."""
+        return None
+
+    def revisit(self, step: int) -> None:
+        """Go back to the state after `step`."""
         raise NotImplementedError

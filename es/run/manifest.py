@@ -1,186 +1,106 @@
-"""Which files a run is known to have written. Nothing else is ever deleted or replaced. This needs no torch."""
+"""The names in a run folder, and its manifest: the list of the files that the run has written.
+
+A run lists a file before it writes it, and never deletes or replaces one that is not listed. Checkpoints are not in
+the list, as `es.core.checkpoint` knows its own. This needs no torch, so a refusal is quick.
+"""
 
 from __future__ import annotations
 
+import json
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from es.core import stored
-from es.core.errors import InputError
-from es.core.files import first_bytes, toml_bytes
-from es.core.settings.base import Table
-from es.core.settings.common import RunSettings
-from es.core.settings.tables import read_table
-from es.run import places, provenance
-from es.run.kinds import find_kind
-from es.run.places import (
-    ADAPTER,
-    ADAPTER_CONFIG,
-    BEST,
-    CHECKPOINTS,
-    CONFIG,
-    CURVES,
-    INVITATION,
-    JOURNAL,
-    KEY,
-    METRICS,
-    MODEL,
-    PROVENANCE,
-    START,
-    SUMMARY,
-)
+from es.core.errors import InputError, first_line
+from es.core.files import partial_of, write_json
+from es.core.settings import FORMAT, read_table
+from es.run import migrate
 
-FILES = (SUMMARY, MODEL, METRICS, JOURNAL, START, PROVENANCE, CONFIG)
-_ALWAYS_SAVED = {"format", "task", "seed", "validate_every", "checkpoint_seconds", "device"}
-_FIRST_ROW = re.compile(rb'\{"step": \d+, "train_seconds": .*"phase_seconds"')
-_FIRST_ENTRY = re.compile(rb'[0-9a-f]{8} \{"step":')
-_CREDENTIALS = {KEY: re.compile(rb"-+BEGIN PRIVATE KEY"), INVITATION: re.compile(rb"seedwise://")}
-_START_BYTES = 4096
-# What transformers writes beside the weights, for the folders that have no list of their own.
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-_USUAL_COMPANIONS = ("config.json", "generation_config.json", *_TOKENIZER_FILES)
+MANIFEST, CONFIG, PROVENANCE, SUMMARY = "manifest.json", "config.toml", "provenance.json", "summary.json"
+METRICS, JOURNAL = "metrics.jsonl", "journal.log"
+START, MODEL, BEST = "start.safetensors", "model.safetensors", "best.safetensors"
+ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"  # PEFT's names
+CHECKPOINTS, CURVES = "checkpoints", "tensorboard"
+INVITATION, KEY = "invitation", "invitation.key"
+AUDIT = ".audit"  # a host's log. It has a copy of the best model from the time when it began.
+HOSTING = (INVITATION, KEY, AUDIT)
+TRIALS = "trials"  # in a sweep's folder
+TUNING = "tuning.json"  # among the trials
 
 
-def check_new(path: Path, overwrite: bool) -> None:
+def read(folder: Path) -> list[str] | None:
+    """The run's files, in the order in which it first wrote them. None if no run has written in this folder."""
+    path = folder / MANIFEST
+    if not path.is_file():
+        return migrate.files(read_table(folder / CONFIG), folder) if (folder / CONFIG).is_file() else None
+    try:
+        names = [Path(name) for name in json.loads(path.read_bytes())["seedwise_files"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged or is not a run's ({first_line(error)}): choose another --out") from None
+    return [str(name) for name in names if name.parts and not name.is_absolute() and ".." not in name.parts]
+
+
+def write(folder: Path, names: Iterable[str]) -> None:
+    write_json(folder / MANIFEST, {"format": FORMAT, "seedwise_files": list(dict.fromkeys(names))})
+
+
+def weights_name(folder: Path) -> str:
+    """The file in which the run in `folder` has saved its result."""
+    return ADAPTER if ADAPTER in (read(folder) or ()) else MODEL
+
+
+def check_free(folder: Path, overwrite: bool) -> None:
     """Refuse a place where a new run would destroy something."""
-    has_config = (path / CONFIG).is_file()
-    if has_config and not _is_run(path):
-        raise InputError(f"{path} exists and is not a run folder: choose another --out")
-    places.check_free(path, overwrite)
-    if not has_config:
+    left_by_a_kill = {folder / MANIFEST, partial_of(folder / MANIFEST), partial_of(folder / CONFIG)}
+    if not folder.exists() or (folder.is_dir() and set(folder.iterdir()) <= left_by_a_kill):
+        read(folder)  # refuses a file of the user's that has the manifest's name
         return
-    _check_names(path)
-    for name in (*FILES, weights_name(path), CHECKPOINTS, CURVES):
-        if (path / name).is_symlink():
-            raise InputError(f"{path / name} is a link, which no run makes: remove it, or choose another --out")
+    if (names := read(folder)) is None:
+        raise InputError(f"{folder} exists and is not a run folder: choose another --out")
+    if not overwrite:
+        raise InputError(f"{folder} already holds a run: add --resume or --overwrite, or choose another --out")
+    _check_checkpoints(folder)
+    for name in (*names, CHECKPOINTS):
+        for place in (Path(name), *Path(name).parents[:-1]):
+            if (folder / place).is_symlink():
+                raise InputError(f"{folder / place} is a link, which no run makes: remove it, or choose another --out")
 
 
-def check_resumable(path: Path) -> None:
+def check_resumable(folder: Path) -> None:
     """Refuse a folder that only looks like a run's."""
-    if not _is_run(path):
+    if read(folder) is None:
         raise InputError(
-            f"{path} is not a run folder, as no run wrote its {CONFIG}: "
-            f"to train with those settings, give --config {path / CONFIG} and another --out"
+            f"{folder} is not a run folder, as no run wrote its {CONFIG}: "
+            f"to train with those settings, give --config {folder / CONFIG} and another --out"
         )
-    _check_names(path)
+    _check_checkpoints(folder)
 
 
-def check_inputs(path: Path, settings: RunSettings) -> None:
-    """Refuse a new run that reads a file which it would remove from `path`."""
-    if not (path / CONFIG).is_file():
-        return
-    doomed = {path.resolve() / name for name in (*FILES, BEST, weights_name(path), *companions(path))}
-    doomed |= {file.resolve() for file in stored.checkpoints(path / CHECKPOINTS)}
-    may_be_paths = [setting.name for setting in settings.declared() if setting.anchor]
-    for source in map(Path, settings.keywords(may_be_paths).values()):
-        if source.is_absolute() and doomed & {file.resolve() for file in (source, *source.glob("*"))}:
-            raise InputError(f"the new run reads {source}, which --overwrite would destroy: choose another --out")
+def check_names(folder: Path, needed: Iterable[str]) -> None:
+    """Refuse a file that the run has not written, and that has a name which the run will need."""
+    own = read(folder) or []
+    taken = [name for name in needed if name not in own and os.path.lexists(folder / name)]
+    taken += [name for name in (CHECKPOINTS, CURVES) if (folder / name).is_file()]
+    if taken:
+        raise InputError(
+            f"{folder / taken[0]} is not known to be a run's, and would be replaced: move it, or choose another --out"
+        )
 
 
-def check_companions(path: Path, names: Iterable[str]) -> None:
-    """Refuse a fine-tune whose tokenizer or configuration would replace a file of the user's."""
-    earlier = [*companions(path), weights_name(path)]
-    names = list(names)
-    if ADAPTER_CONFIG in names:
-        names.append(ADAPTER)
-    for name in names:
-        if os.path.lexists(path / name) and name not in earlier:
-            raise _in_the_way(path / name)
+def check_input(folder: Path, source: str) -> str:
+    """Refuse a new run that reads a file, or a folder of files, which it would remove from `folder`."""
+    doomed = {folder.resolve() / name for name in read(folder) or ()}
+    doomed |= {file.resolve() for file in stored.checkpoints(folder / CHECKPOINTS)}
+    if doomed and doomed & {file.resolve() for file in (Path(source), *Path(source).glob("*"))}:
+        raise InputError(f"the new run reads {source}, which --overwrite would destroy: choose another --out")
+    return source
 
 
-def weights_name(path: Path) -> str:
-    """The file in which the run in `path` saves its result."""
-    if (path / PROVENANCE).is_file():
-        is_adapter = ADAPTER_CONFIG in provenance.read(path).companions
-    else:
-        has_adapter_alone = (path / ADAPTER).exists() and not (path / MODEL).exists()
-        is_adapter = has_adapter_alone and bool(stored.checkpoints(path / CHECKPOINTS))
-        is_adapter = is_adapter and _is_fine_tune(read_table(path / CONFIG))
-    return ADAPTER if is_adapter else MODEL
-
-
-def companions(path: Path) -> list[str]:
-    """The names of the files that the fine-tune in `path` has written beside its weights, which come first."""
-    if not (path / MODEL).exists() and not (path / ADAPTER).exists():
-        return []
-    if not (path / weights_name(path)).exists():
-        return []
-    if (path / PROVENANCE).exists():
-        listed = provenance.read(path).companions
-        return [name for name in listed if not Path(name).is_absolute() and ".." not in Path(name).parts]
-    if weights_name(path) == ADAPTER:
-        return [ADAPTER_CONFIG, *_TOKENIZER_FILES]
-    return list(_USUAL_COMPANIONS) if _is_fine_tune(read_table(path / CONFIG)) else []
-
-
-def event_files(path: Path) -> list[Path]:
-    """The TensorBoard files that hold a run's metrics."""
-    found = (file for file in (path / CURVES).glob("events.out.tfevents.*") if file.is_file())
-    return [file for file in found if b"phase_seconds/" in first_bytes(file, _START_BYTES)]
-
-
-def credentials(path: Path) -> list[Path]:
-    """The private key and the invitation that a host has written."""
-    return [path / name for name, start in _CREDENTIALS.items() if _starts_with(path / name, start)]
-
-
-def _is_run(path: Path) -> bool:
-    """One that was killed as it started has only its configuration to show, which must then be as it was written."""
-    if not (path / CONFIG).is_file():
-        return False
-    table = read_table(path / CONFIG)
-    if not table.keys() >= _ALWAYS_SAVED:
-        return False
-    return _has_traces(path) or (path / CONFIG).read_bytes() == toml_bytes(table)
-
-
-def _has_traces(path: Path) -> bool:
-    """Whether anything but the configuration shows that a run has been here."""
-    if _starts_with(path / METRICS, _FIRST_ROW) or _starts_with(path / JOURNAL, _FIRST_ENTRY):
-        return True
-    if any(stored.part(file, "run") for file in stored.checkpoints(path / CHECKPOINTS)):
-        return True
-    return (path / PROVENANCE).is_file() and provenance.read(path).settings is not None
-
-
-def _starts_with(file: Path, pattern: re.Pattern[bytes]) -> bool:
-    return file.is_file() and pattern.match(first_bytes(file, _START_BYTES)) is not None
-
-
-def _is_fine_tune(table: Table) -> bool:
-    kind = find_kind(str(table.get("task")))
-    return kind is not None and kind.fine_tunes
-
-
-def _check_names(path: Path) -> None:
-    """Refuse a file that has one of a run's names, but that this run cannot have written."""
-    for file in stored.checkpoints(path / CHECKPOINTS):
+def _check_checkpoints(folder: Path) -> None:
+    for file in stored.checkpoints(folder / CHECKPOINTS):
         outline = stored.outline(file)
         if outline is not None and "run" not in outline:
             raise InputError(
                 f"{file} was written by Trainer.save, not by a run: read it with Trainer.load, or move it away"
             )
-    table = read_table(path / CONFIG)
-    own = {CONFIG}
-    if _has_traces(path):
-        own |= {METRICS, weights_name(path), SUMMARY, PROVENANCE}
-        if "method" in table:
-            own.add(JOURNAL)
-        if "method" in table and not _is_fine_tune(table):
-            own.add(START)
-    elif "method" in table and (path / METRICS).is_file():  # The journal's first line follows these.
-        own.add(START)
-    for name in FILES:
-        file = path / name
-        is_empty = file.is_file() and file.stat().st_size == 0
-        if file.is_dir() or (name not in own and os.path.lexists(file) and not is_empty):
-            raise _in_the_way(file)
-    for name in (CHECKPOINTS, CURVES):
-        if (path / name).is_file():
-            raise _in_the_way(path / name)
-
-
-def _in_the_way(file: Path) -> InputError:
-    return InputError(f"{file} is not known to be a run's, and would be replaced: move it, or choose another --out")

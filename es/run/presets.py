@@ -1,123 +1,226 @@
-"""The defaults of a run that need neither the data nor the strategy."""
+"""Every default that depends on the task, the method or the optimizer, for both trainers.
+
+A function here takes what the user gave, and returns the defaults to lay under it. In a chain of `|`, the later wins.
+"""
 
 from __future__ import annotations
 
-from es.core.errors import AUTO, InputError
-from es.core.settings.common import RunSettings
-from es.lm.settings import PromptSettings
-from es.run.kinds import kind_of, task_defaults, tuning_key
-from es.run.settings import EsSettings
+import re
+from pathlib import Path
 
-_SIGMA = 1e-3
-_OPENES = EsSettings(population=32, sigma=_SIGMA, shaping="zscore", optimizer="sgd", lr_schedule="constant")
-_AUTO = EsSettings(sigma=AUTO, lr=AUTO)
+from es.core.errors import AUTO, InputError
+from es.core.settings import Table, without
+from es.lm.settings import PromptSettings, run_in
+from es.run.kinds import DIGITS, FASHION, FIT, GYM, IMAGES, MNIST, NPZ, PROMPTS, TABLE, TEXT, kind_of
+
+_BY_KIND: dict[object, Table] = {
+    **{kind: {"model": "mlp"} for kind in (MNIST, FASHION, NPZ, IMAGES)},
+    DIGITS: {"model": "mlp", "steps": 1000},
+    TABLE: {"model": "mlp:width=64", "validate_every": 20},
+    TEXT: {"model": "transformer"},
+    GYM: {"model": "mlp", "steps": 200, "validate_every": 10, "device": "cpu"},
+    PROMPTS: {"batch_size": 8, "steps": 200, "validate_every": 20, "checkpoint_seconds": 600.0},
+    FIT: {"steps": 1000},
+}
+_TUNED_AS = {DIGITS: "digits", MNIST: "fashion-mnist", FASHION: "fashion-mnist", NPZ: "fashion-mnist", TEXT: "txt"}
+_MEASURED = {"sigma": AUTO, "lr": AUTO}
+
+# By (data, model). These two were chosen on validation data by experiments/accuracy/tune.py.
+OPENES: dict[object, Table] = {
+    ("digits", "cnn"): {"lr": 0.019, "sigma": 0.0033, "population": 64, "batch_size": 32},
+    ("digits", "linear"): {"lr": 0.05, "sigma": 0.0033, "population": 256, "batch_size": 128},
+    ("digits", "mlp"): {"lr": 0.02, "sigma": 0.005, "population": 256, "batch_size": 32, "weight_decay": 0.3},
+    ("digits", "transformer"): {"lr": 0.019, "sigma": 0.01, "population": 64, "batch_size": 16},
+    ("fashion-mnist", "cnn"): {"lr": 0.0075, "sigma": 0.01, "population": 16, "batch_size": 8},
+    ("fashion-mnist", "linear"): {"lr": 0.0075, "sigma": 0.027, "population": 512, "batch_size": 512},
+    ("fashion-mnist", "mlp"): {"lr": 0.0075, "sigma": 0.027, "population": 256, "batch_size": 32, "weight_decay": 0.1},
+    ("fashion-mnist", "transformer"): {"lr": 0.02, "sigma": 0.03, "population": 32, "batch_size": 8},
+    ("txt", "transformer"): {"lr": 0.019, "sigma": 0.0033, "population": 64, "batch_size": 2},
+}
+_ADAMW: dict[object, Table] = {
+    ("digits", "cnn"): {"lr": 0.0075, "batch_size": 64},
+    ("digits", "linear"): {"lr": 0.0075, "batch_size": 256},
+    ("digits", "mlp"): {"lr": 0.00048, "batch_size": 128},
+    ("digits", "transformer"): {"lr": 0.003, "batch_size": 16},
+    ("fashion-mnist", "cnn"): {"lr": 0.0075, "batch_size": 32},
+    ("fashion-mnist", "linear"): {"lr": 0.003, "batch_size": 32},
+    ("fashion-mnist", "mlp"): {"lr": 0.003, "batch_size": 256},
+    ("fashion-mnist", "transformer"): {"lr": 0.003, "batch_size": 16},
+    ("txt", "transformer"): {"lr": 0.0075, "batch_size": 8},
+}
+
+# For ActivityES with Adam, by model. A higher rate unsettles long CNN runs.
+_FULL_ESTIMATOR: dict[str, Table] = {
+    "linear": {"batch_size": 128},
+    "mlp": {"batch_size": 128},
+    "cnn": {"batch_size": 64, "probes": 2, "lr": 2e-3, "damping": 2.0},
+    "transformer": {"batch_size": 4, "probes": 2, "lr": 0.012, "damping": 2.0},
+}
+_LOCAL_ESTIMATOR = _FULL_ESTIMATOR | {"transformer": {"batch_size": 16, "lr": 3e-3}}
+# By (data, model). Chosen on validation data by experiments/activity/tune.py.
+_LOCAL_WITH_MUON: dict[object, Table] = {
+    ("fashion-mnist", "mlp"): {"optimizer": "muon", "lr": 0.03, "batch_size": 2048, "damping": 0.0, "probes": 4},
+    ("fashion-mnist", "cnn"): {"optimizer": "muon", "lr": 5e-3, "batch_size": 64, "damping": 2.0, "probes": 1},
+    ("txt", "transformer"): {"optimizer": "muon", "lr": 0.04, "batch_size": 8, "damping": 0.0},
+}
+
+_CONTROL_BY_METHOD: dict[str, Table] = {
+    "ars": {"population": 64, "top": 8, "sigma": 0.15, "lr": 0.15},
+    "openes": {"population": 32, "sigma": 0.1, "lr": 0.05},
+    "pgpe": {"population": 32, "sigma": 0.1},
+    **{method: {"population": 32, "sigma": 0.3} for method in ("cma", "sepcma", "lmma", "snes")},
+}
+_LINEAR: Table = {"model": "linear", "lr_schedule": "constant"}
+# Large steps drive the actions to their bounds. That suits these, and spoils a task that needs exact ones.
+_COARSE = ("CartPole", "Acrobot", "MountainCar", "MountainCarContinuous", "InvertedPendulum", "FrozenLake")
+# The defaults for any method, and the further ones for ARS.
+ENVIRONMENTS: dict[str, tuple[Table, Table]] = {
+    **{name: ({}, {"sigma": 0.3, "lr": 0.3}) for name in _COARSE},
+    "Pendulum": (
+        {"steps": 160, "episodes": 4, "max_steps": 100},
+        {"population": 32, "top": 4, "sigma": 0.5, "lr": 0.5},
+    ),
+    "LunarLander": (
+        {},
+        {"model": "linear:bias=true", "population": 32, "sigma": 0.1, "lr": 0.05, "steps": 400, "max_steps": 400},
+    ),
+    # It falls only from a few starts, and early, so several short episodes teach more than a long one.
+    "InvertedDoublePendulum": (
+        {"model": "linear"},
+        {"population": 32, "top": 4, "sigma": 0.1, "lr": 0.05, "steps": 150, "episodes": 4, "max_steps": 100},
+    ),
+    "Swimmer": (
+        _LINEAR | {"steps": 500},
+        {"population": 8, "top": 2, "sigma": 1.0, "lr": 0.5, "steps": 200, "validate_every": 4}
+        | {"starts": 4, "start_steps": 40},
+    ),
+    "HalfCheetah": (
+        _LINEAR | {"steps": 100},
+        {"population": 16, "top": 3, "sigma": 0.05, "lr": 0.02, "steps": 400, "max_steps": 350}
+        | {"starts": 4, "start_steps": 25},
+    ),
+    # Without a bias, the action in the mean state is 0, and about half of all searches settle in a slow gait.
+    "Hopper": (
+        _LINEAR | {"steps": 500, "survival_bonus": 1.0},
+        {"model": "linear:bias=true", "population": 16, "top": 4, "sigma": 0.04, "lr": 0.02},
+    ),
+    # ARS V2-t in Mania, Guy and Recht 2018, whose directions are half of our population.
+    "Walker2d": (
+        _LINEAR | {"steps": 500, "survival_bonus": 1.0},
+        {"population": 80, "top": 30, "sigma": 0.025, "lr": 0.03},
+    ),
+}
+
+_LANGUAGE: Table = {"population": 32, "sigma": 1e-3, "shaping": "zscore", "optimizer": "sgd", "lr_schedule": "constant"}
 _MOST_PROBED_BLOCKS = 2  # The time that the full estimator takes grows with the square of the depth.
 
+_BACKPROP_RATES = {"adamw": 1e-3, "sgd": 0.03, "muon": 5e-3}
+# For a pretrained model, by optimizer and by what is trained.
+_FINE_TUNING_RATES = {
+    **{name: {"whole": 5e-5, "last": 3e-4, "adapter": 1e-3} for name in ("adamw", "muon")},
+    "sgd": {"whole": 1e-3, "last": 3e-3, "adapter": 1e-2},
+}
 
-def language_defaults(given: EsSettings) -> list[RunSettings]:
-    """`given` has the defaults of its kind of task."""
-    prompts = given.seen_as(PromptSettings)
-    method = given.method if "method" in given.given else _method(prompts)
-    layers: list[RunSettings] = [EsSettings(method=method)]
+
+def for_es(given: Table) -> Table:
+    kind = kind_of(given)
+    preset = {"method": "openes"} | ({} if kind is GYM else {"batch_size": 32}) | _for_task(given)
+    if kind is GYM:
+        preset |= _for_control(given)
+    if kind is PROMPTS:
+        preset |= _for_language(given, PromptSettings.of(preset | given))
+    method = (preset | given)["method"]
+    is_untuned = kind in (TABLE, IMAGES, FIT)
     if method == "openes":
-        layers += [_OPENES, _plain_rate(given)]
-    if method == "activity" and _is_shallow(prompts):
-        layers.append(EsSettings(estimator="full"))
-    is_measured = prompts.shares_passes or prompts.trains_a_part
-    if is_measured and method in ("openes", "activity"):
-        layers.append(_AUTO)
-    return layers
-
-
-def _method(prompts: PromptSettings) -> str:
-    has_example_losses = prompts.objective == "likelihood" or prompts.shares_passes
-    return "activity" if has_example_losses and _is_shallow(prompts) and prompts.dtype != "bfloat16" else "openes"
-
-
-def _is_shallow(prompts: PromptSettings) -> bool:
-    return prompts.last == "mlp" or (isinstance(prompts.last, int) and prompts.last <= _MOST_PROBED_BLOCKS)
-
-
-def _plain_rate(given: EsSettings) -> EsSettings:
-    if given.optimizer in ("adam", "muon"):
-        return EsSettings(lr=1e-4)
-    # With SGD a z-score's step is lr / sigma, so the rate must follow a sigma that the user gives.
-    sigma = _SIGMA if given.sigma in (None, AUTO) else given.sigma
-    return EsSettings(lr=sigma**2 / 2)
-
-
-_WITH_BATCHES = EsSettings(batch_size=32)
-_BY_METHOD = {"activity": EsSettings(precision="float32", lr_schedule="hold-linear")}
-_MEASURED = {"openes": EsSettings(sigma=AUTO, lr=AUTO), "activity": EsSettings(sigma=AUTO, lr=AUTO, batch_size=128)}
-
-# For OpenES with Adam, by (data, model). Chosen on validation data by experiments/accuracy/tune.py.
-TUNED = {
-    ("digits", "cnn"): EsSettings(lr=0.019, sigma=0.0033, population=64, batch_size=32),
-    ("digits", "linear"): EsSettings(lr=0.05, sigma=0.0033, population=256, batch_size=128),
-    ("digits", "mlp"): EsSettings(lr=0.02, sigma=0.005, population=256, batch_size=32, weight_decay=0.3),
-    ("digits", "transformer"): EsSettings(lr=0.019, sigma=0.01, population=64, batch_size=16),
-    ("fashion-mnist", "cnn"): EsSettings(lr=0.0075, sigma=0.01, population=16, batch_size=8),
-    ("fashion-mnist", "linear"): EsSettings(lr=0.0075, sigma=0.027, population=512, batch_size=512),
-    ("fashion-mnist", "mlp"): EsSettings(lr=0.0075, sigma=0.027, population=256, batch_size=32, weight_decay=0.1),
-    ("fashion-mnist", "transformer"): EsSettings(lr=0.02, sigma=0.03, population=32, batch_size=8),
-    ("txt", "transformer"): EsSettings(lr=0.019, sigma=0.0033, population=64, batch_size=2),
-}
-
-# For ActivityES with Adam, by model. A higher rate unsettles long CNN runs. A sweep's folders are named by these.
-_ACTIVITY = {
-    "linear": EsSettings(batch_size=128),
-    "mlp": EsSettings(batch_size=128),
-    "cnn": EsSettings(batch_size=64, probes=2, lr=2e-3, damping=2.0),
-    "transformer": EsSettings(batch_size=4, probes=2, lr=0.012, damping=2.0),
-}
-_LOCAL = _ACTIVITY | {"transformer": EsSettings(batch_size=16, lr=3e-3)}
-# For its local estimator with Muon, by (data, model). Chosen on validation data by experiments/activity/tune.py.
-_LOCAL_WITH_MUON = {
-    ("fashion-mnist", "mlp"): EsSettings(optimizer="muon", lr=0.03, batch_size=2048, damping=0.0, probes=4),
-    ("fashion-mnist", "cnn"): EsSettings(optimizer="muon", lr=5e-3, batch_size=64, damping=2.0, probes=1),
-    ("txt", "transformer"): EsSettings(optimizer="muon", lr=0.04, batch_size=8, damping=0.0),
-}
-
-
-def with_defaults(given: EsSettings) -> EsSettings:
-    """Each layer beats those before it: general, the task's kind, the method, tuned, and what the user gave."""
-    layers: list[RunSettings] = []
-    if kind_of(given.task).has_batches:
-        layers.append(_WITH_BATCHES)
-    layers += task_defaults(given)
-    if kind_of(given.task).fine_tunes:
-        layers += language_defaults(_with_part(given, layers))
-    method = given.over(*layers).method
-    if method in ("openes", "activity"):
-        if kind_of(given.task).is_measured:
-            layers.append(_MEASURED[method])
-    elif AUTO in (given.sigma, given.lr):
+        preset |= _MEASURED if is_untuned else OPENES.get(_data_and_model(preset | given), {})
+    elif method == "activity":
+        preset = {"estimator": "local"} | preset | {"precision": "float32", "lr_schedule": "hold-linear"}
+        preset |= _MEASURED | {"batch_size": 128} if is_untuned else _for_activity(preset | given)
+    elif AUTO in (given.get("sigma"), given.get("lr")):
         raise InputError(f"auto is for --method openes and activity, and not {method}: give a number")
-    if method in _BY_METHOD:
-        layers.append(_BY_METHOD[method])
-    if method == "activity":
-        layers.insert(0, EsSettings(estimator="local"))
-    if tuned := _tuned(given, given.over(*layers)):
-        layers.append(tuned)
-    if given.sigma == AUTO:
-        layers.append(EsSettings(lr=AUTO))
-    return given.over(*layers)
+    return preset | ({"lr": AUTO} if given.get("sigma") == AUTO else {})
 
 
-def _with_part(given: EsSettings, layers: list[RunSettings]) -> EsSettings:
-    """With the part of the model that is trained by default."""
-    return given | PromptSettings(last=given.over(*layers).seen_as(PromptSettings).last)
+def for_backprop(given: Table) -> Table:
+    preset = {"batch_size": 128, "lr_schedule": "linear"} | _for_task(given)
+    optimizer = given.get("optimizer", "adamw")
+    if optimizer == "learned":
+        return preset | {"lr_schedule": "constant"}
+    if kind_of(given) is PROMPTS:
+        return preset
+    tuned = _ADAMW.get(_data_and_model(preset | given), {}) if optimizer == "adamw" else {}
+    return preset | {"lr": _BACKPROP_RATES[optimizer]} | tuned
 
 
-def _tuned(given: EsSettings, so_far: EsSettings) -> EsSettings | None:
-    if (key := tuning_key(given)) is None:
-        return None
-    if so_far.method == "openes":
-        return TUNED.get(key)
-    if so_far.method != "activity":
-        return None
-    if so_far.estimator == "full":
-        return _ACTIVITY.get(key[1])
-    if key in _LOCAL_WITH_MUON and so_far.optimizer in (None, "muon"):
-        return _LOCAL_WITH_MUON[key]
-    return _LOCAL.get(key[1])
+def fine_tuning_rate(config: Table, has_adapter: bool) -> float | None:
+    """For backprop. It waits until the model is loaded, since --model may name an adapter."""
+    trained = "whole" if config.get("last", "all") == "all" else "last"
+    return _FINE_TUNING_RATES.get(config["optimizer"], {}).get("adapter" if has_adapter else trained)
+
+
+def _for_task(given: Table) -> Table:
+    kind = kind_of(given)
+    preset = {"steps": 2000} | _BY_KIND.get(kind, {})
+    if kind is not PROMPTS:
+        return preset
+    prompts = PromptSettings.of(given)
+    if (earlier := run_in(Path(str(prompts.model)))) is not None and earlier.quantize:
+        preset["quantize"] = earlier.quantize  # Its adapter is for the rounded base.
+    if prompts.samples is not None:
+        preset["temperature"] = 1.0
+    last = prompts.last if prompts.trains_a_part or "freeze" in given else "mlp"
+    if prompts.shares_passes and last == "mlp":
+        preset |= {"last": last, "batch_size": 64, "steps": 400, "validate_every": 50}
+    return preset
+
+
+def _data_and_model(config: Table) -> tuple[str | None, str]:
+    """The data set and the model whose tuned settings apply."""
+    model = config.get("model", "").partition(":")[0]
+    return _TUNED_AS.get(kind_of(config)), "transformer" if model == "moe" else model
+
+
+def _for_activity(config: Table) -> Table:
+    data, model = _data_and_model(config)
+    if data is None:
+        return {}
+    if config["estimator"] == "full":
+        return _FULL_ESTIMATOR.get(model, {})
+    if (data, model) in _LOCAL_WITH_MUON and config.get("optimizer", "muon") == "muon":
+        return _LOCAL_WITH_MUON[data, model]
+    return _LOCAL_ESTIMATOR.get(model, {})
+
+
+def _for_control(given: Table) -> Table:
+    method = given.get("method", "ars")
+    any_method, ars = ENVIRONMENTS.get(re.sub(r"^gym:|-v\d+$", "", given["task"]), ({}, {}))
+    preset = {"method": method} | _CONTROL_BY_METHOD.get(method, {}) | any_method
+    if method != "ars":
+        return preset
+    preset |= ars
+    if "population" in given:  # ARS uses the same share of another population.
+        preset["top"] = max(1, preset["top"] * given["population"] // preset["population"])
+    if "starts" not in preset:
+        return preset
+    # Only as many starts as the budget is sure to finish, unless the user says how many.
+    run = preset | given
+    fitting = 0 if "seconds" in given else run["steps"] // run["start_steps"]
+    starts = given.get("starts", min(preset["starts"], fitting))
+    return preset | {"starts": starts} if starts > 1 else without(preset, "starts", "start_steps")
+
+
+def _for_language(given: Table, prompts: PromptSettings) -> Table:
+    is_shallow = prompts.last == "mlp" or (isinstance(prompts.last, int) and prompts.last <= _MOST_PROBED_BLOCKS)
+    has_example_losses = prompts.objective == "likelihood" or prompts.shares_passes
+    can_be_probed = has_example_losses and is_shallow and prompts.dtype != "bfloat16"
+    method = given.get("method", "activity" if can_be_probed else "openes")
+    preset: Table = {"method": method}
+    if method == "openes":
+        # With SGD a z-score's step is lr / sigma, so the rate must follow a sigma that the user gives.
+        sigma = _LANGUAGE["sigma"] if given.get("sigma", AUTO) == AUTO else given["sigma"]
+        preset |= _LANGUAGE | {"lr": 1e-4 if given.get("optimizer") in ("adam", "muon") else sigma**2 / 2}
+    if method == "activity" and is_shallow:
+        preset["estimator"] = "full"
+    if method in ("openes", "activity") and (prompts.shares_passes or prompts.trains_a_part):
+        preset |= _MEASURED
+    return preset

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar for a terminal, and a plain line now and then for a log."""
+"""What the user sees of a run: a bar or lines on standard error, curves for TensorBoard, and the result."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from es.core.errors import InputError
 
 _LINE_SECONDS = 5.0
@@ -21,12 +19,26 @@ def in_words(metrics: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
 
 
+def print_result(summary: Mapping[str, Any], folder: Path) -> None:
+    print(f"{summary['steps']} steps in {summary['train_seconds']:.1f} s, stopped by {summary['stop_reason']}")
+    if before := summary.get("before"):
+        for old, new in zip(before["samples"], summary["samples"], strict=True):
+            print(f"{new['prompt']!r:.200}\n  before: {old['text']!r:.200}\n  after:  {new['text']!r:.200}")
+        print(f"test before: {in_words(before['test'])}")
+    if summary["test"]:
+        print(f"test: {in_words(summary['test'])}")
+    if (best := summary.get("best")) and best["step"] != summary["steps"]:
+        split = "test" if best["test"] else "validation"
+        print(f"best, at step {best['step']}: {split}: {in_words(best[split])}")
+    print(f"saved in {folder}" + (": add --resume to go on" if summary["stop_reason"] == "signal" else ""), flush=True)
+
+
 class Progress:
     """`style` is "bar", "lines" or "none". Only the worker for which `speaks()` holds shows anything."""
 
     def __init__(self, style: str, speaks: Callable[[], bool], maximize: bool) -> None:
         self._style, self._speaks, self._word = style, speaks, "reward" if maximize else "loss"
-        self._bar: tqdm | None = None
+        self._bar: Any = None
         self._first: tuple[float, float] | None = None  # (seconds, spent) at the first update
         self._line, self._printed_at = "", -_LINE_SECONDS
 
@@ -34,6 +46,8 @@ class Progress:
         """`spent` is the share of the budget, and `rate` is in evaluations a second."""
         if self._style == "none" or not self._speaks():
             return
+        from tqdm import tqdm  # Imported late, so that a command's --help need not wait for it.
+
         self._first = self._first or (seconds, spent)
         gained = spent - self._first[1]
         left = tqdm.format_interval((1 - spent) * (seconds - self._first[0]) / gained) if gained > 0 else "?"
@@ -59,7 +73,7 @@ class Progress:
         self._line = ""
 
 
-def check_installed() -> None:
+def check_tensorboard() -> None:
     if importlib.util.find_spec("tensorboard") is None:
         raise InputError("--tensorboard needs that package: install the extra seedwise[tensorboard]")
 
@@ -70,15 +84,19 @@ class Curves:
     TensorBoard's own writers would put the machine's name into the file's.
     """
 
-    def __init__(self, folder: Path, first_step: int) -> None:
+    def __init__(self, path: Path, first_step: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
         from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
-        folder.mkdir(exist_ok=True)
+        path.parent.mkdir(exist_ok=True)
         self._event = Event
-        self._records = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}").open("xb"))
+        self._records = RecordWriter(path.open("xb"))
         self._write(file_version="brain.Event:2")
         self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+
+    @staticmethod
+    def file_name() -> str:
+        return f"events.out.tfevents.{time.time():.6f}"
 
     def _write(self, **fields: Any) -> None:
         self._records.write(self._event(wall_time=time.time(), **fields).SerializeToString())

@@ -17,10 +17,9 @@ from torch import nn
 
 import backprop_baseline
 import es
-from es.core.settings.common import RunSettings
 from es.data.supervised import cross_entropy
 from es.data.text import next_byte_loss
-from es.run.load import load_task
+from es.run.kinds import load_task
 from experiments import harness
 from experiments.activity.tune import sources
 
@@ -73,14 +72,14 @@ def trained(name: str, model: nn.Module, task: es.Task, loss: Callable[..., torc
 
 def subjects(data: str, text: str) -> Iterator[Subject]:
     torch.manual_seed(0)
-    bytes_ = load_task(RunSettings(task=text), harness.CPU).task
+    bytes_ = load_task({"task": text, "model": "transformer"}, harness.CPU).task
     yield trained("built-in", bytes_.model, bytes_, next_byte_loss, 8)
     yield trained("TransformerEncoder", Encoder(), bytes_, next_byte_loss, 8)._replace(estimators=("local",))
     sizes = {"hidden_size": 64, "intermediate_size": 160, "num_attention_heads": 4, "num_key_value_heads": 2}
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, num_hidden_layers=4, **sizes))
     yield trained("Llama", Logits(llama), bytes_, next_byte_loss, 8)._replace(estimators=("local",))
 
-    images = load_task(RunSettings(task="fashion-mnist", data=data, model="cnn"), harness.CPU).task
+    images = load_task({"task": "fashion-mnist", "data": data, "model": "cnn"}, harness.CPU).task
     sizes = {"embedding_size": 16, "hidden_sizes": [16, 32, 64], "depths": [2, 2, 2], "num_labels": 10}
     config = transformers.ResNetConfig(num_channels=1, layer_type="basic", **sizes)
     resnet = Logits(transformers.ResNetForImageClassification(config)).train()

@@ -16,11 +16,10 @@ from backprop_baseline.muon import Muon
 from es.activity import whitening
 from es.activity.layers import convolution
 from es.core.muon import roles_of
-from es.core.settings.common import RunSettings
-from es.core.settings.schedules import SCHEDULES
 from es.data.task import LoadedTask
-from es.run.load import load_task
-from es.run.presets import TUNED
+from es.run import presets
+from es.run.kinds import load_task
+from es.run.settings import SCHEDULES
 from experiments import harness
 
 Step = Callable[[Any, float], object]  # of the batch and the factor on the learning rate
@@ -116,13 +115,13 @@ METHODS: dict[str, Callable[..., Step]] = {
     "OpenES, dense": partial(seedwise, "OpenES", noise="dense"),
     "EvoTorch PGPE": pgpe,
 }
-OPENES = TUNED["fashion-mnist", "mlp"].table()
+OPENES = presets.OPENES["fashion-mnist", "mlp"]
 
 
 @cache
 def _loaded(source: str, model: str, seed: int) -> tuple[LoadedTask, nn.Module]:
-    data = RunSettings(task=source) if source.endswith(".txt") else RunSettings(task="fashion-mnist", data=source)
-    loaded = load_task(data | RunSettings(model=model.replace("signs", "mlp"), seed=seed), harness.CPU)
+    data = {"task": source} if source.endswith(".txt") else {"task": "fashion-mnist", "data": source}
+    loaded = load_task(data | {"model": model.replace("signs", "mlp"), "seed": seed}, harness.CPU)
     if model == "signs":
         network = loaded.task.model.network
         network[2], network[4] = Sign(), Sign()

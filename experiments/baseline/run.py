@@ -10,14 +10,13 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import torch
+from backprop_baseline.options import PIPELINE_SCHEDULES
 
 from backprop_baseline import Trainer
-from backprop_baseline.options import PIPELINE_SCHEDULES
-from es.core.settings.common import RunSettings
 from es.data.models import for_text
 from es.data.text import next_byte_loss
-from es.distributed.join import join
-from es.run.load import load_task
+from es.distributed.mpi.transport import join
+from es.run.kinds import load_task
 from experiments import harness
 
 HERE = Path(__file__).parent
@@ -79,7 +78,7 @@ def draw(results: dict[str, Any]) -> None:
 
 def overhead(model: str, data: str, rounds: int) -> dict[str, float]:
     """Median seconds. The plain loop has the same fused AdamW, and reads its loss as a logger would."""
-    settings = RunSettings(task="fashion-mnist", data=data, model=model)
+    settings = {"task": "fashion-mnist", "data": data, "model": model}
     ours, theirs = (load_task(settings, harness.CPU) for _ in range(2))
     trainer, batch = Trainer(ours.task.model, ours.task.loss), ours.batch(0, 128)
     optimizer, steps = torch.optim.AdamW(theirs.task.model.parameters(), weight_decay=0, fused=True), iter(range(10**9))

@@ -14,8 +14,7 @@ import torch
 from torch import nn
 
 import es
-from es.core.settings.common import RunSettings
-from es.run.load import load_task
+from es.run.kinds import load_task
 from experiments import harness
 
 LIMIT = 0.25  # every weight and bias is this or its negative
@@ -69,7 +68,7 @@ def stepper(method: str, model: nn.Module, loss: Any, lr: float, seed: int) -> C
 
 def train(method: str, lr: float, seed: int, seconds: float) -> dict[str, Any]:
     torch.set_num_threads(1)
-    task = load_task(RunSettings(task="digits", model="mlp:width=32,depth=1", seed=seed), harness.CPU)
+    task = load_task({"task": "digits", "model": "mlp:width=32,depth=1", "seed": seed}, harness.CPU)
     step, steps = stepper(method, task.task.model, task.task.loss, lr, seed), 0
     step(task.batch(0, 256), 0.0)  # start-up is not training
     start = time.perf_counter()

@@ -14,8 +14,7 @@ import torch
 from sklearn import datasets as bundled
 
 from backprop_baseline import LearnedOptimizer
-from es.core.settings.common import RunSettings
-from es.run.load import load_task
+from es.run.kinds import load_task
 from experiments import harness
 from experiments.activity.tune import sources
 from experiments.learned.tasks import Problem, final_loss, network, on_arrays
@@ -24,7 +23,7 @@ RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)  # tried on seed 0 with a linear decay, w
 SEEDS = (1, 2, 3)
 
 
-def built_in(settings: RunSettings, size: int, steps: int) -> Callable[[int], Problem]:
+def built_in(settings: dict[str, str], size: int, steps: int) -> Callable[[int], Problem]:
     loaded = cache(lambda: load_task(settings, harness.CPU))
 
     def make(seed: int) -> Problem:
@@ -71,8 +70,8 @@ def run(problem: Problem, lr: float | None, decay: bool) -> tuple[float, float]:
 def main() -> None:
     options, results = sources(__doc__).parse_args(), {}
     torch.set_num_threads(1)
-    fashion = partial(RunSettings, task="fashion-mnist", data=options.data)
-    text = RunSettings(task=options.text, model="transformer:depth=2")
+    fashion = partial(dict, task="fashion-mnist", data=options.data)
+    text = {"task": options.text, "model": "transformer:depth=2"}
     problems = {
         "diabetes, MLP 3 x 128, 300 steps": table("diabetes", 128, 300),
         "wine, MLP 3 x 8, 15 steps": table("wine", 8, 15),

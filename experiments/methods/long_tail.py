@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from es.run.folder import load_weights
+from es.run.load import load_task
 from torch import Tensor, nn
 
 import es
@@ -22,8 +24,6 @@ from es.cli.evaluate import run_settings
 from es.data import datasets, supervised
 from es.data.arrays import as_examples
 from es.data.examples import Examples
-from es.run.folder import load_weights
-from es.run.load import load_task
 from experiments import harness
 
 COUNTS = (6000 * 0.01 ** (np.arange(10) / 9)).round().astype(int)

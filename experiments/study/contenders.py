@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 from functools import cache
 from typing import Any
 
 import torch
+from backprop_baseline.options import PIPELINE_SCHEDULES
 
 import backprop_baseline
 import es
 from backprop_baseline import settings as baseline
-from backprop_baseline.options import PIPELINE_SCHEDULES
-from es.core.settings.common import RunSettings
 from es.data.models import for_arrays
-from es.run import presets as defaults
+from es.run import config
 from es.run.evolution import make_strategy
-from es.run.load import load_task
-from es.run.settings import TRAINER_KEYWORDS, EsSettings
+from es.run.kinds import load_task
+from es.run.settings import TrainerSettings
 from es.strategies.methods import work_of
 from experiments import harness
 
@@ -68,11 +66,11 @@ def learns_as(name: str) -> str:
 
 @cache
 def _task(data: str, kind: str) -> Any:
-    return load_task(RunSettings(task="fashion-mnist", data=data, model=kind), harness.CPU).task
+    return load_task({"task": "fashion-mnist", "data": data, "model": kind}, harness.CPU).task
 
 
-def _scaled(settings: RunSettings, work: str, scale: int) -> RunSettings:
-    return dataclasses.replace(settings, **{work: getattr(settings, work) * scale})
+def _scaled(settings: dict[str, Any], work: str, scale: int) -> dict[str, Any]:
+    return settings | {work: settings[work] * scale}
 
 
 class Entrant:
@@ -90,20 +88,21 @@ class Entrant:
         self.settings: Any
         self.trainer: Any
         if name in ES:
-            self.settings = _scaled(defaults.with_defaults(EsSettings(**given)), work_of(given["method"]), scale)
+            self.settings = _scaled(config.ES.resolve(given), work_of(given["method"]), scale)
             strategy, chosen = make_strategy(self.settings, self.model, False)
-            self.settings = self.settings.over(chosen)
-            self.trainer = es.Trainer(strategy, self.task.loss, comm=comm, **self.settings.keywords(TRAINER_KEYWORDS))
+            self.settings = chosen | self.settings
+            options = TrainerSettings.keywords(self.settings) | {"precision": self.settings.get("precision", "float32")}
+            self.trainer = es.Trainer(strategy, self.task.loss, comm=comm, **options)
         else:
-            self.settings = _scaled(baseline.with_defaults(baseline.BaselineSettings(**given)), "batch_size", scale)
-            options = self.settings.trainer_keywords()
+            self.settings = _scaled(baseline.BASELINE.resolve(given), "batch_size", scale)
+            options = baseline.BaselineSettings.keywords(self.settings)
             self.trainer = backprop_baseline.Trainer(self.model, self.task.loss, comm=comm, **options)
 
     def batch(self) -> Any:
-        return self.task.batch(self._first + self.steps, self.settings.batch_size)
+        return self.task.batch(self._first + self.steps, self.settings["batch_size"])
 
     def step(self, lr_factor: float = 1.0) -> Any:
-        getattr(self.trainer, "strategy", self.trainer).lr = self.settings.lr * lr_factor
+        getattr(self.trainer, "strategy", self.trainer).lr = self.settings["lr"] * lr_factor
         report = self.trainer.step(self.batch())
         self.steps += 1
         return report

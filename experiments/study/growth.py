@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from es.core.errors import NonFiniteError
-from es.core.settings.schedules import SCHEDULES
-from es.distributed.join import join
+from es.distributed.mpi.transport import join
+from es.run.settings import SCHEDULES
 from experiments import harness
 from experiments.study.contenders import CONTENDERS, MODELS, Entrant, levels
 from experiments.study.quality import SEEDS, accuracy
@@ -58,7 +58,7 @@ def _local_sgd(data: str, size: Size, steps: int, factor: float, seed: int) -> E
     for step in range(steps):
         for place, replica in enumerate(replicas):
             replica.steps = step * len(replicas) + place  # the number of its batch
-            replica.step(factor * SCHEDULES[replica.settings.lr_schedule](step / steps))
+            replica.step(factor * SCHEDULES[replica.settings["lr_schedule"]](step / steps))
         if (step + 1) % CONTENDERS["local SGD"]["local_steps"] == 0:
             for copies in zip(*(replica.model.parameters() for replica in replicas), strict=True):
                 mean = torch.stack(copies).detach().mean(0)
@@ -73,7 +73,7 @@ def trained(data: str, name: str, size: Size, steps: int, factor: float, seed: i
     entrant = Entrant(data, MODEL, name, seed, **size, **({"compile": True} if name == "OpenES" else {}))
     with contextlib.suppress(NonFiniteError):  # It is then judged as it stands.
         for step in range(steps):
-            entrant.step(factor * SCHEDULES[entrant.settings.lr_schedule](step / steps))
+            entrant.step(factor * SCHEDULES[entrant.settings["lr_schedule"]](step / steps))
     return entrant
 
 

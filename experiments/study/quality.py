@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 from es.core.errors import NonFiniteError
-from es.core.settings.schedules import SCHEDULES
-from es.distributed.join import join
+from es.distributed.mpi.transport import join
+from es.run.settings import SCHEDULES
 from experiments import harness
 from experiments.study.contenders import ALL_MODELS, LARGE, MODELS, Entrant, levels
 
@@ -39,7 +39,7 @@ def trained(data: str, model: str, name: str, scale: int, steps: int, factor: fl
     entrant = Entrant(data, model, name, seed, scale)
     try:
         for step in range(steps):
-            entrant.step(factor * SCHEDULES[entrant.settings.lr_schedule](step / steps))
+            entrant.step(factor * SCHEDULES[entrant.settings["lr_schedule"]](step / steps))
     except NonFiniteError:
         pass  # It is judged as it stands.
     return entrant
@@ -64,7 +64,7 @@ def ladder(data: str, model: str, name: str, scale: int, steps: int) -> list[dic
         factor = max(scores, key=scores.__getitem__)
         finals = [trials[factor], *(trained(data, model, name, scale, steps, factor, seed) for seed in SEEDS[1:])]
         tests = [accuracy(entrant, "test") for entrant in finals]
-        rungs.append({"steps": steps, "lr": float(f"{factor * finals[0].settings.lr:.3g}"), "accuracy": tests})
+        rungs.append({"steps": steps, "lr": float(f"{factor * finals[0].settings['lr']:.3g}"), "accuracy": tests})
         passed = sum(statistics.median(tests) >= level for level in levels(model))
         if passed == len(LAST_SECONDS) or seconds > LAST_SECONDS[passed if scale == 1 else 0]:
             return rungs

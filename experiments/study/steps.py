@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from es.core import hardware
-from es.distributed.join import join
+from es.distributed.mpi.transport import join
 from experiments import harness
 from experiments.study import links
 from experiments.study.contenders import ALL_MODELS, CONTENDERS, DATA_PARALLEL, ES, LARGE, MODELS, Entrant
@@ -46,7 +46,7 @@ class Timed:
                 self.entrant.step(0.1)
                 self._expected = time.perf_counter() - start
             added = hardware.peak_memory(harness.CPU) - before
-            self.record |= {"parameters": self.entrant.parameters, "batch_size": self.entrant.settings.batch_size}
+            self.record |= {"parameters": self.entrant.parameters, "batch_size": self.entrant.settings["batch_size"]}
         self._expected, self.record["added_memory_bytes"] = max(agreed(self._expected)), max(agreed(added))
         self._repeated: list[float] = []
         self._sent: list[int] = []

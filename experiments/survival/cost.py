@@ -13,14 +13,13 @@ from typing import Any
 import torch
 
 from es.core.protocols import Checks
-from es.distributed.join import join
 from es.distributed.mpi.environment import is_launched
+from es.distributed.mpi.transport import join
+from es.run.config import ES
 from es.run.evolution import make_strategy
-from es.run.folder import RunFolder
-from es.run.journalling import JournallingTrainer
-from es.run.load import load_task
-from es.run.presets import with_defaults
-from es.run.settings import EsSettings
+from es.run.kinds import load_task
+from es.run.writer import RunWriter
+from es.trainer import Trainer
 from experiments import harness
 
 PAIRS = 800
@@ -28,20 +27,20 @@ PAIRS = 800
 
 def measure() -> dict[str, Any]:
     """Steps with and without take turns in one job. The switches are private, since a user has no reason for them."""
-    settings = with_defaults(EsSettings(task="digits"))
+    settings = ES.resolve({"task": "digits"})
     group = join()
     task = load_task(settings, harness.CPU)
     strategy, _ = make_strategy(settings, task.task.model, False)
-    trainer = JournallingTrainer(strategy, task.task.loss)
+    trainer = Trainer(strategy, task.task.loss)
     checks, channel, seconds = trainer._checks, group._channel, {True: [], False: []}
     assert channel._survives
     with tempfile.TemporaryDirectory() as out:
-        folder = RunFolder(Path(out), 0)
+        folder = RunWriter(Path(out), group)
         for step in range(2 * PAIRS):
             safe = channel._survives = step % 4 in (0, 3)  # Every 32nd step, with its checksum of the weights, is safe.
             trainer._checks = checks if safe else lambda *_: Checks()
             start = time.perf_counter()
-            trainer.step(task.batch(step, settings.batch_size))
+            trainer.step(task.batch(step, settings["batch_size"]))
             if safe:
                 entry = trainer.entry()
                 if group.rank == 0:

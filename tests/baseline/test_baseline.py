@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import backprop_baseline
 import es
 from backprop_baseline.cli import main
-from backprop_baseline.options import PIPELINE_SCHEDULES
+from backprop_baseline.settings import PIPELINE_SCHEDULES
 from es.cli import main as es_main
 from es.data.models import for_text
 from es.data.text import next_byte_loss

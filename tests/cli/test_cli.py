@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from es.cli import main
-from es.run.folder import RunFolder
+from es.core.files import locked
 from tests.processes import PROGRAMS, TIMEOUT, python
 
 USER = PROGRAMS / "user_task.py"
@@ -44,7 +44,7 @@ def test_a_run_folder_is_complete_and_can_be_evaluated_and_repeated(tmp_path, ca
     assert train(*SMALL, "--steps", 6, "--out", tmp_path / "a") == 0
     result = summary(tmp_path / "a")
     assert {"train_seconds", "peak_memory_bytes", "hardware", "chunk_size"} <= set(result)
-    assert [result[key] for key in ("format", "steps", "evaluations", "workers", "bytes_per_step")] == [1, 6, 96, 1, 0]
+    assert [result[key] for key in ("format", "steps", "evaluations", "workers", "bytes_per_step")] == [2, 6, 96, 1, 0]
     assert [row["step"] for row in rows(tmp_path / "a")] == [1, 2, 3, 4, 5, 6]
     output = capsys.readouterr()
     assert "evaluations/s" in output.err
@@ -140,9 +140,9 @@ def test_a_folder_is_never_overwritten_unasked(tmp_path, capsys):
     assert train(*SMALL, "--out", run) == 2
     assert train(*SMALL, "--out", tmp_path, "--overwrite") == 2
     assert train(*SMALL, "--out", run, "--overwrite", "--freeze", "nothing") == 2
-    held = RunFolder(run, 0)
+    held = locked(run, 0)
     assert train("--resume", "--out", run) == 2
-    held.close()
+    os.close(held)
     errors = capsys.readouterr().err
     assert all(text in errors for text in ("already holds a run", "is not a run folder", "another job is writing"))
     assert contents(tmp_path) == before
@@ -179,7 +179,7 @@ def test_a_folder_is_never_overwritten_unasked(tmp_path, capsys):
         (["digits", "--device", "cuda:99"], "not available"),
         (["digits", "--freeze", "nothing"], "matches no parameter"),
         (["digits", "--freeze", "*"], "nothing to search"),
-        (["digits", "--data", "."], "this task reads none"),
+        (["digits", "--data", "."], "--data is for mnist or fashion-mnist tasks"),
         (["digits", "--config", "missing.toml"], "cannot read"),
         (["digits", "--resume"], "add --out"),
         (["mnist", "--data", "."], "has no train-images"),

@@ -15,6 +15,7 @@ import pytest
 
 from es.cli import main
 from es.cli.sweep.plan import plan
+from es.run import presets
 from tests.processes import TIMEOUT, warmed
 
 
@@ -27,7 +28,7 @@ def test_lists_are_axes_tables_beat_the_top_and_one_worker_runs_once(tmp_path):
     text = """task = "digits"\nworkers = [1, 4]\nseed = [0, 1]\nbatch-size = 8\nfreeze = ["a", "b"]
     [es]\nbatch_size = 16\npopulation = 32\nweak = [false, true]
     [[baseline]]\nparallel = ["zero2", "zero3"]\nweak = true"""
-    configs = [choices[0].run.settings.table() for choices in planned(tmp_path, text)]
+    configs = [choices[0].run.config for choices in planned(tmp_path, text)]
     assert [config["seed"] for config in configs] == [0] * 6 + [1] * 6
     assert {tuple(config["freeze"]) for config in configs} == {("a", "b")}
     assert [(c.get("population") or c["parallel"], c["workers"], c["batch_size"]) for c in configs[:6]] == [
@@ -46,27 +47,24 @@ def test_a_run_keeps_its_folder_when_the_file_grows_and_trials_are_shared(tmp_pa
     choices = [choice for one in planned(tmp_path, text) for choice in one]
     assert small[0][0].run.identity == choices[0].run.identity
     assert len({choice.run.identity for choice in choices}) == 8
-    trials = {choice.trial.identity: choice.trial.settings.table() for choice in choices}
+    trials = {choice.trial.identity: choice.trial.config for choice in choices}
     assert [(c["lr"], c["seed"], c["seconds"], "steps" in c) for c in trials.values()] == [
         (0.1, 1000, 1, False),
         (0.2, 1000, 1, False),
     ]
 
 
-def test_a_sweep_that_began_under_the_full_estimator_keeps_it_and_its_folders(tmp_path, capsys):
-    (tmp_path / "plan.toml").write_text('task = "digits"\nmodel = "mlp"\nseed = [0, 1]\n[[es]]\nmethod = "activity"')
-    command = ["sweep", str(tmp_path / "plan.toml"), "--out", str(tmp_path / "out"), "--dry-run"]
-    assert main(command) == 0
-    assert capsys.readouterr().out.count("--estimator=local") == 2
+def test_a_finished_run_counts_when_a_default_changes_but_not_for_other_settings(tmp_path, capsys, monkeypatch):
+    def left(settings):
+        (tmp_path / "plan.toml").write_text(f'task = "digits"\nmodel = "linear"\nsteps = 1\n[es]\n{settings}')
+        assert main(["sweep", str(tmp_path / "plan.toml"), "--out", str(tmp_path / "out"), "--dry-run"]) == 0
+        return [shlex.split(line) for line in capsys.readouterr().out.splitlines()[1:]]
 
-    released = tmp_path / "out" / "activity-mlp-workers1-seed0-fdbc6730"  # as release 0.1.0 names the first run
-    released.mkdir(parents=True)
-    (released / "config.toml").write_text('task = "digits"\nmethod = "activity"')
-    assert main(command) == 0
-    commands = capsys.readouterr().out
-    assert str(released) in commands
-    assert "--estimator=local" not in commands
-    assert commands.count("--estimator=full") >= 1
+    (command,) = left("rank = 2")
+    assert main(command[4:]) == 0
+    capsys.readouterr()
+    monkeypatch.setitem(presets.OPENES, ("digits", "linear"), {"lr": 0.5})
+    assert [len(left(settings)) for settings in ("rank = 2", "rank = [1, 2]", "", "rank = 2\nlr = 0.5")] == [0, 1, 1, 1]
 
 
 def test_the_options_for_many_workers_go_to_the_runs_of_es_alone(tmp_path, capsys):

@@ -12,10 +12,10 @@ from PIL import Image
 
 import backprop_baseline.cli
 from es import InputError
-from es.cli import main, portable
+from es.cli import main
 from es.core.tensor_files import load
 from es.data.images import folder, pixels
-from es.run.settings import EsSettings
+from es.run import hosting
 from tests.support import same
 
 
@@ -217,8 +217,8 @@ def test_a_compressed_big_endian_tiff_is_read_as_written(dtype):
 
 def test_a_volunteer_puts_its_own_folder_in_place_of_the_hosts():
     own = fill("mine", 1)
-    table = portable.to_travel(EsSettings(task="/hosts/photos/"))
-    assert portable.on_arrival(table, [own], []).task == f"{own.resolve()}/"
+    table = hosting.to_travel({"task": "/hosts/photos/"})
+    assert hosting.on_arrival(table, [own], []).task == f"{own.resolve()}/"
 
 
 def test_a_stored_run_without_levels_keeps_its_scale_and_its_split(capsys):

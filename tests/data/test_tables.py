@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import backprop_baseline.cli
 from es import InputError
 from es.cli import main
-from es.data.settings import TableSettings
+from es.data.settings import DataSettings
 from es.data.tables import applying, cells, learning, sheets
 from tests.processes import python
 
@@ -48,7 +48,7 @@ def save(name="t.csv", rows=None, header=HEADER, separator=",", encoding="utf-8"
 
 
 def read(name, label="outcome", kind=None, ignore=(), **notation):
-    return learning.read(TableSettings(task=name, label=label, kind=kind, ignore=ignore, **notation))
+    return learning.read(DataSettings(task=name, label=label, kind=kind, ignore=ignore, **notation))
 
 
 def contents(examples):
@@ -281,7 +281,7 @@ def test_many_whole_numbers_are_a_regression(values, count):
 
 def predicted_inputs(examples, text, **notation):
     Path("new.csv").write_text(text)
-    (inputs,) = applying.inputs(Path("new.csv"), examples.recipe.table, TableSettings(**notation), print)
+    (inputs,) = applying.inputs(Path("new.csv"), examples.recipe.table, DataSettings(**notation), print)
     return inputs.x
 
 

@@ -2,29 +2,20 @@ import gzip
 import io
 import json
 import struct
-import tomllib
 import zipfile
-from dataclasses import dataclass
-from types import MappingProxyType, SimpleNamespace
+from types import SimpleNamespace
 from urllib.error import URLError
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import es
-from backprop_baseline.cli import main as baseline_main
 from es.cli import main
-from es.core.readers import any_number
-from es.core.settings.base import setting
-from es.core.settings.common import RunSettings
 from es.data import datasets, supervised, text
 from es.data.arrays import as_examples
-from es.data.kinds.kind import Kind
-from es.data.task import Built
-from es.run import kinds
-from es.run.load import load_task
+from es.run.config import ES
+from es.run.kinds import load_task
 from tests.processes import python
 from tests.support import against_members, same
 
@@ -34,7 +25,8 @@ TEXT = "the quick brown fox jumps over the lazy dog\n" * 60
 
 
 def load(name, model=None, data=None, seed=0):
-    settings = RunSettings(task=str(name), model=model, data=data and str(data), seed=seed)
+    given = {"task": str(name), "model": model, "data": data and str(data), "seed": seed}
+    settings = ES.resolve({key: value for key, value in given.items() if value is not None})
     return load_task(settings, torch.device("cpu"))
 
 
@@ -344,55 +336,6 @@ def test_bad_text_is_named(tmp_path, data, model, message):
     (tmp_path / "a.txt").write_bytes(data)
     with pytest.raises(es.InputError, match=message):
         load(tmp_path / "a.txt", model)
-
-
-@dataclass(frozen=True, kw_only=True)
-class LineSettings(RunSettings):
-    slope: float | None = setting("A", any_number, "for line: what is to be learned")
-
-
-class Line(Kind[LineSettings]):
-    form = "line"
-    settings = LineSettings
-    main_metrics = MappingProxyType({"error": False})
-
-    def recognises(self, task):
-        return task == self.form
-
-    def defaults(self, given):
-        return [LineSettings(slope=1.0, steps=500, validate_every=1)]
-
-    def load(self, settings):
-        x = torch.linspace(-1, 1, 8)[:, None]
-        task = es.Task(
-            model=torch.nn.Linear(1, 1, bias=False),
-            loss=lambda model, x: (model(x) - settings.slope * x).square().mean(),
-            batch=lambda step, size: x,
-            evaluate=lambda model, split: {"error": abs(model.weight.item() - settings.slope)},
-        )
-        return Built(task, "a line")
-
-
-@pytest.mark.parametrize("command", [main, baseline_main], ids=["es", "baseline"])
-def test_a_new_kind_of_task_is_one_row(tmp_path, monkeypatch, capsys, command):
-    monkeypatch.setattr(kinds, "KINDS", [*kinds.KINDS, Line()])
-    out = ["--out", str(tmp_path / "run")]
-    assert command(["train", "line", "--slope", "3", "--lr", "0.1", "--target", "0.1", *out]) == 0
-    assert json.loads((tmp_path / "run" / "summary.json").read_text())["stop_reason"] == "target"
-    assert load_file(tmp_path / "run" / "model.safetensors")["weight"].item() == pytest.approx(3, abs=0.1)
-    saved = tomllib.loads((tmp_path / "run" / "config.toml").read_text())
-    assert (saved["slope"], saved["steps"]) == (3, 500)
-
-    capsys.readouterr()
-    assert main(["eval", str(tmp_path / "run")]) == 0
-    assert json.loads(capsys.readouterr().out)["error"] <= 0.1
-    for arguments, message in [
-        (["--resume", "--slope", "2", *out], "cannot resume with another slope"),
-        (["digits", "--slope", "2"], "--slope is for line tasks"),
-        (["lime"], "did you mean 'line'"),
-    ]:
-        assert command(["train", *arguments]) == 2
-        assert message in capsys.readouterr().err
 
 
 def test_a_wrong_name_is_refused_before_torch_is_imported(tmp_path):

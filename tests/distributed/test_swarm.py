@@ -12,10 +12,10 @@ import sys
 import time
 
 import pytest
+from es.run.hosting import HostingLearner
 
 import es
 from es.cli import main
-from es.cli.hosting import HostingLearner
 from es.distributed.swarm import audit, network
 from es.distributed.swarm.peers import Credit, Volunteer
 from tests.processes import PROGRAMS, TIMEOUT, warmed

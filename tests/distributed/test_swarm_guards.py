@@ -15,15 +15,14 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 import es
-from es.cli import main, portable
+from es.cli import main
+from es.run import hosting
 from es.core import checkpoint, journal
 from es.core.observations import Tally
 from es.core.protocols import Share, Work
 from es.distributed.swarm import messages, network
 from es.distributed.swarm.invitation import Invitation
 from es.distributed.swarm.round import outliers
-from es.run.kinds import with_task_settings
-from es.run.settings import EsSettings
 from es.run.volunteering import Follower
 from tests.distributed.test_swarm import ADDRESS, SHARED, Host, until
 
@@ -242,22 +241,22 @@ def test_a_volunteer_refuses_a_checkpoint_over_its_limit(host):
 def test_settings_travel_without_the_hosts_paths_and_use_the_volunteers_copies(tmp_path):
     rewards = ("exact", "/home/host/score.py:a", "/home/host/score.py:b")
     given = {"task": "/home/host/rows.jsonl", "test": "/home/host/test.jsonl", "model": "/home/host/base.v2"}
-    table = portable.to_travel(with_task_settings(EsSettings)(**given, reward=rewards, listen=ADDRESS))
+    table = hosting.to_travel(dict(**given, reward=rewards, listen=ADDRESS))
     assert ("home" in str(table), "listen" in table) == (False, False)
     own = [tmp_path / name for name in ("test.jsonl", "my rows.jsonl", "score.py:b", "mine.py:a", "model")]
     for path in own[:2]:
         path.touch()
     own[4].mkdir()
-    arrived = portable.on_arrival(table, own, [])
+    arrived = hosting.on_arrival(table, own, [])
     assert [arrived.test, arrived.task, *arrived.reward[:0:-1], arrived.model] == list(map(str, own))
 
 
 def test_only_the_name_that_the_volunteer_gave_is_called(tmp_path, capsys):
     table = {"task": "/file-0/t.py:main"}
-    assert portable.on_arrival(table, [tmp_path / "t.py:task"], []).task == f"{tmp_path}/t.py:task"
+    assert hosting.on_arrival(table, [tmp_path / "t.py:task"], [])["task"] == f"{tmp_path}/t.py:task"
     rewards = {"task": "/file-0/a.jsonl", "reward": ["/file-1/b.py:f", "/file-2/b.py:g"]}
     with pytest.raises(es.InputError, match=r"the run reads 'b\.py:g'"):
-        portable.on_arrival(rewards, [tmp_path / "a.jsonl", tmp_path / "b.py:f"], [])
+        hosting.on_arrival(rewards, [tmp_path / "a.jsonl", tmp_path / "b.py:f"], [])
     assert main(["join", f"seedwise://{'0' * 32}@127.0.0.1:1/{'0' * 64}", "--data", "t.py"]) == 2
     assert "write --data t.py:NAME" in capsys.readouterr().err
 
@@ -278,4 +277,4 @@ def test_a_host_cannot_choose_what_a_volunteer_reads_or_runs(table, message, tmp
     monkeypatch.chdir(tmp_path)
     Path("private").mkdir()
     with pytest.raises(es.InputError, match=message):
-        portable.on_arrival(table, [], [])
+        hosting.on_arrival(table, [], [])

@@ -18,7 +18,7 @@ from es.lm.settings import PromptSettings
 from es.lm.task import lora_sum
 from es.lm.task.base import load_base
 from es.lm.task.inputs import read_data
-from es.run.pretrained import load_pretrained
+from es.run.saved import load_pretrained
 from tests.lm.test_language import WORDS, make_model, make_tokenizer
 from tests.stored.release_0_1_0 import machine
 from tests.support import same

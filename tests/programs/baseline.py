@@ -15,7 +15,7 @@ from backprop_baseline import Trainer, traffic
 from es import InputError
 from es.data.models import for_arrays, for_text
 from es.data.text import next_byte_loss
-from es.distributed.join import join
+from es.distributed.mpi.transport import join
 
 STEPS = 4
 DEVICE = sys.argv[3] if len(sys.argv) > 3 else "cpu"

@@ -16,7 +16,7 @@ from backprop_baseline import Trainer
 from backprop_baseline.messages import gather_json
 from es import InputError, TrainingError, unperturbed
 from es.data.models import for_arrays, for_text
-from es.distributed.join import join
+from es.distributed.mpi.transport import join
 
 SCHEMES = {
     "ddp": {},

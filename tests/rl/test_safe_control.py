@@ -12,12 +12,11 @@ from gymnasium import spaces
 
 import es
 from es.cli import main
+from es.core.settings import without
 from es.rl.actions import decoder_of, scale_of
 from es.rl.safety import ranked
-from es.rl.settings import _BY_ENVIRONMENT
-from es.run.kinds import with_task_settings
-from es.run.presets import with_defaults
-from es.run.settings import EsSettings
+from es.run.config import ES
+from es.run.presets import ENVIRONMENTS
 
 PLANT = '''
 import gymnasium as gym, numpy as np
@@ -232,31 +231,28 @@ def test_starts_share_one_rate_and_a_budget_too_short_for_them_gets_a_notice(cap
         assert {json.loads(row)["lr"] for row in Path("r/metrics.jsonl").read_text().splitlines()} == {0.05}
 
 
-SETTINGS = with_task_settings(EsSettings)
-
-
 def settings(task, **given):
-    return with_defaults(SETTINGS(task=task, **given))
+    return without(ES.resolve({"task": task, **given}), "given")
 
 
 def test_the_default_starts_fit_the_budget():
     budgets = ({}, {"steps": 90}, {"seconds": 30})
-    assert [settings("gym:Swimmer-v5", **budget).starts for budget in budgets] == [4, 2, None]
+    assert [settings("gym:Swimmer-v5", **budget).get("starts") for budget in budgets] == [4, 2, None]
 
 
-@pytest.mark.parametrize("name", ["Ant", *_BY_ENVIRONMENT])
+@pytest.mark.parametrize("name", ["Ant", *ENVIRONMENTS])
 def test_one_flag_changes_one_setting(name):
     usual = settings(task := f"gym:{name}-v5")
     for change in ({"lr": 0.07}, {"sigma": 0.07}, {"top": 1}, {"model": "recurrent"}):
-        assert settings(task, **change).table() == usual.table() | change
-    assert settings(f"gym:{name}").table() == usual.table() | {"task": f"gym:{name}"}
+        assert settings(task, **change) == usual | change
+    assert settings(f"gym:{name}") == usual | {"task": f"gym:{name}"}
 
 
 @pytest.mark.parametrize("method", [{}, *({"method": name} for name in ("openes", "activity", "ars", "cma"))])
 def test_a_flag_that_repeats_its_default_changes_nothing(method):
-    plain = ["digits", "mnist", "a.npz", "a.txt", "a/", "a.py:task", *(f"gym:{name}-v5" for name in _BY_ENVIRONMENT)]
+    plain = ["digits", "mnist", "a.npz", "a.txt", "a/", "a.py:task", *(f"gym:{name}-v5" for name in ENVIRONMENTS)]
     prompts = [("a.jsonl", {"model": "m", "objective": name}) for name in ("reward", "likelihood", "choice")]
     for task, given in [*((task, {}) for task in plain), ("a.csv", {"label": "y"}), *prompts]:
         usual = settings(task, **given | method)
-        for name in usual.given - {"task"}:
-            assert settings(task, **given | method | {name: getattr(usual, name)}).table() == usual.table(), name
+        for name in usual.keys() - {"task"}:
+            assert settings(task, **given | method | {name: usual[name]}) == usual, name

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 import backprop_baseline.cli
 import es
 from es.cli import main
-from es.data.task import LoadedTask
-from es.run.champion import Champion
+from es.run import kinds
+from es.run.best import merit
 
 # Training takes the weight past 0.35, which is what validation wants.
 TASK = """
@@ -100,13 +100,10 @@ def test_fit_never_hands_back_a_worse_model_than_it_got():
     assert torch.equal(model(x), y)
 
 
-@pytest.mark.parametrize(("main_metrics", "winner"), [({"accuracy": True}, 1), ({"accuracy": True, "loss": False}, 2)])
-def test_in_a_tie_a_higher_loss_wins_only_if_it_is_the_tasks_reward(main_metrics, winner):
-    task = es.Task(model=torch.nn.Linear(1, 1), loss=print, maximize=True)
-    champion = Champion(LoadedTask(task, "", 0, 0, torch.device("cpu"), main_metrics), 0)
-    for step, loss in enumerate([0.5, 0.4, 0.6]):
-        champion.is_beaten(step, {"accuracy": 0.5, "loss": loss})
-    assert champion.best.step == winner
+@pytest.mark.parametrize(("kind", "winner"), [(kinds.PROMPTS, 1), (kinds.PYTHON, 2)])
+def test_in_a_tie_a_higher_loss_wins_only_if_it_is_the_tasks_reward(kind, winner):
+    merits = [merit(kind, {"accuracy": 0.5, "loss": loss}, maximize=True) for loss in (0.5, 0.4, 0.6)]
+    assert merits.index(max(merits)) == winner
 
 
 def test_patience_needs_a_metric(tmp_path, capsys):

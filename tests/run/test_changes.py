@@ -75,6 +75,7 @@ def test_a_run_keeps_the_rules_by_which_it_first_read_its_arrays(train, capsys):
     assert train("d.npz", *SMALL, "--config", "old.toml", "--out", "old") == 0
     Path("old/provenance.json").unlink()
     edit("old/config.toml", "npz_rules = 1\n", "")
+    edit("old/config.toml", "format = 2", "format = 1")
     assert train("d.npz", *SMALL, "--out", "new") == 0
     for name, about in (("old", "regression on 3"), ("new", "3 classes")):
         capsys.readouterr()
@@ -187,7 +188,11 @@ def test_a_fine_tune_checks_its_base_and_reward_and_owns_only_its_companions(cap
     assert es(*flags, "--resume") == 2
     assert "does not have the weights that the run began from" in capsys.readouterr().err
     assert es("train", "digits", *SMALL, "--overwrite", "--out", "run") == 0
-    assert sorted(path.name for path in Path("run").glob("*.json")) == ["provenance.json", "summary.json"]
+    assert sorted(path.name for path in Path("run").glob("*.json")) == [
+        "manifest.json",
+        "provenance.json",
+        "summary.json",
+    ]
 
 
 def test_lost_rows_of_metrics_are_named_and_upset_nothing_later(train, capsys, caplog):
@@ -218,10 +223,7 @@ def test_two_data_sets_are_two_runs_of_a_sweep_and_two_sections_of_a_report(caps
     save_idx("b", 1)
     Path("plan.toml").write_text('task = "mnist"\ndata = ["a", "b"]\nmodel = "linear"\nsteps = 1\n[es]')
     first, second = (choices[0].run for choices in plan("plan.toml", {}))
-    folders = [
-        Path("out", f"openes-{first.digest}"),
-        Path("out", f"openes-data=b-{second.seen_from(Path('out/run')).ending}"),
-    ]  # The first is as older sweeps left it.
+    folders = [Path("out", name) for name in "ab"]
 
     def left():
         assert es("sweep", "plan.toml", "--out", "out", "--dry-run") == 0
@@ -230,7 +232,7 @@ def test_two_data_sets_are_two_runs_of_a_sweep_and_two_sections_of_a_report(caps
     assert es(*first.arguments()[3:], "--out", folders[0]) == 0
     (folders[0] / "provenance.json").unlink()
     (command,) = left()
-    assert (str(folders[1]) in command, "--resume" in command) == (True, False)
+    assert ("openes-data=b-" in command, "--resume" in command) == (True, False)
     assert es(*second.arguments()[3:], "--out", folders[1]) == 0
     titles = [section.title for section in sections(list(map(read_run, folders)))]
     assert titles == [f"mnist, linear, ./{name}" for name in "ab"]

@@ -13,6 +13,8 @@ import backprop_baseline.cli
 import es
 from es.cli import main
 from es.cli.sweep.plan import plan
+from es.data import user
+from es.run import migrate
 
 RELEASED = Path(__file__).parents[1] / "stored" / "release_0_2_0" / "runs"
 POLICY = "import torch\ndef policy(*_): return torch.nn.Linear(4, 2)"
@@ -64,7 +66,7 @@ def test_a_run_that_is_moved_with_its_data_opens(project, command, words, monkey
 
 def test_the_folder_of_fit_does_not_say_where_its_script_was(project, monkeypatch):
     monkeypatch.setattr(sys.modules["__main__"], "__file__", str(project / "task.py"), raising=False)
-    task = es.data.user.import_task("task.py:task")
+    task = user.import_name("task.py:task")
     es.fit(task.model, task.loss, task.data, steps=1, out=project / "run", progress="none")
     assert list(json.loads((moved(project) / "run" / "provenance.json").read_text())["files"]) == ["../task.py"]
 
@@ -80,7 +82,9 @@ def test_a_sweep_that_is_moved_with_its_data_has_nothing_left_to_run(project, ca
 def test_a_folder_with_absolute_paths_opens_in_its_sweep_and_is_rewritten_by_a_resume(project, capsys, caplog):
     Path("plan.toml").write_text('task = "task.py:task"\nsteps = 2\n[es]\npopulation = 4')
     ((choice,),) = plan("plan.toml", {})
-    run = shutil.copytree(RELEASED / "run", project / "sweep" / f"openes-{choice.run.digest}")
+    run = shutil.copytree(
+        RELEASED / "run", project / "sweep" / f"openes-{migrate.sweep_digest(choice.run.decisive, choice.run.given)}"
+    )
     for file in (run / "config.toml", run / "provenance.json"):
         file.write_text(file.read_text().replace("@INPUTS@", str(project)))
     assert main(["eval", str(run)]) == 0

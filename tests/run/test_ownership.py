@@ -139,7 +139,7 @@ def test_a_run_that_is_killed_at_any_moment_of_its_start_goes_on(tmp_path, monke
 def test_what_a_killed_write_leaves_is_removed_on_resume(tmp_path, train):
     assert train(*TASK, "--out", tmp_path) == 0
     (tmp_path / "checkpoints" / "shards-000009").mkdir()
-    left = [".tmpAb3dE9", ".start.safetensors.partial", "checkpoints/.tmpZZ01xy"]
+    left = [".tmpAb3dE9", ".model.safetensors.partial", "checkpoints/.tmpZZ01xy"]
     left += ["checkpoints/.checkpoint-000009.safetensors.partial", "checkpoints/shards-000009/.tmp123456"]
     for name in left:
         save_file({"0": torch.ones(9)}, tmp_path / name)

@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from es.data.task import Built, Task
-from es.run import job
+from es.data.task import LoadedTask, Task
 from es.run.command_line import Request
-from es.run.kinds import with_task_settings
-from es.run.presets import with_defaults
-from es.run.settings import EsSettings
+from es.run.config import ES
+from es.run.loop import Run
 from tests.support import mlp
 
 MINE = """
@@ -39,10 +37,9 @@ def test_only_logits_of_our_own_models_are_rounded(given, expected, tmp_path, mo
     np.savez("classes.npz", x=x, y=x[:, 0] > 0)
     Path("words.txt").write_text("some words " * 2000)
     Path("mine.py").write_text(MINE)
-    built = Built(Task(model=mlp(), loss=lambda model, _: 0.0), "") if given["task"].startswith("fit:") else None
-    settings = with_defaults(with_task_settings(EsSettings)(**given, device="cpu"))
-    loaded = job.Job(Request(settings, None, False, False, "none"), built=built)
-    assert loaded.settings.precision == "float32"
+    built = LoadedTask(Task(model=mlp(), loss=lambda model, _: 0.0), "") if given["task"].startswith("fit:") else None
+    loaded = Run(Request(ES, ES.resolve(given | {"device": "cpu"})), made=built)
+    assert loaded.config["precision"] == "float32"
     loaded.task.device = torch.device("cuda")
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     assert loaded._usual_precision() == expected

@@ -1,6 +1,6 @@
-"""What release 0.1.0 stored still opens, replays to that release's bits, and goes on without its faults.
+"""What the releases stored opens whole: it evaluates, replays to its weights, and resumes.
 
-stored/write.py wrote the fixtures, and says how each run was cut. Only public interfaces are used here.
+stored/write.py wrote the fixtures of 0.1.0, and says how each run was cut. Release 0.2.0 ran `es sweep` on its plan.
 """
 
 import json
@@ -84,17 +84,18 @@ def as_tensors(losses):
     return {"loss": torch.tensor(losses, dtype=torch.float64)}
 
 
-def check_end(case, run, tolerance):
+def check_end(case, run):
+    """A part of the state that was lost, such as the moments of Adam, would lead elsewhere."""
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     losses = as_tensors([row["loss"] for row in rows])
-    torch.testing.assert_close(losses, EXPECTED["runs", case, "losses"], **tolerance)
-    torch.testing.assert_close(load_file(run / "model.safetensors"), EXPECTED["runs", case, "resumed"], **tolerance)
+    torch.testing.assert_close(losses, EXPECTED["runs", case, "losses"], **CLOSE)
+    torch.testing.assert_close(load_file(run / "model.safetensors"), EXPECTED["runs", case, "resumed"], **CLOSE)
 
 
 @pytest.mark.parametrize("case", [case for case in RUNS if not is_faulty(case)])
-def test_a_run_resumes_to_the_released_bits(case, run, tolerance):
+def test_a_run_resumes_with_its_whole_state(case, run):
     resume(case, run)
-    check_end(case, run, tolerance)
+    check_end(case, run)
 
 
 @pytest.mark.parametrize("case", REPLAYED)
@@ -114,7 +115,7 @@ def test_a_faulty_run_goes_on_under_the_present_rules_and_replays_across_the_cha
     for steps in ("5", "6", "8"):
         resume(case, run, "--steps", steps)
     lines = [json.loads(line[9:]) for line in (run / "journal.log").read_text().splitlines()]
-    assert [(line["step"], line["revision"]) for line in lines if "revision" in line] == [(6, 1)]
+    assert [line["step"] for line in lines if "guarded" in line] == [6, 7, 8]
     weights = load_file(run / "model.safetensors")
     if case not in ("faulty-spike-in-journal", "openes-bfloat16"):  # Its fault is in a stored step, or alters no rank.
         assert not same(weights, EXPECTED["runs", case, "resumed"])
@@ -125,10 +126,10 @@ def test_a_faulty_run_goes_on_under_the_present_rules_and_replays_across_the_cha
 
 
 @pytest.mark.parametrize("case", ["openes-decay-to-start", "cma", "activity", "gym-pendulum", "baseline-adamw"])
-def test_a_run_resumes_from_the_checkpoint_before_its_first_step(case, run, tolerance):
+def test_a_run_resumes_from_the_checkpoint_before_its_first_step(case, run):
     (run / "checkpoints" / "checkpoint-000002.safetensors").unlink()
     resume(case, run)
-    check_end(case, run, tolerance)
+    check_end(case, run)
 
 
 @pytest.mark.parametrize("case", [case for case in RUNS if case.endswith("stopped")])
@@ -145,12 +146,10 @@ def test_a_faulty_checkpoint_loads_whole_and_goes_on_without_the_fault(case):
     torch.testing.assert_close(program.weights(), EXPECTED["checkpoints", case, "saved"], **EXACT)
     program.train(range(library.SAVED_AT, library.STEPS))
     assert all(weight.isfinite().all() for weight in program.weights().values())
-    space, fresh = program.trainer.strategy.space, library.PROGRAMS[case]().trainer.strategy.space
-    assert space.rules() == fresh.rules()
 
 
 @pytest.mark.parametrize("case", [case for case in library.PROGRAMS if not is_faulty(case)])
-def test_a_checkpoint_loads_and_goes_on_to_the_released_bits(case, tolerance, tmp_path):
+def test_a_checkpoint_loads_whole_and_goes_on(case, tmp_path):
     """On the way it is saved and loaded again, which must not change how it goes on."""
     folder = shutil.copytree(STORED / "checkpoints" / case, tmp_path / "checkpoints")
     first = library.PROGRAMS[case]()
@@ -162,5 +161,45 @@ def test_a_checkpoint_loads_and_goes_on_to_the_released_bits(case, tolerance, tm
     second = library.PROGRAMS[case]()
     second.trainer.load(folder)
     losses += second.train(range(library.SAVED_AT + 2, library.STEPS))
-    torch.testing.assert_close(as_tensors(losses), EXPECTED["checkpoints", case, "losses"], **tolerance)
-    torch.testing.assert_close(second.weights(), EXPECTED["checkpoints", case, "resumed"], **tolerance)
+    torch.testing.assert_close(as_tensors(losses), EXPECTED["checkpoints", case, "losses"], **CLOSE)
+    torch.testing.assert_close(second.weights(), EXPECTED["checkpoints", case, "resumed"], **CLOSE)
+
+
+SWEEP = STORED.parent / "release_0_2_0" / "sweep"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in SWEEP.glob("runs/*")))
+def test_a_run_of_the_second_release_opens_unchanged_and_becomes_format_2_as_it_resumes(name, tmp_path, capsys):
+    run = shutil.copytree(SWEEP / "runs" / name, tmp_path / "run")
+    (run / "notes.txt").write_text("mine")
+    before, summary = contents(run), json.loads((run / "summary.json").read_text())
+    assert es.cli.main(["eval", str(run), "--device", "cpu"]) == 0
+    assert json.loads(capsys.readouterr().out) == pytest.approx(summary["test"], rel=1e-5)
+    assert es.cli.main(["report", str(run), "--out", str(tmp_path / "report.html")]) == 0
+    replays = name.startswith(("openes", "sepcma"))
+    if replays:
+        torch.testing.assert_close(replay(run, tmp_path / "first"), load_file(run / "model.safetensors"), **CLOSE)
+    assert contents(run) == before
+
+    main = backprop_baseline.cli.main if name.startswith("ddp") else es.cli.main
+    assert main(["train", "--resume", "--steps", "5", "--out", str(run)]) == 0
+    config = tomllib.loads((run / "config.toml").read_text())
+    assert (config["format"], config["split_by"]) == (2, "position")
+    listed = set(json.loads((run / "manifest.json").read_text())["seedwise_files"])
+    assert {path.name for path in run.iterdir()} - listed == {"manifest.json", "checkpoints", "notes.txt"}
+    if replays:
+        torch.testing.assert_close(replay(run, tmp_path / "second"), load_file(run / "model.safetensors"), **CLOSE)
+
+
+def test_a_released_sweep_knows_its_finished_runs_and_no_others(tmp_path, capsys):
+    sweep = shutil.copytree(SWEEP, tmp_path / "sweep")
+    command = ["sweep", str(sweep / "plan.toml"), "--out", str(sweep / "runs"), "--dry-run"]
+    assert es.cli.main(command) == 0
+    assert "5 runs and 0 trials, of which 0 and 0 are left" in capsys.readouterr().out
+    (sweep / "plan.toml").write_text((sweep / "plan.toml").read_text().replace("rank = 2\n", ""))
+    assert es.cli.main(command) == 0
+    assert "of which 1 and 0 are left" in capsys.readouterr().out

@@ -47,7 +47,6 @@ CGA = "tasks.py:classifier --method cga --population 8 --lr 0.1 --lr-schedule co
 GYM = "--model linear --population 8 --eval-episodes 1"
 LLAMA = "prompts.jsonl --model ./llama --batch-size 2 --population 4 --sigma 0.1 --max-new-tokens 3"
 CONSTANT = "--lr-schedule constant"
-LAYER_NORM = f"tasks.py:layer_norm --batch-size 8 --population 8 --sigma 1e-3 {CONSTANT}"
 SPIKE = f"{SEARCH} --shaping raw --chunk-size 1 {CONSTANT}"
 BACKPROP = "tasks.py:classifier --batch-size 8"
 RUNS = {
@@ -82,13 +81,8 @@ RUNS = {
     "baseline-zero3": f"{BACKPROP} --lr 0.02 --parallel zero3 --workers 2",
     "baseline-arrays-stopped": "arrays.npz --model linear --batch-size 8",
     "faulty-padding-openes": f"tasks.py:padding {SEARCH} {CONSTANT}",
-    "faulty-padding-sepcma": f"tasks.py:padding {SEARCH} --method sepcma",
     "faulty-transposed-openes": f"tasks.py:transposed {SEARCH} {CONSTANT}",
-    "faulty-transposed-sepcma": f"tasks.py:transposed {SEARCH} --method sepcma",
-    "faulty-layer-norm-openes": LAYER_NORM,
-    "faulty-layer-norm-sepcma": f"{LAYER_NORM} --method sepcma",
     "faulty-spike-in-journal": f"tasks.py:spike_at_4 {SPIKE}",
-    "faulty-spike-after-journal": f"tasks.py:spike_at_7 {SPIKE}",
 }
 
 

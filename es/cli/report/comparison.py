@@ -14,13 +14,12 @@ from typing import NamedTuple, TypeVar
 
 from es.cli.report.reading import Point, Record
 from es.cli.report.setup import Setup
-from es.core.settings.common import BUDGET
-from es.data.kinds.kind import main_metric
-from es.run.kinds import main_metrics
-from es.run.settings import EsSettings
+from es.run.config import ES
+from es.run.kinds import PYTHON, find_kind
+from es.run.settings import BUDGET
 
 _OF_THE_SCHEME = {"parallel", "powersgd", "local_steps", "pipeline_schedule", "stages", "data_parallel"}
-_INCIDENTAL = [setting.name for setting in EsSettings.declared() if setting.incidental]
+_INCIDENTAL = [setting.name for setting in ES.settings.values() if setting.incidental]
 _SAME_SERIES = {
     "seed",
     "target",
@@ -141,7 +140,8 @@ class Section:
         names = [name for record in records for name in record.points[-1].metrics]
         summaries = [record.summary for record in records if record.summary]
         maximize = any(summary.get("maximize") for summary in summaries)
-        self.metric, sign = main_metric(main_metrics(setup.task), names, maximize) or (names[0], 1 if maximize else -1)
+        kind = find_kind(setup.task) or PYTHON  # A later Seedwise may have more kinds.
+        self.metric, sign = kind.main_metric(names, maximize) or (names[0], 1 if maximize else -1)
         self.higher = sign > 0
         self.validated = any(summary["validation"] for summary in summaries) or self.metric != "loss"
 

@@ -17,7 +17,7 @@ from es.cli.report.reading import Record, find_runs, find_tunings, read_run
 from es.cli.report.tuning import Tuning, read_tunings
 from es.core.errors import InputError
 from es.core.files import write_atomically
-from es.search.records import SEARCH
+from es.search.folder import SEARCH
 
 if TYPE_CHECKING:
     from es.cli.report.heat import Heat

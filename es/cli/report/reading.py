@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from es.cli.report.setup import Setup, read_setup
 from es.core.errors import InputError, first_line
 from es.core.files import read_text
-from es.core.settings.tables import FORMAT
+from es.core.settings import FORMAT
 from es.run import provenance
 from es.run.kinds import find_kind
-from es.run.places import CONFIG, METRICS, SUMMARY, TRIALS, TUNING
-from es.search.records import SEARCH
+from es.run.manifest import CONFIG, METRICS, SUMMARY, TRIALS, TUNING
+from es.search.folder import SEARCH
 
 _MAX_SUMMARY_BYTES = 2**26
 _WARM_UP = 3  # steps that do not count toward the time of a step, if there are many more

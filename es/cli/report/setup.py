@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from es.core.errors import AUTO, InputError
-from es.core.settings.paths import anchor_path, relative_path, with_paths
-from es.core.settings.tables import FORMAT, read_table
-from es.run.kinds import implied, with_task_settings
-from es.run.places import CONFIG
-from es.run.settings import EsSettings
+from es.core.settings import anchor_path, read_table, relative_path, with_paths
+from es.run import migrate
+from es.run.config import ES
+from es.run.manifest import CONFIG
 from es.strategies.methods import MODULE_METHODS, work_of
 
-_SETTINGS = with_task_settings(EsSettings)
 _SCHEMES = {"ddp": "DDP", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
 
 
@@ -46,19 +44,16 @@ def read_setup(folder: Path, seen_from: Path) -> Setup:
     def rebased(path: str) -> str:
         return relative_path(anchor_path(path, folder), seen_from)
 
-    table = with_paths(read_table(folder / CONFIG), _SETTINGS, rebased)
+    table = with_paths(migrate.config(read_table(folder / CONFIG), folder), ES.settings, rebased)
 
     def value(key: str, *types: type) -> Any:
         return table[key] if type(table.get(key)) in types else None
 
     if None in (value("task", str), value("format", int), value("workers", int)):
         raise InputError(f"{folder / CONFIG} is damaged: it needs a format, a task and a number of workers")
-    if table["format"] > FORMAT:
-        raise InputError(f"{folder} has format {table['format']}, from a later Seedwise: upgrade to read it")
     method = None
     if "method" in table:
         method = str(table["method"])
-        table = implied(EsSettings, table["task"]).table() | table
         table |= {name: AUTO for name in ("sigma", "lr") if name in (value("measured", list) or ())}
     return Setup(
         task=table["task"],

@@ -11,7 +11,7 @@ from typing import Any
 
 from es.core.errors import InputError, first_line
 from es.core.files import read_text, write_atomically
-from es.core.settings.tables import FORMAT
+from es.core.settings import FORMAT
 
 _MAX_BYTES = 2**26
 

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from es.core.errors import InputError
 from es.core.readers import integer
-from es.core.settings.base import Table
+from es.core.settings import Table
 from es.distributed.mpi.environment import launcher_size
-from es.run.settings import SHARING, EsSettings
+from es.run.config import ES
+from es.run.settings import SHARING
 
 HELP = "run both trainers over a grid, and report"
-_OF_ES = [setting for setting in EsSettings.declared() if setting.name in SHARING]
+_OF_ES = [ES.settings[name] for name in SHARING]
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -1,25 +1,43 @@
-"""Which folder of a sweep holds a run. One that is already there counts only if it was trained on the same data."""
+"""Which folder of a sweep holds a run: one whose stored settings and data are the run's, or else a new one."""
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from es.cli.sweep.naming import folder_name
-from es.cli.sweep.plan import Run
-from es.core.errors import InputError
-from es.core.settings.common import RunSettings
-from es.core.settings.tables import read_table
-from es.run import config as saved_settings
-from es.run import provenance
-from es.run.kinds import kind_of, own_settings, with_task_settings
-from es.run.places import CONFIG
-from es.run.settings import EsSettings
+from es.cli.sweep.plan import PROGRAMS, PlannedRun, planned
+from es.core.errors import AUTO, InputError
+from es.core.settings import Table, as_stored, is_path, read_table
+from es.run import migrate, provenance
+from es.run.kinds import kind_of, load_task
+from es.run.manifest import CONFIG
 
-_DIGEST = re.compile(r"(?<=-)[0-9a-f]{8}(?=-|$)")
+_IN_THE_LABEL = ("method", "parallel")
+_LONGEST = 150  # characters of a name, before its digest
+
+
+def differing(runs: Iterable[PlannedRun]) -> set[str]:
+    """The settings that the plan gives several values, or gives to only some runs of a method."""
+    runs = list(runs)
+    named = {name for run in runs for name in run.given} - set(_IN_THE_LABEL)
+    values: dict[tuple[str, str | None], set[str]] = defaultdict(set)
+    for run in runs:
+        for name in named:
+            values[name, run.label].add(repr(run.given.get(name)))
+            if name in run.given:
+                values[name, None].add(repr(run.given[name]))
+    return {name for (name, _), seen in values.items() if len(seen) > 1}
+
+
+def values_of(run: PlannedRun, names: Collection[str]) -> Table:
+    """Of a path, only its end."""
+    chosen = {name: as_stored(value) for name, value in run.given.items() if name in names}
+    return {name: Path(value).name if is_path(str(value)) else value for name, value in chosen.items()}
 
 
 class Folders:
@@ -29,79 +47,63 @@ class Folders:
         self._parent = parent
         self.shown = shown
         self._found: dict[object, Path] = {}
-        self._checksums: dict[RunSettings, int | None] = {}
+        self._checksums: dict[str, int | None] = {}
         self._edited: set[str] = set()
-        self._existing: dict[str, list[Path]] = defaultdict(list)
-        for config in sorted(parent.glob(f"*/{CONFIG}")):
-            for digest in _DIGEST.findall(config.parent.name):
-                self._existing[digest].append(config.parent)
+        self._existing: dict[str, list[tuple[Path, Table]]] = defaultdict(list)  # by a run's `key`
+        for path in sorted(parent.glob(f"*/{CONFIG}")):
+            with contextlib.suppress(InputError):  # A folder that cannot be read holds no run of this plan.
+                program = PROGRAMS["es" if "method" in read_table(path) else "baseline"]
+                stored = program.read_stored(path.parent)
+                stored |= dict.fromkeys(stored.get("measured", ()), AUTO)
+                if "given" in stored:
+                    keys = [planned(program, {name: stored[name] for name in stored["given"] if name in stored}).key]
+                else:
+                    keys = re.findall(r"(?<=-)[0-9a-f]{8}(?=-|$)", path.parent.name)
+                for key in keys:
+                    self._existing[key].append((path.parent, stored))
 
-    def find(self, run: Run) -> Path:
-        """One that has the same run on the same data, which may have moved since, or else a new one."""
+    def find(self, run: PlannedRun) -> Path:
         if run.identity not in self._found:
-            portable = run.seen_from(self._parent / "run")
-            found = self._search(run, portable) or self._search(run, run)
-            self._found[run.identity] = found or self._parent / folder_name(portable, self.shown)
-            self._name_edits(self._found[run.identity])
+            self._found[run.identity] = folder = self._search(run) or self._parent / self._new_name(run)
+            for name in provenance.read(folder).edited_files(provenance.Provenance()):
+                if name not in self._edited:
+                    self._edited.add(name)
+                    print(f"es: {name} has changed since {folder} was run, which still counts", file=sys.stderr)
         return self._found[run.identity]
 
-    def _search(self, run: Run, stored: Run) -> Path | None:
-        """`stored` is the run as its folder has it, with relative or absolute paths."""
-        alike = [folder for folder in self._existing[stored.digest] if _could_hold(folder, run)]
-        if own := next((folder for folder in alike if folder.name.endswith(stored.ending)), None):
-            if self._has_same_data(run, own) is False:
+    def _new_name(self, run: PlannedRun) -> str:
+        words = [run.label, *(f"{name}={value}" for name, value in values_of(run, self.shown).items())]
+        safe = re.sub(r"[^A-Za-z0-9._=]+", "-", "-".join(words))[:_LONGEST].rstrip("-")
+        portable = run.program.portable(run.config, self._parent / "run")
+        return f"{safe}-{hashlib.sha256(ascii(sorted(portable.items())).encode()).hexdigest()[:8]}"
+
+    def _search(self, run: PlannedRun) -> Path | None:
+        """The data may have moved since the run began, but must not have changed."""
+        alike = self._existing[run.key] + self._existing[migrate.sweep_digest(run.decisive, run.given)]
+        alike = [(folder, stored) for folder, stored in alike if run.agrees_with(stored)]
+        place = run.config.get("data")
+        for folder, stored in sorted(alike, key=lambda found: found[1].get("data") != place):
+            is_same, is_in_place = self._has_same_data(folder, stored | run.given), stored.get("data") == place
+            if is_in_place and is_same is False:
                 raise InputError(
-                    f"{own} was trained on other data than {run.settings.data or run.settings.task} now holds: "
+                    f"{folder} was trained on other data than {place or run.config['task']} now holds: "
                     "restore them, or choose another --out"
                 )
-            return own
-        for folder in alike if run.settings.data is not None else ():
-            same = self._has_same_data(run, folder)
-            if same or (same is None and read_table(folder / CONFIG).get("data") == stored.settings.data):
+            if is_in_place or (is_same and place is not None):
                 return folder
         return None
 
-    def _has_same_data(self, run: Run, folder: Path) -> bool | None:
-        """None if that cannot be told."""
-        if not kind_of(run.settings.task).is_data_file and run.settings.data is None:
+    def _has_same_data(self, folder: Path, config: Table) -> bool | None:
+        """None if that cannot be told, as on a cluster where only the workers see the data."""
+        kind = kind_of(config)
+        is_a_file = is_path(config["task"]) or "data" in config
+        if not (kind.is_built_in and is_a_file) or (saved := provenance.read(folder).data) is None:
             return None
-        if (saved := provenance.read(folder).data) is None:
-            return None
-        source = _source(run.settings, folder)
-        if source not in self._checksums:
-            self._checksums[source] = _data_checksum(source)
-        checksum = self._checksums[source]
-        return None if checksum is None else checksum == saved
+        source = {name: config[name] for name in kind.names - {"seed", "curriculum"} if name in config}
+        if (key := repr(sorted(source.items() - {("model", source["model"])}))) not in self._checksums:
+            import torch
 
-    def _name_edits(self, folder: Path) -> None:
-        for name in provenance.edited_files(provenance.read(folder), provenance.Provenance()):
-            if name not in self._edited:
-                self._edited.add(name)
-                print(f"es: {name} has changed since {folder} was run, which still counts", file=sys.stderr)
-
-
-def _could_hold(folder: Path, run: Run) -> bool:
-    return folder.name.startswith(f"{run.label}-") and read_table(folder / CONFIG).get("seed", 0) == run.settings.seed
-
-
-def _source(settings: RunSettings, folder: Path) -> RunSettings:
-    """The settings that decide what data are read. Those with no flag are as the run in `folder` has stored them."""
-    kind = kind_of(settings.task)
-    stored = saved_settings.read_either(folder, with_task_settings(EsSettings))
-    values = settings.keywords(["task", "data"])
-    for setting in own_settings(kind):
-        values[setting.name] = getattr(settings if setting.has_flag else stored, setting.name)
-    source: RunSettings = kind.settings(**values)
-    return source.without("curriculum")  # It changes the batches alone.
-
-
-def _data_checksum(source: RunSettings) -> int | None:
-    """None if the data cannot be read here, as on a cluster where only the workers see them."""
-    import torch
-
-    from es.run.load import load_task
-
-    try:
-        return load_task(source, torch.device("cpu")).data_checksum
-    except InputError:
-        return None
+            self._checksums[key] = None
+            with contextlib.suppress(InputError):
+                self._checksums[key] = load_task(source, torch.device("cpu")).data_checksum
+        return None if self._checksums[key] is None else self._checksums[key] == saved

@@ -2,136 +2,84 @@
 
 from __future__ import annotations
 
-import dataclasses
-import hashlib
 import itertools
-import json
 import math
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from backprop_baseline import settings as baseline
-from backprop_baseline.options import SCHEME_OPTIONS, Options
+from backprop_baseline.settings import BASELINE, SCHEME_OPTIONS, BaselineSettings
 from es.core.errors import InputError, check_choice
 from es.core.readers import switch
-from es.core.settings.base import Setting, Table, flag_of
-from es.core.settings.common import BUDGET, RunSettings
-from es.core.settings.paths import portable_table
-from es.core.settings.tables import checked_values, read_table
-from es.run import presets as defaults
-from es.run.kinds import with_task_settings
-from es.run.settings import SHARING, EsSettings
+from es.core.settings import Table, as_stored, flag_of, from_table, read_table, without
+from es.run.config import ES, Program
+from es.run.settings import BUDGET, SHARING
 from es.strategies.methods import work_of
 
 PRESETS = ("quick", "full")
+PROGRAMS = {"es": ES, "baseline": BASELINE}
 MAX_RUNS = 20_000  # trials included
 _TRIAL_SEED = 1000
-_WEAK = Setting("weak", "ON", switch, "")
 
 
 @dataclass(frozen=True)
-class Run:
-    package: str
-    label: str  # its method or scheme
-    work: str  # the setting that its workers share out
-    settings: RunSettings
-    older: Run | None = None  # the same run as it was planned before a default changed
-    unnamed: tuple[str, ...] = ()  # settings that did not exist when its folder was named
-    named: frozenset[str] = frozenset()  # the settings that the plan gives it
+class PlannedRun:
+    program: Program
+    given: Table  # by the plan
+    config: Table
+
+    @property
+    def label(self) -> str:
+        """Its method or scheme."""
+        return self.config.get("method") or self.config["parallel"]
 
     @cached_property
-    def digest(self) -> str:
-        """Of its settings, but for the folder of its data. Finished runs still count when the plan is changed."""
-        settings = self.settings
-        incidental = [setting.name for setting in settings.declared() if setting.incidental]
-        return _digest(json.dumps(settings.without(*incidental, *self.unnamed).table(), sort_keys=True).encode())
+    def decisive(self) -> Table:
+        """The settings that bear on its result."""
+        return {name: value for name, value in self.config.items() if not self.program.settings[name].incidental}
+
+    @cached_property
+    def key(self) -> str:
+        return repr(sorted(self.decisive.items()))
 
     @property
-    def ending(self) -> str:
-        """Of its folder's name."""
-        if self.settings.data is None:
-            return self.digest
-        return f"{self.digest}-{_digest(os.fsencode(self.settings.data))}"
+    def identity(self) -> tuple[str, str | None]:
+        return self.key, self.config.get("data")
 
-    @property
-    def identity(self) -> tuple[str, int | None, int, str]:
-        """Among thousands of runs, two digests may be equal."""
-        return self.label, self.settings.workers, self.settings.seed, self.ending
-
-    def seen_from(self, folder: Path) -> Run:
-        """With relative paths, so that its digest stays the same when a sweep is moved with its data."""
-        own, portable = self.settings.table(), portable_table(self.settings, folder)
-        paths = {name: path for name, path in portable.items() if path != own[name]}
-        return dataclasses.replace(self, settings=self.settings | type(self.settings)(**paths))
+    def agrees_with(self, stored: Table) -> bool:
+        """Whether a folder's config has the values that the plan gives, whatever the defaults were in its day."""
+        return all(stored.get(name) == value for name, value in self.given.items() if name in self.decisive)
 
     def arguments(self) -> list[str]:
         flags = []
-        for name, value in self.settings.without("task").table().items():
-            items = value if isinstance(value, list) else [value]
-            flags += [f"{flag_of(name)}={item}" for item in items]
-        return ["-P", "-m", self.package, "train", self.settings.task, *flags]
-
-    def weakly_scaled(self) -> Run:
-        work = getattr(self.settings, self.work)
-        if work is None:
-            raise InputError(f"weak multiplies the {self.work} by the workers, so set that too")
-        settings = dataclasses.replace(self.settings, **{self.work: work * self.settings.workers})
-        return dataclasses.replace(self, settings=settings, older=self.older and self.older.weakly_scaled())
+        for name, value in without(self.given, "task").items():
+            flags += [f"{flag_of(name)}={as_stored(item)}" for item in (value if isinstance(value, tuple) else [value])]
+        return ["-P", "-m", self.program.package, "train", self.given["task"], *flags]
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:8]
+def planned(program: Program, given: Table) -> PlannedRun:
+    return PlannedRun(program, given, program.resolve(given))
 
 
-def _es_run(given: EsSettings) -> Run:
-    settings = defaults.with_defaults(given)
-    run = Run("es", settings.method, work_of(settings.method), settings)
-    if settings.method != "activity" or "estimator" in given.given:
-        return run
-    full = defaults.with_defaults(given | EsSettings(estimator="full"))
-    return dataclasses.replace(run, older=dataclasses.replace(run, settings=full, unnamed=("estimator",)))
+class Candidate(NamedTuple):
+    """A run, and the trial that speaks for it. Of several candidates, the one with the best trial is run."""
+
+    run: PlannedRun
+    trial: PlannedRun | None
 
 
-def _baseline_run(given: baseline.BaselineSettings) -> Run:
-    settings = baseline.with_defaults(given)
-    Options(**settings.without("offload").trainer_keywords())  # refuses what cannot work together
-    if settings.workers == 1:  # All schemes are then the same plain loop, which is run once.
-        settings = settings.without(*SCHEME_OPTIONS) | baseline.BaselineSettings(parallel="ddp")
-    return Run("backprop_baseline", settings.parallel, work_of(None), settings)
-
-
-class _Trainer(NamedTuple):
-    settings_class: type[RunSettings]
-    make_run: Callable[[Any], Run]
-
-
-_TRAINERS = {
-    "es": _Trainer(with_task_settings(EsSettings), _es_run),
-    "baseline": _Trainer(baseline.settings_class(), _baseline_run),
-}
-
-
-class Choice(NamedTuple):
-    """A run, and the trial that speaks for it. Of several choices, the one with the best trial is run."""
-
-    run: Run
-    trial: Run | None
-
-
-def plan(source: str, overrides: Table) -> list[list[Choice]]:
+def plan(source: str, overrides: Table) -> list[list[Candidate]]:
     """`source` is a file or a preset, and `overrides` replace settings at its top. Seed by seed, so all take turns."""
     path = Path(__file__).with_name(f"{source}.toml") if source in PRESETS else Path(source)
     if not path.exists() and not path.suffix:
         check_choice("preset", source, PRESETS)
     top = read_table(path)
     try:
-        tables = [(name, table) for name in _TRAINERS for table in _tables(name, top.pop(name, []))]
+        tables = [(name, table) for name in PROGRAMS for table in _tables(name, top.pop(name, []))]
         if misplaced := [key for key, value in top.items() if key != "tune" and _has_table(value)]:
-            check_choice("table", misplaced[0], _TRAINERS)
+            check_choice("table", misplaced[0], PROGRAMS)
         if not tables:
             raise InputError("it names no trainer: add an [[es]] or a [[baseline]] table")
         merged = [(name, _for_trainer(name, _spelt(top) | overrides) | _spelt(table)) for name, table in tables]
@@ -141,7 +89,7 @@ def plan(source: str, overrides: Table) -> list[list[Choice]]:
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
     distinct = {tuple(choice.run.identity for choice in choices): choices for choices in found}
-    return sorted(distinct.values(), key=lambda choices: choices[0].run.settings.seed)
+    return sorted(distinct.values(), key=lambda choices: choices[0].run.config["seed"])
 
 
 def _for_trainer(name: str, top: Table) -> Table:
@@ -194,28 +142,32 @@ def _grid(table: Table) -> Iterator[Table]:
     return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
 
 
-def _expanded(name: str, table: Table, folder: Path) -> Iterator[list[Choice]]:
+def _expanded(name: str, table: Table, folder: Path) -> Iterator[list[Candidate]]:
     tune = _tuning(table)
     for point in _grid(table):
         choices = []
         for trial in _grid(tune):
             run = _run(name, point | {key: trial[key] for key in tune if _is_axis(key, tune[key])}, folder)
             unbudgeted = {key: value for key, value in point.items() if key not in BUDGET}
-            before = unbudgeted if BUDGET & trial.keys() else point
-            choices.append(Choice(run, _run(name, before | {"seed": _TRIAL_SEED} | trial, folder) if tune else None))
+            before = unbudgeted if trial.keys() & BUDGET else point
+            choices.append(Candidate(run, _run(name, before | {"seed": _TRIAL_SEED} | trial, folder) if tune else None))
         yield choices
 
 
-def _run(name: str, point: Table, folder: Path) -> Run:
-    trainer = _TRAINERS[name]
-    # A sweep gives a run its settings as flags.
-    flagged = [setting for setting in trainer.settings_class.declared() if setting.has_flag]
+def _run(name: str, point: Table, folder: Path) -> PlannedRun:
+    program = PROGRAMS[name]
+    flagged = {key: setting for key, setting in program.settings.items() if setting.has_flag}  # A sweep passes flags.
     try:
-        values = checked_values({"workers": 1} | point, [*flagged, _WEAK], folder)
-        weak = values.pop("weak", False)
-        run = trainer.make_run(trainer.settings_class(**values))
-        named = frozenset({*values, run.work} if weak else values)
-        run = dataclasses.replace(run, named=named, older=run.older and dataclasses.replace(run.older, named=named))
-        return run.weakly_scaled() if weak else run
+        given = from_table({"workers": 1} | without(point, "weak"), flagged, folder)
+        config = program.resolve(given)
+        if switch("weak", point.get("weak", False)):
+            if (work := work_of(config.get("method"))) not in config:
+                raise InputError(f"weak multiplies the {work} by the workers, so set that too")
+            given[work] = config[work] * given["workers"]
+        if program is BASELINE:
+            BaselineSettings.of(without(config, "offload"))  # refuses what cannot work together
+            if given["workers"] == 1:  # All schemes are then the same plain loop, which is run once.
+                given = without(given, "parallel", *SCHEME_OPTIONS)
+        return planned(program, given)
     except InputError as error:
         raise InputError(f"for [[{name}]]: {error}") from None

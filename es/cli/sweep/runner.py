@@ -11,12 +11,12 @@ from pathlib import Path
 from es.cli.report.page import write_report
 from es.cli.report.reading import read_summary
 from es.cli.report.tuning import Tuning, in_words, write_tunings
-from es.cli.sweep import naming, verdicts
-from es.cli.sweep.folders import Folders
-from es.cli.sweep.plan import Choice, Run
+from es.cli.sweep import verdicts
+from es.cli.sweep.folders import Folders, differing, values_of
+from es.cli.sweep.plan import Candidate, PlannedRun
 from es.core.errors import InputError, TrainingError
 from es.distributed.mpi.launch import Stopper
-from es.run.places import CONFIG, METRICS, TRIALS, TUNING
+from es.run.manifest import CONFIG, METRICS, TRIALS, TUNING
 
 _WORKERS = "{workers}"
 
@@ -40,30 +40,19 @@ def _is_finished(folder: Path) -> bool:
 
 
 class Sweep:
-    def __init__(self, plan: list[list[Choice]], out: Path, launcher: list[str]) -> None:
+    def __init__(self, plan: list[list[Candidate]], out: Path, launcher: list[str]) -> None:
         if out.is_file() or (out / CONFIG).exists():
             raise InputError(f"{out} is a file or a run: choose another --out")
         self._out = out
         self._launcher = launcher
         self._failed: set[Path] = set()
         every = [choice for choices in plan for choice in choices]
-        self._runs = Folders(out, naming.differing(run for run, _ in every))
-        self._trials = Folders(out / TRIALS, naming.differing(trial for _, trial in every if trial))
+        self._runs = Folders(out, differing(run for run, _ in every))
+        self._trials = Folders(out / TRIALS, differing(trial for _, trial in every if trial))
         self._tunings: dict[tuple[Path, ...], Tuning] = {}
-        self._plan = self._as_begun(plan)
+        self._plan = plan
 
-    def _as_begun(self, plan: list[list[Choice]]) -> list[list[Choice]]:
-        """A sweep that began under older defaults keeps them for all its runs, so that those can be compared."""
-
-        def has_begun(run: Run | None, folders: Folders) -> bool:
-            return run is not None and run.older is not None and (folders.find(run.older) / CONFIG).is_file()
-
-        every = [choice for choices in plan for choice in choices]
-        if not any(has_begun(run, self._runs) or has_begun(trial, self._trials) for run, trial in every):
-            return plan
-        return [[Choice(run.older or run, trial and (trial.older or trial)) for run, trial in one] for one in plan]
-
-    def _every_trial(self) -> dict[Path, Run]:
+    def _every_trial(self) -> dict[Path, PlannedRun]:
         return {self._trials.find(trial): trial for choices in self._plan for _, trial in choices if trial}
 
     def describe(self) -> None:
@@ -74,7 +63,7 @@ class Sweep:
             folders = [self._runs.find(choice.run) for choice in choices]
             if not any(map(_is_finished, folders)):
                 waiting.append(choices[0].run)
-        seconds = sum(run.settings.seconds or 0 for run in left + waiting)
+        seconds = sum(run.config.get("seconds", 0) for run in left + waiting)
         print(
             f"{len(self._plan):,} runs and {len(trials):,} trials, of which {len(waiting):,} and {len(left):,} are left"
             + (f". Their budgets in seconds come to {seconds / 60:,.1f} minutes" if seconds else ""),
@@ -101,12 +90,12 @@ class Sweep:
                 f"{len(self._failed)} of the runs failed, as said above: the same command tries them again"
             )
 
-    def _chosen(self, choices: list[Choice], place: str) -> Run:
+    def _chosen(self, choices: list[Candidate], place: str) -> PlannedRun:
         """It runs their trials, if they have any."""
         if not (trials := [trial for _, trial in choices if trial]):
             return choices[0].run
         folders = tuple(self._finish(trial, self._trials, f"{place}, trial") for trial in trials)
-        shared = naming.values_of(trials[0], set(self._trials.shown) - naming.differing(trials))
+        shared = values_of(trials[0], set(self._trials.shown) - differing(trials))
         subject = " and ".join(dict.fromkeys(trial.label for trial in trials)) + f", {in_words(shared)}" * bool(shared)
         self._tunings[folders], winner = verdicts.judge(subject, trials, folders)
         return choices[winner].run
@@ -123,12 +112,12 @@ class Sweep:
                 verdicts.print_section(section)
             print(f"\nthe report is in {report}")
 
-    def _command(self, run: Run, folder: Path) -> list[str]:
-        prefix = [word.replace(_WORKERS, str(run.settings.workers)) for word in self._launcher]
+    def _command(self, run: PlannedRun, folder: Path) -> list[str]:
+        prefix = [word.replace(_WORKERS, str(run.config["workers"])) for word in self._launcher]
         resume = ["--resume"] if (folder / METRICS).exists() or (folder / CONFIG).exists() else []
         return [*prefix, sys.executable, *run.arguments(), "--progress=none", f"--out={folder}", *resume]
 
-    def _finish(self, run: Run, folders: Folders, place: str) -> Path:
+    def _finish(self, run: PlannedRun, folders: Folders, place: str) -> Path:
         folder = folders.find(run)
         if not (self._stopper.asked or folder in self._failed or _is_finished(folder)):
             print(f"{place}: {folder.name}", flush=True)

@@ -9,31 +9,29 @@ from pathlib import Path
 from es.cli.report.comparison import Section
 from es.cli.report.reading import read_summary
 from es.cli.report.tuning import Trial, Tuning
-from es.cli.sweep import naming
-from es.cli.sweep.plan import Run
+from es.cli.sweep.folders import differing, values_of
+from es.cli.sweep.plan import PlannedRun
 from es.core.errors import InputError
-from es.data.kinds.kind import main_metric
 from es.run.kinds import kind_of
 
 _MOST_ROWS = 30  # on the console
 
 
-def judge(subject: str, trials: Sequence[Run], folders: Sequence[Path]) -> tuple[Tuning, int]:
+def judge(subject: str, trials: Sequence[PlannedRun], folders: Sequence[Path]) -> tuple[Tuning, int]:
     """By the main validation metric at the end of each. Also the place of the winner, which in a tie is the first."""
-    kind = kind_of(trials[0].settings.task)
-    main_metrics = kind.main_metrics
-    tuned = naming.differing(trials) | {name for name in ("method", "parallel") if len({t.label for t in trials}) > 1}
+    kind = kind_of(trials[0].config)
+    tuned = differing(trials) | {name for name in ("method", "parallel") if len({t.label for t in trials}) > 1}
     name, sign = "metric", 1
     found = []
     for trial, folder in zip(trials, folders, strict=True):
         summary = read_summary(folder) or {}
         score = math.nan
         if summary.get("stop_reason") not in (None, "nonfinite"):
-            if (main := main_metric(main_metrics, summary["validation"], bool(summary.get("maximize")))) is None:
-                raise InputError(f"tune needs a task whose evaluate reports one of: {', '.join(main_metrics)}")
+            if (main := kind.main_metric(summary["validation"], bool(summary.get("maximize")))) is None:
+                raise InputError(f"tune needs a task whose evaluate reports one of: {', '.join(kind.main_metrics)}")
             name, sign = main
             score = math.nan if kind.breach(summary["validation"]) else summary["validation"][name]
-        values = dict.fromkeys(sorted(tuned & trial.named)) | naming.values_of(trial, tuned)
+        values = dict.fromkeys(sorted(tuned & trial.given.keys())) | values_of(trial, tuned)
         found.append(Trial(values, score if math.isfinite(score) else None, folder.name))
 
     badness = [math.inf if trial.score is None else -sign * trial.score for trial in found]

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from es.core.errors import InputError
 from es.data.examples import Inputs
-from es.data.settings import NotationSettings
+from es.data.settings import DataSettings
 from es.data.tables.columns import CATEGORY, NUMBER, Column, settle_notations
 from es.data.tables.features import Encoder, Feature, as_rows
 from es.data.tables.reading import columns_of
@@ -37,9 +37,7 @@ def _has_new_gaps(feature: Feature, column: Column) -> bool:
     return bool(gaps.any()) and not feature.has_gaps
 
 
-def inputs(
-    path: Path, saved: dict[str, Any], given: NotationSettings, notify: Callable[[str], None]
-) -> Iterator[Inputs]:
+def inputs(path: Path, saved: dict[str, Any], given: DataSettings, notify: Callable[[str], None]) -> Iterator[Inputs]:
     """Columns are found by name. Those that the model does not read, such as an id, are passed on."""
     features = [Feature(**feature) for feature in saved["features"]]
     sheet = open_sheet(path, [feature.name for feature in features], given.encoding)

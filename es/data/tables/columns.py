@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from es.core.errors import InputError
-from es.data.settings import NotationSettings
+from es.data.settings import DataSettings
 from es.data.tables import cells
 from es.data.tables.cells import COMMA, DAY_FIRST, MONTH_FIRST, POINT
 from es.data.tables.sheets import Sheet, folded
@@ -205,7 +205,7 @@ def key_of(text: str) -> str:
     return _ENDING.sub(r"\1", folded(text))
 
 
-def settle_notations(columns: Sequence[Column], given: NotationSettings) -> dict[str, str | None]:
+def settle_notations(columns: Sequence[Column], given: DataSettings) -> dict[str, str | None]:
     """Set that of each column, and return the whole file's. One that a column has already is from training.
 
     What the user has `given` comes first, then what the column shows, then what the others show against training.

@@ -14,7 +14,7 @@ from es.core.batches import fingerprint
 from es.core.errors import InputError
 from es.data import targets
 from es.data.examples import DISTINCT, MIN_EXAMPLES, Examples, Recipe, is_counter, originals, split, spread_usual
-from es.data.settings import TableSettings
+from es.data.settings import DataSettings
 from es.data.tables import cells
 from es.data.tables.columns import CATEGORY, DATE, NUMBER, Column, settle_notations
 from es.data.tables.features import Encoder, Feature, as_rows
@@ -28,7 +28,7 @@ _SUM = re.compile(r"(grand )?totals?:?|sum:?")
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def read(settings: TableSettings) -> Examples:
+def read(settings: DataSettings) -> Examples:
     sheet = open_sheet(Path(settings.task), [str(settings.label)], settings.encoding)
     place = sheet.place(str(settings.label))
     unwanted = {place, *map(sheet.place, settings.ignore or ())}

@@ -12,7 +12,7 @@ import numpy as np
 
 from es.core.batches import fingerprint
 from es.data.examples import Examples, Recipe, split
-from es.data.settings import TableSettings
+from es.data.settings import DataSettings
 from es.data.tables import cells, learning
 from es.data.tables.applying import column_for
 from es.data.tables.columns import CATEGORY, NUMBER, Column, key_of, settle_notations
@@ -24,7 +24,7 @@ from es.data.targets import REGRESSION
 _ID = re.compile(r"(.*[-_ ])?id|index|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
 
 
-def examples(settings: TableSettings) -> Examples:
+def examples(settings: DataSettings) -> Examples:
     """By the recipe in the run's weights. One that has saved none yet has its recipe made again."""
     sheet = open_sheet(Path(settings.task), [str(settings.label)], settings.encoding, first_of_alike=True)
     place = sheet.place(str(settings.label))
@@ -75,7 +75,7 @@ def _rounded(column: Column) -> tuple[np.ndarray, float]:
     return (values - origin).astype(np.float32).astype(np.float64), origin
 
 
-def _recipe(label: Column, others: list[Column], settings: TableSettings) -> Recipe:
+def _recipe(label: Column, others: list[Column], settings: DataSettings) -> Recipe:
     """Such a run took codes for numbers, merged spellings, and used counters unless their names said so."""
     for column in others:
         if column.kind == CATEGORY and column.is_number.all():

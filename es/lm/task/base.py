@@ -9,11 +9,11 @@ from typing import Any
 
 from es.core import stages
 from es.core.errors import InputError
-from es.core.generators import seeded
 from es.core.noise.philox import Key, Stream
+from es.core.scopes import seeded
 from es.data.task import Adapter, Pretrained
-from es.lm.anatomy import labels_of, unwrapped
-from es.lm.encoding import Encoding
+from es.lm.models import labels_of, unwrapped
+from es.lm.prompts import Encoding
 from es.lm.settings import PromptSettings
 from es.lm.task import adapters, encoders, last, lora_sum, pretrained, quantizing
 
@@ -38,7 +38,7 @@ class Base:
 def load_base(settings: PromptSettings, labels: list[str] | None = None) -> Base:
     """`labels` are the file's choices, if all its rows have the same: an encoder gets an output for each."""
     name = str(settings.model)
-    dtype = settings.dtype or "float32"
+    dtype = settings.dtype
     stages.announce(f"loading {name}")
     pretrained.import_transformers()
     with pretrained.loading(name, dtype):
@@ -99,7 +99,7 @@ def _set_ends(model: Any, encoding: Encoding) -> None:
 
 def _load_whole(name: str, settings: PromptSettings, labels: list[str] | None, saved: adapters.Saved | None) -> Any:
     """The model without the adapter that has been `saved` for it, if there is one."""
-    dtype = settings.dtype or "float32"
+    dtype = settings.dtype
     config = pretrained.read_config(name)
     if not encoders.is_encoder(config):
         return pretrained.load_writer(name, config, dtype)
@@ -121,3 +121,33 @@ def _load_whole(name: str, settings: PromptSettings, labels: list[str] | None, s
     if new and saved is None:
         stages.announce(f"{name} has no head for these {len(labels)} labels, so it gets a new one")
     return model
+
+
+def load_fine_tuned(settings: PromptSettings, load_other: Callable[[Any, Pretrained], None]) -> tuple[Any, Any]:
+    """The model in the folder `settings.model`, ready for `generate`. `load_other` may give it other weights."""
+    name = str(settings.model)
+    with pretrained.loading(name, settings.dtype):
+        adapter = adapters.find(name)
+        labels = labels_of(pretrained.read_config(name)) if adapter is None else adapter.labels
+    base = load_base(settings, labels)
+    load_other(base.model, base.as_pretrained(samples=list))
+    if settings.quantize is not None:
+        quantizing.expand(base.model)
+    if base.labels is None:
+        unwrapped(base.model).generation_config = _decoding(base.model, base.tokenizer, settings)
+    return base.model, base.tokenizer
+
+
+def _decoding(model: Any, tokenizer: Any, settings: PromptSettings) -> Any:
+    """With none of the penalties and forced tokens that the base model may ask for."""
+    own = model.generation_config
+    samples = bool(settings.temperature) and settings.samples is None
+    return pretrained.import_transformers().GenerationConfig(
+        bos_token_id=own.bos_token_id,
+        eos_token_id=own.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+        decoder_start_token_id=own.decoder_start_token_id,
+        max_new_tokens=settings.max_new_tokens,
+        stop_strings=[*settings.stops, *encoding_of(tokenizer, settings).stops()] or None,
+        **({"do_sample": True, "temperature": settings.temperature, "top_k": 0} if samples else {}),
+    )

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from es.lm.anatomy import labels_of
+from es.lm.models import labels_of
 from es.lm.task import pretrained
 
 _INITIAL_DEVIATION = 0.02  # as BERT's

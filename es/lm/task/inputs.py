@@ -11,7 +11,7 @@ from typing import Any
 
 from es.core import stages
 from es.core.errors import InputError
-from es.core.settings.paths import is_reference
+from es.core.settings import is_reference
 from es.data import user
 from es.lm.rewards import Reward, exact_match, named
 from es.lm.settings import PromptSettings, with_newlines
@@ -39,14 +39,14 @@ class Data:
 
 
 def read_data(settings: PromptSettings) -> Data:
-    rewards = settings.rewards
+    rewards = settings.reward
     needs_answer = settings.objective in ("likelihood", "choice") or "exact" in rewards or "number" in rewards
     template = settings.prompt_template and with_newlines(settings.prompt_template)
     files = []
     checksum = 0
     for path in map(Path, filter(None, [settings.task, settings.test])):
         written = rows.parse(path, settings.encoding)
-        if needs_answer and settings.is_vetted:
+        if needs_answer and settings.splits_by_content:
             written.check(partial(columns.check_reply, imitated=settings.objective == "likelihood"))
         checksum = zlib.crc32(json.dumps(list(written.rows.values()), sort_keys=True).encode(), checksum)
         files.append(written.completed(needs_answer, template))
@@ -57,9 +57,9 @@ def read_data(settings: PromptSettings) -> Data:
     if "number" in rewards:
         for file in files:
             file.check(_check_has_number)
-    elif settings.reward is None and settings.objective != "choice" and "\n#### " in str(train[0]["answer"]):
+    elif rewards == ("exact",) and settings.objective != "choice" and "\n#### " in str(train[0]["answer"]):
         stages.announce("the reward asks for the whole answer: add --reward number to compare only what follows ####")
-    if settings.objective == "choice" and settings.is_vetted:
+    if settings.objective == "choice" and settings.splits_by_content:
         check_spellings(files[0])
     labels = shared_labels(files) if settings.objective == "choice" else None
     return Data(files, splits, labels, checksum)
@@ -72,9 +72,10 @@ def _check_has_number(row: dict[str, Any]) -> None:
 
 def completions_keywords(settings: PromptSettings) -> dict[str, Any]:
     """For `Completions`. This runs the user's files of rewards."""
-    functions = [user.import_name(name) if is_reference(name) else _REWARDS[name] for name in settings.rewards]
-    names = [name.rpartition(":")[2] for name in settings.rewards]
-    return settings.keywords(["objective", "samples", "max_new_tokens", "temperature", "chat", "reuse"]) | {
+    functions = [user.import_name(name) if is_reference(name) else _REWARDS[name] for name in settings.reward]
+    names = [name.rpartition(":")[2] for name in settings.reward]
+    return {
+        **{name: getattr(settings, name) for name in ("objective", "samples", "temperature", "chat", "reuse")},
         "reward": named(names, functions),
         "reward_weights": settings.reward_weight,
         "stop": settings.stops,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from es.core.errors import InputError
-from es.lm.encoding import checked_choices, place_of_answer
+from es.lm.prompts import checked_choices, place_of_answer
 from es.lm.task.columns import folded
 from es.lm.task.rows import File
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from es.core.errors import InputError
-from es.lm import anatomy
+from es.lm import models as anatomy
 
 
 def picked(model: Any, last: int | str | None) -> list[nn.Module] | None:

@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from es.core.members import from_members, is_tracing, member_numbers, per_member
-from es.lm.products import OneDnnProducts
-from es.lm.splicing import is_trained
+from es.lm.models import OneDnnProducts
+from es.lm.prefix_cache import is_trained
 
 
 def install(model: Any) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from es.core.errors import InputError
-from es.lm.splicing import is_trained
+from es.lm.prefix_cache import is_trained
 from es.lm.task import adapters, pretrained
 
 _BLOCK = 64  # 4-bit weights that share a scale

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from es.data import user
 from es.data.feeds import Shuffled
 from es.data.frequency import Frequencies
-from es.data.task import Built, Task
+from es.data.task import LoadedTask, Task
 from es.lm.completions import MAX_NEW_TOKENS, Completions
 from es.lm.rewards import Row
 from es.lm.settings import PromptSettings
@@ -25,18 +27,19 @@ def _room_for_answers(tokenizer: Any, rows: list[dict[str, Any]]) -> int:
     return max(MAX_NEW_TOKENS, max(map(len, answers)) + 2)
 
 
-def make_task(settings: PromptSettings) -> Built:
+def make_task(settings: PromptSettings) -> LoadedTask:
     keywords = completions_keywords(settings)
     data = read_data(settings)
     splits = data.splits
     base = load_base(settings, data.labels)
     model = base.model
-    if settings.is_vetted and settings.objective in (None, "reward") and "exact" in settings.rewards:
-        keywords.setdefault("max_new_tokens", _room_for_answers(base.tokenizer, splits["train"]))
-    completions = Completions(base.tokenizer, choices=data.labels, **keywords)
+    limit = settings.max_new_tokens or MAX_NEW_TOKENS
+    if settings.max_new_tokens is None and settings.objective == "reward" and "exact" in settings.reward:
+        limit = _room_for_answers(base.tokenizer, splits["train"])
+    completions = Completions(base.tokenizer, choices=data.labels, max_new_tokens=limit, **keywords)
     for file in data.files:
         file.check(partial(judging.check_row, completions, model), "tokenising")
-        if settings.is_vetted:
+        if settings.splits_by_content:
             template = str(base.tokenizer.chat_template)
             file.check(partial(columns.check_rendered, template=template, options=settings.chat_options))
     train = splits["train"]
@@ -45,7 +48,7 @@ def make_task(settings: PromptSettings) -> Built:
     def batch(step: int, size: int) -> list[Row]:
         return [train[index] for index in shuffled.batch(step, size)]
 
-    completions.keep(splits["validation"], splits["test"], batch(0, len(train)), megabytes=settings.megabytes)
+    completions.keep(splits["validation"], splits["test"], batch(0, len(train)), megabytes=settings.cache_mb)
     completions._trust.sharing(model)  # on the base weights, so that every worker and every resume decides alike
 
     frequencies = None
@@ -58,4 +61,12 @@ def make_task(settings: PromptSettings) -> Built:
 
     task = Task(model=model, loss=completions, batch=batch, evaluate=evaluate, maximize=True)
     samples = partial(judging.samples, completions, model, splits["test"][:_SAMPLES])
-    return Built(task, data.about, data.checksum, base.as_pretrained(samples), frequencies=frequencies)
+    return LoadedTask(
+        task,
+        data.about,
+        data.checksum,
+        pretrained=base.as_pretrained(samples),
+        frequencies=frequencies,
+        sources=[*user.source_files(settings.reward), *(Path(file) for file in (settings.task, settings.test) if file)],
+        chosen={"max_new_tokens": limit},
+    )

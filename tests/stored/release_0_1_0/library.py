@@ -62,7 +62,6 @@ _classifier = partial(_on_module, tasks.classifier)
 _openes = partial(_classifier, es.OpenES, population=8, sigma=0.1, lr=0.02)
 # The start is on the first bound. The others are one-sided, absent, and equal.
 _bounded = partial(_on_vector, lower=[-1, -1, -np.inf, -np.inf, 0.25], upper=[1, np.inf, 0.5, np.inf, 0.25])
-_spiked = {"population": 8, "sigma": 0.1, "shaping": "raw", "chunk_size": 1}
 
 PROGRAMS = {
     "openes-adam": _openes,
@@ -96,11 +95,4 @@ PROGRAMS = {
     "baseline-sgd": partial(_with_backprop, optimizer="sgd", lr=0.1),
     "baseline-learned": partial(_with_backprop, optimizer="learned", steps=STEPS),
     "faulty-padding-openes": partial(_on_module, tasks.padding, es.OpenES, population=8, sigma=0.1),
-    "faulty-padding-sepcma": partial(_on_module, tasks.padding, es.SepCMAES, population=8, sigma=0.1),
-    "faulty-transposed-openes": partial(_on_module, tasks.transposed, es.OpenES, population=8, sigma=0.1),
-    "faulty-transposed-sepcma": partial(_on_module, tasks.transposed, es.SepCMAES, population=8, sigma=0.1),
-    "faulty-layer-norm-openes": partial(_on_module, tasks.layer_norm, es.OpenES, population=8, sigma=1e-3),
-    "faulty-layer-norm-sepcma": partial(_on_module, tasks.layer_norm, es.SepCMAES, population=8, sigma=1e-3),
-    "faulty-spike-before-checkpoint": partial(_on_module, tasks.spike_at_2, es.OpenES, **_spiked),
-    "faulty-spike-after-checkpoint": partial(_on_module, tasks.spike_at_7, es.OpenES, **_spiked),
 }

@@ -89,16 +89,6 @@ def transposed():
     return es.Task(model=_Autoencoder(), loss=loss, batch=lambda step, size: _grid(size, 3))
 
 
-def layer_norm():
-    """With a sigma of 1e-3, the noise on the gains rounds away."""
-
-    def loss(model, x):
-        change = model(x.bfloat16()).float() - F.layer_norm(x, [8])
-        return -(change * x).mean(1)  # falls as the gains rise
-
-    return es.Task(model=nn.LayerNorm(8).bfloat16(), loss=loss, batch=lambda step, size: _grid(size, 8))
-
-
 def _spike(at):
     """With raw shaping, one member's loss of 1e20 in step `at` freezes Adam. It needs chunks of one member."""
 
@@ -110,6 +100,4 @@ def _spike(at):
     return es.Task(model=nn.Linear(3, 2), loss=loss, batch=lambda step, size: (step + 1, _rows(step, size)))
 
 
-spike_at_2 = partial(_spike, 2)
 spike_at_4 = partial(_spike, 4)
-spike_at_7 = partial(_spike, 7)
