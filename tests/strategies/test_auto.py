@@ -178,3 +178,10 @@ def test_a_pretrained_start_is_as_wary_of_a_loss_that_curves_down():
     up, down = (chosen_for(quadratic(0.1, curvature), 1, pretrained=True) for curvature in (1, -1))
     assert up == down
     assert up.sigma < auto.PRETRAINED.first
+
+
+def test_a_rare_reward_does_not_lead_to_noise_that_ruins_the_model():
+    def costs_at(sigma, members):
+        return -1.0 * (np.arange(members) == 0) * (0.01 < sigma < 0.05)
+
+    assert 0.01 < chosen_for(costs_at, 1, pretrained=True).sigma < 0.05

@@ -40,7 +40,7 @@ class Rule(NamedTuple):
     first: float  # the noise that is tried first, as a share of the weights' scale
     doublings: int  # the most times that it is doubled or halved. With none, it is taken for the reach untried.
     descent_steps: int  # With none, harm is great as soon as the loss is no longer nearly linear.
-    two_sided: bool  # whether a loss that curves down counts as harmed too, as a new adapter's often does
+    is_wary: bool  # whether it is harm too if the loss curves down, as a new adapter's may, or if more pairs tie
     sigma: float  # as a share of the reach
     tie_doublings: int  # the most times that sigma is doubled, while most pairs tie
     step: float  # as a share of the reach, with 64 members
@@ -53,7 +53,7 @@ FROM_SCRATCH = Rule(
     first=1.0,
     doublings=24,
     descent_steps=24,
-    two_sided=False,
+    is_wary=False,
     sigma=0.08,
     tie_doublings=3,
     step=0.75,
@@ -68,7 +68,7 @@ PRETRAINED = Rule(
     first=0.02,
     doublings=3,
     descent_steps=0,
-    two_sided=True,
+    is_wary=True,
     sigma=1.0,
     tie_doublings=1,
     step=0.7,
@@ -109,8 +109,9 @@ class Response(NamedTuple):
     bends: np.ndarray
 
     @property
-    def is_tied(self) -> bool:
-        return bool(np.mean(self.slopes == 0) > 0.5)
+    def ties(self) -> float:
+        """The share of pairs that tell nothing."""
+        return float(np.mean(self.slopes == 0))
 
     @property
     def effect(self) -> float:
@@ -230,7 +231,8 @@ def apply(rule: Rule, trials: Trials, sigma: float | None, members: int) -> tupl
     if sigma is None:
         sigma = rule.sigma * reach
         for _ in range(rule.tie_doublings):
-            if not trials.response(sigma, rule.members).is_tied:
+            ties = trials.response(sigma, rule.members).ties
+            if ties <= 0.5 or trials.response(2 * sigma, rule.members).ties > ties:
                 break
             sigma *= 2
         sigma = rounded(sigma)
@@ -251,16 +253,18 @@ def _reach(rule: Rule, trials: Trials, great_harm: float) -> tuple[float, str]:
         return trials.response(sigma, rule.members)
 
     def harm(sigma: float) -> float:
-        return float(np.median(np.abs(at(sigma).bends) if rule.two_sided else at(sigma).bends))
+        return float(np.median(np.abs(at(sigma).bends) if rule.is_wary else at(sigma).bends))
 
     def is_harmful(sigma: float) -> bool:
+        if rule.is_wary and sigma > first and at(sigma).ties > at(sigma / 2).ties:
+            return True  # A reward may be at its floor already, and then only ties show that the model is ruined.
         return harm(sigma) > max(great_harm, float(np.median(at(sigma).slopes)) / 2)
 
     low = high = first
     while is_harmful(low) and low > first / 2**rule.doublings:
         low, high = low / 2, low
     while not is_harmful(high):
-        if high >= 4 * trials.scale and not at(high / 4).is_tied and at(high).effect < _LEVEL * at(high / 4).effect:
+        if high >= 4 * trials.scale and at(high / 4).ties <= 0.5 and at(high).effect < _LEVEL * at(high / 4).effect:
             return _PAST_THE_BOUND * high / 4, f"noise of over {high / 4:.2g} changes the loss no further"
         if high >= first * 2**rule.doublings:
             reach = min(high, _PAST_THE_BOUND * trials.scale)
