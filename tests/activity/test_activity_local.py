@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import es
-from es.activity.local import responses, team
+from es.activity import scores as responses
+from es.activity import scores as team
 from es.core.batches import to_device
 from es.data.models import for_text
 from es.data.text import next_byte_loss

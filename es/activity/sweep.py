@@ -1,23 +1,21 @@
-"""How credit gets from the loss to each layer, by one walk down the tape.
-
-Credit hops from call to call. Where it meets a call that no hop suits, the way is *barred*. The nearest layers before
-that call are then *tops*: they get their credit from probes that run on to the loss, and hops go on from there.
-"""
+"""Following a plan: from the credit of the tops to an estimate for every parameter."""
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from es.activity.local.attention import Attention
-from es.activity.local.hop import Hop
-from es.activity.local.norms import Norm
-from es.activity.local.products import Convolution, Dense, Product
-from es.activity.local.unitwise import Move, Plain, Pointwise, Pool, Total
-from es.activity.probes import MOST_PROBES, Probes
-from es.activity.tape import Node, Operand, plain_name
-from es.activity.trace import Trace
+import torch
+from torch import Tensor
+
+from es.activity.probes import MOST_PROBES, Estimate, Part, Probes
+from es.activity.products import Attention, Convolution, Dense, Product
+from es.activity.record import Trace
+from es.activity.rules import Credits, Hop, Move, Norm, Plain, Pointwise, Pool, Total
+from es.activity.scores import Team
+from es.activity.tape import Node, Operand, memory_of, plain_name
+from es.core.space.parameters import Space, working_dtype
 
 _HOPS = (Plain, Dense, Convolution, Norm, Attention, Pointwise, Total, Move, Pool, Product)
 _NOISE_MARGIN = 2.0  # A top costs more than a hop, so it must be this much less noisy.
@@ -150,3 +148,26 @@ class _Walk:
 
 def _name(node: Node) -> str:
     return plain_name(node.function).lstrip("_")
+
+
+def sweep(
+    space: Space, trace: Trace, plan: Plan, measured: Iterable[tuple[int, Tensor]], team: Team, finite: bool
+) -> Iterator[Estimate]:
+    """`measured` has each top's step and credit. Unless all is `finite`, what is not counts as zero."""
+    assert trace.tape is not None
+    tops = dict(measured)
+    credits = Credits()
+    if (result := trace.tape.result) is not None:
+        losses = result.tensor
+        credits.add(result, torch.full_like(losses, 1 / losses.numel(), dtype=working_dtype(losses.dtype)))
+    for node, hop, weights in plan.legs:
+        credit = tops.pop(node.step) if node.step in tops else credits.take(node)
+        if node.step is not None:
+            yield from trace.steps[node.step].estimates(credit, finite)
+        if hop is not None and weights:
+            for source, carried in hop.carry(credit, weights, team):
+                credits.add(source, carried if finite else carried.nan_to_num(0, 0, 0), weights[source])
+    for index in trace.stray:
+        parameter = space.tensors[index]
+        if memory_of(parameter) in plan.reached:
+            yield Estimate(Part.whole(index, parameter), credits.of(Operand(parameter)).clone())

@@ -4,19 +4,54 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection
-from functools import cache
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from functools import cache, reduce
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from es.activity.layers import SCALINGS, SHIFTS
-from es.activity.local.hop import SMOOTH_STEP, Carried, Hop
-from es.activity.local.team import Team
-from es.activity.probes import Probes
+from es.activity.layers import NORMS, SCALINGS, SHIFTS
+from es.activity.probes import Groups, Probes
+from es.activity.scores import Team
 from es.activity.tape import Node, Operand, aten, plain_name
+from es.core.space.parameters import working_dtype
 from es.evaluation.precision import in_a_fixed_order, widened
+
+Carried = Iterator[tuple[Operand, Tensor]]
+SMOOTH_STEP = 3e-3  # of a value: far above float32's rounding, and short beside the bends of a smooth function
+_PROBES_FOR_ALL = 16  # With this many, every unit has a probe of its own.
+_FIRST_SIGNS = 2**32 + 1  # Lower numbers are those of layers, and of the trials.
+
+
+class Hop(ABC):
+    """For the call `node`, which is at `place` on its tape.
+
+    `shares` has the operands that it can reach. A share is how much of the variance of their credit is signal, roughly:
+    1 if every unit has a probe of its own, and 1 / width if a probe moves a group.
+    """
+
+    shares: dict[Operand, float]
+
+    def __init__(self, node: Node, place: int, probes: Probes) -> None:
+        self.node = node
+        self.probes = probes
+        self.smooth_step = min(probes.sigma, SMOOTH_STEP)
+        self._place = place
+
+    def groups(self, units: int, least: int) -> Groups:
+        """Wider layers get more probes, as noise that grew with the width would soon drown the credit."""
+        return Groups.of(units, max(least, -(-units * self.probes.number // _PROBES_FOR_ALL)))
+
+    def signs(self, like: Tensor, operand: int = 0, round: int = 0) -> Tensor:
+        return self.probes.signs(_FIRST_SIGNS + 4 * self._place + operand, round, like)
+
+    @abstractmethod
+    def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
+        """From the output's `credit`, which it must not change, that of each wanted operand. Every worker must call."""
+
 
 _DIFFERENCES = {aten.sub.Tensor, aten.sub_.Tensor, aten.neg.default}  # They negate their last operand.
 _COPIES = {aten.clone.default, aten._to_copy.default, aten.copy_.default}
@@ -209,3 +244,124 @@ def _is_pointwise(function: Any) -> bool:
         return False
     plain = getattr(getattr(aten, plain_name(function), None), function._overloadname, function)
     return any(torch.Tag.pointwise in form.tags for form in (function, plain)) or plain_name(function) in _UNTAGGED
+
+
+_LEAST_MOVE = 1e-2  # A unit that the probe moved by less than this share of its step is not judged by it.
+_SMALL_SET = 32
+
+
+class Norm(Hop):
+    """A norm ties a set of units together only by their mean and their spread. In a batch norm the set is a channel.
+
+    One probe moves all units and keeps both of those, so each unit is scored by its own output. One shifts each set,
+    and one stretches it: these two are scored by the whole set.
+    """
+
+    def __init__(self, node: Node, place: int, probes: Probes) -> None:
+        super().__init__(node, place, probes)
+        self.shares = {source: 1.0 for source in node.sources if source is node.input}
+
+    @staticmethod
+    def suits(node: Node) -> bool:
+        return node.layer is not None and node.function in NORMS
+
+    def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
+        (source,) = wanted
+        shape, axes = self._sets(source.tensor.shape)
+        x = widened(source.value).reshape(shape)
+        credit = credit.reshape(shape)
+
+        def mean(values: Tensor) -> Tensor:
+            return values.mean(axes, keepdim=True)
+
+        def output(x: Tensor) -> Tensor:
+            return self.node.moved(source, x.reshape(source.tensor.shape)).reshape(shape)
+
+        centred = x - mean(x)
+        spread = mean(centred.square()).sqrt_()
+        stretch = centred.div_(spread).nan_to_num_(0, 0, 0)
+        step = torch.where(spread > 0, spread, 1).mul_(self.smooth_step)
+        clean = output(x)
+
+        def scores(direction: Tensor) -> Tensor:
+            return output(torch.addcmul(x, direction, step)).sub_(clean).mul_(credit)
+
+        def neither_shifting_nor_stretching(values: Tensor) -> Tensor:
+            return torch.addcmul(values - mean(values), stretch, mean(values * stretch), value=-1)
+
+        # In a small set, one pattern may be little but a stretch.
+        periods = (1, 2) if x.numel() < _SMALL_SET * step.numel() else (1,)
+        moves = [neither_shifting_nor_stretching(_chequered(x, axes, period)) for period in periods]
+        team.probes += len(moves) + 2
+        fits = reduce(torch.add, (scores(move).mul_(move) for move in moves))
+        each = fits.div_(reduce(torch.add, map(torch.square, moves)).clamp_(min=_LEAST_MOVE**2))
+        found = neither_shifting_nor_stretching(each)
+        found.add_(mean(scores(torch.ones_like(step)))).addcmul_(stretch, mean(scores(stretch)))
+        yield source, found.div_(step).reshape(source.tensor.shape)
+
+    def _sets(self, shape: torch.Size) -> tuple[list[int], list[int]]:
+        """A shape for the input, and the axes of it along which a set lies."""
+        function, args = self.node.function, self.node.args
+        if function is F.group_norm:
+            return [shape[0], args[1], -1], [2]
+        if function is F.batch_norm:
+            return list(shape), [0, *range(2, len(shape))]
+        first = 2 if function is F.instance_norm else len(shape) - len(args[1])
+        return list(shape), list(range(first, len(shape)))
+
+
+def _chequered(like: Tensor, axes: list[int], period: int) -> Tensor:
+    """Signs that change after `period` units, along each of the axes."""
+    signs = like.new_ones([1] * like.ndim)
+    for axis in axes:
+        alternating = 1 - 2 * (torch.arange(like.shape[axis], device=like.device) // period % 2)
+        signs = signs * alternating.view(-1, *[1] * (like.ndim - 1 - axis))
+    return signs
+
+
+class Credits:
+    """Credit is laid out as the tensors' own memory is. So a view's credit is the same view of its memory's."""
+
+    def __init__(self) -> None:
+        self._memories: dict[int, Tensor] = {}
+
+    def add(self, operand: Operand, credit: Tensor, weight: float = 1.0) -> None:
+        """`credit` has the operand's shape, and is left as it is."""
+        tensor = operand.tensor
+        repeated = [axis for axis, stride in enumerate(tensor.stride()) if stride == 0 and tensor.shape[axis] > 1]
+        if repeated:
+            credit = credit.sum(repeated, keepdim=True)
+        is_new = operand.memory not in self._memories and credit.device == tensor.device
+        is_all = is_new and credit.numel() == _size(tensor)
+        if is_all:
+            self._memories[operand.memory] = credit.new_empty(credit.numel(), dtype=working_dtype(tensor.dtype))
+        place = self._memory(operand).as_strided(credit.shape, tensor.stride(), tensor.storage_offset())
+        if is_all:
+            torch.mul(credit, weight, out=place)
+        else:
+            place.add_(credit.to(place.device), alpha=weight)
+
+    def of(self, operand: Operand) -> Tensor:
+        tensor = operand.tensor
+        return self._memory(operand).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def take(self, node: Node) -> Tensor:
+        """The credit of a call's output. What the memory held before the call has no share in it."""
+        output = node.outputs[0]
+        credit = self.of(output)
+        if not node.writes:
+            del self._memories[output.memory]
+            return credit
+        taken = credit.clone()
+        credit.zero_()
+        return taken
+
+    def _memory(self, operand: Operand) -> Tensor:
+        if operand.memory not in self._memories:
+            tensor = operand.tensor
+            self._memories[operand.memory] = tensor.new_zeros(_size(tensor), dtype=working_dtype(tensor.dtype))
+        return self._memories[operand.memory]
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.untyped_storage().nbytes() // tensor.itemsize

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -9,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from es.activity import credit
+from es.activity import full as credit
+from es.activity.full import Route, Site
 from es.activity.layers import Layer
-from es.activity.local.plan import Plan, make_plan
-from es.activity.passes import Passes
 from es.activity.probes import Probes
-from es.activity.site import Route, Site
+from es.activity.record import Trace
+from es.activity.replay import Passes
+from es.activity.sweep import Plan, make_plan
 from es.activity.tape import memory_of
-from es.activity.trace import Trace
 from es.core.errors import first_line, is_out_of_memory
 from es.core.space.parameters import Space
 from es.evaluation.precision import widened
@@ -170,3 +171,33 @@ def _agrees(passes: Passes, site: Site, expected: Tensor, batched: bool, taped: 
         return False
     bound = _AGREEMENT * (expected - passes.clean).nan_to_num(0, 0, 0).abs().max()
     return torch.allclose(found, expected, 1e-5, float(bound), equal_nan=True)
+
+
+_NAMED = 4  # parameters in a notice
+
+
+def of_routes(space: Space, routes: Routes) -> Iterator[str]:
+    for why in dict.fromkeys(routes.loose.values()):
+        names = _listed(space, sorted(index for index in routes.loose if routes.loose[index] == why))
+        yield f"weight noise, which learns more slowly, is used for {names}: {why}"
+    if not all(route.batched or route.taped for route in routes.by_step.values()):
+        yield "some layers are probed one probe at a time, as vmap cannot run what follows them"
+
+
+def of_bars(space: Space, trace: Trace, plan: Plan) -> Iterator[str]:
+    """The last layer, and one that only it reads, are cheap to probe. So they are no news."""
+    steps = trace.steps
+    last = max((index for index, step in enumerate(steps) if isinstance(step.call, Layer)), default=0)
+    barred: dict[str, list[int]] = {}
+    for index, cause in sorted(plan.tops.items()):
+        if cause is not None and last not in (index, steps[index].only_reader):
+            barred.setdefault(cause, []).extend(part.parameter for part in steps[index].parts)
+    for cause, parameters in barred.items():
+        names = _listed(space, dict.fromkeys(parameters)) or "a frozen layer"
+        yield f"slower probes that run on to the loss are used for {names}, as no hop crosses {cause}"
+
+
+def _listed(space: Space, parameters: Iterable[int]) -> str:
+    names = [space.names[index] for index in parameters]
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more
