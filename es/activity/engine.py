@@ -1,4 +1,4 @@
-"""A generation of `ActivityES`, as the trainer sees it."""
+"""A generation of `ActivityES`: the clean pass on every worker, then each worker's share of the probes."""
 
 from __future__ import annotations
 
@@ -13,156 +13,102 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from es.activity import plan as notices
-from es.activity import plan as routes
-from es.activity import sweep as local
-from es.activity.full import Site
-from es.activity.layers import Layer
-from es.activity.probes import MOST_PROBES, Estimate, Part, Probes
+from es.activity.full import FullProbes
+from es.activity.layers import Estimate, Layer, ParameterView
+from es.activity.plan import ProbePlan
+from es.activity.probes import MOST_PROBES, Probes
 from es.activity.record import Trace, record
 from es.activity.replay import Passes, in_float32
-from es.activity.scores import Team
+from es.activity.scores import Scorer
 from es.activity.strategy import ActivityES
-from es.activity.sweep import sweep
+from es.activity.sweep import BackwardSweep
 from es.core.batches import row_count
-from es.core.errors import InputError, NonFiniteError, is_out_of_memory
+from es.core.errors import InputError, NonFiniteError
 from es.core.mirrored import MirroredPopulation
 from es.core.population import spans
-from es.core.protocols import Engine, Exchange, Gathered, Plan, Share, Work
+from es.core.protocols import Engine, Exchange, Gathered, Share, Work
 from es.evaluation.calls import Caller
 from es.evaluation.compile.compiler import can_compile
-from es.evaluation.evaluator import Evaluator
+from es.evaluation.evaluator import Evaluator, Plan
 from es.evaluation.precision import exact_cudnn
 
 _CHUNK_BYTES = {"cpu": 2**22, "accelerator": 2**29}  # of a chunk's largest activation
 _ELEMENT_COST = 32  # what to write an element and pass it on costs, in multiplications
 
 
-class Job(NamedTuple):
-    """One chunk of probes, or of weight-noise members. Jobs follow from the configuration, never the workers."""
+class _ProbeChunk(NamedTuple):
+    """Some full probes, or some members with weight noise. Chunks follow from the configuration, never the workers."""
 
-    run: Callable[[], Tensor]
+    run: Callable[[Passes], Tensor]
     size: int  # the numbers that it gives
     cost: float
 
 
-class Prober:
-    """Call `begin`, then `run` on a share of its jobs, then `estimates` on the numbers of all jobs."""
+class ActivityEngine(Engine[Probes]):
+    """A job is a chunk of probes, and the losses are those of the examples in the clean pass."""
 
-    def __init__(self, caller: Caller) -> None:
-        self.routes: routes.Routes | None = None
-        self.jobs: list[Job] = []
-        self.evaluations = 0
-        self._plan: local.Plan | None = None
-        self._sites: list[Site] = []
+    scores_every_example = False
+    needs_example_losses = True
+    keeps_numbers = False  # They are many, and an update reads the data too.
+
+    def __init__(self, strategy: ActivityES, caller: Caller) -> None:
+        self._strategy = strategy
         self._caller = caller
         self._space = caller.space
-        self._notify = caller.notify
-        self._loose: tuple[list[int], Evaluator] | None = None  # parameters that get weight noise
-
-    def begin(self, probes: Probes, batch: Any) -> Tensor:
-        """Make the clean pass and the jobs. Returns the clean losses, [examples, tokens]. Every worker must call."""
-        self._space.check_attached()
-        self._probes = probes
-        self._batch = batch
+        self._plan: ProbePlan | None = None
+        self._weight_noise: _WeightNoise | None = None
+        self._estimates: list[Estimate] = []
         self._forget_the_last_pass()
-        with self._caller.isolated(probes) as calls:
-            loss = partial(calls.fresh, batch)
-            self.tally = calls.tally
-            with self.tally.counting():
-                self._trace = trace = record(self._space, loss(), taped=probes.is_local)
-            self._clean = clean = self._by_example(trace.value, batch)
-            passes = Passes(self._space, trace, clean, loss)
-            # A layer that starts at zero hides what lies behind it, so all trials are repeated, ever more rarely.
-            due = probes.generation > 0 and math.log(probes.generation, 4) % 1 == 0
-            self._make_plan()
-            if self.routes is None or due or not self.routes.fit(passes, self._plan, probes.generation):
-                self._adopt(routes.find(passes, probes))
-                self._make_plan()
-                if self._plan is not None:
-                    for notice in notices.of_bars(self._space, trace, self._plan):
-                        self._notify(notice)
-        assert self.routes is not None
-        self._sites = [Site(trace, index, route, probes, len(clean)) for index, route in self.routes.by_step.items()]
-        self.jobs = [*self._probe_jobs(), *self._weight_jobs()]
-        members = 0 if self._loose is None else len(self._members)
-        self.evaluations = sum(site.rounds * site.groups for site in self._sites) + members
-        return clean
 
     def _forget_the_last_pass(self) -> None:
         """Or two passes would be in memory at once."""
-        self._trace = Trace()
-        self._plan = None
-        self._sites = []
-        self.jobs = []
+        self._trace = Trace(None)
+        self._sweep: BackwardSweep | None = None
+        self._full: list[FullProbes] = []
 
-    def _make_plan(self) -> None:
-        if self._probes.is_local and self.routes is not None:
-            self._plan = local.make_plan(self._trace, self._probes, self._clean.numel(), self.routes.mixed)
+    def ask(self) -> Probes:
+        return self._strategy.probes()
 
-    def run(self, jobs: range) -> np.ndarray:
-        if not jobs:
-            return torch.empty(0, dtype=self._space.loss_dtype).numpy()
-        with self._caller.isolated(self._probes) as calls:
-            calls.reset()  # The module's state must be saved in its own precision, before any pass widens it.
-            self._passes = Passes(self._space, self._trace, self._clean, partial(calls.fresh, self._batch))
-            found = [self.jobs[job].run().flatten().to(self._clean.device) for job in jobs]
-            del self._passes
-            return torch.cat(found).cpu().numpy()
+    def work(self, trials: Probes, batch: Any) -> Work:
+        if self._caller.options.compile and not trials.is_local:
+            self._caller.notify("the loss runs uncompiled, as the probes of the full estimator have no compiled path")
+        self._space.check_attached()
+        self._forget_the_last_pass()
+        with self._caller.isolated(trials) as calls:
+            self._tally = calls.tally
+            with calls.tally.counting():
+                self._trace = record(self._space, calls.fresh(batch), taped=trials.is_local)
+            self._clean = self._by_example(self._trace.value, batch)
+            plan = self._settle_plan(Passes(self._space, self._trace, self._clean, partial(calls.fresh, batch)), trials)
+        self._losses = self._clean.mean(1).cpu().numpy()
 
-    def estimates(self, numbers: np.ndarray, exchange: Exchange | None) -> list[Estimate]:
-        """Every worker must call. `exchange` shares the probes of the hops, and is None for a lone worker."""
-        assert self.routes is not None
-        finite = bool(np.isfinite(numbers).all()) and bool(self._clean.isfinite().all())
-        team = Team(self._caller, exchange, compiles=self._plan is not None and self._compiles)
-        credits = self._credits(numbers, finite)
-        if self._plan is None:
-            found: Iterator[Estimate] = itertools.chain.from_iterable(
-                self._trace.steps[index].estimates(credit, finite) for index, credit in credits
-            )
-        else:
-            found = sweep(self._space, self._trace, self._plan, credits, team, finite)
-        with torch.no_grad(), exact_cudnn(self._space.device), self._space.without_autocast():
-            probed = [estimate for estimate in found if estimate.part.parameter not in self.routes.loose]
-        self.evaluations += team.probes
-        return [*probed, *self._weight_estimates(numbers)]
+        costs, largest = _remaining_costs(self._trace, self._clean.numel())
+        chunks = list(self._probe_chunks(plan, trials, costs, largest))
+        if self._weight_noise is not None:
+            chunks += self._weight_noise.chunks(trials, batch, costs[0])
 
-    @cached_property
-    def _compiles(self) -> bool:
-        return self._caller.options.compile and can_compile(self._caller)
+        def run(jobs: range) -> Share:
+            if not jobs:
+                return Share(self._losses[:0])
+            with self._caller.isolated(trials) as calls:
+                calls.reset()  # The module's state must be saved in its own precision, before any pass widens it.
+                passes = Passes(self._space, self._trace, self._clean, partial(calls.fresh, batch))
+                found = [chunks[job].run(passes).flatten().to(self._clean.device) for job in jobs]
+                return Share(torch.cat(found).cpu().numpy())
 
-    def _credits(self, numbers: np.ndarray, finite: bool) -> Iterator[tuple[int, Tensor]]:
-        """Each site's step, and the gradient of its output."""
-        values, start = torch.from_numpy(numbers).to(self._space.device), 0
-        for site in self._sites:
-            shape = (site.rounds, site.groups, len(self._clean), self._tokens(site))
-            changes = values[start : (start := start + math.prod(shape))].view(shape)
-            yield site.index, site.credit(changes if finite else changes.nan_to_num(0, 0, 0), self._clean.numel())
-
-    def _weight_estimates(self, numbers: np.ndarray) -> Iterator[Estimate]:
-        if self._loose is None:
-            return
-        losses = numbers[-len(self._members) :]
-        with np.errstate(invalid="ignore"):
-            gaps = np.nan_to_num(losses[0::2] - losses[1::2], nan=0, posinf=0, neginf=0)
-        for place, index in enumerate(self._loose[0]):
-            gradient = self._members.combine(place, gaps, 1 / (len(self._members) * self._members.sigma))
-            yield Estimate(Part.whole(index, self._space.tensors[index]), gradient)
-
-    def state_dict(self) -> dict[str, Any] | None:
-        if self.routes is None:
-            return None
-        plan = None if self._loose is None else self._loose[1].plan
-        return {"routes": self.routes.to_state(), "weights": plan and dict(vars(plan))}
-
-    def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        self.routes = self._loose = None
-        if state is not None:
-            self._adopt(routes.Routes.from_state(state["routes"]))
-            if self._loose is not None:
-                self._loose[1].adopt(Plan(**state["weights"]))
+        sizes = [chunk.size for chunk in chunks]
+        few = f"the probes make only {len(chunks)} chunks: raise probes, or lower the chunk size"
+        return Work(
+            run,
+            edges=np.cumsum([0, *sizes]),
+            costs=np.array([chunk.cost for chunk in chunks]),
+            plan=sizes,
+            typical_losses=self._losses,
+            if_too_few=None if trials.is_local else few,
+        )
 
     def _by_example(self, value: Any, batch: Any) -> Tensor:
+        """What the loss returned, as [examples, tokens]."""
         values, rows = self._caller.values(value), self._caller.objective.count_examples(batch) or row_count(batch)
         if len(values) == 1 and rows != 1:
             raise InputError(
@@ -173,142 +119,100 @@ class Prober:
         flattened = len(shape) < 2 and rows and len(values) % rows == 0
         return values.view(rows if rows and flattened else shape[0], -1)
 
-    def _adopt(self, found: routes.Routes) -> None:
-        self.routes, loose = found, sorted(found.loose)
-        if not loose:
-            self._loose = None
-        elif self._loose is None or self._loose[0] != loose:
-            options = dataclasses.replace(self._caller.options, compile=False)
-            caller = Caller(self._space.subset(loose), self._caller.objective, options, lambda _: None)
-            self._loose = loose, Evaluator(caller)
-        for notice in notices.of_routes(self._space, found):
-            self._notify(notice)
+    def _settle_plan(self, passes: Passes, probes: Probes) -> ProbePlan:
+        # A layer that starts at zero hides what lies behind it, so all trials are repeated, ever more rarely.
+        is_due = probes.generation > 0 and math.log(probes.generation, 4) % 1 == 0
+        if self._plan is not None and not is_due:
+            self._sweep = self._plan.sweep(passes, probes)
+            if self._plan.fits(passes, self._sweep, probes.generation):
+                return self._plan
+        self._adopt(plan := ProbePlan.make(passes, probes))
+        self._sweep = plan.sweep(passes, probes)
+        for notice in plan.notices(passes, self._sweep):
+            self._caller.notify(notice)
+        return plan
 
-    def _tokens(self, site: Site) -> int:
-        return 1 if site.route.layout.tokens == "all" else self._clean.shape[1]
+    def _adopt(self, plan: ProbePlan | None) -> None:
+        self._plan = plan
+        if plan is None or not plan.weight_noise:
+            self._weight_noise = None
+        elif self._weight_noise is None or self._weight_noise.parameters != sorted(plan.weight_noise):
+            self._weight_noise = _WeightNoise(self._caller, sorted(plan.weight_noise))
 
-    def _probe_jobs(self) -> Iterator[Job]:
+    def _probe_chunks(
+        self, plan: ProbePlan, probes: Probes, costs: list[float], largest: list[int]
+    ) -> Iterator[_ProbeChunk]:
         """A layer whose probes are cheaper gets more: variance for a given time is least at 1 / sqrt(cost)."""
-        costs, largest = _remaining_costs(self._trace, self._clean.numel())
-        dearest = costs[0] if self._plan else max((costs[site.entry] for site in self._sites), default=0)
+        for index, (layout, shortcut, _) in plan.layers.items():
+            self._full.append(FullProbes(self._trace.layers[index], layout, shortcut, probes, self._clean))
+        own_costs = [costs[full.entry.index] for full in self._full]
+        dearest = costs[0] if probes.is_local else max(own_costs, default=0)
         budget = _CHUNK_BYTES["cpu" if self._space.device.type == "cpu" else "accelerator"]
         sizes = []
-        for site in self._sites:
-            factor = min(2 ** round(math.log2(dearest / costs[site.entry]) / 2), MOST_PROBES)
-            has_matrix = any(len(part.shape) > 1 for part in self._trace.steps[site.index].parts)
-            site.allot(self._probes.number * factor if has_matrix or self._plan else max(1, self._probes.number // 4))
-            sizes.append(self._caller.options.chunk_size or max(1, budget // largest[site.entry]))
-        sizes = self._for_enough_chunks(sizes, [costs[site.entry] for site in self._sites])
-        for site, chunk_size in zip(self._sites, sizes, strict=True):
-            for round_, groups in itertools.product(range(site.rounds), spans(range(site.groups), chunk_size)):
-                size = len(groups) * len(self._clean) * self._tokens(site)
-                yield Job(partial(self._changes, site, round_, groups), size, len(groups) * costs[site.entry])
+        for full, cost in zip(self._full, own_costs, strict=True):
+            factor = min(2 ** round(math.log2(dearest / cost) / 2), MOST_PROBES)
+            has_matrix = full.layer.weight_view is not None and len(full.layer.weight_view.shape) > 1
+            full.allot(probes.number * factor if has_matrix or probes.is_local else max(1, probes.number // 4))
+            size = self._caller.options.chunk_size or max(1, budget // largest[full.entry.index])
+            sizes.append(min(size, full.groups.number))
+        for full, cost, size in zip(self._full, own_costs, self._for_enough_chunks(sizes, own_costs), strict=True):
+            for round_, groups in itertools.product(range(full.rounds), spans(range(full.groups.number), size)):
+                run = partial(_changes, full, plan.layers[full.layer.index].way, round_, groups)
+                yield _ProbeChunk(run, len(groups) * full.shape[2:].numel(), len(groups) * cost)
 
-    def _for_enough_chunks(self, sizes: list[int], costs: list[float]) -> list[int]:
-        """Each site's chunk size. While they make too few chunks, the dearest chunks are halved."""
-
-        def chunks(sizes: list[int]) -> int:
-            return sum(site.rounds * -(-site.groups // size) for site, size in zip(self._sites, sizes, strict=True))
-
-        usual = [min(size, site.groups) for site, size in zip(self._sites, sizes, strict=True)]
+    def _for_enough_chunks(self, usual: list[int], costs: list[float]) -> list[int]:
+        """Each layer's chunk size. While they make too few chunks, the dearest chunks are halved."""
         sizes = usual.copy()
-        while chunks(sizes) < self._caller.min_chunks and max(sizes, default=1) > 1:
+        while max(sizes, default=1) > 1 and self._caller.min_chunks > sum(
+            full.rounds * math.ceil(full.groups.number / size) for full, size in zip(self._full, sizes, strict=True)
+        ):
             dearest = max(range(len(sizes)), key=lambda place: (sizes[place] > 1) * sizes[place] * costs[place])
-            sizes[dearest] = -(-sizes[dearest] // 2)
+            sizes[dearest] = math.ceil(sizes[dearest] / 2)
         if sizes != usual:
             self._caller.tell_of_smaller_chunks("fewer probes")
         return sizes
 
-    def _changes(self, site: Site, round: int, groups: range) -> Tensor:
-        route = site.route
-        try:
-            found = self._passes.losses(site.entry, site.probed(round, groups), route.batched, route.taped)
-        except RuntimeError as error:  # This batch may take the loss down a path that the trials did not.
-            if not (route.batched or route.taped) or is_out_of_memory(error):
-                raise
-            found = self._passes.losses(site.entry, site.probed(round, groups))
-        changes = found - self._clean
-        return changes.sum(2) if site.route.layout.tokens == "all" else changes
-
-    def _weight_jobs(self) -> Iterator[Job]:
-        if self._loose is None:
-            return
-        probes, evaluator = self._probes, self._loose[1]
-        self._members = MirroredPopulation(evaluator.caller.space, 2 * probes.number, *probes[:3], rank=1)
-        plan = evaluator.prepare(self._members, self._batch)
-        cost = _remaining_costs(self._trace, self._clean.numel())[0][0]
-        for span in spans(range(len(self._members)), max(plan.chunk_size, 1)):
-            yield Job(partial(self._weight_losses, evaluator, span), len(span), len(span) * cost)
-
-    def _weight_losses(self, evaluator: Evaluator, span: range) -> Tensor:
-        with evaluator.sharing(self._members) as calls:
-            calls.reset()  # as in `run`
-            with in_float32(self._space, self._trace):
-                return evaluator.losses(calls, self._members, span, self._batch, evaluator.caller.mean)
-
-
-def _remaining_costs(trace: Trace, losses: int) -> tuple[list[float], list[int]]:
-    """For a probe that enters at each step: the multiplications after it, and the bytes of its largest activation."""
-    costs, largest, later = [float(_ELEMENT_COST * losses)], [1], 0
-    for step in reversed(trace.steps):
-        costs.append(costs[-1] + later + _ELEMENT_COST * step.output.numel())
-        largest.append(max(largest[-1], step.output.nbytes))
-        later = step.output.numel() * step.call.fan_in if isinstance(step.call, Layer) else 0
-    return costs[::-1], largest[::-1]
-
-
-class ActivityEngine(Engine[Probes]):
-    """Every worker makes the clean pass. A job is a chunk of probes, and the losses are those of the examples."""
-
-    scores_every_example = False
-    needs_example_losses = True
-    keeps_numbers = False  # They are many, and an update reads the data too.
-
-    def __init__(self, strategy: ActivityES, caller: Caller) -> None:
-        self._strategy = strategy
-        self._caller = caller
-        self._prober = Prober(caller)
-        self._clean_losses = np.empty(0)
-        self._estimates: list[Estimate] = []
-        self._has_tied = False
-
-    def ask(self) -> Probes:
-        return self._strategy.probes()
-
-    def work(self, trials: Probes, batch: Any) -> Work:
-        if self._caller.options.compile and not trials.is_local:
-            self._caller.notify("the loss runs uncompiled, as the probes of the full estimator have no compiled path")
-        self._clean_losses = self._prober.begin(trials, batch).mean(1).cpu().numpy()
-        sizes = [job.size for job in self._prober.jobs]
-        few = f"the probes make only {len(sizes)} chunks: raise probes, or lower the chunk size"
-        return Work(
-            run=lambda jobs: Share(self._prober.run(jobs)),
-            edges=np.cumsum([0, *sizes]),
-            costs=np.array([job.cost for job in self._prober.jobs]),
-            plan=sizes,
-            typical_losses=self._clean_losses,
-            if_too_few=None if trials.is_local else few,
-        )
-
     def follow_up(self, gathered: Gathered, exchange: Exchange | None) -> None:
-        self._estimates = self._prober.estimates(gathered.numbers, exchange)
-        self._has_tied = not gathered.numbers.any() and not any(each.gradient.any() for each in self._estimates)
+        """Turn the probes' numbers into estimates. The local estimator probes each call now, sharing the large ones."""
+        assert self._plan is not None
+        numbers, device = gathered.numbers, self._space.device
+        is_finite = bool(np.isfinite(numbers).all()) and bool(self._clean.isfinite().all())
+        sizes = [full.shape.numel() for full in self._full]
+        changes = torch.from_numpy(numbers[: sum(sizes)]).to(device).nan_to_num(0, 0, 0).split(sizes)
+        gradients = (
+            (full.layer, full.gradient(own.view(full.shape))) for full, own in zip(self._full, changes, strict=True)
+        )
+        scorer = Scorer(self._caller, exchange, compiles=self._sweep is not None and self._compiles)
+        with torch.no_grad(), exact_cudnn(device), self._space.without_autocast():
+            if self._sweep is None:
+                found = [each for layer, gradient in gradients for each in layer.estimates(gradient, is_finite)]
+            else:
+                found = list(self._sweep.estimates(self._space, dict(gradients), scorer, is_finite))
+        self._estimates = [each for each in found if each.view.parameter not in self._plan.weight_noise]
+        self._evaluations = scorer.probes + sum(full.shape[:2].numel() for full in self._full)
+        if self._weight_noise is not None:
+            self._estimates += self._weight_noise.estimates(numbers[sum(sizes) :])
+            self._evaluations += len(numbers) - sum(sizes)
+        self._has_tied = not numbers.any() and not any(each.gradient.any() for each in self._estimates)
+
+    @cached_property
+    def _compiles(self) -> bool:
+        return self._caller.options.compile and can_compile(self._caller)
 
     def settle(self, trials: Probes, batch: Any, gathered: Gathered) -> np.ndarray:
-        if not np.isfinite(self._clean_losses).any():
+        if not np.isfinite(self._losses).any():
             raise NonFiniteError(
-                f"all {len(self._clean_losses)} losses of generation {trials.generation} are NaN or infinite, so the "
+                f"all {len(self._losses)} losses of generation {trials.generation} are NaN or infinite, so the "
                 "weights were left as they were: check the loss and the batch, or lower lr"
             )
         self._caller.advance_buffers(trials, batch)
-        tally = self._prober.tally
-        tally.absorb(tally.to_bytes())  # every worker has seen the same
-        return self._clean_losses
+        self._tally.absorb(self._tally.to_bytes())  # Every worker has seen the same observations.
+        return self._losses
 
     def tell(self, trials: Probes, losses: np.ndarray) -> int:
         estimates, self._estimates = self._estimates, []
         self._strategy.descend(estimates)
-        return self._prober.evaluations
+        return self._evaluations
 
     def has_tied(self, losses: np.ndarray) -> bool:
         return self._has_tied
@@ -317,7 +221,62 @@ class ActivityEngine(Engine[Probes]):
         self._strategy.load_state_dict(state)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"plan": None, "probing": self._prober.state_dict()}
+        if self._plan is None:
+            return {"probing": None}
+        members = self._weight_noise and self._weight_noise.evaluator.plan
+        return {"probing": {"plan": self._plan.to_state(), "weight_noise": members and dataclasses.asdict(members)}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._prober.load_state_dict(state["probing"])
+        probing = state["probing"]
+        self._adopt(probing and ProbePlan.from_state(probing["plan"]))
+        if self._weight_noise is not None:
+            self._weight_noise.evaluator.adopt(Plan(**probing["weight_noise"]))
+
+
+class _WeightNoise:
+    """Mirrored members with low-rank noise, for the parameters that probes cannot train."""
+
+    def __init__(self, caller: Caller, parameters: list[int]) -> None:
+        self.parameters = parameters
+        options = dataclasses.replace(caller.options, compile=False)
+        self.evaluator = Evaluator(Caller(caller.space.subset(parameters), caller.objective, options, lambda _: None))
+
+    def chunks(self, probes: Probes, batch: Any, cost: float) -> Iterator[_ProbeChunk]:
+        evaluator = self.evaluator
+        size, seed, generation = 2 * probes.number, probes.seed, probes.generation
+        self._members = members = MirroredPopulation(evaluator.caller.space, size, seed, generation, probes.sigma, 1)
+
+        def losses(span: range, passes: Passes) -> Tensor:
+            with evaluator.sharing(members) as calls:
+                calls.reset()  # as for probes
+                with in_float32(passes.space, passes.trace):
+                    return evaluator.losses(calls, members, span, batch, evaluator.caller.mean)
+
+        for span in spans(range(size), max(evaluator.prepare(members, batch).chunk_size, 1)):
+            yield _ProbeChunk(partial(losses, span), len(span), len(span) * cost)
+
+    def estimates(self, losses: np.ndarray) -> Iterator[Estimate]:
+        with np.errstate(invalid="ignore"):
+            gaps = np.nan_to_num(losses[0::2] - losses[1::2], nan=0, posinf=0, neginf=0)
+        for place, index in enumerate(self.parameters):
+            gradient = self._members.combine(place, gaps, 1 / (len(losses) * self._members.sigma))
+            yield Estimate(ParameterView.whole(index, self._members.space.tensors[place]), gradient)
+
+
+def _changes(full: FullProbes, way: str, round: int, groups: range, passes: Passes) -> Tensor:
+    """In the losses, under some probes. This batch may take the loss down a path that only the loop can run."""
+    found = passes.attempt(full.entry, full.probed(round, groups), way)
+    if found is None:
+        found = passes.losses(full.entry, full.probed(round, groups))
+    changes = found - passes.clean
+    return changes.sum(2) if full.layout.tokens == "all" else changes
+
+
+def _remaining_costs(trace: Trace, losses: int) -> tuple[list[float], list[int]]:
+    """For a probe that enters at each step: the multiplications after it, and the bytes of its largest activation."""
+    costs, largest, later = [float(_ELEMENT_COST * losses)], [1], 0
+    for step in reversed(trace.steps):
+        costs.append(costs[-1] + later + _ELEMENT_COST * step.output.numel())
+        largest.append(max(largest[-1], step.output.nbytes))
+        later = step.output.numel() * step.fan_in if isinstance(step, Layer) else 0
+    return costs[::-1], largest[::-1]

@@ -1,14 +1,14 @@
-"""The calls whose output can be probed, and how a change wanted in that output maps to their weights.
+"""The calls that a recorded pass is made of: layers, and the activation functions that follow them.
 
-Each is linear in its weight, so the map is a product of the output's gradient G with the call's own input X.
-A rule takes the function's arguments, and returns None for a call that it does not cover.
+A layer is linear in its weight, so the weight's gradient is a product of its output's gradient G with its input X.
+Each function in `LAYERS` takes the arguments of a function of torch's, and gives None for a call that is no layer.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_SAMPLED_IMAGES = 8
+from es.evaluation.precision import widened
+
+_SAMPLED_IMAGES = 8  # whose patches stand for a convolution's input in whitening
+
+
+class ParameterView(NamedTuple):
+    """A searched parameter, or a transpose or slice of one, as arguments of `as_strided`."""
+
+    parameter: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def whole(cls, parameter: int, tensor: Tensor) -> ParameterView:
+        return cls(parameter, tuple(tensor.shape), tensor.stride(), 0)
+
+
+class Estimate(NamedTuple):
+    """One use's share of a parameter's gradient."""
+
+    view: ParameterView
+    gradient: Tensor  # of the view's shape, in new memory
+    inputs: Callable[[], Tensor] | None = None  # some rows [n, fan-in] of what a matrix was applied to
 
 
 class Windows(NamedTuple):
@@ -42,8 +65,34 @@ class Windows(NamedTuple):
         return padded.movedim(1, 1 + len(self.kernel))
 
 
-@dataclass
-class Layer:
+@dataclass(eq=False)
+class Step:
+    """A call whose output is kept, so that a later pass can begin after it."""
+
+    index: int = field(init=False)  # in the pass
+    output: Tensor = field(init=False)  # as it was before any later write
+    readers: list[Step | None] = field(init=False, default_factory=list)  # of the output. None is any other call.
+    in_place: bool = field(init=False, default=False)  # whether it overwrote its input
+
+    @property
+    def only_reader(self) -> Step | None:
+        return self.readers[0] if len(self.readers) == 1 else None
+
+
+@dataclass(eq=False)
+class Activation(Step):
+    """An activation function or max-pool on the output of a step. All that is assumed is that it keeps units apart."""
+
+    function: Any
+    args: tuple[Any, ...]  # after the input
+    kwargs: dict[str, Any]
+
+    def __call__(self, x: Tensor, **more: Any) -> Any:
+        return self.function(x.clone() if self.in_place else x, *self.args, **self.kwargs | more)
+
+
+@dataclass(eq=False)
+class Layer(Step):
     input: Tensor
     weight: Tensor | None
     bias: Tensor | None
@@ -54,6 +103,8 @@ class Layer:
     dense: bool = False  # the output is `X matrix^T + bias`
     transposed: bool = False
     windows: Windows | None = None  # of a convolution that is a dense layer on patches
+    weight_view: ParameterView | None = None  # of `matrix`, if that is searched
+    bias_view: ParameterView | None = None
 
     @property
     def matrix(self) -> Tensor:
@@ -61,8 +112,31 @@ class Layer:
         assert self.weight is not None
         return self.weight.detach().T if self.transposed else self.weight.detach()
 
+    @property
+    def units(self) -> int:
+        return self.output.shape[self.channel]
 
-def sum_to(values: Tensor, channel: int, like: Tensor) -> Tensor:
+    @property
+    def parameters(self) -> list[int]:
+        """The numbers of those that are searched."""
+        return [view.parameter for view in (self.weight_view, self.bias_view) if view is not None]
+
+    def estimates(self, gradient: Tensor, is_finite: bool) -> Iterator[Estimate]:
+        """For its searched parameters, from the gradient of its output."""
+        x = self.input
+        if not is_finite:  # An example that failed counts for nothing, and must not spoil the others.
+            gradient, x = gradient.nan_to_num(0, 0, 0), x.nan_to_num(0, 0, 0)
+        if self.weight_view is not None:
+            if self.fan_in > 1:  # This product is as dear as the layer's own, so it has the same precision.
+                found = self.gradient(x.to(self.output.dtype), gradient.to(self.output.dtype))
+            else:
+                found = self.gradient(widened(x), gradient)
+            yield Estimate(self.weight_view, widened(found), self.rows and partial(self.rows, x))
+        if self.bias_view is not None and self.bias is not None:
+            yield Estimate(self.bias_view, _sum_to(gradient, self.channel, self.bias))
+
+
+def _sum_to(values: Tensor, channel: int, like: Tensor) -> Tensor:
     """Sum over all but the units, into new memory."""
     return values.movedim(channel, -1).reshape(-1, like.numel()).sum(0).view(like.shape)
 
@@ -138,17 +212,9 @@ def convolution(
     return Layer(input, weight, bias, 1, gradient, fan_in, rows, windows=windows if groups == 1 else None)
 
 
-def transposed_convolution(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: int = 1,
-    dilation: Any = 1,
-) -> Layer | None:
-    return convolution(input, weight, bias, stride, padding, dilation, groups, output_padding)
+def transposed_convolution(input: Tensor, weight: Tensor, *args: Any, **options: Any) -> Layer | None:
+    named = dict(zip(("bias", "stride", "padding", "output_padding", "groups", "dilation"), args, strict=False))
+    return convolution(input, weight, **{"output_padding": 0} | named | options)
 
 
 def norm(function: Callable[..., Tensor], channel: int, input: Tensor, *args: Any, **options: Any) -> Layer | None:
@@ -158,7 +224,7 @@ def norm(function: Callable[..., Tensor], channel: int, input: Tensor, *args: An
     weight, bias = options["weight"], options.get("bias")
     args, options = without_running_statistics(args, options)
     plain = options | dict.fromkeys({"weight", "bias"} & set(options))
-    return Layer(input, weight, bias, channel, lambda x, g: sum_to(g * function(x, *args, **plain), channel, weight))
+    return Layer(input, weight, bias, channel, lambda x, g: _sum_to(g * function(x, *args, **plain), channel, weight))
 
 
 def without_running_statistics(
@@ -178,7 +244,7 @@ def elementwise(scales: bool, *operands: Any, **unusual: Any) -> Layer | None:
     if x.ndim < 2 or vector.shape != x.shape[-1:] or not x.is_floating_point():
         return None
     weight, bias = (vector, None) if scales else (None, vector)
-    return Layer(x, weight, bias, -1, lambda x, g: sum_to(g * x, -1, vector))
+    return Layer(x, weight, bias, -1, lambda x, g: _sum_to(g * x, -1, vector))
 
 
 NORMS: dict[Any, int] = {F.layer_norm: -1, F.rms_norm: -1, F.batch_norm: 1, F.group_norm: 1, F.instance_norm: 1}
@@ -196,45 +262,9 @@ LAYERS: dict[Any, Callable[..., Layer | None]] = {
     **dict.fromkeys(SHIFTS, partial(elementwise, False)),
 }
 
-
-_NAMES = (
+_ELEMENTWISE = (
     *("relu", "relu_", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "softplus", "hardswish"),
     *("tanh", "sigmoid", "hardtanh", "hardsigmoid", "clamp", "abs", "sign", "round", "floor", "ceil"),
 )
 POOLS = {F.max_pool1d, F.max_pool2d, F.max_pool3d}
-GATES = POOLS | {getattr(home, name) for home in (torch, F, Tensor) for name in _NAMES if hasattr(home, name)}
-
-
-class Gate(NamedTuple):
-    function: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    in_place: bool
-
-    def __call__(self, x: Tensor, **more: Any) -> Any:
-        return self.function(x.clone() if self.in_place else x, *self.args, **self.kwargs | more)
-
-
-def through(gates: Sequence[Gate], x: Tensor) -> Tensor:
-    for gate in gates:
-        x = gate(x)
-    return x
-
-
-def live(gates: Sequence[Gate], z: Tensor, sigma: float) -> Tensor:
-    """1 for the units of `z` that win their pools, and for which `z + sigma` and `z - sigma` end differently; else 0.
-
-    The others' estimates would be noise and nothing else.
-    """
-    winners, high, low = [], z + sigma, z - sigma
-    for place, gate in enumerate(gates):
-        if gate.function in POOLS:
-            pooled, index = gate(through(gates[:place], z), return_indices=True)
-            winners.append((high, index.flatten(2)))
-            high, low = (side.flatten(2).gather(2, winners[-1][1]).view(pooled.shape) for side in (high, low))
-        else:
-            high, low = gate(high), gate(low)
-    mask = high.sub_(low).abs_().sign_()
-    for like, index in reversed(winners):
-        mask = torch.zeros_like(like).flatten(2).scatter_(2, index, mask.flatten(2)).view(like.shape)
-    return mask
+ACTIVATIONS = POOLS | {getattr(home, name, None) for home in (torch, F, Tensor) for name in _ELEMENTWISE} - {None}

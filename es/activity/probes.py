@@ -1,9 +1,8 @@
-"""A generation of activity probes, and the estimates that come back from it."""
+"""The signs that probes move units by, and the groups of units that share a probe."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -22,7 +21,7 @@ class Probes(NamedTuple):
     generation: int
     sigma: float
     number: int
-    is_local: bool = False  # whether the estimator is
+    is_local: bool  # whether the estimator is
 
     def signs(self, layer: int, round: int, like: torch.Tensor) -> torch.Tensor:
         """A sign for each element of `like`, in row-major order. Layers are numbered in the order of their calls."""
@@ -49,27 +48,6 @@ class Groups(NamedTuple):
         return values.unflatten(-1, (self.number, self.width))
 
     @staticmethod
-    def credit(moves: torch.Tensor, scores: torch.Tensor, units: int) -> torch.Tensor:
+    def gradient(moves: torch.Tensor, scores: torch.Tensor, units: int) -> torch.Tensor:
         """[..., units]: the `moves` [..., number, width], which it overwrites, each times its group's score."""
         return moves.mul_(scores.reshape(*moves.shape[:-1], 1)).flatten(-2)[..., :units]
-
-
-class Part(NamedTuple):
-    """A searched parameter, or a transpose or slice of one, as arguments of `as_strided`."""
-
-    parameter: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-
-    @classmethod
-    def whole(cls, parameter: int, tensor: torch.Tensor) -> Part:
-        return cls(parameter, tuple(tensor.shape), tensor.stride(), 0)
-
-
-class Estimate(NamedTuple):
-    """One use's share of a gradient."""
-
-    part: Part
-    gradient: torch.Tensor  # of the part's shape, in new memory
-    inputs: Callable[[], torch.Tensor] | None = None  # some rows [n, fan-in] of what a matrix was applied to

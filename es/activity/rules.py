@@ -1,11 +1,11 @@
-"""Hops over calls in which an output follows from one unit of each operand, so that all units can move at once."""
+"""Rules that take the gradient from a call's output to its operands, for calls that are no matrix product."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import cache, reduce
 from typing import Any
 
@@ -14,51 +14,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from es.activity.layers import NORMS, SCALINGS, SHIFTS
-from es.activity.probes import Groups, Probes
-from es.activity.scores import Team
+from es.activity.probes import Probes
+from es.activity.scores import Scorer
 from es.activity.tape import Node, Operand, aten, plain_name
-from es.core.space.parameters import working_dtype
 from es.evaluation.precision import in_a_fixed_order, widened
 
-Carried = Iterator[tuple[Operand, Tensor]]
+Gradients = Iterator[tuple[Operand, Tensor]]
 SMOOTH_STEP = 3e-3  # of a value: far above float32's rounding, and short beside the bends of a smooth function
-_PROBES_FOR_ALL = 16  # With this many, every unit has a probe of its own.
-_FIRST_SIGNS = 2**32 + 1  # Lower numbers are those of layers, and of the trials.
-
-
-class Hop(ABC):
-    """For the call `node`, which is at `place` on its tape.
-
-    `shares` has the operands that it can reach. A share is how much of the variance of their credit is signal, roughly:
-    1 if every unit has a probe of its own, and 1 / width if a probe moves a group.
-    """
-
-    shares: dict[Operand, float]
-
-    def __init__(self, node: Node, place: int, probes: Probes) -> None:
-        self.node = node
-        self.probes = probes
-        self.smooth_step = min(probes.sigma, SMOOTH_STEP)
-        self._place = place
-
-    def groups(self, units: int, least: int) -> Groups:
-        """Wider layers get more probes, as noise that grew with the width would soon drown the credit."""
-        return Groups.of(units, max(least, -(-units * self.probes.number // _PROBES_FOR_ALL)))
-
-    def signs(self, like: Tensor, operand: int = 0, round: int = 0) -> Tensor:
-        return self.probes.signs(_FIRST_SIGNS + 4 * self._place + operand, round, like)
-
-    @abstractmethod
-    def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
-        """From the output's `credit`, which it must not change, that of each wanted operand. Every worker must call."""
-
 
 _DIFFERENCES = {aten.sub.Tensor, aten.sub_.Tensor, aten.neg.default}  # They negate their last operand.
 _COPIES = {aten.clone.default, aten._to_copy.default, aten.copy_.default}
-_PLAIN = {aten.add.Tensor, aten.add_.Tensor, *SHIFTS, *_DIFFERENCES, *_COPIES}
-_TOTALS = {aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim}
+_SUMS_AND_COPIES = {aten.add.Tensor, aten.add_.Tensor, *SHIFTS, *_DIFFERENCES, *_COPIES}
+_REDUCTIONS = {aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim}
 _POOLS = {aten.max_pool2d_with_indices.default: 2, aten.max_pool3d_with_indices.default: 3}  # and their dimensions
-_MOVES = {aten.cat, aten.stack, aten.index, aten.index_select, aten.gather, aten.roll, aten.flip, aten.repeat}
+_INDEXING = {aten.cat, aten.stack, aten.index, aten.index_select, aten.gather, aten.roll, aten.flip, aten.repeat}
 _UNTAGGED = {"hardswish", "hardsigmoid", "mish", "softplus", "elu", "leaky_relu", "hardtanh", "fill", "zero"}
 _UNREDUCED_LOSSES = {aten.mse_loss.default, aten.smooth_l1_loss.default, aten.huber_loss.default}
 
@@ -75,134 +44,145 @@ _LEAST_STEP = 2**10  # in a value's last places, so that a large one is moved at
 _MOST_BEND = 0.01  # of the change over a move, for that move to be short enough
 _SHORTENINGS, _SHORTER = 6, 1 / 64
 
+_LEAST_MOVE = 1e-2  # A norm's unit that the probe moved by less than this share of its step is not judged by it.
+_SMALL_SET = 32  # units of a norm
 
-class Unitwise(Hop):
+
+class LocalRule(ABC):
+    """For the call `node`, which is at `place` on its tape. A rule runs the call forward, and uses no autograd."""
+
+    signal = 1.0  # the share of its result's variance that is not noise: about 1 / n if n units share a probe
+
     def __init__(self, node: Node, place: int, probes: Probes) -> None:
-        super().__init__(node, place, probes)
-        self.shares = {source: 1.0 for source in node.sources if source.tensor.is_floating_point()}
+        self.node = node
+        self.place = place
+        self.probes = probes
+
+    @staticmethod
+    @abstractmethod
+    def suits(node: Node) -> bool: ...
+
+    def reaches(self, source: Operand) -> bool:
+        return source.tensor.is_floating_point()
+
+    @abstractmethod
+    def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
+        """From the output's `gradient`, which it must not change, that of each wanted operand. All workers call."""
 
 
-class Plain(Unitwise):
-    """A sum or a copy hands its credit on as it is. A chain of such sums is a residual stream."""
+class CopyRule(LocalRule):
+    """A copy, or a sum of two tensors, hands its gradient on as it is. So a residual connection needs no probe."""
 
     @staticmethod
     def suits(node: Node) -> bool:
-        return node.function in _PLAIN and node.kwargs.get("alpha", 1) == 1 and "out" not in node.kwargs
+        return node.function in _SUMS_AND_COPIES and node.kwargs.get("alpha", 1) == 1 and "out" not in node.kwargs
 
-    def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
+    def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
         for source in wanted:
             if source is self.node.args[0] and self.node.function is aten.copy_.default:  # It is overwritten.
                 continue
-            total = credit.sum_to_size(source.tensor.shape)
+            total = gradient.sum_to_size(source.tensor.shape)
             yield source, -total if self.node.function in _DIFFERENCES and source is self.node.args[-1] else total
 
 
-class Total(Unitwise):
+class ReductionRule(LocalRule):
     """So does a sum along dimensions. A mean divides it among its terms."""
 
     @staticmethod
     def suits(node: Node) -> bool:
-        return node.function in _TOTALS
+        return node.function in _REDUCTIONS
 
-    def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
+    def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
         source, *options = self.node.args
         shape = source.tensor.shape
         axes = options[0] if options and options[0] else range(len(shape))
         summed = {axis % max(len(shape), 1) for axis in axes}
-        credit = credit.reshape([1 if axis in summed else size for axis, size in enumerate(shape)])
+        gradient = gradient.reshape([1 if axis in summed else size for axis, size in enumerate(shape)])
         if self.node.function.overloadpacket is aten.mean:
-            credit = credit * (credit.numel() / source.tensor.numel())
-        yield source, credit.expand(shape)
+            gradient = gradient * (gradient.numel() / source.tensor.numel())
+        yield source, gradient.expand(shape)
 
 
-class Move(Unitwise):
-    """A call that only rearranges its operands. It is run on their units' numbers, to see where each one goes."""
+class IndexRule(LocalRule):
+    """A call that only picks among its operands' units sends the gradient back to where each came from."""
 
     @staticmethod
     def suits(node: Node) -> bool:
         if node.function is aten.constant_pad_nd.default:
             return not any(node.args[2:])
-        return getattr(node.function, "overloadpacket", None) in _MOVES and "out" not in node.kwargs
+        is_indexing = getattr(node.function, "overloadpacket", None) in _INDEXING and "out" not in node.kwargs
+        return is_indexing or node.function in _POOLS
 
-    def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
-        if self.node.function is aten.gather.default:  # Its index says so already.
-            source, axis, index = self.node.args
-            with in_a_fixed_order(credit.device):
-                totals = credit.new_zeros(source.tensor.shape).scatter_add_(axis, index.value, credit)
-            yield source, totals
-            return
-        moved = self.node.args[0] if isinstance(self.node.args[0], list | tuple) else self.node.args[:1]
-        edges = list(itertools.accumulate((operand.tensor.numel() for operand in moved), initial=1))  # Padding has 0.
-        spans = dict(zip(moved, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
-        numbers = torch.arange(edges[-1], device=credit.device)
-
-        def numbered(operand: Operand) -> Tensor:
-            return numbers[spans[operand]].view(operand.tensor.shape) if operand in spans else operand.value
-
-        origins = self.node.again(numbered)
-        with in_a_fixed_order(credit.device):
-            totals = credit.new_zeros(edges[-1]).scatter_add_(0, origins.flatten(), credit.flatten())
-        for source in wanted:
-            yield source, totals[spans[source]].view(source.tensor.shape)
-
-
-class Pool(Unitwise):
-    """A max-pool is such a call too, and has said where its outputs came from."""
-
-    @staticmethod
-    def suits(node: Node) -> bool:
-        return node.function in _POOLS
-
-    def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
-        source, first = self.node.args[0], -_POOLS[self.node.function]
-        origins = self.node.outputs[1].tensor.flatten(first)
-        totals = torch.zeros_like(source.tensor, dtype=credit.dtype).flatten(first)
-        with in_a_fixed_order(credit.device):
-            totals.scatter_add_(-1, origins, credit.flatten(first))
-        yield source, totals.view(source.tensor.shape)
+    def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
+        node, first = self.node, self.node.args[0]
+        if node.function is aten.gather.default:
+            yield first, _scattered(gradient, node.args[2].value, node.args[1], first.tensor.shape)
+        elif node.function in _POOLS:
+            axis, shape = -_POOLS[node.function], first.tensor.shape
+            origins = node.outputs[1].tensor.flatten(axis)
+            yield (
+                first,
+                _scattered(gradient.flatten(axis), origins, -1, (*shape[:axis], shape[axis:].numel())).view(shape),
+            )
+        else:  # The call is run on its units' numbers. Padding has the number 0.
+            moved = first if isinstance(first, list | tuple) else [first]
+            edges = list(itertools.accumulate((operand.tensor.numel() for operand in moved), initial=1))
+            spans = dict(zip(moved, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
+            numbers = torch.arange(edges[-1], device=gradient.device)
+            origins = node.again(
+                lambda each: numbers[spans[each]].view(each.tensor.shape) if each in spans else each.value
+            )
+            totals = _scattered(gradient.flatten(), origins.flatten(), 0, numbers.shape)
+            yield from ((source, totals[spans[source]].view(source.tensor.shape)) for source in wanted)
 
 
-class Pointwise(Unitwise):
+def _scattered(gradient: Tensor, origins: Tensor, axis: int, shape: tuple[int, ...]) -> Tensor:
+    with in_a_fixed_order(gradient.device):
+        return gradient.new_zeros(shape).scatter_add_(axis, origins, gradient)
+
+
+class ElementwiseRule(LocalRule):
     """Two probes move all units, up and down, and each unit is scored by its own output."""
-
-    def __init__(self, node: Node, place: int, probes: Probes) -> None:
-        super().__init__(node, place, probes)
-        self._responses: dict[Operand, Tensor] = {}
 
     @staticmethod
     def suits(node: Node) -> bool:
         if node.function in _UNREDUCED_LOSSES:
             return node.args[2:3] == (0,)
-        return "out" not in node.kwargs and len(node.outputs) == 1 and _is_pointwise(node.function)
+        return "out" not in node.kwargs and len(node.outputs) == 1 and _is_elementwise(node.function)
 
-    def response(self, source: Operand) -> Tensor:
+    def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
+        for source in wanted:
+            scorer.probes += 2
+            yield source, self.slopes(source).mul_(gradient).sum_to_size(source.tensor.shape)
+
+    def slopes(self, source: Operand) -> Tensor:
         """The change in the output for each unit of change in `source`."""
-        if source not in self._responses:
-            x = widened(source.value)
-            self._responses[source] = self._slopes(source, x).to(x.dtype).nan_to_num_(0, 0, 0)
-        return self._responses[source]
+        x = widened(source.value)
+        return self._differences(source, x).to(x.dtype).nan_to_num_(0, 0, 0)
 
-    def _slopes(self, source: Operand, x: Tensor) -> Tensor:
-        node, name = self.node, plain_name(self.node.function)
+    def _differences(self, source: Operand, x: Tensor) -> Tensor:
+        node, name, short = self.node, plain_name(self.node.function), min(self.probes.sigma, SMOOTH_STEP)
         is_low_power = node.function is aten.pow.Tensor_Scalar and abs(node.args[1]) <= _MOST_POWER
         if name in _STEPPED or node.kwargs.get("rounding_mode"):
             step = _step_of_at_least(self.probes.sigma, x)
         elif name in _BEND_ONLY_AT_ZERO or is_low_power:
-            step = x.abs().mul_(self.smooth_step).clamp_(min=torch.finfo(x.dtype).tiny ** 0.8)
+            step = x.abs().mul_(short).clamp_(min=torch.finfo(x.dtype).tiny ** 0.8)
         elif name in _BEND_GENTLY:
-            step = _step_of_at_least(self.smooth_step, x)
-        elif name in _SIGMOIDS:
-            return _slopes_of_sigmoid(x, _SIGMOIDS[name])
+            step = _step_of_at_least(short, x)
+        elif name in _SIGMOIDS:  # The lower half mirrors the upper. Near 1, float32 would round the change away.
+            lower = x.abs().mul_(-_SIGMOIDS[name])
+            change = (lower + SMOOTH_STEP).sigmoid_().sub_((lower - SMOOTH_STEP).sigmoid_())
+            return change.mul_(_SIGMOIDS[name] ** 2 / (2 * SMOOTH_STEP))
         else:
-            return self._slopes_over_short_steps(source, x.double())
+            return self._over_short_steps(source, x.double(), short)
         return node.moved(source, x + step).sub_(node.moved(source, x - step)).div_(step.mul_(2))
 
-    def _slopes_over_short_steps(self, source: Operand, x: Tensor) -> Tensor:
+    def _over_short_steps(self, source: Operand, x: Tensor, first: float) -> Tensor:
         """Each unit's step is shortened until the function is straight over it, so that it meets no pole or corner.
 
         `x` is float64, in which a step can be shorter than the way from a probability of float32 to 1.
         """
-        step = _step_of_at_least(self.smooth_step, x)
+        step = _step_of_at_least(first, x)
         clean = self.node.moved(source, x.clone())
         rounding = clean.abs().mul_(8 * torch.finfo(x.dtype).eps)
         for _ in range(_SHORTENINGS):
@@ -216,27 +196,13 @@ class Pointwise(Unitwise):
             step = torch.where(is_bent.sum_to_size(x.shape) > 0, shorter, step)
         return slopes
 
-    def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
-        for source in wanted:
-            team.probes += 2
-            scores = self.response(source).mul_(credit)
-            del self._responses[source]
-            yield source, scores.sum_to_size(source.tensor.shape)
-
-
-def _slopes_of_sigmoid(x: Tensor, k: int) -> Tensor:
-    """It is probed on its lower half, which mirrors the upper. Near 1, float32 would round its change away."""
-    lower = x.abs().mul_(-k)
-    change = (lower + SMOOTH_STEP).sigmoid_().sub_((lower - SMOOTH_STEP).sigmoid_())
-    return change.mul_(k * k / (2 * SMOOTH_STEP))
-
 
 def _step_of_at_least(least: float, x: Tensor) -> Tensor:
     return x.abs().mul_(_LEAST_STEP * torch.finfo(x.dtype).eps).clamp_(min=least)
 
 
 @cache
-def _is_pointwise(function: Any) -> bool:
+def _is_elementwise(function: Any) -> bool:
     """Torch has not tagged every form of a kernel, such as the one that works in place."""
     if function in SCALINGS:
         return True
@@ -246,30 +212,25 @@ def _is_pointwise(function: Any) -> bool:
     return any(torch.Tag.pointwise in form.tags for form in (function, plain)) or plain_name(function) in _UNTAGGED
 
 
-_LEAST_MOVE = 1e-2  # A unit that the probe moved by less than this share of its step is not judged by it.
-_SMALL_SET = 32
-
-
-class Norm(Hop):
+class NormRule(LocalRule):
     """A norm ties a set of units together only by their mean and their spread. In a batch norm the set is a channel.
 
     One probe moves all units and keeps both of those, so each unit is scored by its own output. One shifts each set,
     and one stretches it: these two are scored by the whole set.
     """
 
-    def __init__(self, node: Node, place: int, probes: Probes) -> None:
-        super().__init__(node, place, probes)
-        self.shares = {source: 1.0 for source in node.sources if source is node.input}
-
     @staticmethod
     def suits(node: Node) -> bool:
         return node.layer is not None and node.function in NORMS
 
-    def carry(self, credit: Tensor, wanted: Collection[Operand], team: Team) -> Carried:
+    def reaches(self, source: Operand) -> bool:
+        return source is self.node.input
+
+    def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
         (source,) = wanted
         shape, axes = self._sets(source.tensor.shape)
         x = widened(source.value).reshape(shape)
-        credit = credit.reshape(shape)
+        gradient = gradient.reshape(shape)
 
         def mean(values: Tensor) -> Tensor:
             return values.mean(axes, keepdim=True)
@@ -280,11 +241,12 @@ class Norm(Hop):
         centred = x - mean(x)
         spread = mean(centred.square()).sqrt_()
         stretch = centred.div_(spread).nan_to_num_(0, 0, 0)
-        step = torch.where(spread > 0, spread, 1).mul_(self.smooth_step)
+        step = torch.where(spread > 0, spread, 1).mul_(min(self.probes.sigma, SMOOTH_STEP))
         clean = output(x)
 
         def scores(direction: Tensor) -> Tensor:
-            return output(torch.addcmul(x, direction, step)).sub_(clean).mul_(credit)
+            scorer.probes += 1
+            return output(torch.addcmul(x, direction, step)).sub_(clean).mul_(gradient)
 
         def neither_shifting_nor_stretching(values: Tensor) -> Tensor:
             return torch.addcmul(values - mean(values), stretch, mean(values * stretch), value=-1)
@@ -292,7 +254,6 @@ class Norm(Hop):
         # In a small set, one pattern may be little but a stretch.
         periods = (1, 2) if x.numel() < _SMALL_SET * step.numel() else (1,)
         moves = [neither_shifting_nor_stretching(_chequered(x, axes, period)) for period in periods]
-        team.probes += len(moves) + 2
         fits = reduce(torch.add, (scores(move).mul_(move) for move in moves))
         each = fits.div_(reduce(torch.add, map(torch.square, moves)).clamp_(min=_LEAST_MOVE**2))
         found = neither_shifting_nor_stretching(each)
@@ -317,51 +278,3 @@ def _chequered(like: Tensor, axes: list[int], period: int) -> Tensor:
         alternating = 1 - 2 * (torch.arange(like.shape[axis], device=like.device) // period % 2)
         signs = signs * alternating.view(-1, *[1] * (like.ndim - 1 - axis))
     return signs
-
-
-class Credits:
-    """Credit is laid out as the tensors' own memory is. So a view's credit is the same view of its memory's."""
-
-    def __init__(self) -> None:
-        self._memories: dict[int, Tensor] = {}
-
-    def add(self, operand: Operand, credit: Tensor, weight: float = 1.0) -> None:
-        """`credit` has the operand's shape, and is left as it is."""
-        tensor = operand.tensor
-        repeated = [axis for axis, stride in enumerate(tensor.stride()) if stride == 0 and tensor.shape[axis] > 1]
-        if repeated:
-            credit = credit.sum(repeated, keepdim=True)
-        is_new = operand.memory not in self._memories and credit.device == tensor.device
-        is_all = is_new and credit.numel() == _size(tensor)
-        if is_all:
-            self._memories[operand.memory] = credit.new_empty(credit.numel(), dtype=working_dtype(tensor.dtype))
-        place = self._memory(operand).as_strided(credit.shape, tensor.stride(), tensor.storage_offset())
-        if is_all:
-            torch.mul(credit, weight, out=place)
-        else:
-            place.add_(credit.to(place.device), alpha=weight)
-
-    def of(self, operand: Operand) -> Tensor:
-        tensor = operand.tensor
-        return self._memory(operand).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-    def take(self, node: Node) -> Tensor:
-        """The credit of a call's output. What the memory held before the call has no share in it."""
-        output = node.outputs[0]
-        credit = self.of(output)
-        if not node.writes:
-            del self._memories[output.memory]
-            return credit
-        taken = credit.clone()
-        credit.zero_()
-        return taken
-
-    def _memory(self, operand: Operand) -> Tensor:
-        if operand.memory not in self._memories:
-            tensor = operand.tensor
-            self._memories[operand.memory] = tensor.new_zeros(_size(tensor), dtype=working_dtype(tensor.dtype))
-        return self._memories[operand.memory]
-
-
-def _size(tensor: Tensor) -> int:
-    return tensor.untyped_storage().nbytes() // tensor.itemsize

@@ -1,173 +1,185 @@
-"""Following a plan: from the credit of the tops to an estimate for every parameter."""
+"""The local estimator: one walk down the tape, which takes the gradient from the loss to each layer.
+
+A call that has no rule is a *black box*, and blocks the way. The nearest layers before it get their gradients from
+full probes, and the rules go on from there.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Container, Iterator
 
 import torch
 from torch import Tensor
 
-from es.activity.probes import MOST_PROBES, Estimate, Part, Probes
-from es.activity.products import Attention, Convolution, Dense, Product
+from es.activity.layers import Estimate, Layer, ParameterView
+from es.activity.probes import MOST_PROBES, Probes
+from es.activity.products import AttentionRule, ConvolutionRule, DenseRule, ProductRule
 from es.activity.record import Trace
-from es.activity.rules import Credits, Hop, Move, Norm, Plain, Pointwise, Pool, Total
-from es.activity.scores import Team
+from es.activity.rules import CopyRule, ElementwiseRule, IndexRule, LocalRule, NormRule, ReductionRule
+from es.activity.scores import Scorer
 from es.activity.tape import Node, Operand, memory_of, plain_name
 from es.core.space.parameters import Space, working_dtype
 
-_HOPS = (Plain, Dense, Convolution, Norm, Attention, Pointwise, Total, Move, Pool, Product)
-_NOISE_MARGIN = 2.0  # A top costs more than a hop, so it must be this much less noisy.
+_RULES = (
+    CopyRule,
+    DenseRule,
+    ConvolutionRule,
+    NormRule,
+    AttentionRule,
+    ElementwiseRule,
+    ReductionRule,
+    IndexRule,
+    ProductRule,
+)
+_NOISE_MARGIN = 2.0  # Full probes cost more than a rule, so they must be this much less noisy.
 
 
-class Leg(NamedTuple):
-    """A call whose output gets credit."""
+class BackwardSweep:
+    """Plans the walk. `losses` is their number, and the layers in `mixed` cannot have full probes.
 
-    node: Node
-    hop: Hop | None
-    weights: dict[Operand, float]  # the operands that it hands credit on to, and how far they trust it
+    A gradient's *signal* is roughly the share of its variance that is not noise. Tensors go by their memory, and
+    layers by their index in the pass.
+    """
 
-
-@dataclass
-class Plan:
-    legs: list[Leg] = field(default_factory=list)  # from the loss down
-    tops: dict[int, str | None] = field(default_factory=dict)  # steps, and the call that bars the way to each
-    reached: set[int] = field(default_factory=set)  # the memory of the parameters that hops alone lead to
-    uncredited: set[int] = field(default_factory=set)  # steps that no hop reaches, and that cannot be tops
-
-
-def make_plan(trace: Trace, probes: Probes, losses: int, unprobed: Container[int]) -> Plan:
-    """The steps in `unprobed` cannot be tops."""
-    return _Walk(trace, probes, losses, unprobed).plan
-
-
-class _Walk:
-    def __init__(self, trace: Trace, probes: Probes, losses: int, unprobed: Container[int]) -> None:
+    def __init__(self, trace: Trace, probes: Probes, losses: int, mixed: Container[int]) -> None:
         assert trace.tape is not None
-        self.plan = Plan()
+        self.full: dict[int, str | None] = {}  # the layers that need full probes, and the black box after each, if any
+        self.unreached: set[int] = set()  # the layers that get no gradient
         self._trace = trace
         self._tape = tape = trace.tape
         self._probes = probes
         self._losses = losses
-        self._unprobed = unprobed
-        self._barred: dict[int, str | None] = dict(tape.escaped)  # by memory, with the cause if the user can mend it
-        self._shares: dict[int, float] = {}  # by memory: of its least noisy credit
-        self._waiting: set[int] = set()  # memory that has credit, and whose maker is still to come
-        self._hops: dict[Node, Hop] = {}
-        if tape.result is not None:
-            self._shares[tape.result.memory] = 1.0
+        self._mixed = mixed
+        self._blocked: dict[int, str | None] = dict(tape.escaped)  # with the black box, if there is one to name
+        self._signals = {} if tape.result is None else {tape.result.memory: 1.0}  # of each tensor's least noisy path
+        self._waiting: set[int] = set()  # tensors that have a gradient, and whose makers are still to come
+        # From the loss down: a call, its rule, and the signal of what it passes to each operand.
+        self._path: list[tuple[Node, LocalRule | None, dict[Operand, float]]] = []
         for place in reversed(range(len(tape.nodes))):
             node = tape.nodes[place]
             if not node.is_view and any(output.tensor.numel() for output in node.outputs):
                 self._visit(node, place)
-        self._weigh()
-        self.plan.reached = (self._shares.keys() & tape.parameters) - self._barred.keys()
+        self.reached = (self._signals.keys() & tape.parameters) - self._blocked.keys()  # parameters, by rules alone
 
     def _visit(self, node: Node, place: int) -> None:
-        memory = node.outputs[0].memory
+        layer, memory = node.layer, node.outputs[0].memory
         if not node.writes:
             self._waiting.discard(memory)
-        barred = [output.memory for output in node.outputs if output.memory in self._barred]
-        cause = self._barred[barred[0]] if barred else None
-        if node.step is not None and node.step not in self._unprobed and (barred or self._needs_a_top(node)):
-            is_head = self._is_a_wide_head(node)
-            if self._trace.steps[node.step].parts or not is_head:
-                self.plan.tops[node.step] = cause
-            if is_head:
-                self._bar(node.sources, cause)
-                if node.step in self.plan.tops:
-                    self.plan.legs.append(Leg(node, None, {}))
+        blocked = [output for output in node.outputs if output.memory in self._blocked]
+        box = self._blocked[blocked[0].memory] if blocked else None
+        if layer is not None and layer.index not in self._mixed and (blocked or self._needs_full_probes(layer, memory)):
+            if self._is_a_wide_head(layer, node.after):
+                self._block(node.sources, box)
+                if layer.parameters:
+                    self.full[layer.index] = box
+                    self._path.append((node, None, {}))
                 return
-            self._shares[memory] = self._share_as_a_top(node)
-        elif barred:
-            if not any(output.tensor.is_floating_point() for output in node.outputs if output.memory in barred):
-                cause = _name(node)  # It has made whole numbers, or truth values, out of what can be probed.
-            self._bar(node.sources, cause)
-            if node.step is not None:
-                self.plan.uncredited.add(node.step)
+            self.full[layer.index] = box
+            self._signals[memory] = self._signal_of_full_probes(layer)
+        elif blocked or not any(output.memory in self._signals for output in node.outputs):
+            if blocked:  # A call that makes whole numbers or truth values is itself the black box.
+                self._block(
+                    node.sources, box if any(each.tensor.is_floating_point() for each in blocked) else _name(node)
+                )
+            if layer is not None:
+                self.unreached.add(layer.index)
             return
-        if any(output.memory in self._shares for output in node.outputs):
-            self._cross(node, place)
-        elif node.step is not None:
-            self.plan.uncredited.add(node.step)
+        self._cross(node, place)
 
     def _cross(self, node: Node, place: int) -> None:
-        kind = next((kind for kind in _HOPS if kind.suits(node)), None) if node.sources else None
-        output = node.outputs[0]
-        hop = kind(node, place, self._probes) if kind else None
-        reached = {} if hop is None else hop.shares
-        self._bar([source for source in node.sources if source not in reached], _name(node))
-        shares = {source: share * self._shares.get(output.memory, 1) for source, share in reached.items()}
-        for source, share in shares.items():
-            self._shares[source.memory] = max(share, self._shares.get(source.memory, 0))
+        rule = next((kind(node, place, self._probes) for kind in _RULES if node.sources and kind.suits(node)), None)
+        above = self._signals.get(node.outputs[0].memory, 1)
+        signals = {source: rule.signal * above for source in node.sources if rule and rule.reaches(source)}
+        self._block([source for source in node.sources if source not in signals], _name(node))
+        for source, signal in signals.items():
+            self._signals[source.memory] = max(signal, self._signals.get(source.memory, 0))
             if source.memory not in self._tape.parameters:
                 self._waiting.add(source.memory)
-        if hop is not None:
-            self._hops[node] = hop
-        if hop is not None or node.step is not None:
-            self.plan.legs.append(Leg(node, hop, shares))
+        if rule is not None or node.layer is not None:
+            self._path.append((node, rule, signals))
 
-    def _bar(self, operands: list[Operand], cause: str | None) -> None:
+    def _block(self, operands: list[Operand], box: str | None) -> None:
         for operand in operands:
-            self._barred.setdefault(operand.memory, cause)
+            self._blocked.setdefault(operand.memory, box)
 
-    def _needs_a_top(self, node: Node) -> bool:
-        assert node.step is not None
-        share = self._shares.get(node.outputs[0].memory)
-        if share is None:  # Nothing seems to read its output, but an extension's kernel may.
-            return bool(self._trace.steps[node.step].parts)
-        # Noise grows with every hop. That matters where no residual stream leads around the layer.
-        return not self._waiting and _NOISE_MARGIN * share < self._share_as_a_top(node)
+    def _needs_full_probes(self, layer: Layer, memory: int) -> bool:
+        if memory not in self._signals:  # Nothing seems to read its output, but an extension's kernel may.
+            return bool(layer.parameters)
+        # Noise grows with every rule. That matters where no residual connection leads around the layer.
+        return not self._waiting and _NOISE_MARGIN * self._signals[memory] < self._signal_of_full_probes(layer)
 
-    def _share_as_a_top(self, node: Node) -> float:
-        assert node.layer is not None
-        output = node.outputs[0].tensor
-        units = max(output.shape[node.layer.channel], output.numel() // self._losses, 1)
+    def _signal_of_full_probes(self, layer: Layer) -> float:
+        units = max(layer.units, layer.output.numel() // self._losses, 1)
         return min(1.0, MOST_PROBES * self._probes.number / units)
 
-    def _is_a_wide_head(self, node: Node) -> bool:
-        """Whether probes do better on the layer before, as on the final norm of a language model."""
-        if node.layer is None or not node.layer.dense or node.after is None or node.after.step is None:
+    def _is_a_wide_head(self, layer: Layer, before: Node | None) -> bool:
+        """Whether full probes do better on the layer before, as on the final norm of a language model."""
+        if not layer.dense or before is None or before.layer is None or before.layer.index in self._mixed:
             return False
-        outputs, inputs = node.layer.matrix.shape
-        return outputs > max(inputs, MOST_PROBES * self._probes.number) and node.after.step not in self._unprobed
+        return layer.units > max(layer.fan_in, MOST_PROBES * self._probes.number)
 
-    def _weigh(self) -> None:
-        """Where ways meet, a noisier one counts for less. So with few probes a stream keeps the credit of its top."""
-        for node, hop, weights in self.plan.legs:
-            for source in list(weights):
-                if source.memory in self._barred and source.memory not in self._tape.written:
-                    del weights[source]
-                else:
-                    weights[source] /= self._shares[source.memory]
-            if isinstance(hop, Dense) and node.after is not None and node.after.step is None:
-                gate = self._hops.get(node.after)
-                hop.gate = gate if isinstance(gate, Pointwise) else None
+    def before_black_boxes(self) -> dict[str, list[int]]:
+        """The parameters that get full probes because of each. Those of the last layers are cheap, and are left out."""
+        layers = self._trace.layers
+        last = layers.get(max(layers, default=0))
+        found: dict[str, list[int]] = {}
+        for index, box in sorted(self.full.items()):
+            if box is not None and last not in (layers[index], layers[index].only_reader):
+                found.setdefault(box, []).extend(layers[index].parameters)
+        return found
+
+    def estimates(self, space: Space, full: dict[Layer, Tensor], scorer: Scorer, is_finite: bool) -> Iterator[Estimate]:
+        """Makes the walk, given the gradients from `full` probes. Every worker must call."""
+        gradients = _Gradients()
+        if (result := self._tape.result) is not None:
+            losses = result.tensor
+            gradients.add(result, torch.full_like(losses, 1 / losses.numel(), dtype=working_dtype(losses.dtype)), 1)
+        for node, rule, signals in self._path:
+            gradient = full.pop(node.layer) if node.layer in full else gradients.take(node)
+            if node.layer is not None:
+                yield from node.layer.estimates(gradient, is_finite)
+            wanted = [each for each in signals if each.memory not in self._blocked or each.memory in self._tape.written]
+            if rule is not None and wanted:
+                for source, found in rule.backward(gradient, wanted, scorer):
+                    # Where paths meet, a noisier one counts for less.
+                    weight = signals[source] / self._signals[source.memory]
+                    gradients.add(source, found if is_finite else found.nan_to_num(0, 0, 0), weight)
+        for index in self._trace.other_uses:
+            parameter = space.tensors[index]
+            if memory_of(parameter) in self.reached:
+                yield Estimate(ParameterView.whole(index, parameter), gradients.of(Operand(parameter)).clone())
+
+
+class _Gradients:
+    """They are laid out as the tensors' own memory is. So a view's gradient is the same view of its memory's."""
+
+    def __init__(self) -> None:
+        self._memories: dict[int, Tensor] = {}
+
+    def of(self, operand: Operand) -> Tensor:
+        tensor = operand.tensor
+        if operand.memory not in self._memories:
+            size = tensor.untyped_storage().nbytes() // tensor.itemsize
+            self._memories[operand.memory] = tensor.new_zeros(size, dtype=working_dtype(tensor.dtype))
+        return self._memories[operand.memory].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def add(self, operand: Operand, gradient: Tensor, weight: float) -> None:
+        total = self.of(operand)
+        for axis, stride in enumerate(total.stride()):
+            if stride == 0 and total.shape[axis] > 1:  # An expanded tensor has each element many times.
+                total, gradient = total.narrow(axis, 0, 1), gradient.sum(axis, keepdim=True)
+        total.add_(gradient.to(total.device), alpha=weight)
+
+    def take(self, node: Node) -> Tensor:
+        """The gradient of a call's output. What the memory held before the call has no share in it."""
+        gradient = self.of(node.outputs[0])
+        if not node.writes:
+            del self._memories[node.outputs[0].memory]
+            return gradient
+        taken = gradient.clone()
+        gradient.zero_()
+        return taken
 
 
 def _name(node: Node) -> str:
     return plain_name(node.function).lstrip("_")
-
-
-def sweep(
-    space: Space, trace: Trace, plan: Plan, measured: Iterable[tuple[int, Tensor]], team: Team, finite: bool
-) -> Iterator[Estimate]:
-    """`measured` has each top's step and credit. Unless all is `finite`, what is not counts as zero."""
-    assert trace.tape is not None
-    tops = dict(measured)
-    credits = Credits()
-    if (result := trace.tape.result) is not None:
-        losses = result.tensor
-        credits.add(result, torch.full_like(losses, 1 / losses.numel(), dtype=working_dtype(losses.dtype)))
-    for node, hop, weights in plan.legs:
-        credit = tops.pop(node.step) if node.step in tops else credits.take(node)
-        if node.step is not None:
-            yield from trace.steps[node.step].estimates(credit, finite)
-        if hop is not None and weights:
-            for source, carried in hop.carry(credit, weights, team):
-                credits.add(source, carried if finite else carried.nan_to_num(0, 0, 0), weights[source])
-    for index in trace.stray:
-        parameter = space.tensors[index]
-        if memory_of(parameter) in plan.reached:
-            yield Estimate(Part.whole(index, parameter), credits.of(Operand(parameter)).clone())

@@ -38,8 +38,8 @@ def estimate(model, loss, batch, probes, estimator=None):
 
 def gradients(model, loss, batch, precision="float32", **options):
     trainer = es.Trainer(es.ActivityES(model, **options), loss, precision=precision)
-    trainer._gathered(trainer._engine.ask(), batch)
-    return trainer.strategy._gradients(trainer._engine._estimates, None)
+    trainer._gathered(trainer.engine.ask(), batch)
+    return trainer.strategy._gradients(trainer.engine._estimates, None)
 
 
 def misses(model, loss, batch, probes, estimator=None):
@@ -179,6 +179,21 @@ def test_bfloat16_does_not_round_the_full_estimators_probes(name, how):
     assert min(F.cosine_similarity(found[i].flatten(), exact[i].flatten(), 0) for i in exact) > 0.99
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cast_before_an_activation_does_not_send_probes_to_another_layer(dtype):
+    def forward(m, x):
+        return F.linear(F.linear(F.linear(x, m.a).to(dtype).tanh(), m.b).tanh(), m.c)
+
+    model, x = Function(forward, a=(4, 4), b=(4, 4), c=(4, 4)), torch.randn(8, 4)
+    found = gradients(model, each_example, x, "bfloat16", estimator="full", sigma=1e-3)
+    with torch.autocast("cpu", torch.bfloat16):
+        each_example(model, x).mean().backward()
+    assert (
+        min(F.cosine_similarity(found[i].flatten(), p.grad.flatten(), 0) for i, p in enumerate(model.parameters()))
+        > 0.99
+    )
+
+
 def test_a_loss_that_casts_to_half_precision_does_not_round_the_probes():
     model, x = nn.Linear(1, 1), torch.zeros(4, 1)
     model.bias.detach().fill_(6)
@@ -202,7 +217,7 @@ def test_probes_are_planned_anew_when_the_loss_changes(later, estimator):
     for has_changed in (False, False, False, True):  # noqa: B007
         trainer.step(x)
     fresh.step(x)
-    assert trainer._engine._prober.routes == fresh._engine._prober.routes
+    assert trainer.engine._plan == fresh.engine._plan
 
 
 def test_a_mixing_that_one_choice_of_examples_hides_is_found():
@@ -224,7 +239,7 @@ def test_token_losses_are_used_and_a_shared_embedding_gets_weight_noise():
         es.ActivityES(model, estimator="full"), lambda model, batch: next_byte_loss(model, batch).flatten()
     )
     trainer.prepare(windows)
-    reach = [route.layout.tokens for route in trainer._engine._prober.routes.by_step.values()]
+    reach = [plan.layout.tokens for plan in trainer.engine._plan.layers.values()]
     assert reach == ["later"] * 3 + ["own"] * 6  # up to the attention, and after it
 
 
@@ -271,8 +286,7 @@ def test_traffic_does_not_grow_with_width():
     def numbers(width):
         model = nn.Sequential(nn.Linear(6, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 3))
         trainer = es.Trainer(es.ActivityES(model, probes=4, estimator="full"), errors)
-        trainer.prepare(classification())
-        return sum(job.size for job in trainer._engine._prober.jobs)
+        return trainer.work(classification()).edges[-1]
 
     assert numbers(4096) <= 8 * (4 + 16 + 3)
 

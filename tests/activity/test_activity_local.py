@@ -1,4 +1,4 @@
-"""The local estimator of ActivityES: what it reaches with hops alone, how near the gradient it is, and its cost."""
+"""The local estimator of ActivityES: what its rules reach, how near the gradient it is, and its cost."""
 
 import copy
 import pickle
@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import es
-from es.activity import scores as responses
-from es.activity import scores as team
+from es.activity import scores
 from es.core.batches import to_device
+from es.core.protocols import Gathered
 from es.data.models import for_text
 from es.data.text import next_byte_loss
 from tests.activity.test_activity import each_example, errors, estimate, gradients, misses
@@ -70,10 +70,10 @@ def problem(name):
 def cosines(model, loss, batch, probes, sigma=1e-3, precision="float32"):
     """Of each matrix's estimate with autograd's gradient. No layer may need a pass to the loss, or weight noise."""
     trainer = es.Trainer(es.ActivityES(model, probes=probes, sigma=sigma), loss, precision=precision)
-    trainer._gathered(trainer._engine.ask(), batch)
+    trainer._gathered(trainer.engine.ask(), batch)
     assert not trainer._notified
-    assert not trainer._engine._prober.jobs
-    found = trainer.strategy._gradients(trainer._engine._estimates, None)
+    assert not trainer.engine._full
+    found = trainer.strategy._gradients(trainer.engine._estimates, None)
     exact = copy.deepcopy(model).float()
     loss(exact, batch).mean().backward()
     named = enumerate(exact.named_parameters())
@@ -83,7 +83,7 @@ def cosines(model, loss, batch, probes, sigma=1e-3, precision="float32"):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_hops_alone_reach_every_layer_and_approach_the_gradient(name):
+def test_rules_alone_reach_every_layer_and_approach_the_gradient(name):
     model, loss, batch = problem(name)
     rough, fine = (min(cosines(model, loss, batch, probes).values()) for probes in (1, 64))
     assert rough < fine
@@ -166,7 +166,7 @@ ATTENTIONS = [
 @pytest.mark.parametrize(
     "case", [*WAYS, *ATTENTIONS], ids=lambda case: case if isinstance(case, str) else next(iter(case))
 )
-def test_a_hop_with_a_probe_for_every_unit_gives_the_gradient(case):
+def test_a_rule_with_a_probe_for_every_unit_gives_the_gradient(case):
     if isinstance(case, str):
         model = Function(WAYS[case], a=(4, 4))
     else:
@@ -205,7 +205,7 @@ NEAR_THE_EDGE = {
 
 @pytest.mark.parametrize("name", NEAR_THE_EDGE)
 @pytest.mark.parametrize("z", [6.0, 11.0])
-def test_credit_is_right_where_a_function_bends_within_sigma(name, z):
+def test_the_gradient_is_right_where_a_function_bends_within_sigma(name, z):
     model, x = nn.Linear(1, 1), torch.zeros(4, 1)
     model.bias.detach().fill_(z)
     NEAR_THE_EDGE[name](model(x)).mean().backward()
@@ -213,7 +213,7 @@ def test_credit_is_right_where_a_function_bends_within_sigma(name, z):
     assert found[1].item() == pytest.approx(model.bias.grad.item(), rel=0.02)
 
 
-def test_a_scale_that_starts_at_zero_is_not_taken_for_a_shut_gate():
+def test_a_scale_that_starts_at_zero_is_not_taken_for_a_dead_unit():
     model = Function(lambda m, x: F.linear(F.linear(x, m.a) * m.scale, m.b), a=(16, 4), scale=(16,), b=(16, 16))
     model.scale.detach().zero_()
     found, _ = estimate(model, each_example, torch.randn(6, 4), 1)
@@ -251,11 +251,11 @@ class Through(nn.Module):
         (lambda x: x if x.requires_grad else torch.from_numpy(x.numpy().copy()), "numpy"),
     ],
 )
-def test_a_call_with_no_hop_is_named_and_credit_still_gets_past_it(function, named):
+def test_a_call_with_no_rule_is_named_and_the_gradient_still_gets_past_it(function, named):
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), Through(function), nn.Linear(4, 2))
     found, notices = misses(model, each_example, torch.randn(6, 4), 16)
     assert max(found.values()) < 1e-3
-    assert f"2.weight, 2.bias, as no hop crosses {named}" in notices
+    assert f"2.weight, 2.bias, as there is no local rule for {named}" in notices
 
 
 def test_a_black_box_loss_reruns_only_the_final_norm_and_the_head():
@@ -264,23 +264,22 @@ def test_a_black_box_loss_reruns_only_the_final_norm_and_the_head():
         return logits.logsumexp(2) - logits.gather(2, windows[:, 1:, None]).squeeze(2)
 
     model, _, batch = problem("built-in")
-    for part in (model.head, model.blocks[1]):  # Credit must get past frozen layers too.
+    for part in (model.head, model.blocks[1]):  # The gradient must get past frozen layers too.
         part.requires_grad_(False)
     trainer = es.Trainer(es.ActivityES(model, probes=4), loss)
     trainer.prepare(batch)
-    (site,) = trainer._engine._prober._sites
-    assert (site.index, site.route.taped) == (site.entry - 1, True)
-    assert site.entry == len(trainer._engine._prober._trace.steps) - 1
+    (full,) = trainer.engine._full
+    assert [full.layer, full.entry] == trainer.engine._trace.steps[-2:]
+    assert trainer.engine._plan.layers[full.layer.index].way == "tape"
     found, _ = misses(model, loss, batch, 16)
     assert found["blocks.0.feedforward.1.weight"] < 0.3
 
 
-def test_a_long_chain_of_wide_layers_gets_fresh_credit_on_the_way():
+def test_a_long_chain_of_wide_layers_gets_full_probes_on_the_way():
     layers = [part for _ in range(8) for part in (nn.Linear(64, 64), nn.Tanh())]
     trainer = es.Trainer(es.ActivityES(nn.Sequential(*layers), probes=2), each_example)
     trainer.prepare(torch.randn(8, 64))
-    sites = trainer._engine._prober._sites
-    assert [site.index // 2 for site in sites] == [0, 1, 2, 3, 4, 5]
+    assert [index // 2 for index in trainer.engine._plan.layers] == [0, 1, 2, 3, 4, 5]
 
 
 class Counter(TorchDispatchMode):
@@ -311,9 +310,9 @@ def test_the_work_is_linear_in_the_depth_and_has_no_backward_kernel():
 
 @pytest.mark.parametrize("width", [1, 3])
 def test_the_fusable_scores_are_the_plain_ones(width, monkeypatch):
-    monkeypatch.setattr(responses, "compile_function", lambda function, *_: lambda *tensors: [function(*tensors)])
+    monkeypatch.setattr(scores, "compile_function", lambda function, *_: lambda *tensors: [function(*tensors)])
     tensors = torch.randn(5, 7, width), torch.randn(7, width, 6), torch.randn(5, 6)
-    torch.testing.assert_close(responses._compiled_scores(*tensors, None), responses._scores(*tensors))
+    torch.testing.assert_close(scores.Scorer(None, None, True)._compiled_scores(*tensors), scores._scores(*tensors))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -334,14 +333,14 @@ def test_compiled_probes_give_the_plain_estimate(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_hops_approach_the_gradient_on_a_gpu(name, precision):
+def test_rules_approach_the_gradient_on_a_gpu(name, precision):
     model, loss, batch = problem(name)
     found = cosines(model.cuda(), loss, to_device(batch, torch.device("cuda")), 16, precision=precision)
     assert min(found.values()) > 0.9
 
 
-def test_shared_hops_give_the_bits_of_a_lone_worker(monkeypatch):
-    monkeypatch.setitem(team._TILE, "cpu", 64)
+def test_shared_scores_give_the_bits_of_a_lone_worker(monkeypatch):
+    monkeypatch.setitem(scores._TILE, "cpu", 64)
     start, loss, batch = problem("built-in")
     shared = []
 
@@ -352,9 +351,10 @@ def test_shared_hops_give_the_bits_of_a_lone_worker(monkeypatch):
         return torch.cat(parts[::-1]).numpy()
 
     def gradients(exchange):
-        engine = es.Trainer(es.ActivityES(start), loss)._engine
+        engine = es.Trainer(es.ActivityES(start), loss).engine
         engine.work(engine.ask(), batch)
-        return [each.gradient for each in engine._prober.estimates(torch.empty(0).numpy(), exchange)]
+        engine.follow_up(Gathered(torch.empty(0).numpy()), exchange)
+        return [each.gradient for each in engine._estimates]
 
     assert all(map(torch.equal, gradients(None), gradients(in_reverse)))
     assert len(shared) > 2
