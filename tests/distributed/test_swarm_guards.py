@@ -248,7 +248,7 @@ def test_settings_travel_without_the_hosts_paths_and_use_the_volunteers_copies(t
         path.touch()
     own[4].mkdir()
     arrived = hosting.on_arrival(table, own, [])
-    assert [arrived.test, arrived.task, *arrived.reward[:0:-1], arrived.model] == list(map(str, own))
+    assert [arrived["test"], arrived["task"], *arrived["reward"][:0:-1], arrived["model"]] == list(map(str, own))
 
 
 def test_only_the_name_that_the_volunteer_gave_is_called(tmp_path, capsys):

@@ -433,7 +433,7 @@ def test_the_command_compiles_only_what_it_can_see_into(holder, expected, tmp_pa
     (tmp_path / "scaled.py").write_text(TASK.format(holder))
     train = ["train", f"--out={tmp_path / 'run'}", "--lr-schedule=constant"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("es.run.compiling._WORTHWHILE_SECONDS", {"cpu": 0})
+        patch.setattr("es.run.evolution._WORTHWHILE_SECONDS", {"cpu": 0})
         assert main([*train, f"{tmp_path / 'scaled.py'}:task", "--steps=5", "--device=cpu"]) == 0
     assert compile_setting(tmp_path / "run") == expected
     rows = map(json.loads, (tmp_path / "run" / "metrics.jsonl").read_text().splitlines())
