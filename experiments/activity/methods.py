@@ -13,7 +13,7 @@ from torch import nn
 
 import es
 from backprop_baseline.muon import Muon
-from es.activity import whitening
+from es.activity import strategy as whitening
 from es.activity.layers import convolution
 from es.core.muon import roles_of
 from es.data.task import LoadedTask

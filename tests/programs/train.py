@@ -50,7 +50,7 @@ model = nn.Sequential(nn.Linear(40, width), nn.BatchNorm1d(width), nn.GELU(), nn
 seed = {"pairs": rank // 2, "local": rank}.get(fault, 0)
 strategy = es.OpenES(model, population=10, weight_decay=0.01, shaping="zscore", seed=seed)
 if options.activity:
-    from es.activity.local import team
+    from es.activity import scores as team
 
     team._TILE["cpu"], team._LEAST_WORK = 16, 0  # so that even these small hops are shared
     strategy = es.ActivityES(model, probes=8, estimator=options.activity, optimizer="muon")
