@@ -34,32 +34,32 @@ def from_line(line: bytes) -> dict[str, Any] | None:
     return json.loads(text) if line.endswith(b"\n") and line[:8] == b"%08x" % zlib.crc32(text) else None
 
 
-def scan(path: Path) -> Iterator[tuple[dict[str, Any] | None, int]]:
-    """Each line's entry, or None if it is damaged, and where the line ends. The first is the header, of step 0."""
+def read(path: Path) -> Iterator[dict[str, Any] | None]:
+    """Each line's entry, or None if it is damaged. The first is the header, of step 0."""
     end, in_format_2 = 0, migrate.JournalLines()
     for line in whole_lines(path):
         end += len(line)
         entry = from_line(line)
         if entry is not None and entry["step"] == 0:
             migrate.check_format(path, entry["format"])
-        yield entry and in_format_2(entry), end
-    if path.exists() and end < (size := path.stat().st_size):  # The last line is torn.
-        yield None, size
+        yield entry and in_format_2(entry)
+    if path.exists() and end < path.stat().st_size:  # The last line is torn.
+        yield None
+
+
+def scan(path: Path) -> Iterator[tuple[dict[str, Any] | None, None]]:  # ALIAS: use read
+    return ((entry, None) for entry in read(path))
 
 
 def following(path: Path, step: int) -> tuple[list[dict[str, Any]], bool]:
     """The unbroken run of entries after `step`, and whether anything after those had to be left out."""
     entries: list[dict[str, Any]] = []
     dropped = False
-    for entry, _ in scan(path):
+    for entry in read(path):
         if entry is not None and entry["step"] == step + len(entries) + 1:
             entries.append(entry)
         dropped = entry is None or entry["step"] > step + len(entries)
     return entries, dropped
-
-
-def length_through(path: Path, step: int) -> int:
-    return max((end for entry, end in scan(path) if entry is not None and entry["step"] <= step), default=0)
 
 
 def weights_hash(module: torch.nn.Module) -> str:

@@ -105,7 +105,8 @@ def test_a_damaged_line_stops_replay_there_and_resume_goes_round_it(tmp_path, ca
 def test_a_run_that_was_killed_before_its_first_checkpoint_starts_again(tmp_path):
     assert es("train", HAZARDS, "--steps", 3, "--out", tmp_path / "whole") == 0
     (tmp_path / "cut").mkdir()
-    shutil.copy(tmp_path / "whole" / "config.toml", tmp_path / "cut")
+    for name in ("manifest.json", "config.toml"):
+        shutil.copy(tmp_path / "whole" / name, tmp_path / "cut")
     assert es("train", "--resume", "--out", tmp_path / "cut") == 0
     assert same(model(tmp_path / "cut"), model(tmp_path / "whole"))
 

@@ -48,9 +48,6 @@ class Space:
             raise InputError("the device mps has no float64, which exact updates need: use the CPU or a CUDA device")
         self._hold(named)
 
-    def rules(self) -> dict[str, Any]:  # ALIAS
-        return {}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy of a parameter has memory of its own, so views are tied to their owners again."""
         vars(self).update(state)
