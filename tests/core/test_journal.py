@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from es.cli import main
+from es.run import manifest
 from es.strategies.methods import METHODS
 from tests.processes import PROGRAMS
 from tests.support import same
@@ -105,8 +106,8 @@ def test_a_damaged_line_stops_replay_there_and_resume_goes_round_it(tmp_path, ca
 def test_a_run_that_was_killed_before_its_first_checkpoint_starts_again(tmp_path):
     assert es("train", HAZARDS, "--steps", 3, "--out", tmp_path / "whole") == 0
     (tmp_path / "cut").mkdir()
-    for name in ("manifest.json", "config.toml"):
-        shutil.copy(tmp_path / "whole" / name, tmp_path / "cut")
+    manifest.write(tmp_path / "cut", ["config.toml"])
+    shutil.copy(tmp_path / "whole" / "config.toml", tmp_path / "cut")
     assert es("train", "--resume", "--out", tmp_path / "cut") == 0
     assert same(model(tmp_path / "cut"), model(tmp_path / "whole"))
 
