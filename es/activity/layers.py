@@ -214,7 +214,8 @@ def convolution(
 
 def transposed_convolution(input: Tensor, weight: Tensor, *args: Any, **options: Any) -> Layer | None:
     named = dict(zip(("bias", "stride", "padding", "output_padding", "groups", "dilation"), args, strict=False))
-    return convolution(input, weight, **{"output_padding": 0} | named | options)
+    options = {"output_padding": 0} | named | options
+    return convolution(input, weight, **options)
 
 
 def norm(function: Callable[..., Tensor], channel: int, input: Tensor, *args: Any, **options: Any) -> Layer | None:

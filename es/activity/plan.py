@@ -87,10 +87,9 @@ class ProbePlan:
         trace = passes.trace
         if self.calls != _calls(passes) or len(passes.clean) >= 2 * self.examples:
             return False
-        if (
-            self._wanted(passes, sweep) != self.layers.keys()
-            or self._unreached(passes, sweep).keys() - self.weight_noise
-        ):
+        if self._wanted(passes, sweep) != self.layers.keys():
+            return False
+        if not self._unreached(passes, sweep).keys() <= self.weight_noise.keys():
             return False
         if not all(plan.layout.suits(trace.layers[index], passes.clean) for index, plan in self.layers.items()):
             return False

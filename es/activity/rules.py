@@ -119,19 +119,15 @@ class IndexRule(LocalRule):
             yield first, _scattered(gradient, node.args[2].value, node.args[1], first.tensor.shape)
         elif node.function in _POOLS:
             axis, shape = -_POOLS[node.function], first.tensor.shape
-            origins = node.outputs[1].tensor.flatten(axis)
-            yield (
-                first,
-                _scattered(gradient.flatten(axis), origins, -1, (*shape[:axis], shape[axis:].numel())).view(shape),
-            )
+            origins, planes = node.outputs[1].tensor.flatten(axis), (*shape[:axis], shape[axis:].numel())
+            yield first, _scattered(gradient.flatten(axis), origins, -1, planes).view(shape)
         else:  # The call is run on its units' numbers. Padding has the number 0.
             moved = first if isinstance(first, list | tuple) else [first]
             edges = list(itertools.accumulate((operand.tensor.numel() for operand in moved), initial=1))
             spans = dict(zip(moved, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
             numbers = torch.arange(edges[-1], device=gradient.device)
-            origins = node.again(
-                lambda each: numbers[spans[each]].view(each.tensor.shape) if each in spans else each.value
-            )
+            numbered = {operand: numbers[span].view(operand.tensor.shape) for operand, span in spans.items()}
+            origins = node.again(lambda operand: numbered.get(operand, operand.value))
             totals = _scattered(gradient.flatten(), origins.flatten(), 0, numbers.shape)
             yield from ((source, totals[spans[source]].view(source.tensor.shape)) for source in wanted)
 

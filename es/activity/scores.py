@@ -55,16 +55,14 @@ class Scorer:
         if self._exchange is None or not is_shared:
             return run(range(len(jobs)))
         edges = np.array([0, *(job.stop for job in jobs)]) * size
-        numbers = self._exchange(
-            Work(
-                run=lambda chosen: Share(run(chosen).flatten().cpu().numpy()),
-                edges=edges,
-                costs=np.diff(edges).astype(float),
-                plan=None,
-                typical_losses=np.array([_AUDIT_SLACK * float(like.abs().max())]),
-            )
+        task = Work(
+            run=lambda chosen: Share(run(chosen).flatten().cpu().numpy()),
+            edges=edges,
+            costs=np.diff(edges).astype(float),
+            plan=None,
+            typical_losses=np.array([_AUDIT_SLACK * float(like.abs().max())]),
         )
-        return torch.tensor(numbers, device=like.device).view(rows, size)
+        return torch.tensor(self._exchange(task), device=like.device).view(rows, size)
 
     def dense(self, moves: Tensor, weights: Tensor, gradient: Tensor) -> Tensor:
         """The scores of a dense layer's probes, computed in the type of `moves`. Every worker must call."""
@@ -103,9 +101,10 @@ def stacked_scores(moves: Tensor, matrices: Tensor, gradient: Tensor) -> Tensor:
     for first, row in itertools.product(range(0, stack, stack_at_once), range(0, rows, rows_at_once)):
         part = slice(first, first + stack_at_once), slice(row, row + rows_at_once)
         own = weights[part[0]]
-        responses = (
-            (moves[part].transpose(1, 2) @ own).transpose(1, 2) if width > 1 else moves[part] * own.transpose(1, 2)
-        )
+        if width > 1:
+            responses = (moves[part].transpose(1, 2) @ own).transpose(1, 2)
+        else:
+            responses = moves[part] * own.transpose(1, 2)
         found[part] = (gradient[part].unsqueeze(2) @ responses.mT).squeeze(2)
     return found
 

@@ -78,9 +78,8 @@ class BackwardSweep:
             self._signals[memory] = self._signal_of_full_probes(layer)
         elif blocked or not any(output.memory in self._signals for output in node.outputs):
             if blocked:  # A call that makes whole numbers or truth values is itself the black box.
-                self._block(
-                    node.sources, box if any(each.tensor.is_floating_point() for each in blocked) else _name(node)
-                )
+                is_real = any(output.tensor.is_floating_point() for output in blocked)
+                self._block(node.sources, box if is_real else _name(node))
             if layer is not None:
                 self.unreached.add(layer.index)
             return

@@ -205,12 +205,12 @@ class Trials:
 
 def choose(strategy: Strategy[Any], scales: Sequence[float] | None, losses_of: LossesOf, outlook: Outlook) -> Chosen:
     """For `OpenES`. A sigma that the strategy was given stays."""
-    settings, sigma = strategy.settings(), strategy.controls()["sigma"]
+    settings = strategy.settings() | strategy.controls()
     members = settings["population"]
     rule = PRETRAINED if outlook.pretrained else FROM_SCRATCH
     rule = rule._replace(step=rule.step * (members / 64) ** 0.25)  # More members give a truer direction.
     trials = Trials(strategy, scales, losses_of, outlook)
-    sigma, rate, reason = apply(rule, trials, None if str(sigma) == AUTO else sigma, members)
+    sigma, rate, reason = apply(rule, trials, None if settings["sigma"] == AUTO else settings["sigma"], members)
     if settings["optimizer"] == "sgd":  # Adam and Muon move a weight by about the rate, and SGD by rate x gradient.
         spread = _SPREADS.get(settings["shaping"])
         if spread is None:

@@ -308,6 +308,19 @@ def test_maximising_a_negated_loss_and_resuming_give_the_same_bits(tmp_path):
     assert same(run(10, 1), run(10, -1))
 
 
+def test_a_checkpoint_keeps_the_plan_of_full_probes_and_weight_noise(tmp_path):
+    first, second = (
+        es.Trainer(es.ActivityES(nn.Sequential(nn.Linear(6, 3), nn.PReLU(3)), estimator="full"), errors) for _ in "ab"
+    )
+    first.step(classification())
+    first.save(tmp_path)
+    second.load(tmp_path)
+    assert second.engine._plan == first.engine._plan
+    for trainer in (first, second):
+        trainer.step(classification(1))
+    assert same(first.strategy.space.module, second.strategy.space.module)
+
+
 @pytest.mark.parametrize("estimator", ["local", "full"])
 def test_a_failed_example_is_counted_and_spoils_nothing(estimator):
     trainer = es.Trainer(es.ActivityES(model := mlp(), estimator=estimator), errors)
