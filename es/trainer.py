@@ -121,7 +121,6 @@ class Trainer:
         if chunk_size is None:
             self._caller.min_chunks = options.min_chunks or self.workers
         self.engine: Engine[Any] = engine(strategy, self._caller)
-        self._engine = self.engine  # ALIAS
         self._ties = 0  # generations in a row in which all members have tied
         self._precision_checked = -1  # the generation in which it last was
         has_halves = self._caller.autocasts or any(tensor.element_size() < 4 for tensor in strategy.space.tensors)
@@ -356,8 +355,6 @@ class Trainer:
             "min_chunks": self._caller.min_chunks,
             **self.engine.state_dict(),
         }
-
-    live_state = checkpoint_state  # ALIAS
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a `state_dict()`. It must come from a trainer with the same kind of strategy and model."""

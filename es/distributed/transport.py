@@ -157,6 +157,3 @@ def differing_ranks(values: ArrayLike) -> str | None:
     values = np.asarray(values)
     rank = (values != values[0]).argmax()
     return f"0 and {rank}" if rank else None
-
-
-LocalTransport = Transport  # ALIAS

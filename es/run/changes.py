@@ -88,7 +88,7 @@ def check_unchanged(folder: Path, config: Table, task: LoadedTask, batch: Any, n
         raise InputError(f"{refusal}: {config['optimizer_weights']} has changed: restore it")
     base = task.pretrained
     if base is not None and Path(base.name).resolve() != folder.resolve():  # Else the run has replaced its own base.
-        header = next(journal.scan(folder / JOURNAL), (None,))[0] or {}
+        header = next(journal.read(folder / JOURNAL), None) or {}
         if "base" in header and header["base"]["sha256"] != journal.weights_hash(model):
             raise InputError(f"{refusal}: {base.name} does not have the weights that the run began from")
     yield from began.doubts(now)

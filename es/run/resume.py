@@ -49,7 +49,7 @@ def logged_rows(folder: Path) -> dict[int, Table]:
 def has_begun(folder: Path) -> bool:
     if stored.checkpoints(folder / CHECKPOINTS) or manifest.weights_name(folder) in (manifest.read(folder) or ()):
         return True
-    return bool(logged_rows(folder)) or any(entry and entry["step"] for entry, _ in journal.scan(folder / JOURNAL))
+    return bool(logged_rows(folder)) or any(entry and entry["step"] for entry in journal.read(folder / JOURNAL))
 
 
 def restore(run: Run) -> Totals:
@@ -78,7 +78,7 @@ def _later_steps(run: Run, saved: int) -> list[tuple[Table, Table]]:
     rows = logged_rows(folder)
     present = {METRICS: set(rows)}
     if run.learner.keeps_journal:
-        present[JOURNAL] = {entry["step"] for entry, _ in journal.scan(folder / JOURNAL) if entry}
+        present[JOURNAL] = {entry["step"] for entry in journal.read(folder / JOURNAL) if entry}
     for name, steps in present.items():
         if lost := set(range(1, saved + 1)) - steps:
             notify(

@@ -26,7 +26,7 @@ CASES: dict[str, dict[str, Any]] = {
 def held_bytes(trainer: es.Trainer) -> int:
     """Of the weights and all training state. Tied tensors count once."""
     model = trainer.strategy.space.module
-    tensors = [*model.parameters(), *model.buffers(), *tensors_in(trainer.live_state())]
+    tensors = [*model.parameters(), *model.buffers(), *tensors_in(trainer.checkpoint_state())]
     return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
 
 

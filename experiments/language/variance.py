@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import es
-from es.core.protocols import Occasion
+from es.core.protocols import StepContext
 from es.lm.settings import PromptSettings
 from es.lm.task.task import make_task
 from experiments import harness
@@ -45,7 +45,7 @@ class Top(nn.Module):
 def features(file: str) -> tuple[Top, Tensor, Tensor]:
     """The labels must differ in their first tokens."""
     task = make_task(PromptSettings(task=file, model=MODEL, objective="choice", last="mlp")).task
-    ready = task.loss.precompute(task.model, task.batch(0, TRAIN_ROWS + VALIDATION_ROWS), Occasion(0, 0))
+    ready = task.loss.precompute(task.model, task.batch(0, TRAIN_ROWS + VALIDATION_ROWS), StepContext(0, 0))
     assert ready._targets.shape[1] == 1
     return Top(task.model, ready._columns), sum(ready.features)[:, 0], ready._targets[:, 0]
 

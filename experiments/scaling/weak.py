@@ -39,7 +39,7 @@ def emulated(name: str, workers: int, members: int, is_shared: bool) -> Step:
             team.place = (strategy.generation - 1) % team.count
         seconds = trainer.step(batch).seconds
         start = time.perf_counter()
-        entry = trainer._engine.entry()
+        entry = trainer.engine.entry()
         kept = time.perf_counter()
         journal.to_line(entry)
         return seconds | {"entry": kept - start, "line": time.perf_counter() - kept}

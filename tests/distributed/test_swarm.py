@@ -12,12 +12,12 @@ import sys
 import time
 
 import pytest
-from es.run.hosting import HostingLearner
 
 import es
 from es.cli import main
 from es.distributed.swarm import audit, network
 from es.distributed.swarm.peers import Credit, Volunteer
+from es.run.hosting import HostingLearner
 from tests.processes import PROGRAMS, TIMEOUT, warmed
 from tests.support import same
 

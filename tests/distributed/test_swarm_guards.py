@@ -16,13 +16,13 @@ from websockets.sync.client import connect
 
 import es
 from es.cli import main
-from es.run import hosting
 from es.core import checkpoint, journal
 from es.core.observations import Tally
 from es.core.protocols import Share, Work
 from es.distributed.swarm import messages, network
 from es.distributed.swarm.invitation import Invitation
 from es.distributed.swarm.round import outliers
+from es.run import hosting
 from es.run.volunteering import Follower
 from tests.distributed.test_swarm import ADDRESS, SHARED, Host, until
 

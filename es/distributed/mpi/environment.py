@@ -124,6 +124,3 @@ def abort_on_uncaught_errors() -> None:
             fail(lambda: previous(kind, error, traceback))
 
     sys.excepthook = hook
-
-
-leave_word = tell_launcher  # ALIAS
