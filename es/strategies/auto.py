@@ -205,7 +205,7 @@ class Trials:
 
 def choose(strategy: Strategy[Any], scales: Sequence[float] | None, losses_of: LossesOf, outlook: Outlook) -> Chosen:
     """For `OpenES`. A sigma that the strategy was given stays."""
-    settings = strategy.settings() | strategy.controls()
+    settings: dict[str, Any] = strategy.settings() | strategy.controls()
     members = settings["population"]
     rule = PRETRAINED if outlook.pretrained else FROM_SCRATCH
     rule = rule._replace(step=rule.step * (members / 64) ** 0.25)  # More members give a truer direction.
