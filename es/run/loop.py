@@ -22,7 +22,7 @@ from torch import nn
 from es.core import checkpoint, hardware, journal, stages, tensor_files
 from es.core.errors import InputError, NonFiniteError
 from es.core.files import write_json
-from es.core.settings import FORMAT, without
+from es.core.settings import FORMAT, Table, without
 from es.data.feeds import Feed
 from es.data.task import LoadedTask
 from es.distributed.mpi.transport import join
