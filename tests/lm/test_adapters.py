@@ -15,7 +15,7 @@ from es.cli import main
 from es.core import checkpoint
 from es.core.errors import InputError
 from es.lm.settings import PromptSettings
-from es.lm.task import lora_sum
+from es.lm.task import adapters as lora_sum
 from es.lm.task.base import load_base
 from es.lm.task.inputs import read_data
 from es.run.saved import load_pretrained

@@ -11,7 +11,7 @@ import es
 from es.core.errors import InputError
 from es.core.protocols import Occasion
 from es.lm import models
-from es.lm.task import last
+from es.lm.task import base as last
 from tests.lm.test_language import WORDS, make_tokenizer
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}

@@ -9,10 +9,10 @@ import torch
 import es
 from es.core.errors import InputError, TrainingError
 from es.lm.settings import PromptSettings
-from es.lm.task import judging
-from es.lm.task.columns import check_rendered, completed
-from es.lm.task.final_number import same_number
+from es.lm.task import task as judging
+from es.lm.task.arithmetic import same_number
 from es.lm.task.inputs import completions_keywords, read_data
+from es.lm.task.rows import check_rendered, completed
 from tests.lm.test_language_text import TURNS, make_model, make_tokenizer
 
 ASKED = {"role": "user", "content": "a"}

@@ -15,7 +15,7 @@ from es.cli import main
 from es.core.errors import InputError
 from es.core.protocols import Occasion
 from es.lm import shared_samples
-from es.lm.task import last
+from es.lm.task import base as last
 from tests.lm.test_language import WORDS, make_model, make_tokenizer
 from tests.processes import python
 

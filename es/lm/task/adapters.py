@@ -14,12 +14,17 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from es.core.errors import InputError, check_same, first_line
+from es.core.members import from_members, is_tracing, member_numbers, per_member
 from es.core.space.parameters import layout
+from es.lm.models import OneDnnProducts
+from es.lm.prefix_cache import is_trained
 from es.lm.settings import run_in
-from es.lm.task import encoders, pretrained
+from es.lm.task import adapters, pretrained
+from es.lm.task import pretrained as encoders
 
 _WEIGHTS = "adapter_model.safetensors"
 _LABELS = "labels.json"  # PEFT's files do not say what the outputs of a classifier's head mean.
@@ -180,3 +185,85 @@ def write_companions(model: Any, tokenizer: Any, labels: list[str] | None, folde
     pretrained.write_text_settings(model, tokenizer, folder)
     if labels is not None:
         (folder / _LABELS).write_text(json.dumps(labels, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def install(model: Any) -> None:
+    """On the plain LoRA layers of a PEFT model whose adapter will be neither merged nor switched off."""
+    from peft.tuners import lora
+
+    for layer in model.modules():
+        if type(layer) is lora.Linear and not layer.lora_variant:
+            [name] = layer.active_adapters
+            if layer.lora_B[name].bias is None and not is_trained(layer.base_layer):
+                layer.forward = partial(_forward, layer, name)
+
+
+def _forward(layer: Any, name: str, x: Tensor) -> Tensor:
+    down: nn.Linear = layer.lora_A[name]
+    if len(member_numbers()) == 1 or is_tracing() or layer.training or x.dtype != down.weight.dtype:
+        return type(layer).forward(layer, x)
+    inputs = per_member(x)
+    if inputs.stride(0) == 0:  # All members share it, and so the base layer's result.
+        return type(layer).forward(layer, x)
+    with OneDnnProducts():
+        out = layer.base_layer(inputs).contiguous()
+    narrow = per_member(down(x)).reshape(len(out), -1, down.out_features).to(out.dtype)
+    up = per_member(layer.lora_B[name].weight).to(out.dtype)
+    out.view(len(out), -1, out.shape[-1]).baddbmm_(narrow, up.mT, alpha=layer.scaling[name])
+    return from_members(out)
+
+
+_BLOCK = 64  # 4-bit weights that share a scale
+_import_functional = partial(pretrained.import_extra, "bitsandbytes.functional", "quantize")
+
+
+class _Int8(nn.Module):
+    """With a scale for each row."""
+
+    def __init__(self, like: Tensor) -> None:
+        super().__init__()
+        self._dtype = like.dtype
+
+    def right_inverse(self, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        codes, scales, _ = _import_functional().int8_vectorwise_quant(matrix.float())
+        return codes, scales
+
+    def forward(self, codes: Tensor, scales: Tensor) -> Tensor:
+        return codes.to(self._dtype).mul_((scales / 127)[:, None])
+
+
+class _NormalFloat4(nn.Module):
+    """The NF4 of QLoRA (Dettmers et al. 2023)."""
+
+    def __init__(self, like: Tensor) -> None:
+        super().__init__()
+        self._dtype = like.dtype
+        self._shape = like.shape
+
+    def right_inverse(self, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        codes, state = _import_functional().quantize_4bit(matrix, blocksize=_BLOCK, quant_type="nf4")
+        return codes, state.absmax
+
+    def forward(self, codes: Tensor, scales: Tensor) -> Tensor:
+        functional = _import_functional()
+        state = functional.QuantState(scales, self._shape, blocksize=_BLOCK, quant_type="nf4", dtype=self._dtype)
+        return functional.dequantize_4bit(codes, state)
+
+
+@torch.no_grad()
+def quantize(model: Any, kind: str) -> None:
+    """The frozen linear layers of the blocks, in place. Call it while the whole adapter is trainable."""
+    rounding = {"int8": _Int8, "4bit": _NormalFloat4}[kind]
+    linear = filter(adapters.is_linear, dict.fromkeys(adapters.layers_of_blocks(model)))
+    layers = [layer for layer in linear if not is_trained(layer)]
+    if not layers:
+        raise InputError("--quantize finds no linear layer in this model's blocks: drop the flag")
+    for layer in layers:
+        parametrize.register_parametrization(layer, "weight", rounding(layer.get_parameter("weight")), unsafe=True)
+
+
+def expand(model: Any) -> None:
+    """Make ordinary parameters of the rounded matrices, so that an adapter can be merged into them."""
+    for layer in [layer for layer in model.modules() if parametrize.is_parametrized(layer, "weight")]:
+        parametrize.remove_parametrizations(layer, "weight")
+        layer.weight = nn.Parameter(layer.weight, requires_grad=False)
