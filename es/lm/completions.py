@@ -13,7 +13,7 @@ from es.core.errors import InputError, check_choice, check_integer, check_number
 from es.core.members import from_members, per_member
 from es.core.noise.philox import Key, Stream
 from es.core.objectives import evaluating
-from es.core.protocols import Objective, Occasion
+from es.core.protocols import Objective, StepContext
 from es.lm import models, static_cache
 from es.lm.fast_paths import FastPaths
 from es.lm.generation import Completion, StopCriteria, generate
@@ -22,9 +22,9 @@ from es.lm.prompts import PromptEncoder, Row
 from es.lm.rewards import Reward, Rewards, exact_match
 from es.lm.runners import Item, ModelRunner, Tokens
 from es.lm.scoring import Likelihood, MultipleChoice, ScoredBatch, answered
+from es.lm.settings import OBJECTIVES
 from es.lm.shared_samples import ExpectedReward, SamplingDecoder
 
-OBJECTIVES = ("reward", "likelihood", "choice")
 MAX_NEW_TOKENS = 32
 _SAMPLING = 3  # its place in the stream of the data's random numbers
 
@@ -147,25 +147,25 @@ class Completions(Objective):
         return len(batch) * static_cache.padded_length(model, length) * runner.cache_bytes if runner.cache else 0
 
     @torch.no_grad()
-    def precompute(self, model: Any, batch: Any, occasion: Occasion) -> Any:
+    def precompute(self, model: Any, batch: Any, context: StepContext) -> Any:
         """Write the shared samples, and run the frozen prefix of the model."""
         _checked(batch)
         if not self._samples and (self.objective == "reward" or not self._reuse):
             return batch
         runner, cache = self._reusable(model)
-        with torch.autocast(model.device.type, torch.bfloat16, enabled=occasion.autocast):
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=context.autocast):
             scored: ScoredBatch
             if self._samples:
-                scored = self._sampled(model, batch, runner, cache, occasion)
+                scored = self._sampled(model, batch, runner, cache, context)
             else:
                 scored = self._scored(model, batch, runner)
             if cache and scored.features is None and cache.covers(model, max(item.length for item in scored.items)):
                 scored.cut, scored.features = cache.cut, cache.features(model, scored.items)
-            if occasion.is_probed:  # Probes need each example's own rows in every trained layer.
+            if context.is_probed:  # Probes need each example's own rows in every trained layer.
                 narrow_head = runner.narrow_head and not models.is_trained(model.get_output_embeddings())
                 scored.runner = replace(runner, common_start=False, narrow_head=narrow_head)
             if isinstance(scored, ExpectedReward):
-                with evaluating(model, Key(occasion.seed, Stream.HELD_OUT), model.device):
+                with evaluating(model, Key(context.seed, Stream.HELD_OUT), model.device):
                     scored.start_from(model)
         return scored
 
@@ -199,7 +199,7 @@ class Completions(Objective):
 
     def _ready(self, model: Any, rows: Sequence[Row]) -> Any:
         """A `ScoredBatch` for a measurement, which uses what is kept."""
-        ready = self.precompute(model, rows, Occasion(seed=0, step=0))
+        ready = self.precompute(model, rows, StepContext(seed=0, step=0))
         return ready if self._reuse else self._scored(model, rows, self._runner(model, reuse=False))
 
     def _choice(self, model: Any, row: Row) -> str | None:
@@ -232,13 +232,13 @@ class Completions(Objective):
         return generate(model, decoder, stopping, self._limit, temperature, static), stopping
 
     def _sampled(
-        self, model: Any, rows: Sequence[Row], runner: ModelRunner, cache: PrefixCache | None, occasion: Occasion
+        self, model: Any, rows: Sequence[Row], runner: ModelRunner, cache: PrefixCache | None, context: StepContext
     ) -> ExpectedReward:
         prompts, temperature = self._prompts(model, rows), self._temperature or 1.0
         stopping = self._encoder.stop_criteria(model, self._stops)
         cut = cache.cut if cache and cache.covers(model, max(map(len, prompts)) + self._limit) else None
         token_cut = cut if isinstance(cut, BlockCut) and cut.attention else None
-        key = Key(occasion.seed, Stream.DATA, occasion.step, _SAMPLING)
+        key = Key(context.seed, Stream.DATA, context.step, _SAMPLING)
         with evaluating(model, key, model.device), models.OneDnnLinear():
             decoder = SamplingDecoder(model, runner.decoder(model, prompts, self._limit), self._samples, token_cut)
             texts = stopping.completions(generate(model, decoder, stopping, self._limit, temperature))
@@ -248,11 +248,6 @@ class Completions(Objective):
             for place, text in enumerate(texts)
         ]
         return ExpectedReward(runner, decoder, samples, rewards, temperature)
-
-    def encode(self, model: Any, row: Row, with_answer: bool) -> None:  # ALIAS
-        self._prompts(model, [row])
-
-    _trust = property(lambda self: type("", (), {"sharing": staticmethod(self._fast_paths.runner)}))  # ALIAS
 
 
 def _checked(rows: Any) -> Sequence[Row]:

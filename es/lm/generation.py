@@ -24,9 +24,6 @@ class Completion(NamedTuple):
     plain: str  # without any special token
     tokens: list[int]  # with the end token, or with those of the stop text
 
-    def __str__(self) -> str:  # ALIAS
-        return self.text
-
 
 class StopCriteria:
     """A text ends at one of the tokens `ends`, or at one of the texts `stops`. The tokens `hidden` are left out."""

@@ -144,6 +144,3 @@ def _suits_onednn(input: Tensor, weight: Tensor) -> bool:
         return False
     is_plain = type(input) is Tensor and type(weight) in (Tensor, nn.Parameter) and weight.is_contiguous()
     return is_plain and input.is_cpu and input.dtype == weight.dtype == torch.float32 and input.numel() > 0
-
-
-OneDnnProducts = OneDnnLinear  # ALIAS

@@ -19,7 +19,6 @@ from torch.overrides import TorchFunctionMode
 from es.core import stages
 from es.core.batches import tensors_in
 from es.lm import models
-from es.lm.models import is_trained
 from es.lm.runners import CausalRunner, Item, ModelRunner, Seq2SeqRunner
 
 Features = list[Tensor]
@@ -122,21 +121,21 @@ class _CutFinder(TorchFunctionMode):
         return result
 
     def after_block(self, block: nn.Module, _: Any, output: Any) -> None:
-        self._is_found |= is_trained(block)  # This pass may have gone by its trained experts.
+        self._is_found |= models.is_trained(block)  # This pass may have gone by its trained experts.
         if not self._is_found:
             self.cut = replace(self.cut, frozen=self.cut.frozen + 1, block_outputs=_tuple_length(output))
 
     def after_last_attention(self, attention: nn.Module, _: Any, output: Any) -> None:
-        if not self._is_found and not is_trained(attention):
+        if not self._is_found and not models.is_trained(attention):
             self.cut = replace(self.cut, attention=self._names[attention], attention_outputs=_tuple_length(output))
 
 
 def possible_cuts(model: Any, runner: ModelRunner, items: Sequence[Item]) -> list[Cut]:
     """The highest comes first. There are none if the first block, or anything before it, is trained."""
     if isinstance(runner, Seq2SeqRunner):
-        return [] if is_trained(model.get_encoder()) else [EncoderCut()]
+        return [] if models.is_trained(model.get_encoder()) else [EncoderCut()]
     blocks = models.blocks(model)
-    if len(blocks) < 2 or is_trained(blocks[0]):
+    if len(blocks) < 2 or models.is_trained(blocks[0]):
         return []
     with ExitStack() as hooks, _CutFinder(model, blocks) as finder:
         for block in blocks[:-1]:

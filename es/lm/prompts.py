@@ -295,6 +295,3 @@ def _answered(messages: Messages, answer: str) -> Messages:
     content = last["content"]
     rest = answer if isinstance(content, str) else [{"type": "text", "text": answer}]
     return [*earlier, last | {"content": content + rest}]
-
-
-Encoding = PromptEncoder  # ALIAS

@@ -174,8 +174,6 @@ class MultipleChoice(ScoredBatch):
         wins = ((scores < own).sum(2) == scores.shape[2] - 1) | (self._targets == UNSCORED)
         return log_probabilities(scores, self._targets), wins.all(1)
 
-    judged = values_and_wins  # ALIAS
-
     def _contests(self, model: Any) -> Tensor:
         """[questions, contests, entries]: scores, which are minus infinity for what does not take part."""
         scores = self._logits(model)

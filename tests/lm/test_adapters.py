@@ -15,7 +15,7 @@ from es.cli import main
 from es.core import checkpoint
 from es.core.errors import InputError
 from es.lm.settings import PromptSettings
-from es.lm.task import adapters as lora_sum
+from es.lm.task import adapters
 from es.lm.task.base import load_base
 from es.lm.task.inputs import read_data
 from es.run.saved import load_pretrained
@@ -417,8 +417,8 @@ def test_a_chunk_adds_its_lora_in_one_trip_with_pefts_own_result(monkeypatch):
     for member in population:
         plain.load_state_dict(member, strict=False)
         expected.append(loss(plain, TOKENS).item())
-    sums, from_members = [], lora_sum.from_members
-    monkeypatch.setattr(lora_sum, "from_members", lambda out: sums.append(len(out)) or from_members(out))
+    sums, from_members = [], adapters.from_members
+    monkeypatch.setattr(adapters, "from_members", lambda out: sums.append(len(out)) or from_members(out))
     trainer = Trainer(OpenES(model, population=4, sigma=0.1), loss, chunk_size=4)
     assert trainer.evaluate(trainer.strategy.ask(), TOKENS).tolist() == pytest.approx(expected, abs=1e-5)
     assert 4 in sums

@@ -13,7 +13,7 @@ import transformers
 
 import es
 from es.cli import main
-from es.lm.completions import exact_match
+from es.lm.rewards import exact_match
 from es.lm.settings import PromptSettings
 from es.lm.task import arithmetic, rows
 from es.lm.task.task import make_task

@@ -9,9 +9,9 @@ import transformers
 
 import es
 from es.core.errors import InputError
-from es.core.protocols import Occasion
+from es.core.protocols import StepContext
 from es.lm import models
-from es.lm.task import base as last
+from es.lm.task.base import freeze_all_but, last_layers
 from tests.lm.test_language import WORDS, make_tokenizer
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
@@ -70,7 +70,7 @@ def alone(model, tokenizer, row):
 
 def table_row(family):
     model, tokenizer = make(family), make_tokenizer(chat=False)
-    last.freeze_all_but(model, last.picked(model, "mlp"))
+    freeze_all_but(model, last_layers(model, "mlp"))
     twin = copy.deepcopy(model)
     completions = es.Completions(tokenizer, objective="choice", choices=LABELS)
     strategy = es.OpenES(model, population=2, sigma=0.3, maximize=True)
@@ -82,7 +82,7 @@ def table_row(family):
         with torch.no_grad():
             assert value == pytest.approx(sum(alone(twin, tokenizer, row) for row in ROWS) / len(ROWS), abs=1e-4)
 
-    ready = completions.precompute(model, ROWS, Occasion(0, 0))
+    ready = completions.precompute(model, ROWS, StepContext(0, 0))
     runner = ready.runner
     if ready.features is None:
         kept = "nothing"

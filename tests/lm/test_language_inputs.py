@@ -9,10 +9,10 @@ import torch
 import es
 from es.core.errors import InputError, TrainingError
 from es.lm.settings import PromptSettings
-from es.lm.task import task as judging
 from es.lm.task.arithmetic import same_number
-from es.lm.task.inputs import completions_keywords, read_data
+from es.lm.task.inputs import read_data
 from es.lm.task.rows import check_rendered, completed
+from es.lm.task.task import TaskCompletions
 from tests.lm.test_language_text import TURNS, make_model, make_tokenizer
 
 ASKED = {"role": "user", "content": "a"}
@@ -154,16 +154,16 @@ def test_a_file_is_read_in_the_encoding_that_is_given(tmp_path):
 @pytest.mark.parametrize(("stops", "text"), [((), "24\n:a"), ((r"\n:",), "24"), (("a", "4"), "2")])
 def test_writing_ends_before_the_first_stop(stops, text):
     model = make_model(["<assistant>", "2", "4", "\n", ":", "a", "<eot>"])
-    keywords = completions_keywords(PromptSettings(task="rows.jsonl", stop=stops))
-    assert es.Completions(make_tokenizer(TURNS), **keywords).generate(model, [{"prompt": "a"}]) == [text]
+    stop = PromptSettings(task="rows.jsonl", stop=stops).stops
+    assert es.Completions(make_tokenizer(TURNS), stop=stop).generate(model, [{"prompt": "a"}]) == [text]
 
 
 def test_a_keyword_reaches_the_chat_template_and_one_that_it_never_reads_is_refused():
     def generated(option):
-        keywords = completions_keywords(PromptSettings(task="rows.jsonl", chat_option=(option,)))
+        options = PromptSettings(task="rows.jsonl", chat_option=(option,)).chat_options
         template = TURNS.replace("<assistant>", "<assistant>{% if think %}<think>{% endif %}")
         model = make_model([*WRITES_24, "<think>", "b", "</s>"])
-        return es.Completions(make_tokenizer(template), **keywords).generate(model, [{"prompt": "a"}])
+        return es.Completions(make_tokenizer(template), chat_options=options).generate(model, [{"prompt": "a"}])
 
     assert generated("think=false") + generated("think=true") == ["24", "b"]
     with pytest.raises(InputError, match="thinks"):
@@ -182,11 +182,11 @@ def test_rewards_of_both_forms_add_up_and_are_reported_apart():
         return torch.tensor([len(ids) for ids in completion_ids])
 
     rows = [{"prompt": "a", "answer": "24"}, {"prompt": [ASKED]}]
-    loss = es.Completions(make_tokenizer(TURNS), reward=[length, right, tokens], reward_weights=[1, 10, 100])
+    loss = TaskCompletions(make_tokenizer(TURNS), reward=[length, right, tokens], reward_weights=[1, 10, 100])
     model = make_model(WRITES_24)
     assert loss(model, rows).tolist() == [312, 302]
     expected = {"reward": 307, "reward/length": 2, "reward/right": 1, "reward/tokens": 3}
-    assert judging.metrics(loss, model, rows, "test") == expected
+    assert loss.metrics(model, rows, "test") == expected
 
 
 def test_async_rewards_share_one_event_loop():

@@ -13,9 +13,9 @@ import torch
 import es
 from es.cli import main
 from es.core.errors import InputError
-from es.core.protocols import Occasion
+from es.core.protocols import StepContext
 from es.lm import shared_samples
-from es.lm.task import base as last
+from es.lm.task.base import freeze_all_but, last_layers
 from tests.lm.test_language import WORDS, make_model, make_tokenizer
 from tests.processes import python
 
@@ -23,13 +23,13 @@ START = "a b c d e f 1 2 3 a b c"
 ENDS = [" ".join(words) for count in (1, 2, 3) for words in itertools.product("abcd", repeat=count)]
 ROWS = [{"prompt": f"{START} {end}", "answer": "1" if end[-1] in "ab" else "2 3"} for end in ENDS]
 SOME = ROWS[::11]
-NOW = Occasion(seed=0, step=0)
+NOW = StepContext(seed=0, step=0)
 
 
 def partly_frozen(part="mlp"):
     model = make_model()
     if part != "all":
-        last.freeze_all_but(model, last.picked(model, part))
+        freeze_all_but(model, last_layers(model, part))
     return model
 
 

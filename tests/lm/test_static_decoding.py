@@ -143,6 +143,18 @@ def test_each_member_drops_its_own_finished_rows_and_keeps_their_noise():
     assert {shape[0] for shape in handler.cache_shapes()} == {16, 4}
 
 
+def test_rows_that_reach_a_stop_text_end_early():
+    model = make("llama", num_hidden_layers=1, eos_token_id=None)
+    options = {"max_new_tokens": 42, "temperature": 2}
+    stopped = compare(model, stop=["a", "b", "c", "1 2"], **options)
+    assert sum(times for _, times in stopped.calls) < sum(times for _, times in compare(model, **options).calls)
+
+
+def test_prompts_with_a_common_start_go_on_in_the_fixed_cache():
+    rows = [row | {"prompt": f"a b c d e f 1 2 3 a b {row['prompt']}"} for row in ROWS]
+    assert compare(make("llama"), rows, max_new_tokens=4).calls
+
+
 def test_a_model_with_dropout_keeps_its_rows():
     model = make("gpt2", n_layer=1).train()
     model.generation_config.eos_token_id = [0, 4]

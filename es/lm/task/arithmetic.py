@@ -1,4 +1,4 @@
-"""Arithmetic prompts to fine-tune on, and the reward for Countdown. This needs no torch."""
+"""Arithmetic prompts to fine-tune on, and the rewards `countdown` and `number`. This needs no torch."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
-from es.lm.task.pretrained import import_extra
+from es.lm.task import import_extra
 
 _OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
     ast.Add: operator.add,
@@ -97,7 +97,11 @@ _DECIMALS = 12  # that must agree
 
 @lru_cache(maxsize=4096)
 def final_number(text: str) -> list[Any]:
-    """The number after the last `####`, or else in the last `\\boxed{}`, or else the last one of all. Or nothing."""
+    r"""The number after the last `####`, or else in the last `\boxed{}`, or else the last one of all. Or nothing.
+
+    math-verify reads and compares numbers, but cannot find the final one. Its search knows no `####`, finds nothing in
+    `<answer>18</answer>` or `-$5`, makes a set of two boxes, and takes an echo of the question `19 + 3` for 22.
+    """
     math_verify = import_extra("math_verify", "llm")
     text = _CURRENCY.sub("", text).replace("\N{MINUS SIGN}", "-")
     text = _GROUPED.sub(lambda number: re.sub(r"\D", "", number[0]), text)

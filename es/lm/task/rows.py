@@ -1,12 +1,11 @@
-"""`FILE.jsonl`: one JSON object a line."""
+"""Reading `FILE.jsonl`, which has one JSON object a line, and finding each row's prompt and answer."""
 
 from __future__ import annotations
 
 import json
 import math
 import string
-import unicodedata
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,53 +13,41 @@ from typing import Any
 from es.core import stages
 from es.core.errors import InputError
 from es.core.files import read_text
-from es.lm.task import rows as columns
-
-PROMPTS = ("prompt", "question", "problem", "messages")  # The first that a row has counts.
-ANSWERS = ("answer", "completion", "solution")
-_CALLS = ("tool_calls", "function_call")
-_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
+from es.lm.prompts import Row
 
 
 def completed(row: dict[str, Any], needs_answer: bool, template: str | None = None) -> dict[str, Any]:
     """The row with a "prompt", and with an "answer" if it has one by any name. Its other columns stay."""
-    prompt_key = _first(row, PROMPTS)
-    answer_key = _first(row, ANSWERS)
+    prompt_key = _first(row, _PROMPTS)
+    answer_key = _first(row, _ANSWERS)
     earlier, reply = _parted(row.get("messages"))
     if needs_answer and answer_key is None and reply is not None:
         prompt_key = "messages"  # A "prompt" beside them is often their first turn, which the reply is not to.
     found = dict(row)
 
     if template is not None:
-        found["prompt"] = _Template().vformat(template, (), row)
+        found["prompt"] = _RowFormatter().vformat(template, (), row)
     elif prompt_key is None:
-        raise InputError(f"it has no {_listed(PROMPTS)}; {_keys(row)}: put one in --prompt-template, as '{{KEY}}'")
+        raise InputError(f"it has no {_listed(_PROMPTS)}; {_keys(row)}: put one in --prompt-template, as '{{KEY}}'")
     else:
         found["prompt"] = earlier if prompt_key == "messages" else row[prompt_key]
     _check_prompt("prompt" if template is not None else str(prompt_key), found["prompt"])
 
-    if answer_key == "answer":
-        pass
-    elif answer_key is not None:
+    if answer_key is not None:
         before, content = _parted(row[answer_key])  # TRL writes a completion as a list of one message.
         found.setdefault("answer", row[answer_key] if before or content is None else content)
     elif reply is not None and prompt_key == "messages":
         found.setdefault("answer", reply)
     elif needs_answer and "answer" not in row:
-        raise InputError(f'it has no {_listed(ANSWERS)}, nor "messages" that end with the assistant\'s; {_keys(row)}')
+        raise InputError(f'it has no {_listed(_ANSWERS)}, nor "messages" that end with the assistant\'s; {_keys(row)}')
     if needs_answer:
         _check_answer(answer_key or "answer", found["answer"])
     return found
 
 
-def folded(text: str) -> str:
-    """Without its case, its spacing or its form in Unicode."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-
-
-def check_reply(row: Mapping[str, Any], imitated: bool) -> None:
+def check_reply(row: Row, imitated: bool) -> None:
     """Only a reply's "content" becomes the answer, so one that says more is refused."""
-    match row.get(_first(row, ANSWERS) or "messages"):
+    match row.get(_first(row, _ANSWERS) or "messages"):
         case [*_, {"role": "assistant"} as reply]:
             for key in (*_CALLS, *(_THOUGHTS if imitated else ())):
                 if reply.get(key):
@@ -70,7 +57,7 @@ def check_reply(row: Mapping[str, Any], imitated: bool) -> None:
                     )
 
 
-def check_rendered(row: Mapping[str, Any], template: str, options: Container[str]) -> None:
+def check_rendered(row: Row, template: str, options: Container[str]) -> None:
     """Refuse a conversation of which the chat `template` would be given, or would show, only a part."""
     if not isinstance(row["prompt"], list):
         return
@@ -83,7 +70,7 @@ def check_rendered(row: Mapping[str, Any], template: str, options: Container[str
             raise InputError(f'the chat template leaves out "{key}": write the call in "content", and remove that key')
 
 
-def _first(row: Mapping[str, Any], keys: Sequence[str]) -> str | None:
+def _first(row: Row, keys: Sequence[str]) -> str | None:
     """A table that was exported has null in the columns that a row does not use."""
     return next((key for key in keys if row.get(key) is not None), None)
 
@@ -93,7 +80,7 @@ def _listed(keys: Sequence[str]) -> str:
     return f"{', '.join(others)} or {last}"
 
 
-def _keys(row: Mapping[str, Any]) -> str:
+def _keys(row: Row) -> str:
     names = (key if value is not None else f"{key} (null)" for key, value in row.items())
     return f"its keys are {', '.join(names) or 'none'}"
 
@@ -128,10 +115,10 @@ def _check_answer(key: str, answer: Any) -> None:
         raise InputError(f'"{key}" is {answer}, which is no finite number: put it in quotes, or drop the row')
 
 
-class _Template(string.Formatter):
+class _RowFormatter(string.Formatter):
     """`str.format` over a row, with errors that name the column."""
 
-    def get_field(self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, str]:
+    def get_field(self, field_name: str, args: Sequence[Any], kwargs: Row) -> tuple[Any, str]:
         try:
             value = kwargs[field_name] if field_name in kwargs else super().get_field(field_name, args, kwargs)[0]
         except (LookupError, TypeError, AttributeError):
@@ -151,7 +138,11 @@ class _Template(string.Formatter):
         return format(value, format_spec)
 
 
-MAX_BYTES = 2**30
+_MAX_BYTES = 2**30
+_PROMPTS = ("prompt", "question", "problem", "messages")  # The first that a row has counts.
+_ANSWERS = ("answer", "completion", "solution")
+_CALLS = ("tool_calls", "function_call")
+_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 
 
 class _Decimal(float):
@@ -175,7 +166,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
 @dataclass(frozen=True)
-class File:
+class PromptFile:
     path: Path
     rows: dict[int, dict[str, Any]]  # by line number
 
@@ -187,17 +178,17 @@ class File:
             except ValueError as error:
                 raise InputError(f"{self.path}, line {number}: {error}") from None
 
-    def completed(self, needs_answer: bool, template: str | None = None) -> File:
+    def completed(self, needs_answer: bool, template: str | None = None) -> PromptFile:
         """With each row's "prompt" and "answer" under those names."""
         found: list[dict[str, Any]] = []
-        self.check(lambda row: found.append(columns.completed(row, needs_answer, template)))
-        return File(self.path, dict(zip(self.rows, found, strict=True)))
+        self.check(lambda row: found.append(completed(row, needs_answer, template)))
+        return PromptFile(self.path, dict(zip(self.rows, found, strict=True)))
 
 
-def parse(path: Path, encoding: str | None = None) -> File:
+def parse(path: Path, encoding: str | None = None) -> PromptFile:
     """The rows as they are written. Blank lines are skipped."""
     rows = {}
-    lines = read_text(path, MAX_BYTES, encoding).split("\n")  # splitlines() also cuts at U+2028
+    lines = read_text(path, _MAX_BYTES, encoding).split("\n")  # splitlines() also cuts at U+2028
     for number, line in enumerate(stages.counted(f"reading {path.name}", lines), 1):
         if line := line.strip().removeprefix("\ufeff"):  # files that were joined keep their marks
             try:
@@ -207,7 +198,7 @@ def parse(path: Path, encoding: str | None = None) -> File:
                 raise InputError(f"{path}, line {number}: not valid JSON ({error.msg}){hint}") from None
             except (ValueError, RecursionError) as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
-    return File(path, rows)
+    return PromptFile(path, rows)
 
 
 def _checked(row: Any) -> dict[str, Any]:
