@@ -144,7 +144,7 @@ def test_each_member_drops_its_own_finished_rows_and_keeps_their_noise():
 
 
 def test_rows_that_reach_a_stop_text_end_early():
-    model = make("llama", num_hidden_layers=1, eos_token_id=None)
+    model = make("llama", num_hidden_layers=1)
     options = {"max_new_tokens": 42, "temperature": 2}
     stopped = compare(model, stop=["a", "b", "c", "1 2"], **options)
     assert sum(times for _, times in stopped.calls) < sum(times for _, times in compare(model, **options).calls)
