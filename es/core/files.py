@@ -146,17 +146,22 @@ def first_bytes(path: Path, count: int) -> bytes:
         return file.read(count)
 
 
-def _check_size(path: Path, limit: int) -> None:
-    if path.stat().st_size > limit:
-        raise InputError(f"{path} has {path.stat().st_size:,} bytes, over the limit of {limit:,}")
+@contextmanager
+def _reading(path: Path, limit: float) -> Iterator[None]:
+    """Refuse a file of over `limit` bytes before any of it is read, and name one that cannot be read."""
+    try:
+        if (size := path.stat().st_size) > limit:
+            raise InputError(f"{path} has {size:,} bytes, over the limit of {limit:,}")
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise InputError(f"cannot read {path} ({error}): save it as UTF-8, or name its --encoding") from None
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
-    try:
-        _check_size(path, limit)
+    with _reading(path, limit):
         return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 @contextmanager
@@ -191,23 +196,17 @@ def toml_bytes(table: dict[str, Any]) -> bytes:
 
 
 def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
-    with open_text(path, encoding) as file:
-        _check_size(path, limit)
+    with open_text(path, encoding, limit) as file:
         return file.read()
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """Past any byte order mark, and with every kind of line end as a newline."""
-    try:
-        with path.open(encoding=encoding or _encoding_of(path)) as file:
-            if file.read(1) != "\ufeff":
-                file.seek(0)
-            yield file
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError as error:
-        raise InputError(f"cannot read {path} ({error}): save it as UTF-8, or name its --encoding") from None
+def open_text(path: Path, encoding: str | None = None, limit: float = math.inf) -> Iterator[TextIO]:
+    """Past any byte order mark, and with every kind of line end as a newline. `limit` is in bytes."""
+    with _reading(path, limit), path.open(encoding=encoding or _encoding_of(path)) as file:
+        if file.read(1) != "\ufeff":
+            file.seek(0)
+        yield file
 
 
 def _encoding_of(path: Path) -> str | None:

@@ -49,6 +49,15 @@ def test_windows_1252_is_read_whatever_the_text_declares(file):
     assert read_text(file, 10**6) == f"{text}\n"
 
 
+def test_a_file_over_the_limit_is_refused_before_its_encoding_is_judged(file, monkeypatch):
+    monkeypatch.setattr("es.core.files._encoding_of", lambda path: pytest.fail("the file was read"))
+    file.write_bytes(b"x" * 1001)
+    with pytest.raises(InputError, match="1,001 bytes, over the limit of 1,000"):
+        read_text(file, 1000)
+    with pytest.raises(InputError, match=r"cannot read .*gone: No such file"):
+        read_text(file.with_name("gone"), 1000)
+
+
 def test_a_named_encoding_overrides(file):
     file.write_bytes("привет".encode("cp1251"))
     assert read_text(file, 10**6, "cp1251") == "привет"
