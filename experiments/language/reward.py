@@ -18,7 +18,8 @@ import torch
 
 import es
 from es.lm.settings import PromptSettings
-from es.lm.task import judging, pretrained
+from es.lm.task import base as pretrained
+from es.lm.task import task as judging
 from es.lm.task.inputs import read_data
 from experiments import harness
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import es
 from es.core.hardware import peak_memory
-from es.lm.task import pretrained
+from es.lm.task import base as pretrained
 from experiments import harness
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
