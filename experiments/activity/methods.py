@@ -13,7 +13,7 @@ from torch import nn
 
 import es
 from backprop_baseline.muon import Muon
-from es.activity import strategy as whitening
+from es.activity import strategy
 from es.activity.layers import convolution
 from es.core.muon import roles_of
 from es.data.task import LoadedTask
@@ -48,13 +48,13 @@ def backprop(task: es.Task, seed: int, lr: float, damping: float = 0.0, optimize
     steps = [0]
 
     def observe(layer: Any, inputs: tuple[torch.Tensor]) -> None:
-        if torch.is_grad_enabled() and whitening.is_due(steps[0]):
+        if torch.is_grad_enabled() and strategy.is_due(steps[0]):
             x = inputs[0].detach()
             if isinstance(layer, nn.Linear):
                 rows = x.flatten(0, -2)
             else:
                 rows = convolution(x, layer.weight, None, layer.stride, layer.padding).rows(x)
-            moments[layer] = whitening.refreshed(moments.get(layer), rows)
+            moments[layer] = strategy.refreshed(moments.get(layer), rows)
 
     for layer in layers:
         layer.register_forward_pre_hook(observe)
@@ -65,7 +65,7 @@ def backprop(task: es.Task, seed: int, lr: float, damping: float = 0.0, optimize
         task.loss(task.model, batch).mean().backward()
         for layer in layers:
             gradient = layer.weight.grad
-            whitened = whitening.whitened(gradient, moments[layer], damping)
+            whitened = strategy.whitened(gradient, moments[layer], damping)
             if whitened.data_ptr() != gradient.data_ptr():  # It works in place, unless the channels are last.
                 gradient.copy_(whitened)
         stepper.step()

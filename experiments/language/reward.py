@@ -16,12 +16,11 @@ from typing import Any
 
 import torch
 
-import es
 from es.lm.settings import PromptSettings
-from es.lm.task import base as pretrained
-from es.lm.task import task as judging
 from es.lm.task.inputs import read_data
+from es.lm.task.task import TaskCompletions
 from experiments import harness
+from experiments.language.speed import load
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LABELS = ("abbreviation", "description", "entity", "location", "number", "person")
@@ -37,12 +36,12 @@ def right(completions: list[str], answer: list[str], **_: Any) -> list[float]:
 
 
 def scores(folder: str, test: list[Any]) -> dict[str, float]:
-    model, tokenizer = pretrained.load(folder, "float32")
+    model, tokenizer = load(folder, "float32")
     model.requires_grad_(False).model.norm.requires_grad_(True)  # All blocks are then read the quick way.
     spaced = [row | {"answer": " " + row["answer"]} for row in test]
-    choice = es.Completions(tokenizer, objective="choice", choices=[" " + label for label in LABELS], chat=False)
+    choice = TaskCompletions(tokenizer, objective="choice", choices=[" " + label for label in LABELS], chat=False)
     with torch.no_grad():
-        return judging.metrics(choice, model, spaced, "test")
+        return choice.metrics(model, spaced, "test")
 
 
 def seedwise(options: argparse.Namespace, seed: int, out: str) -> dict[str, Any]:
@@ -99,7 +98,7 @@ def grpo(train: list[Any], lr: float, seconds: float, out: str) -> dict[str, Any
         disable_tqdm=True,
         seed=SEEDS[0],
     )
-    model, tokenizer = pretrained.load(MODEL, "float32")
+    model, tokenizer = load(MODEL, "float32")
     data = datasets.Dataset.from_list(train)
     trainer = trl.GRPOTrainer(model, right, config, data, processing_class=tokenizer, callbacks=[Clock()])
     trainer.remove_callback(transformers.PrinterCallback)

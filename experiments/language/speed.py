@@ -12,7 +12,8 @@ import torch.nn.functional as F
 
 import es
 from es.core.hardware import peak_memory
-from es.lm.task import base as pretrained
+from es.lm.settings import PromptSettings
+from es.lm.task.base import load_base
 from experiments import harness
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
@@ -20,6 +21,11 @@ MEMBERS, SEQUENCES, TOKENS, NEW_TOKENS = 32, 4, 32, 32
 MEMORY_CHUNK = 4  # members
 MEMORY_ROUNDS = 3  # The heap's layout differs from one process to the next.
 PROMPTS = ["The history of the bicycle begins in the early", "To bake a loaf of bread, you first need to"]
+
+
+def load(name: str, dtype: str) -> tuple[Any, Any]:
+    base = load_base(PromptSettings(model=name, dtype=dtype))
+    return base.model, base.tokenizer
 
 
 def loss(model: Any, tokens: torch.Tensor) -> torch.Tensor:
@@ -36,7 +42,7 @@ def strategy(model: Any, population: int = MEMBERS, **options: Any) -> es.OpenES
 
 
 def throughput(name: str) -> dict[str, Any]:
-    model, _ = pretrained.load(name, "float32")
+    model, _ = load(name, "float32")
     trainer = es.Trainer(strategy(model), loss)
     chunk_size = trainer.prepare(tokens(SEQUENCES))
     inference = torch.no_grad()(lambda: [loss(model, part) for part in tokens(MEMBERS * SEQUENCES).split(32)])
@@ -47,7 +53,7 @@ def throughput(name: str) -> dict[str, Any]:
 
 def decoding(name: str) -> dict[str, Any]:
     """The peer gets the cheapest perturbation there is: one outer product added in place, and taken off again."""
-    model, tokenizer = pretrained.load(name, "float32")
+    model, tokenizer = load(name, "float32")
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
     completions = es.Completions(tokenizer, reward=lambda text, _: len(text), max_new_tokens=NEW_TOKENS, chat=False)
     trainer, rows = es.Trainer(strategy(model, maximize=True), completions), [{"prompt": text} for text in PROMPTS]
@@ -71,7 +77,7 @@ def decoding(name: str) -> dict[str, Any]:
 
 def memory(name: str, kind: str, chunk_size: int) -> int:
     """The peak resident size from the end of loading on. Everyone works on the sequences of one chunk at a time."""
-    model, _ = pretrained.load(name, "bfloat16" if "bf16" in kind else "float32")
+    model, _ = load(name, "bfloat16" if "bf16" in kind else "float32")
     for parameter in model.parameters():  # so that no page of the mapped file counts, or has yet to
         parameter.data = parameter.data.clone()
     Path("/proc/self/clear_refs").write_text("5")

@@ -47,7 +47,7 @@ def features(file: str) -> tuple[Top, Tensor, Tensor]:
     task = make_task(PromptSettings(task=file, model=MODEL, objective="choice", last="mlp")).task
     ready = task.loss.precompute(task.model, task.batch(0, TRAIN_ROWS + VALIDATION_ROWS), StepContext(0, 0))
     assert ready._targets.shape[1] == 1
-    return Top(task.model, ready._columns), sum(ready.features)[:, 0], ready._targets[:, 0]
+    return Top(task.model, ready.columns), sum(ready.features)[:, 0], ready._targets[:, 0]
 
 
 def loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:

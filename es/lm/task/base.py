@@ -256,8 +256,3 @@ def _head_of(model: Any) -> list[str]:
     if (pooler := getattr(model.base_model, "pooler", None)) is not None:
         parts[f"{model.base_model_prefix}.pooler"] = pooler
     return [name for name, part in parts.items() if list(part.parameters())]
-
-
-def load(name: str, dtype: str) -> tuple[Any, Any]:  # ALIAS
-    base = load_base(PromptSettings(task="", model=name, dtype=dtype))
-    return base.model, base.tokenizer

@@ -129,6 +129,3 @@ def make_task(settings: PromptSettings) -> LoadedTask:
         sources=[*user.source_files(settings.reward), *(file.path for file in data.files)],
         chosen={"max_new_tokens": limit},
     )
-
-
-metrics = TaskCompletions.metrics  # ALIAS
