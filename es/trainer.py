@@ -18,9 +18,8 @@ from es.activity.engine import ActivityEngine
 from es.core import checkpoint, migrate, stages
 from es.core.batches import copy_of, fingerprint, quick_fingerprint, raw_bytes
 from es.core.errors import InputError, check_number, check_same
-from es.core.objectives import as_objective
 from es.core.population import Population
-from es.core.protocols import Engine, Gathered, Loss, Objective, Options, StepContext, Work
+from es.core.protocols import Engine, Gathered, Loss, Objective, Options, StepContext, Work, as_objective
 from es.core.scopes import Uninterrupted
 from es.core.space.parameters import layout, tensor_scales
 from es.distributed.mpi.transport import join

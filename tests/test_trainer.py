@@ -12,9 +12,8 @@ from torch import nn
 import es
 from es.core import checkpoint, journal
 from es.core.batches import fingerprint
-from es.core.objectives import as_objective
 from es.core.population import Candidates
-from es.core.protocols import Options
+from es.core.protocols import Options, as_objective
 from es.core.space.parameters import Space
 from es.distributed.collective import deal, updated_speeds
 from es.evaluation.engine import scorer

@@ -1,4 +1,4 @@
-"""What a run ran on, and how much memory it took."""
+"""What a run runs on, how precisely that multiplies, and how much memory the run took."""
 
 from __future__ import annotations
 
@@ -37,3 +37,9 @@ def peak_memory(device: torch.device) -> int:
     if peak := _proc_field("self/status", "VmHWM"):  # Linux's getrusage also counts the parent's peak
         return int(peak.split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def rounds_products(device: torch.device) -> bool:
+    """Whether the user has let float32 matrix products round their inputs to TF32 or bf16."""
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return backend.matmul.fp32_precision not in ("none", "ieee")

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from es.core.errors import InputError
-from es.core.noise import rounding, signs
+from es.core.hardware import rounds_products
+from es.core.noise import signs
 from es.core.noise.signs import SignLayout, SignTable, layout_of, packed_size, upload_together
-from es.core.population import BUFFER_BYTES, Factors, Population, spans
+from es.core.population import BUFFER_BYTES, Factors, Population, draw_thresholds, spans
 from es.core.space.parameters import Rows, Space, working_dtype
 
 _BLOCK_SIGNS = {"cpu": 2**20, "accelerator": 2**26}  # unpacked at once
@@ -99,7 +100,7 @@ class MirroredPopulation(Population):
             arrays = [
                 sides * self.sigma,
                 sides * (self.sigma / math.sqrt(self._rank or 1)),
-                rounding.draw_thresholds(self.seed, self.generation, members),
+                draw_thresholds(self.seed, self.generation, members),
                 self._table.rows(directions),
             ]
             self._uploaded = directions, upload_together(arrays, self.space.device)
@@ -177,7 +178,7 @@ class MirroredPopulation(Population):
 
         @cache
         def weights_on(device: torch.device) -> Tensor:
-            exact = torch.float64 if rounding.rounds_products(device) else torch.float32
+            exact = torch.float64 if rounds_products(device) else torch.float32
             return signs.upload(weights, device).to(exact)
 
         digits = cache(partial(digits_of, weights))

@@ -103,6 +103,24 @@ class Objective(ABC):
         return ()
 
 
+class Function(Objective):
+    """`loss(model, batch)`."""
+
+    def __init__(self, loss: Loss) -> None:
+        self._loss = loss
+
+    def __call__(self, model: Any, batch: Any) -> Any:
+        return self._loss(model, batch)
+
+
+def as_objective(loss: Loss) -> Objective:
+    if isinstance(loss, Objective):
+        return loss
+    if not callable(loss):
+        raise InputError(f"loss must be a function of (model, batch), not {type(loss).__name__}")
+    return Function(loss)
+
+
 class Share(NamedTuple):
     """What one worker has found."""
 

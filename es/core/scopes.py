@@ -1,4 +1,4 @@
-"""Two scopes around user code and updates: one seeds the global generators, and one holds back Ctrl-C."""
+"""Scopes around user code and updates: seeded generators, eval mode for a measurement, and Ctrl-C held back."""
 
 from __future__ import annotations
 
@@ -11,8 +11,11 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import nn
 
+from es.core.members import refresh_copies
 from es.core.noise.philox import Key
+from es.core.protocols import as_objective as as_objective  # ALIAS
 
 
 @contextmanager
@@ -44,6 +47,20 @@ def seeded(key: Key, device: torch.device | None = None) -> Iterator[Callable[[]
             generator.set_state(state)
         np.random.set_state(numpy_state)
         random.setstate(python_state)
+
+
+@contextmanager
+def evaluating(model: nn.Module, key: Key, device: torch.device | None = None) -> Iterator[None]:
+    """Eval mode, no autograd and seeded generators, all for this stretch only."""
+    modes = [(part, part.training) for part in model.modules()]
+    try:
+        with torch.no_grad(), seeded(key, device):
+            model.eval()
+            refresh_copies()
+            yield
+    finally:
+        for part, training in modes:
+            part.training = training
 
 
 class Uninterrupted:

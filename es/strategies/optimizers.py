@@ -21,7 +21,7 @@ from es.core.batches import copy_of
 from es.core.errors import InputError
 from es.core.muon import Role
 from es.core.noise.philox import Key
-from es.core.noise.rounding import round_update
+from es.core.population import round_update
 from es.core.protocols import Team
 from es.core.space.parameters import Rows, Space, working_dtype
 
