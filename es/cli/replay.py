@@ -31,7 +31,7 @@ def run(flags: argparse.Namespace) -> int:
         config["model"] = str(folder.resolve()) if folder.is_dir() else flags.model
 
     command_line.import_torch()
-    from es.cli.rebuild import rebuild
+    from es.run.replay import rebuild
 
     rebuild(flags.folder, config, step, flags.out)
     return 0

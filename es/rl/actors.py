@@ -14,7 +14,7 @@ from torch import nn
 from es.core.errors import InputError
 from es.core.members import from_members, per_member
 from es.rl.environments import Environments
-from es.rl.policy import ActionScale, Policy
+from es.rl.policies import ActionScale, Policy
 
 _HELD_ELEMENTS = 2**20  # observations held back before they are counted
 

@@ -15,7 +15,7 @@ from es.core.settings import is_reference
 from es.data import user
 from es.data.task import LoadedTask, Task
 from es.rl import recording
-from es.rl.episodes import Episodes
+from es.rl.rollouts import Episodes
 from es.rl.settings import VIOLATIONS, GymSettings
 
 _OF_EPISODES = ("episodes", "max_steps", "survival_bonus", "episode_seeds", "cost_limit")

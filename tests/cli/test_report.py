@@ -19,8 +19,8 @@ from backprop_baseline.cli import main as baseline_main
 from es.cli import main
 from es.cli.report import figures
 from es.cli.report.comparison import sections
-from es.cli.report.reading import find_runs, read_run
 from es.data.reliability import reliability
+from es.run.results import find_runs, read_run
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 

@@ -178,7 +178,7 @@ def test_a_controller_acts_as_the_policy_was_evaluated():
     controller, env = episodes.controller(policy), gym.make("CartPole-v1")
     for _ in range(2):
         controller.reset()
-        observation, total, is_over = env.reset(seed=es.rl.episodes._fresh_seeds(0, 1)[0])[0], 0, False
+        observation, total, is_over = env.reset(seed=es.rl.rollouts._fresh_seeds(0, 1)[0])[0], 0, False
         while not is_over:
             observation, reward, *ends, _ = env.step(controller(observation))
             total, is_over = total + reward, any(ends)

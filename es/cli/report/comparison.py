@@ -12,10 +12,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from es.cli.report.reading import Point, Record
 from es.cli.report.setup import Setup
 from es.run.config import ES
 from es.run.kinds import PYTHON, find_kind
+from es.run.results import Point, Record
 from es.run.settings import BUDGET
 
 _OF_THE_SCHEME = {"parallel", "powersgd", "local_steps", "pipeline_schedule", "stages", "data_parallel"}

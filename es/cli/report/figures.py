@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
 
 from es.cli.report.comparison import Section, Series, grouped
-from es.cli.report.reading import Record
+from es.run.results import Record
 
 # Users' text must not be read as mathematics, and the same runs must give the same page.
 STYLE: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "svg.hashsalt": "seedwise"}

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from es.cli.report.comparison import Section, Series, hardware_of, sections
 from es.cli.report.markup import Markup, picture, table, tag
-from es.cli.report.reading import Record, find_runs, find_tunings, read_run
 from es.cli.report.tuning import Tuning, read_tunings
 from es.core.errors import InputError
 from es.core.files import write_atomically
+from es.run.results import Record, find_runs, find_tunings, read_run
 from es.search.folder import SEARCH
 
 if TYPE_CHECKING:

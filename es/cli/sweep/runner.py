@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 from es.cli.report.page import write_report
-from es.cli.report.reading import read_summary
 from es.cli.report.tuning import Tuning, in_words, write_tunings
 from es.cli.sweep import verdicts
 from es.cli.sweep.folders import Folders, differing, values_of
@@ -17,6 +16,7 @@ from es.cli.sweep.plan import Candidate, PlannedRun
 from es.core.errors import InputError, TrainingError
 from es.distributed.mpi.launch import Stopper
 from es.run.manifest import CONFIG, METRICS, TRIALS, TUNING
+from es.run.results import read_summary
 
 _WORKERS = "{workers}"
 

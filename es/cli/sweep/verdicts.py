@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from es.cli.report.comparison import Section
-from es.cli.report.reading import read_summary
 from es.cli.report.tuning import Trial, Tuning
 from es.cli.sweep.folders import differing, values_of
 from es.cli.sweep.plan import PlannedRun
 from es.core.errors import InputError
 from es.run.kinds import kind_of
+from es.run.results import read_summary
 
 _MOST_ROWS = 30  # on the console
 
