@@ -21,15 +21,10 @@ from es.run.manifest import ADAPTER, ADAPTER_CONFIG, CHECKPOINTS, SUMMARY
 if TYPE_CHECKING:
     from es.data.task import LoadedTask
 
-HELP = "print the metrics of a run's model as JSON"
-
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path)
-    parser.add_argument("--split", choices=("test", "validation"), default="test")
-    parser.add_argument("--best", action="store_true", help="take the best model by validation, and not the last")
-    parser.add_argument("--data", metavar="DIR", help="where the IDX files are now, if they have moved")
-    parser.add_argument("--device", metavar="D", help="auto, cpu, cuda or cuda:N")
+    add_flags_to_measure(parser)
     parser.add_argument("--episodes", metavar="N", help="for gym: how many to play")
     parser.add_argument("--record", metavar="FILE", type=Path, help="for gym: write an episode as .gif or .mp4")
 
@@ -42,11 +37,11 @@ def run(flags: argparse.Namespace) -> int:
         config["eval_episodes"] = integer(1, 10**6)("--episodes", flags.episodes)
 
     command_line.import_torch()
-    from es.rl import recording
+    from es.rl.task import check_recording, record_episode
     from es.run.weights import load_weights
 
     if flags.record is not None:
-        recording.check_path(flags.record)
+        check_recording(flags.record)
     with stages.shown_alone():
         task = task_to_measure(config)
         notices = list(_notices(folder, config, task, flags.best))
@@ -55,10 +50,15 @@ def run(flags: argparse.Namespace) -> int:
             print(f"seedwise: {notice}", file=sys.stderr)
         print(to_json(task.metrics(flags.split)), flush=True)
         if flags.record is not None:
-            from es.rl.task import record_episode
-
             record_episode(task, flags.split, flags.record)
     return 0
+
+
+def add_flags_to_measure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--split", choices=("test", "validation"), default="test")
+    parser.add_argument("--best", action="store_true", help="take the best model by validation, and not the last")
+    parser.add_argument("--data", metavar="DIR", help="where the IDX files are now, if they have moved")
+    parser.add_argument("--device", metavar="D", help="auto, cpu, cuda or cuda:N")
 
 
 def config_to_measure(folder: Path, data: str | None, device: str | None) -> Table:

@@ -1,30 +1,81 @@
-"""Copies of a Gymnasium environment, stepped together."""
+"""Copies of a Gymnasium environment, and the way between its spaces and a policy's arrays."""
 
 from __future__ import annotations
 
+import itertools
+import math
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from es.core.errors import InputError, first_line
-from es.rl.actions import decoder_of
-from es.rl.safety import Watch
 
 
-def _gymnasium() -> Any:
-    try:
-        import gymnasium
-    except ImportError:
-        raise InputError("environments need Gymnasium: install the extra seedwise[gym]") from None
-    return gymnasium
+class Environments:
+    """`env` is an id, or a function that makes a new environment. Copies are made as they are needed, and kept."""
+
+    def __init__(self, env: str | Callable[..., Any]) -> None:
+        try:
+            import gymnasium as gym
+        except ImportError:
+            raise InputError("environments need Gymnasium: install the extra seedwise[gym]") from None
+        if not (isinstance(env, str) or callable(env)):
+            raise InputError(f"env must be an id or a function that makes an environment, not {type(env).__name__}")
+        self.make = partial(_make, env) if isinstance(env, str) else env
+        self.first = self.make()
+        if not isinstance(self.first, gym.Env):
+            raise InputError(f"expected a gymnasium.Env, not {type(self.first).__name__}")
+        self._copies = [self.first]
+        self.step_limit = _step_limit(self.first)
+        self.action_space = self.first.action_space
+        self.bounds = output_bounds(self.action_space)
+        self.observation_space = space = self.first.observation_space
+        if not space.is_np_flattenable:
+            raise InputError(f"observations of the space {space} have no fixed size: add an observation wrapper")
+        # A Box keeps its shape. Any other observation becomes a vector, whose discrete parts are one-hot.
+        self._flatten = None if isinstance(space, gym.spaces.Box) else partial(gym.spaces.flatten, space)
+        self.input_shape = (gym.spaces.flatdim(space),) if self._flatten else space.shape or (1,)
+        self.has_discrete_observations = isinstance(space, gym.spaces.Discrete)
+        self.has_discrete_actions = isinstance(self.action_space, gym.spaces.Discrete)
+
+    def copies(self, count: int) -> list[Any]:
+        while len(self._copies) < count:
+            with ExitStack() as stack:
+                if mujoco := sys.modules.get("mujoco"):  # It would repeat the first copy's warnings for each.
+                    stack.callback(mujoco.set_mju_user_warning, mujoco.get_mju_user_warning())
+                    mujoco.set_mju_user_warning(lambda _: None)
+                copy = self.make()
+            if copy is self.first:
+                raise InputError("the function must make a new environment each time, not return the same one")
+            self._copies.append(copy)
+        return self._copies[:count]
+
+    def inputs(self, observations: Sequence[Any]) -> np.ndarray:
+        """What a policy is given: float64 [len(observations), *input_shape]."""
+        rows = observations if self._flatten is None else list(map(self._flatten, observations))
+        return np.array(rows, np.float64).reshape(len(rows), *self.input_shape)
+
+    def actions(self, outputs: np.ndarray, allow_infinity: bool) -> Any:
+        """An action for each row of a policy's outputs [rows, outputs], or None if the row has no valid one."""
+        flat = outputs.ravel()
+        if math.isfinite(flat.dot(flat)):  # A simulator pushes NumPy's code out of the cache, so each call is dear.
+            return decode(self.action_space, outputs)
+        is_valid = (~np.isnan(outputs) if allow_infinity else np.isfinite(outputs)).all(1)
+        actions = decode(self.action_space, np.where(is_valid[:, None], outputs, 0))
+        return [action if valid else None for action, valid in zip(actions, is_valid, strict=True)]
+
+    def close(self) -> None:
+        for env in self._copies:
+            env.close()
 
 
 def _make(name: str, **options: Any) -> Any:
-    gym = _gymnasium()
+    import gymnasium as gym
+
     try:
         return gym.make(name, disable_env_checker=True, **options)
     except (gym.error.DependencyNotInstalled, ImportError) as error:
@@ -40,105 +91,48 @@ def _make(name: str, **options: Any) -> Any:
 
 def _step_limit(env: Any) -> int | None:
     """That of the outermost TimeLimit. Only a registered environment has a spec to say it."""
-    gym = _gymnasium()
+    import gymnasium as gym
+
     layer = env
     while isinstance(layer, gym.Wrapper):
         if isinstance(layer, gym.wrappers.TimeLimit):
             return int(layer._max_episode_steps)
         layer = layer.env
-    limit: int | None = env.spec and env.spec.max_episode_steps
-    return limit
+    return env.spec and env.spec.max_episode_steps
 
 
-@contextmanager
-def _without_repeated_warnings() -> Iterator[None]:
-    """MuJoCo prints what it thinks of a model for every copy. The first has said it."""
-    mujoco = sys.modules.get("mujoco")
-    if mujoco is None:
-        yield
-        return
-    previous = mujoco.get_mju_user_warning()
-    mujoco.set_mju_user_warning(lambda _: None)
-    try:
-        yield
-    finally:
-        mujoco.set_mju_user_warning(previous)
+def output_bounds(space: Any) -> np.ndarray:
+    """[outputs, 2]: the range to which each output of a policy for this action space is clipped."""
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.Box):
+        return np.column_stack([space.low.ravel(), space.high.ravel()]).astype(float)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return np.tile([-math.inf, math.inf], (spaces.flatdim(space), 1))
+    if isinstance(space, spaces.Tuple | spaces.Dict):
+        parts = space.values() if isinstance(space, spaces.Dict) else space
+        return np.concatenate([np.empty((0, 2)), *map(output_bounds, parts)])
+    raise InputError(f"actions of the space {space} have no fixed size: add an action wrapper")
 
 
-class Environments:
-    """`env` is an id, or a function that makes a new environment. Copies are made as they are needed, and kept.
+def decode(space: Any, outputs: np.ndarray) -> Any:
+    """From a policy's outputs [rows, outputs] to a sequence of actions. The parts of a space take them in turn."""
+    from gymnasium import spaces
 
-    A Box observation keeps its shape. Any other is flattened into a vector, with discrete parts one-hot.
-    """
+    if isinstance(space, spaces.Discrete):
+        return (outputs.argmax(1) + space.start).tolist()
+    if isinstance(space, spaces.Box):
+        values = np.minimum(np.maximum(outputs.reshape(-1, *space.shape), space.low), space.high)
+        return (values if space.dtype.kind == "f" else values.round()).astype(space.dtype, copy=False)
+    if isinstance(space, spaces.MultiBinary):
+        return (outputs > 0).astype(space.dtype).reshape(-1, *space.shape)
+    if isinstance(space, spaces.MultiDiscrete):
+        highest = np.column_stack([scores.argmax(1) for scores in _split(outputs, space.nvec.ravel().tolist())])
+        return (highest.reshape(-1, *space.shape) + space.start).astype(space.dtype)
+    parts = space.values() if isinstance(space, spaces.Dict) else space
+    actions = zip(*map(decode, parts, _split(outputs, list(map(spaces.flatdim, parts)))), strict=True)
+    return [dict(zip(space, one, strict=True)) if isinstance(space, spaces.Dict) else one for one in actions]
 
-    def __init__(self, env: str | Callable[..., Any]) -> None:
-        gym = _gymnasium()
-        if not (isinstance(env, str) or callable(env)):
-            raise InputError(f"env must be an id or a function that makes an environment, not {type(env).__name__}")
-        self.make = partial(_make, env) if isinstance(env, str) else env
-        self._copies = [first := self.make()]
-        if not isinstance(first, gym.Env):
-            raise InputError(f"expected a gymnasium.Env, not {type(first).__name__}")
-        self.observation_space, self.action_space = observed, actions = first.observation_space, first.action_space
-        self.step_limit = _step_limit(first)
-        self.discrete = isinstance(actions, gym.spaces.Discrete)
-        self.bounds, self.decode = decoder_of(actions)
-        self.outputs = len(self.bounds)
-        if not observed.is_np_flattenable:
-            raise InputError(f"observations of the space {observed} have no fixed size: add an observation wrapper")
-        boxed = isinstance(observed, gym.spaces.Box)
-        self._flatten = None if boxed else partial(gym.spaces.flatten, observed)
-        self.observation_shape: tuple[int, ...] = (observed.shape or (1,)) if boxed else (gym.spaces.flatdim(observed),)
-        self.one_hot = isinstance(observed, gym.spaces.Discrete)
 
-    def reset(self, seeds: list[int]) -> list[Any]:
-        """Start an episode in each of the first copies, and give their observations."""
-        while len(self._copies) < len(seeds):
-            with _without_repeated_warnings():
-                copy = self.make()
-            if copy is self._copies[0]:
-                raise InputError("the function must make a new environment each time, not return the same one")
-            self._copies.append(copy)
-        return [env.reset(seed=seed)[0] for env, seed in zip(self._copies, seeds, strict=False)]
-
-    def step(
-        self, running: list[int], outputs: np.ndarray, returns: list[float], bonus: float, watch: Watch | None
-    ) -> tuple[np.ndarray, list[int]]:
-        """Step the copies `running` by a policy's outputs [len(running), outputs], and add to their `returns`.
-
-        Gives the observations of the copies that go on, and their numbers. A simulator pushes NumPy's code out of the
-        cache, so that each call of it costs microseconds, and plain Python is quicker.
-        """
-        copies, observations, going = self._copies, [], []
-        actions = self.decode(outputs) if watch is None else watch.actions(running, outputs, self.decode)
-        for slot, action in zip(running, actions, strict=True):
-            observation, reward, terminated, truncated, info = copies[slot].step(action)
-            if watch is not None:
-                watch.note(slot, observation, info)
-            returns[slot] += float(reward.item() if isinstance(reward, np.ndarray) else reward) - bonus
-            if not (terminated or truncated):
-                observations.append(observation)
-                going.append(slot)
-        return self.stack(observations), going
-
-    def stack(self, observations: Any) -> np.ndarray:
-        """float64 [len(observations), *observation_shape]."""
-        rows = observations if self._flatten is None else [self._flatten(item) for item in observations]
-        return np.array(rows, np.float64).reshape(len(rows), *self.observation_shape)
-
-    def first(self) -> Any:
-        return self._copies[0]
-
-    def picture(self) -> np.ndarray:
-        """What the first copy shows: uint8 [height, width, 3]."""
-        try:
-            return np.array(self.first().render())
-        except Exception as error:
-            raise InputError(
-                f"the environment cannot render ({first_line(error)}). Without a display, MuJoCo needs MUJOCO_GL=egl "
-                "or osmesa"
-            ) from None
-
-    def close(self) -> None:
-        for env in self._copies:
-            env.close()
+def _split(outputs: np.ndarray, widths: list[int]) -> list[np.ndarray]:
+    return [outputs[:, start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(widths)])]

@@ -1,9 +1,11 @@
-"""The built-in policies."""
+"""The built-in policies, and the actors, which call a policy once a time step for all the rows of a rollout."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,19 +13,34 @@ import torch
 from torch import nn
 
 from es.core import migrate
+from es.core.errors import InputError, check_choice
+from es.core.members import from_members, per_member
 from es.core.observations import ObservationNorm
+from es.data.sizes import build_sized, read_bias, without_biases
+from es.rl.environments import Environments
+
+_UNBOUNDED = 1e18  # Environments often write the largest number of their type for no bound.
+_ORDINARY = 3  # Bounds that are -b and b, where b is within this factor of 1, suit the default sigmas as they are.
+_HELD_ELEMENTS = 2**20  # observations held back before they are counted
 
 
 class ActionScale(nn.Module):
-    """From outputs of about -1 to 1 to the environment's own units."""
+    """From outputs of about -1 to 1 to the environment's own units, given the bounds [outputs, 2].
 
-    centres: torch.Tensor
-    units: torch.Tensor
+    Between two bounds, 0 becomes their middle, and the unit is half of their distance. With one bound or none,
+    0 becomes the allowed value that is nearest to it, and the unit is the bound's size.
+    """
 
-    def __init__(self, centres: np.ndarray, units: np.ndarray) -> None:
+    def __init__(self, bounds: np.ndarray) -> None:
         super().__init__()
-        self.register_buffer("centres", torch.tensor(centres))
-        self.register_buffer("units", torch.tensor(units))
+        is_finite = abs(bounds) < _UNBOUNDED
+        low, high = np.where(is_finite, bounds, 0).T
+        centres = np.where(is_finite.all(1), (low + high) / 2, np.clip(0, *bounds.T))
+        units = np.where(is_finite.all(1), (high - low) / 2, np.maximum(abs(low + high), 1))
+        is_ordinary = (centres == 0) & (units >= 1 / _ORDINARY) & (units <= _ORDINARY)
+        self.centres = nn.Buffer(torch.tensor(centres))
+        self.units = nn.Buffer(torch.tensor(np.where(is_ordinary, 1, units)))
+        self.is_needed = not is_ordinary.all()
 
     def forward(self, outputs: torch.Tensor) -> torch.Tensor:
         return (self.centres + self.units * outputs).to(outputs.dtype)
@@ -34,24 +51,20 @@ class Policy(nn.Module):
 
     With no hidden layer and no bias it is ARS's linear policy. The last layer starts at zero. If `recurrent`,
     the first hidden layer also reads its own last value, and `forward` takes and returns that state.
-    It ends with `scale`, if it has been given one.
     """
 
-    scale: ActionScale
-
-    def __init__(self, inputs: int, outputs: int, *, width: int, depth: int, recurrent: bool, normalise: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, recurrent: bool, normalise: bool, width: int = 0, depth: int = 0):
         super().__init__()
         self.norm = ObservationNorm(inputs) if normalise else None
         sizes = [inputs, *[width] * depth]
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(sizes))
         self.feedback = nn.Linear(width, width, bias=False) if recurrent else None
         self.out = nn.Linear(sizes[-1], outputs)
+        self.scale: ActionScale | None = None
         for parameter in self.out.parameters():
             nn.init.zeros_(parameter)
 
-    def forward(
-        self, observations: torch.Tensor, state: torch.Tensor | None = None
-    ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor | None]:
+    def forward(self, observations: torch.Tensor, state: torch.Tensor | None = None) -> Any:
         x = observations.flatten(1)
         x = x if self.norm is None else self.norm(x)
         for level, layer in enumerate(self.hidden):
@@ -61,10 +74,105 @@ class Policy(nn.Module):
             else:
                 x = torch.tanh(x)
         x = self.out(x)
-        x = self.scale(x) if hasattr(self, "scale") else x
+        x = x if self.scale is None else self.scale(x)
         return x if self.feedback is None else (x, state)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         if strict or "norm.count" in state_dict:  # Else it may be only the parameters, as a member is.
             state_dict = migrate.with_action_scale(state_dict, self.state_dict())
         return super().load_state_dict(state_dict, strict, assign)
+
+
+def build_policy(model: str, envs: Environments, normalise: bool) -> nn.Module:
+    """`model` is a name with sizes, as in "mlp:width=64,depth=2"."""
+    name = check_choice("policy", model.partition(":")[0], ("linear", "mlp", "recurrent"))
+    sized, has_bias = read_bias(model, usually=name != "linear")
+    build = partial(Policy, math.prod(envs.input_shape), len(envs.bounds), name == "recurrent", normalise)
+    policy = build_sized(sized, build) if name == "linear" else build_sized(sized, build, width=16, depth=1)
+    if (scale := ActionScale(envs.bounds)).is_needed:
+        policy.scale = scale.eval()
+    return policy if has_bias else without_biases(policy)
+
+
+class TorchActor:
+    """Calls any policy: `policy(observations)`, or `policy(observations, state)` if it returned a state too."""
+
+    def __init__(self, policy: nn.Module, envs: Environments, members: int, episodes: int) -> None:
+        self._policy, self._envs, self._shape = policy, envs, (members, episodes)
+        like = next((p for p in policy.parameters() if p.is_floating_point()), torch.empty(0))
+        self._dtype, self._device = like.dtype, like.device
+        self._state: tuple[Any, ...] = ()
+
+    def act(self, running: list[int], inputs: np.ndarray) -> np.ndarray:
+        """The outputs [len(running), outputs] of the rows that are still running."""
+        (members, episodes), width = self._shape, len(self._envs.bounds)
+        rows = np.full((members * episodes, *inputs.shape[1:]), np.nan)  # An ObservationNorm skips NaN.
+        rows[running] = inputs
+        x = torch.as_tensor(rows.reshape(members, episodes, *rows.shape[1:]), dtype=self._dtype, device=self._device)
+        result = self._policy(from_members(x), *self._state)
+        if isinstance(result, tuple) and len(result) == 2:
+            result, self._state = result[0], result[1:]
+        if not isinstance(result, torch.Tensor) or result.numel() != episodes * width:
+            given = f"shape {list(result.shape)}" if isinstance(result, torch.Tensor) else type(result).__name__
+            what = "a score for each action" if self._envs.has_discrete_actions else "the action"
+            raise InputError(f"the policy must return {what}, of shape [{episodes}, {width}], not {given}")
+        return per_member(result).to("cpu", torch.float64).numpy().reshape(len(rows), -1)[running]
+
+    def flush(self) -> None:
+        """Nothing is held back."""
+
+
+class NumpyActor:
+    """`Policy.forward` on each row's own weights. A call through vmap would cost more than most environments' steps."""
+
+    def __init__(self, policy: Policy, members: int, episodes: int) -> None:
+        self._depth, self._norm, self._seen = len(policy.hidden), policy.norm, list[np.ndarray]()
+        if policy.norm is not None:
+            self._mean, self._gain = policy.norm.mean.cpu().numpy(), policy.norm.gain().cpu().numpy()
+        self._scale = [] if policy.scale is None else [part.cpu().numpy() for part in policy.scale.buffers()]
+        self._running = list(range(members * episodes))
+        self._arrays = {}  # by name, [running rows, height, width]. Biases and the recurrent "state" are columns.
+        for name, parameter in policy.named_parameters():
+            each = per_member(parameter).to("cpu", torch.float32).numpy()
+            self._arrays[name] = each.reshape(members, len(parameter), -1).repeat(episodes, axis=0)
+
+    def act(self, running: list[int], inputs: np.ndarray) -> np.ndarray:
+        if len(running) < len(self._running):
+            kept = np.searchsorted(self._running, running)
+            self._arrays, self._running = {name: array[kept] for name, array in self._arrays.items()}, running
+        x = inputs.reshape(len(running), -1)
+        if self._norm is not None:
+            if self._norm.training:
+                self._seen.append(x)
+            if len(self._seen) * x.size > _HELD_ELEMENTS:
+                self.flush()
+            x = (x - self._mean) * self._gain
+        x = x.astype(np.float32)[:, :, None]
+        for level in range(self._depth):
+            x = self._linear(f"hidden.{level}", x)
+            if level == 0 and "feedback.weight" in self._arrays:
+                state = self._arrays.get("state")
+                x = self._arrays["state"] = np.tanh(x if state is None else x + self._linear("feedback", state))
+            else:
+                x = np.tanh(x)
+        outputs = self._linear("out", x)[:, :, 0]
+        return self._scale[0] + self._scale[1] * outputs if self._scale else outputs
+
+    def _linear(self, layer: str, x: np.ndarray) -> np.ndarray:
+        product, bias = self._arrays[f"{layer}.weight"] @ x, self._arrays.get(f"{layer}.bias")
+        return product if bias is None else product + bias
+
+    def flush(self) -> None:
+        """Let the norm count the observations so far."""
+        if self._norm is not None and self._seen:
+            self._norm.observe(torch.from_numpy(np.concatenate(self._seen)))
+            self._seen = []
+
+
+def make_actor(policy: nn.Module, envs: Environments, members: int, episodes: int) -> TorchActor | NumpyActor:
+    """For the rows `member * episodes + episode`. Only a built-in policy that is as it was built runs in NumPy."""
+    plain = (Policy, ActionScale, ObservationNorm, nn.Linear, nn.ModuleList)
+    untouched = all(type(m) in plain and not (m._forward_hooks or m._forward_pre_hooks) for m in policy.modules())
+    if type(policy) is Policy and untouched:
+        return NumpyActor(policy, members, episodes)
+    return TorchActor(policy, envs, members, episodes)

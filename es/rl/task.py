@@ -1,7 +1,8 @@
-"""`gym:ID` and `gym:FILE.py:NAME` as tasks."""
+"""`gym:ID` and `gym:FILE.py:NAME` as tasks, and the recording of an episode."""
 
 from __future__ import annotations
 
+import importlib.util
 import math
 import sys
 from pathlib import Path
@@ -9,17 +10,17 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from es.core.errors import InputError
+from es.core.errors import InputError, first_line
 from es.core.noise.philox import Key, Stream
 from es.core.settings import is_reference
 from es.data import user
 from es.data.task import LoadedTask, Task
-from es.rl import recording
 from es.rl.rollouts import Episodes
 from es.rl.settings import VIOLATIONS, GymSettings
 
 _OF_EPISODES = ("episodes", "max_steps", "survival_bonus", "episode_seeds", "cost_limit")
 _STANDARD_ERRORS = 2.0
+_GIF_FPS = 50  # GIF counts in hundredths of a second, and viewers slow down anything faster
 
 
 def make_task(settings: GymSettings) -> LoadedTask:
@@ -35,12 +36,12 @@ def make_task(settings: GymSettings) -> LoadedTask:
         policy = user.import_name(model)(episodes.observation_space, episodes.action_space)
     else:
         policy = episodes.policy(model, normalise=settings.observation_norm, seed=settings.seed)
-        if not settings.scale_actions and hasattr(policy, "scale"):
-            del policy.scale
+        if not settings.scale_actions:
+            policy.scale = None
 
     def evaluate(model: nn.Module, split: str) -> dict[str, float]:
         count = settings.eval_episodes or (10 if split == "validation" else 50)
-        found = episodes.measure(model, count, seed=split_seed(settings.seed, split))
+        found = episodes.measure(model, count, seed=_split_seed(settings.seed, split))
         means = {name: float(np.mean(values)) for name, values in found.items()}
         return {"return": means["return"], "return_std": float(np.std(found["return"]))} | means
 
@@ -58,11 +59,32 @@ def make_task(settings: GymSettings) -> LoadedTask:
     return LoadedTask(task, about, confirm=confirm if settings.confirm_episodes else None, sources=sources)
 
 
-def record_episode(task: LoadedTask, split: str, path: Path) -> None:
-    episodes = task.task.loss
-    assert isinstance(episodes, Episodes)
-    recording.write(path, *episodes.frames(task.task.model, seed=split_seed(task.seed, split)))
-
-
-def split_seed(seed: int, split: str) -> int:
+def _split_seed(seed: int, split: str) -> int:
     return 2 * seed + (split == "test")
+
+
+def check_recording(path: Path) -> None:
+    """Refuse what `record_episode` could not write, before any episode is played."""
+    packages = {".gif": ["imageio"], ".mp4": ["imageio", "imageio_ffmpeg"]}.get(path.suffix.lower())
+    if packages is None:
+        raise InputError(f"cannot record to {path}: the name must end in .gif or .mp4")
+    if path.exists() or not path.parent.is_dir():
+        raise InputError(f"cannot record to {path}: " + ("it exists" if path.exists() else "its folder does not exist"))
+    if missing := [package for package in packages if importlib.util.find_spec(package) is None]:
+        raise InputError(f"recording to {path.suffix} needs another package: pip install {' '.join(missing)}")
+
+
+def record_episode(loaded: LoadedTask, split: str, path: Path) -> None:
+    import imageio.v3 as imageio
+
+    episodes = loaded.task.loss
+    assert isinstance(episodes, Episodes)
+    frames, fps = episodes.frames(loaded.task.model, seed=_split_seed(loaded.seed, split))
+    try:
+        if path.suffix.lower() == ".gif":
+            stride = math.ceil(fps / _GIF_FPS)
+            imageio.imwrite(path, frames[::stride], duration=1000 * stride / fps, loop=0)
+        else:
+            imageio.imwrite(path, frames, fps=fps, plugin="FFMPEG", macro_block_size=2)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {first_line(error)}") from None

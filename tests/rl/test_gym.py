@@ -91,7 +91,7 @@ def test_returns_match_a_plain_loop_on_each_member(name, model, caplog):
         policy = episodes.policy("recurrent" if model == "wrapped" else model)
     has_bias = any("bias" in name for name, _ in policy.named_parameters())
     assert has_bias == (model != "linear" and "bias=false" not in model)
-    if model == "wrapped":  # a hook takes a built-in policy off the lean path
+    if model == "wrapped":  # a hook takes a built-in policy off the NumPy path
         policy.out.register_forward_hook(lambda module, args, out: -out)
     strategy = es.OpenES(policy, population=6, sigma=0.5, maximize=True)
     trainer = es.Trainer(strategy, episodes, chunk_size=4)

@@ -13,7 +13,9 @@ from gymnasium import spaces
 import es
 from es.cli import main
 from es.core.settings import without
-from es.rl.actions import decoder_of, scale_of
+from es.rl.environments import decode, output_bounds
+from es.rl.policies import ActionScale
+from es.rl.rollouts import held_out_seeds
 from es.rl.safety import ranked
 from es.run.config import ES
 from es.run.presets import ENVIRONMENTS
@@ -68,15 +70,15 @@ def test_each_part_of_a_mixed_action_takes_its_own_outputs():
         b=spaces.MultiBinary([1, 2]),
         c=spaces.MultiDiscrete([2, 3], start=[1, -1]),
     )
-    bounds, decode = pickle.loads(pickle.dumps(decoder_of(space)))
-    centres, units = scale_of(bounds)
-    (action,) = decode(np.array([[0, 1, 0.5, 7, -1, 1, 3, 2, 0, 0, 4]], float))
+    bounds = output_bounds(space)
+    centres, units = ActionScale(bounds).buffers()
+    (action,) = decode(space, np.array([[0, 1, 0.5, 7, -1, 1, 3, 2, 0, 0, 4]], float))
     assert (len(bounds), action["a"][0], action["a"][1].tolist()) == (11, 6, [0.5, 1])
     assert (action["b"].tolist(), action["c"].tolist()) == ([[0, 1]], [1, 1])
     assert (centres.tolist(), units.tolist()) == ([0, 0, 0.5, 0.5, *[0] * 7], [1, 1, 0.5, 0.5, *[1] * 7])
-    assert all(map(space.contains, decode(np.random.default_rng(0).normal(size=(30, 11)))))
+    assert all(map(space.contains, decode(space, np.random.default_rng(0).normal(size=(30, 11)))))
     with pytest.raises(es.InputError, match="no fixed size"):
-        decoder_of(spaces.Tuple([spaces.Text(3)]))
+        output_bounds(spaces.Tuple([spaces.Text(3)]))
 
 
 def test_a_limit_is_kept_by_the_best_policy_and_by_the_target():
@@ -175,10 +177,10 @@ def test_a_controller_acts_as_the_policy_was_evaluated():
     episodes = es.Episodes("CartPole-v1")
     policy = episodes.policy("recurrent")
     torch.nn.init.normal_(policy.out.weight)
-    controller, env = episodes.controller(policy), gym.make("CartPole-v1")
+    controller, env = pickle.loads(pickle.dumps(episodes.controller(policy))), gym.make("CartPole-v1")
     for _ in range(2):
         controller.reset()
-        observation, total, is_over = env.reset(seed=es.rl.rollouts._fresh_seeds(0, 1)[0])[0], 0, False
+        observation, total, is_over = env.reset(seed=held_out_seeds(0, 1)[0])[0], 0, False
         while not is_over:
             observation, reward, *ends, _ = env.step(controller(observation))
             total, is_over = total + reward, any(ends)
