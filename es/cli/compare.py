@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from es.cli.evaluate import config_to_measure, task_to_measure
+from es.cli.evaluate import add_flags_to_measure, config_to_measure, task_to_measure
 from es.core import stages
 from es.core.errors import InputError
 from es.core.files import check_out, replacing, to_json
@@ -24,18 +24,13 @@ from es.run.kinds import kind_of
 if TYPE_CHECKING:
     import torch
 
-HELP = "measure the barrier between two runs' weights"
-
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", metavar="DIR", type=Path, nargs=2, help="runs of one task and model")
     parser.add_argument("--out", metavar="FILE", type=Path, help="a figure, as .png, .svg or .pdf")
     parser.add_argument("--overwrite", action="store_true", help="replace that file")
     parser.add_argument("--points", metavar="N", default="11", help="along the line, both ends included")
-    parser.add_argument("--split", choices=("test", "validation"), default="test")
-    parser.add_argument("--best", action="store_true", help="take the best models by validation, and not the last")
-    parser.add_argument("--data", metavar="DIR", help="where the IDX files are now, if they have moved")
-    parser.add_argument("--device", metavar="D", help="auto, cpu, cuda or cuda:N")
+    add_flags_to_measure(parser)
 
 
 def run(flags: argparse.Namespace) -> int:

@@ -14,7 +14,6 @@ from es.core.settings import from_flags
 from es.distributed.mpi.launch import find_mpirun, mpirun_command
 from es.run.config import ES
 
-HELP = "check MPI, devices and threads; with a task, say what its workers would lose to the update"
 _SECONDS = 60
 _PER_HOST = 8
 _LIBRARY = "from mpi4py import MPI; name, version = MPI.get_vendor(); print(name, '.'.join(map(str, version)))"

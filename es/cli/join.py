@@ -17,8 +17,6 @@ from es.run.config import ES
 if TYPE_CHECKING:
     from es.distributed.swarm.messages import Welcome
 
-HELP = "help a run that has --listen"
-
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("invitation", metavar="INVITATION", help="its file, or the line in it")

@@ -31,7 +31,6 @@ from es.search.folder import EVALUATIONS, Outcome, Outcomes, read_search
 if TYPE_CHECKING:
     from es.search.plan import Callback, Result
 
-HELP = "tune the arguments of a program that prints a number"
 _USAGE = "es minimize SPACE.toml --out DIR [options] -- PROGRAM --rate {rate} ..."
 _MEMBERS_A_WORKER = 2  # so that one that comes free early finds another
 _MOST_VARIABLES = 1000

@@ -11,8 +11,6 @@ from es.core.errors import InputError
 from es.core.readers import integer
 from es.lm.task.arithmetic import GENERATORS
 
-HELP = "write arithmetic prompts to fine-tune on"
-
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("kind", choices=GENERATORS)

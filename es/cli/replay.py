@@ -11,8 +11,6 @@ from es.run import command_line
 from es.run.config import ES
 from es.run.kinds import PROMPTS, kind_of
 
-HELP = "rebuild a step's model from a run's journal"
-
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path)

@@ -10,7 +10,6 @@ from es.run import command_line
 from es.run.config import ES
 from es.run.settings import OFF, SwarmSettings
 
-HELP = command_line.TRAIN_HELP
 _EXAMPLES = """examples:
   es train gym:CartPole-v1 --target 475
   es train houses.csv --label price --workers 4 --seconds 60

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -13,7 +12,6 @@ from torch import nn
 
 from es.core import journal, stored, tensor_files
 from es.core.errors import InputError, check_same
-from es.core.files import read_text
 from es.core.muon import WithRoles
 from es.core.observations import ObservationNorm
 from es.core.settings import Table
@@ -28,6 +26,7 @@ from es.run.config import ES
 from es.run.evolution import make_strategy
 from es.run.kinds import kind_of, load_task
 from es.run.manifest import JOURNAL, MODEL, START, SUMMARY, check_free
+from es.run.results import read_summary
 from es.run.resume import logged_rows
 from es.run.weights import tensors_of, write_weights
 from es.run.writer import RunWriter
@@ -36,7 +35,6 @@ from es.strategies.stepping import SteppingStrategy
 from es.trainer import Trainer
 
 Tensors = dict[str, torch.Tensor]
-_MAX_SUMMARY_BYTES = 2**26
 
 
 def rebuild(folder: Path, config: Table, step: int | None, out: Path) -> None:
@@ -47,7 +45,7 @@ def rebuild(folder: Path, config: Table, step: int | None, out: Path) -> None:
             f"{kind.__name__}'s updates read the data, so its runs cannot be replayed: use their checkpoints"
         )
     check_free(out, overwrite=False)
-    header = next(journal.scan(folder / JOURNAL), (None,))[0]
+    header = next(journal.read(folder / JOURNAL), None)
     if header is None or header["step"] != 0:
         raise InputError(f"{folder / JOURNAL} is missing, or its first line is damaged")
     entries, dropped = journal.following(folder / JOURNAL, 0)
@@ -113,12 +111,11 @@ def _known_buffers(folder: Path, header: dict[str, Any], start: Tensors, step: i
     rebuilt |= {prefix + key for prefix in header["norms"] for key in ObservationNorm(1).state_dict()}
     if not (names := start.keys() - rebuilt):
         return {}
-    if not ((folder / SUMMARY).exists() and (folder / MODEL).exists()):
+    if not ((summary := read_summary(folder)) and (folder / MODEL).exists()):
         return None
     end = tensor_files.load(folder / MODEL)
     check_same(f"{folder / MODEL} is of another model", layout(end), layout(start))
-    is_last = step == json.loads(read_text(folder / SUMMARY, _MAX_SUMMARY_BYTES))["steps"]
-    if is_last or all(torch.equal(end[name], start[name]) for name in names):
+    if step == summary["steps"] or all(torch.equal(end[name], start[name]) for name in names):
         return {name: end[name] for name in names}
     return None
 

@@ -20,7 +20,7 @@ from es.cli import main
 from es.cli.report import figures
 from es.cli.report.comparison import sections
 from es.data.reliability import reliability
-from es.run.results import find_runs, read_run
+from es.run.results import read_run
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 
@@ -47,7 +47,7 @@ def invent(parent, seconds=1.0, accuracies=(0.5, 0.7, 0.9), crowded=False, **set
 
 
 def section_of(folder):
-    (section,) = sections([read_run(run) for run in find_runs([folder])])
+    (section,) = sections([read_run(run) for run in sorted(folder.glob("run*"))])
     return section
 
 
@@ -91,9 +91,9 @@ def test_scaling_is_against_one_worker_and_never_of_crowded_runs(tmp_path):
     invent(tmp_path, 3.0, parallel="ddp", lr=0.1)
     invent(tmp_path, 6.0, parallel="zero3", workers=2, lr=0.2)
     assert [(one.series.method, *one[1:]) for one in section_of(tmp_path).scaling()] == [
-        ("OpenES", False, 0.8, 0.5, 1.0),
-        ("OpenES", True, 0.5, 0.5, 0.5),
-        ("ZeRO-3", False, 0.25, 0.25, 0.25),
+        ("OpenES", False, [1.0, 0.8, 0.5]),
+        ("OpenES", True, [0.5]),
+        ("ZeRO-3", False, [0.25]),
     ]
     page = Page(tmp_path / "report.html", tmp_path)
     assert "OpenES \N{MULTIPLICATION SIGN}4, crowded" in page.texts
@@ -119,7 +119,7 @@ def test_time_to_target_counts_the_seeds_that_miss_it(tmp_path):
 def test_users_text_stays_text(tmp_path):
     text = '<script>"&$\\oops$\x01 \N{CJK UNIFIED IDEOGRAPH-4E2D}'
     invent(tmp_path, model=text, freeze=["a"])
-    invent(tmp_path, model=text, freeze=[text], reward=text).rename(tmp_path / "<b onload=x>")
+    invent(tmp_path, model=text, freeze=[text], label=text).rename(tmp_path / "<b onload=x>")
     page = Page(tmp_path / "report.html", tmp_path)
     assert not page.tags & {"script", "b", "link", "a"}
     assert f"digits, {text}" in page.texts
@@ -200,7 +200,7 @@ def test_a_grid_is_ranked_marked_and_drawn_as_a_heat_map(tmp_path):
     assert heat[heat.index("0.82") :][:6] == ["0.82", "0.89", "0.69", "0.81", "0.88", "0.68"]
 
     figure = Figure()
-    figures.quality(section_of(runs), figure)
+    figures.quality(figure, section_of(runs))
     assert len({line.get_color() for line in figure.axes[0].lines}) == 6
     assert {tuple(line.get_xdata()) for line in figure.axes[0].lines} == {(1, 2, 3)}
 

@@ -1,36 +1,52 @@
-"""A section's figures, as SVG. Lines and bars are medians over seeds; bands and whiskers span them all."""
+"""The report's figures. Each function draws on an empty figure, and leaves it empty if it has nothing to show.
+
+Lines and bars are medians over seeds. Bands and whiskers span all the seeds.
+"""
 
 from __future__ import annotations
 
 import io
 import math
-import statistics
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean, median
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, PercentFormatter
 
-from es.cli.report.comparison import Section, Series, grouped
-from es.run.results import Record
+from es.cli.report.comparison import Cells, Section, Series, grouped, is_a_grid
+from es.core.settings import Table
+from es.run.results import Point
+from es.search.folder import Line, StoredSearch, violation_of
 
 # Users' text must not be read as mathematics, and the same runs must give the same page.
 STYLE: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "svg.hashsalt": "seedwise"}
 STYLE |= {"font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
-_AXES = {
+_SPENT = {
     "seconds": "seconds of training",
     "evaluations": "evaluations, or gradients",
     "bytes_sent": "bytes sent by a worker",
 }
 _DASHES, _MARKERS = ("-", "--", ":", "-."), "osD^vP*X"
-_MOST_POINTS = 200
-_MOST_MARKERS = 20
+_MOST_POINTS, _MOST_MARKERS, _MOST_DOTS = 200, 20, 1500  # in a curve, on it, and in a scatter plot
+_MOST_VARIABLES, _COLUMNS = 24, 4  # of a search
 _LABEL = 70  # characters
+
+
+def as_svg(draw: Callable[..., None], *arguments: Any) -> bytes:
+    """Empty if `draw(figure, *arguments)` has nothing to show."""
+    # The warnings are of glyphs that only the browser's fonts have, and of the NaN of runs that diverged.
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):
+        figure, svg = Figure((10, 3.2), layout="constrained"), io.BytesIO()
+        draw(figure, *arguments)
+        if any(axis.has_data() for axis in figure.axes):
+            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return svg.getvalue()
 
 
 def printable(text: str) -> str:
@@ -38,209 +54,259 @@ def printable(text: str) -> str:
     return shown if len(shown) <= _LABEL else shown[: _LABEL - 1] + "\N{HORIZONTAL ELLIPSIS}"
 
 
-def _style(section: Section, series: Series) -> dict[str, Any]:
-    """A colour of its own, and a dash and a marker for its method."""
-    place, count = [one.label for one in section.series].index(series.label), len(section.series)
-    method = list(dict.fromkeys(one.method for one in section.series)).index(series.method)
-    palettes = matplotlib.colormaps
-    return {
-        "color": palettes["tab10"](place) if count <= 10 else palettes["turbo"](0.04 + 0.92 * place / (count - 1)),
-        "linestyle": _DASHES[method % len(_DASHES)],
-        "marker": _MARKERS[method % len(_MARKERS)],
-        "markersize": 3.5,
-        "label": printable(series.label),
-    }
+def _logarithmic(axis: Axes, which: str, formatter: Any = "{x:g}") -> None:
+    """With plain labels, as no text is drawn as mathematics. On a short axis, 2 and 5 have labels too."""
+    axis.set(**{f"{which}scale": "log"})
+    ticks = axis.xaxis if which == "x" else axis.yaxis
+    low, high = ticks.get_data_interval()
+    ticks.set_major_formatter(formatter)
+    ticks.set_minor_locator(LogLocator(subs=(2, 5)))
+    ticks.set_minor_formatter(formatter if 0 < high < 100 * low else NullFormatter())
 
 
-def _band(axis: Axes, x: Any, rows: Any, style: dict[str, Any]) -> None:
-    """`rows` has the seeds' values at each x."""
-    axis.plot(x, [np.nanmedian(row) for row in rows], markevery=1 + len(x) // _MOST_MARKERS, **style)
-    low, high = ([end(row) for row in rows] for end in (np.nanmin, np.nanmax))
-    if len(x) == 1:
-        axis.vlines(x, low, high, color=style["color"])
-    axis.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
-
-
-def _legend(figure: Figure, axes: Sequence[Axes]) -> None:
-    lines = {label: line for axis in axes for line, label in zip(*axis.get_legend_handles_labels(), strict=True)}
+def _legend(figure: Figure) -> None:
+    lines = {label: line for axis in figure.axes for line, label in zip(*axis.get_legend_handles_labels(), strict=True)}
     columns = max(1, min(5, 125 // (max(map(len, lines), default=0) + 9)))
     figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(lines) / columns))
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=columns, frameon=False, handlelength=3)
 
 
-def _curve(section: Section, series: Series, amount: str) -> tuple[Any, Any]:
+def _band(axis: Axes, section: Section, series: Series, groups: Iterable[Any], label: str | None = None) -> None:
+    """A line with a point for each group of (x, y) pairs. The colour is the series', and the dash is its method's."""
+    if not (pairs := sorted(map(np.array, groups), key=lambda group: np.median(group[:, 0]))):
+        return
+    x = [np.median(group[:, 0]) for group in pairs]
+    y, low, high = ([of(group[:, 1]) for group in pairs] for of in (np.nanmedian, np.nanmin, np.nanmax))
+    place, count, palettes = section.series.index(series), len(section.series), matplotlib.colormaps
+    colour = palettes["tab10"](place) if count <= 10 else palettes["turbo"](0.04 + 0.92 * place / (count - 1))
+    method = list(dict.fromkeys(one.method for one in section.series)).index(series.method)
+    style, name = _MARKERS[method % len(_MARKERS)] + _DASHES[method % len(_DASHES)], printable(label or series.label)
+    axis.plot(x, y, style, color=colour, markersize=3.5, markevery=1 + len(x) // _MOST_MARKERS, label=name)
+    axis.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+    if len(x) == 1:
+        axis.vlines(x, low, high, color=colour)
+
+
+def _curve(series: Series) -> list[list[Point]]:
     """With several budgets, the end of each. With one, the validations that all seeds have, and their last."""
-    if len(budgets := series.budgets) > 1:
-        ends = [statistics.median(getattr(run.points[-1], amount) for run in runs) for runs in budgets]
-        return ends, [[section.value(run.points[-1]) for run in runs] for runs in budgets]
-    runs = [{point.step: point for point in run.points[:-1]} for run in budgets[0]]
-    steps = sorted(set.intersection(*map(set, runs)))
-    if len(steps) > _MOST_POINTS:
-        steps = [steps[place] for place in np.unique(np.geomspace(1, len(steps), _MOST_POINTS).astype(int) - 1)]
-    points = [[run[step] for run in runs] for step in steps] + [[run.points[-1] for run in budgets[0]]]
-    x = [statistics.median(getattr(point, amount) for point in seeds) for seeds in points]
-    return x, [[section.value(point) for point in seeds] for seeds in points]
+    ends = [[run.points[-1] for run in runs] for runs in series.budgets]
+    if len(ends) > 1:
+        return ends
+    by_step = grouped((point for run in series.longest for point in run.points[:-1]), lambda point: point.step)
+    common = [points for points in by_step if len(points) == len(series.longest)]
+    if len(common) > _MOST_POINTS:
+        common = [common[place] for place in np.unique(np.geomspace(1, len(common), _MOST_POINTS).astype(int) - 1)]
+    return common + ends
 
 
-def quality(section: Section, figure: Figure) -> bool:
-    axes = figure.subplots(1, len(_AXES), sharey=True)
-    for axis, (amount, words) in zip(axes, _AXES.items(), strict=True):
+def quality(figure: Figure, section: Section) -> None:
+    axes = figure.subplots(1, len(_SPENT), sharey=True)
+    for axis, (amount, words) in zip(axes, _SPENT.items(), strict=True):
         for series in section.series:
-            x, rows = _curve(section, series, amount)
-            if x[-1] > 0:  # One worker sends nothing.
-                _band(axis, x, rows, _style(section, series))
-        if not axis.lines:
+            groups = [[(getattr(point, amount), section.value(point)) for point in seeds] for seeds in _curve(series)]
+            if groups[-1][0][0] > 0:  # One worker sends nothing.
+                _band(axis, section, series, groups)
+        axis.set_xlabel(words)
+        if axis.lines:
+            _logarithmic(axis, "x", "{x:g}" if amount == "seconds" else EngFormatter(sep=""))
+        else:
             axis.text(0.5, 0.5, "one worker sends nothing", ha="center", transform=axis.transAxes)
-            axis.set_xlim(1, 10)
-        axis.set(xscale="log", xlabel=words)
-        axis.xaxis.set_major_formatter("{x:g}" if amount == "seconds" else EngFormatter(sep=""))
-        low, high = axis.get_xlim()
-        axis.set_xlim(min(low, 10 ** math.floor(math.log10(high) - 1)) if high < 10 * low else low, high)
-        axis.xaxis.set_minor_formatter(NullFormatter())
+            axis.set_xticks([])
     axes[0].set_ylabel(printable(section.score_name))
-    if not section.higher:  # One run that blew up must not flatten the others.
-        values = np.concatenate([line.get_ydata() for line in axes[0].lines] or [[1.0]])
-        if 0 < 30 * np.nanmin(values) < np.nanmax(values):
-            axes[0].set_yscale("log")
-            axes[0].yaxis.set_major_formatter("{x:g}")
-            axes[0].yaxis.set_minor_formatter(NullFormatter())
-    _legend(figure, axes)
-    return True
+    low, high = axes[0].yaxis.get_data_interval()
+    if section.sign < 0 < 30 * low < high:  # One run that blew up must not flatten the others.
+        _logarithmic(axes[0], "y")
+    _legend(figure)
 
 
-def costs(section: Section, figure: Figure) -> bool:
+def costs(figure: Figure, section: Section) -> None:
     figure.set_figheight(1.1 + 0.26 * len(section.series))
     time, memory = figure.subplots(1, 2, sharey=True)
-    phases = list(dict.fromkeys(name for one in section.series for run in one.records for name in run.phase_seconds))
+    phases = list(dict.fromkeys(name for run in section.records for name in run.phase_seconds))
     places, left = np.arange(len(section.series)), np.zeros(len(section.series))
     seconds = np.array(
-        [[np.median([r.phase_seconds.get(name, 0) for r in s.budgets[-1]]) for s in section.series] for name in phases]
+        [[median(run.phase_seconds.get(name, 0) for run in one.longest) for one in section.series] for name in phases]
     )
     for name, shares in zip(phases, seconds / seconds.sum(0), strict=True):
         time.barh(places, shares, left=left, label=printable(name))
         left += shares
     for place, series in enumerate(section.series):
         if peaks := [run.summary["peak_memory_bytes"] / 1e6 for run in series.records if run.summary]:
-            memory.barh(place, statistics.median(peaks), color="tab:gray")
+            memory.barh(place, median(peaks), color="tab:gray")
             memory.hlines(place, min(peaks), max(peaks), color="black")
     time.set_yticks(places, [printable(series.label) for series in section.series])
     time.set(xlabel="share of a step, on worker 0", xlim=(0, 1), ylim=(len(places) - 0.5, -0.5))
     time.xaxis.set_major_formatter(PercentFormatter(1))
     memory.set_xlabel("peak MB of the largest worker")
-    _legend(figure, [time])
-    return True
+    _legend(figure)
 
 
-def scaling(section: Section, figure: Figure) -> bool:
-    if not (found := section.scaling()):
-        return False
-    kinds = sorted(grouped(found, lambda one: one.weak), key=lambda kind: kind[0].weak)
-    axes = figure.subplots(1, len(kinds), sharey=True, squeeze=False)[0]
-    for axis, kind in zip(axes, kinds, strict=True):
-        for line in grouped(kind, lambda one: one.series.method):
-            for strand in (
-                [line] if len(grouped(line, lambda one: one.series.setup.workers)) == len(line) else zip(line)
-            ):
-                style, workers = _style(section, strand[0].series), [one.series.setup.workers for one in strand]
-                style["label"] = printable(strand[0].series.method if strand is line else strand[0].series.label)
-                rows = [[1.0], *([one.low, one.efficiency, one.high] for one in strand)]
-                _band(axis, [1, *workers], rows, style | {"linestyle": "-", "marker": "o"} if strand is line else style)
-        counts = sorted({1, *(one.series.setup.workers for one in kind)})
-        axis.set(
-            xscale="log",
-            xlabel="workers",
-            title="weak: work grows with the workers" if kind[0].weak else "strong: fixed work",
-        )
-        axis.set_xticks(counts, map(str, counts))
+def scaling(figure: Figure, section: Section) -> None:
+    """A line for each method, or for each of its series if two have as many workers."""
+    if not (kinds := grouped(sorted(section.scaling(), key=lambda one: one.weak), lambda one: one.weak)):
+        return
+    for axis, kind in zip(figure.subplots(1, len(kinds), sharey=True, squeeze=False)[0], kinds, strict=True):
+        for kin in grouped(kind, lambda one: one.series.method):
+            is_one_line = len({one.series.workers for one in kin}) == len(kin)
+            for line in [kin] if is_one_line else [[one] for one in kin]:
+                groups = [[(1, 1.0)], *([(one.series.workers, each) for each in one.efficiencies] for one in line)]
+                _band(axis, section, line[0].series, groups, line[0].series.method if is_one_line else None)
+        counts = sorted({1, *(one.series.workers for one in kind)})
+        axis.set_title("weak: work grows with the workers" if kind[0].weak else "strong: fixed work")
+        axis.set(xscale="log", xlabel="workers", xticks=counts, xticklabels=counts)
         axis.minorticks_off()
-    axes[0].set(ylabel="efficiency", ylim=(0, None))
-    axes[0].yaxis.set_major_formatter(PercentFormatter(1))
-    _legend(figure, axes)
-    return True
+    figure.axes[0].set(ylabel="efficiency", ylim=(0, None))
+    figure.axes[0].yaxis.set_major_formatter(PercentFormatter(1))
+    _legend(figure)
 
 
-def reliabilities(runs: list[Record]) -> list[dict[str, Any]]:
-    return [run.summary["reliability"] for run in runs if run.summary and "reliability" in run.summary]
-
-
-def reliability(section: Section, figure: Figure) -> bool:
-    calibration, noisy = axes = figure.subplots(1, 2)
+def reliability(figure: Figure, section: Section) -> None:
+    calibration, noisy = figure.subplots(1, 2)
     for series in section.series:
-        if seeds := reliabilities(series.budgets[-1]):
-            style, bins = (
-                _style(section, series),
-                [one for seed in seeds for one in seed["bins"] if one["examples"] >= 10],
-            )
-            tenths = sorted(
-                grouped(bins, lambda one: min(int(10 * one["confidence"]), 9)), key=lambda t: t[0]["confidence"]
-            )
-            x = [statistics.median(one["confidence"] for one in tenth) for tenth in tenths]
-            _band(calibration, x, [[one["accuracy"] for one in tenth] for tenth in tenths], style)
-            levels = grouped((one for seed in seeds for one in seed["noisy"]), lambda one: one["noise"])
-            _band(
-                noisy,
-                [level[0]["noise"] for level in levels],
-                [[one["accuracy"] for one in level] for level in levels],
-                style,
-            )
-    if not noisy.lines:
-        return False
-    calibration.plot([0, 1], [0, 1], color="gray", linewidth=0.6)
+        seeds = [run.summary["reliability"] for run in series.longest if "reliability" in run.summary]
+        bins = [(one["confidence"], one["accuracy"]) for seed in seeds for one in seed["bins"] if one["examples"] >= 10]
+        levels = [(one["noise"], one["accuracy"]) for seed in seeds for one in seed["noisy"]]
+        _band(calibration, section, series, grouped(bins, lambda pair: min(int(10 * pair[0]), 9)))
+        _band(noisy, section, series, grouped(levels, lambda pair: pair[0]))
+    if noisy.lines:
+        calibration.plot([0, 1], [0, 1], color="gray", linewidth=0.6)
     calibration.set(xlabel="confidence, in tenths with ten examples or more", ylabel="test accuracy")
     noisy.set(xlabel="Gaussian noise on the inputs, in their standard deviations", ylabel="test accuracy")
-    _legend(figure, axes)
-    return True
+    _legend(figure)
 
 
-def frequency(section: Section, figure: Figure) -> bool:
-    """Classes that are about equally common share a point, by their test examples. Even classes get no figure."""
+def frequency(figure: Figure, section: Section) -> None:
+    """Classes within half an octave share a point, weighted by their test examples. Even classes get no figure."""
+
+    def half_octave(row: Table) -> int:
+        return round(2 * math.log2(row["in_training"])) if row["in_training"] else -1
+
+    def point(rows: list[Table]) -> list[float]:
+        tested = [row["tested"] for row in rows]
+        return [fmean([row[name] for row in rows], tested) for name in ("in_training", "accuracy")]
+
     axis = figure.subplots()
     for series in section.series:
-        seeds = [rows for run in series.budgets[-1] if (rows := (run.summary or {}).get("by_frequency"))]
-        bins = [sorted(grouped(rows, _octave_part), key=lambda alike: alike[0]["in_training"]) for rows in seeds]
-        is_uneven = bins and bins[0][-1][-1]["in_training"] > 2 * bins[0][0][0]["in_training"]
-        if is_uneven and len(set(map(len, bins))) == 1:
-            x = [_by_test_examples(alike, "in_training") for alike in bins[0]]
-            rows = [[_by_test_examples(alike, "accuracy") for alike in place] for place in zip(*bins, strict=True)]
-            _band(axis, x, rows, _style(section, series))
-    if not axis.lines:
-        return False
+        bins = [rows for run in series.longest for rows in grouped(run.summary.get("by_frequency") or [], half_octave)]
+        counts = [row["in_training"] for rows in bins for row in rows]
+        if counts and max(counts) > 2 * min(counts):
+            seeds = grouped(bins, lambda rows: half_octave(rows[0]))
+            _band(axis, section, series, (list(map(point, alike)) for alike in seeds))
     axis.set_xscale("symlog", linthresh=1)
     axis.xaxis.set_major_formatter("{x:,g}")
     axis.set(xlabel="training examples of a class or an answer", ylabel="test accuracy", ylim=(-0.02, 1.02))
-    _legend(figure, [axis])
-    return True
+    _legend(figure)
 
 
-def _octave_part(row: dict[str, Any]) -> int:
-    return round(2 * math.log2(row["in_training"])) if row["in_training"] else -1
+def heat_map(figure: Figure, cells: Cells, metric: str, sign: int) -> None:
+    """Colours go by rank, as one run that blew up would leave all others alike."""
+
+    def ticks(name: str) -> list[str]:
+        values = {str(settings.get(name)): settings.get(name) for settings, _ in cells}
+        return sorted(
+            values, key=lambda text: (0, values[text]) if isinstance(values[text], int | float) else (1, text)
+        )
+
+    if not is_a_grid(cells):
+        return
+    across, up = cells[0][0]
+    columns, rows = ticks(across), ticks(up)
+    grid = np.full((len(rows), len(columns)), math.nan)
+    for settings, score in cells:
+        grid[rows.index(str(settings.get(up))), columns.index(str(settings.get(across)))] = score
+    scores = np.sort(sign * grid[np.isfinite(grid)])
+    shades = np.where(np.isfinite(grid), scores.searchsorted(sign * grid, "right") / len(scores), math.nan)
+
+    figure.set_figheight(1.1 + 0.4 * len(rows))
+    axis, colours = figure.subplots(), matplotlib.colormaps["Blues"].with_extremes(bad="whitesmoke")
+    axis.pcolormesh(np.arange(len(columns)), np.arange(len(rows)), shades, cmap=colours, vmin=0, vmax=1.15)
+    for (row, column), shade in np.ndenumerate(shades):
+        text = "none" if math.isnan(shade) else f"{grid[row, column]:.4g}"
+        axis.text(column, row, text, ha="center", va="center", color="white" if shade > 0.7 else "black")
+        if shade == 1:
+            outline = Rectangle((column - 0.5, row - 0.5), 1, 1, fill=False, color="darkorange", linewidth=2.5)
+            axis.add_patch(outline).set_clip_on(False)
+    axis.set_xticks(range(len(columns)), map(printable, columns))
+    axis.set_yticks(range(len(rows)), map(printable, rows))
+    axis.set(xlabel=printable(across.replace("_", " ")), ylabel=printable(up.replace("_", " ")))
+    axis.set_title(printable(f"{metric}; darker is better"))
 
 
-def _by_test_examples(rows: list[dict[str, Any]], name: str) -> float:
-    return statistics.fmean([row[name] for row in rows], [row["tested"] for row in rows])
+def variables_of(x: Any) -> Table:
+    """A point of a search, by the names of its variables."""
+    return x if isinstance(x, dict) else {f"x[{at}]": value for at, value in enumerate(x[:_MOST_VARIABLES])}
 
 
-_FIGURES: dict[str, Callable[[Section, Figure], bool]] = {
+def _sample(search: StoredSearch) -> list[Line]:
+    """Evenly spread evaluations, and the best."""
+    ranked = search.ranked()
+    return [*sorted(ranked, key=lambda line: line["index"])[:: math.ceil(len(ranked) / _MOST_DOTS)], ranked[0]]
+
+
+def _scatter(axis: Axes, places: Sequence[float], lines: list[Line]) -> Any:
+    """Later points are lighter, and infeasible ones are crosses."""
+    x, values, order = np.array([places, *([line[key] for line in lines] for key in ("value", "index"))], float)
+    is_feasible = np.array([violation_of(line) == 0 for line in lines])
+    axis.scatter(x[~is_feasible], values[~is_feasible], s=9, marker="x", color="tab:red", linewidths=0.6)
+    dots = axis.scatter(x[is_feasible], values[is_feasible], s=7, c=order[is_feasible], linewidths=0)
+    if 0 < 50 * values.min() < values.max():
+        _logarithmic(axis, "y")
+    return dots
+
+
+def progress(figure: Figure, search: StoredSearch) -> None:
+    axis, lines = figure.subplots(), _sample(search)
+    _scatter(axis, [line["index"] + 1 for line in lines], lines)
+    if feasible := sorted((line["index"] + 1, line["value"]) for line in search.ranked() if violation_of(line) == 0):
+        x, values = zip(*feasible, strict=True)
+        best = (np.maximum if search.settings["maximize"] else np.minimum).accumulate(values)
+        label = "the luckiest draw so far" if search.settings["noisy"] else "the best so far"
+        axis.step(x, best, where="post", color="black", linewidth=1, label=label)
+        axis.legend(frameon=False)
+    axis.set(xlabel="evaluations", ylabel="value")
+
+
+def step_sizes(figure: Figure, search: StoredSearch) -> None:
+    axis, x = figure.subplots(), [line["evaluations"] for line in search.generations]
+    names = list(search.generations[0]["step_sizes"])[:_MOST_VARIABLES] if search.generations else []
+    for place, name in enumerate(names):  # The colours repeat after ten.
+        axis.plot(x, [line["step_sizes"][name] for line in search.generations], _DASHES[place // 10])
+    _logarithmic(axis, "y")
+    axis.set(xlabel="evaluations", ylabel="standard deviation" + (" / range" if "space" in search.settings else ""))
+    figure.legend(
+        axis.lines, map(printable, names), loc="outside right upper", ncols=1 + len(names) // 13, frameon=False
+    )
+
+
+def each_variable(figure: Figure, search: StoredSearch) -> None:
+    lines = _sample(search)
+    points = [variables_of(line["x"]) for line in lines]
+    names = list(points[0])[:_MOST_VARIABLES]
+    rows, columns = math.ceil(len(names) / _COLUMNS), min(len(names), _COLUMNS)
+    figure.set_figheight(0.4 + 2.3 * rows)
+    axes = figure.subplots(rows, columns, sharey=True, squeeze=False)
+    for axis, name in zip(axes.flat, names, strict=False):
+        variable, x = search.settings.get("space", {}).get(name, {}), [point[name] for point in points]
+        if choices := variable.get("choices"):
+            places = {repr(choice): place for place, choice in enumerate(choices)}
+            x = [places[repr(value)] + (0.618 * at % 1 - 0.5) / 2 for at, value in enumerate(x)]  # spread, to be seen
+            labels = [printable(str(choice))[:16] for choice in choices]
+            axis.set_xticks(range(len(choices)), labels, rotation=45 if len(choices) > 3 else 0)
+        dots = _scatter(axis, x, lines)
+        if variable.get("log"):
+            _logarithmic(axis, "x")
+        axis.set_xlabel(printable(name))
+    for axis in axes.flat[len(names) :]:
+        axis.set_visible(False)
+    axes[0, 0].set_ylabel("value")
+    figure.colorbar(dots, ax=axes, label="evaluation", aspect=20 * rows)
+
+
+OF_RUNS = {
     "Quality against time, evaluations and bytes": quality,
     "Time by phase, and memory": costs,
     "Scaling efficiency": scaling,
     "Calibration, and accuracy on noisy inputs": reliability,
     "Accuracy against frequency in the training data": frequency,
 }
-
-
-def as_svg(plot: Callable[[Figure], bool]) -> bytes:
-    """Empty if `plot` says that it has nothing to show."""
-    # Of glyphs that only the browser's fonts have, and of the NaN of runs that diverged.
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):
-        figure, svg = Figure((10, 3.2), layout="constrained"), io.BytesIO()
-        if plot(figure):
-            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-    return svg.getvalue()
-
-
-def draw(section: Section) -> Iterator[tuple[str, bytes]]:
-    """The title and SVG of each figure that these runs have the data for."""
-    for title, plot in _FIGURES.items():
-        if svg := as_svg(partial(plot, section)):
-            yield title, svg
+OF_A_SEARCH = {"Progress": progress, "Step sizes": step_sizes, "Each variable against the value": each_variable}

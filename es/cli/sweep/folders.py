@@ -7,23 +7,23 @@ import hashlib
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 
-from es.cli.sweep.plan import PROGRAMS, PlannedRun, planned
+from es.cli.sweep.plan import PROGRAMS, PlannedRun
 from es.core.errors import AUTO, InputError
 from es.core.settings import Table, as_stored, is_path, read_table
 from es.run import migrate, provenance
 from es.run.kinds import kind_of, load_task
 from es.run.manifest import CONFIG
+from es.run.provenance import Provenance
 
 _IN_THE_LABEL = ("method", "parallel")
 _LONGEST = 150  # characters of a name, before its digest
 
 
-def differing(runs: Iterable[PlannedRun]) -> set[str]:
+def differing(runs: list[PlannedRun]) -> set[str]:
     """The settings that the plan gives several values, or gives to only some runs of a method."""
-    runs = list(runs)
     named = {name for run in runs for name in run.given} - set(_IN_THE_LABEL)
     values: dict[tuple[str, str | None], set[str]] = defaultdict(set)
     for run in runs:
@@ -41,14 +41,11 @@ def values_of(run: PlannedRun, names: Collection[str]) -> Table:
 
 
 class Folders:
-    """Those in `parent`. A new one is named by the run's values of the settings `shown`."""
+    """The folders in `parent` of some planned runs. A new one is named by the settings in which the runs differ."""
 
-    def __init__(self, parent: Path, shown: Collection[str]) -> None:
-        self._parent = parent
-        self.shown = shown
-        self._found: dict[object, Path] = {}
+    def __init__(self, parent: Path, runs: list[PlannedRun]) -> None:
+        self._parent, self.shown = parent, differing(runs)
         self._checksums: dict[str, int | None] = {}
-        self._edited: set[str] = set()
         self._existing: dict[str, list[tuple[Path, Table]]] = defaultdict(list)  # by a run's `key`
         for path in sorted(parent.glob(f"*/{CONFIG}")):
             with contextlib.suppress(InputError):  # A folder that cannot be read holds no run of this plan.
@@ -56,19 +53,21 @@ class Folders:
                 stored = program.read_stored(path.parent)
                 stored |= dict.fromkeys(stored.get("measured", ()), AUTO)
                 if "given" in stored:
-                    keys = [planned(program, {name: stored[name] for name in stored["given"] if name in stored}).key]
+                    keys = [PlannedRun(program, {name: stored[name] for name in stored["given"] if name in stored}).key]
                 else:
                     keys = re.findall(r"(?<=-)[0-9a-f]{8}(?=-|$)", path.parent.name)
                 for key in keys:
                     self._existing[key].append((path.parent, stored))
+        distinct = {run.identity: run for run in runs}
+        self._found = {
+            identity: self._search(run) or parent / self._new_name(run) for identity, run in distinct.items()
+        }
+        self.planned = {self.of(run): run for run in distinct.values()}
+        edited = {name: one for one in self.planned for name in provenance.read(one).edited_files(Provenance())}
+        for name, folder in edited.items():
+            print(f"es: {name} has changed since {folder} was run, which still counts", file=sys.stderr)
 
-    def find(self, run: PlannedRun) -> Path:
-        if run.identity not in self._found:
-            self._found[run.identity] = folder = self._search(run) or self._parent / self._new_name(run)
-            for name in provenance.read(folder).edited_files(provenance.Provenance()):
-                if name not in self._edited:
-                    self._edited.add(name)
-                    print(f"es: {name} has changed since {folder} was run, which still counts", file=sys.stderr)
+    def of(self, run: PlannedRun) -> Path:
         return self._found[run.identity]
 
     def _new_name(self, run: PlannedRun) -> str:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from backprop_baseline.settings import BASELINE, SCHEME_OPTIONS, BaselineSettings
 from es.core.errors import InputError, check_choice
-from es.core.readers import switch
+from es.core.readers import listed, switch
 from es.core.settings import Table, as_stored, flag_of, from_table, read_table, without
 from es.run.config import ES, Program
 from es.run.settings import BUDGET, SHARING
@@ -24,29 +22,14 @@ MAX_RUNS = 20_000  # trials included
 _TRIAL_SEED = 1000
 
 
-@dataclass(frozen=True)
 class PlannedRun:
-    program: Program
-    given: Table  # by the plan
-    config: Table
-
-    @property
-    def label(self) -> str:
-        """Its method or scheme."""
-        return self.config.get("method") or self.config["parallel"]
-
-    @cached_property
-    def decisive(self) -> Table:
-        """The settings that bear on its result."""
-        return {name: value for name, value in self.config.items() if not self.program.settings[name].incidental}
-
-    @cached_property
-    def key(self) -> str:
-        return repr(sorted(self.decisive.items()))
-
-    @property
-    def identity(self) -> tuple[str, str | None]:
-        return self.key, self.config.get("data")
+    def __init__(self, program: Program, given: Table) -> None:
+        self.program, self.given, self.config = program, given, program.resolve(given)
+        self.label: str = self.config.get("method") or self.config["parallel"]
+        # The settings that bear on its result.
+        self.decisive = {name: value for name, value in self.config.items() if not program.settings[name].incidental}
+        self.key = repr(sorted(self.decisive.items()))
+        self.identity = self.key, self.config.get("data")
 
     def agrees_with(self, stored: Table) -> bool:
         """Whether a folder's config has the values that the plan gives, whatever the defaults were in its day."""
@@ -57,10 +40,6 @@ class PlannedRun:
         for name, value in without(self.given, "task").items():
             flags += [f"{flag_of(name)}={as_stored(item)}" for item in (value if isinstance(value, tuple) else [value])]
         return ["-P", "-m", self.program.package, "train", self.given["task"], *flags]
-
-
-def planned(program: Program, given: Table) -> PlannedRun:
-    return PlannedRun(program, given, program.resolve(given))
 
 
 class Candidate(NamedTuple):
@@ -77,35 +56,31 @@ def plan(source: str, overrides: Table) -> list[list[Candidate]]:
         check_choice("preset", source, PRESETS)
     top = read_table(path)
     try:
-        tables = [(name, table) for name in PROGRAMS for table in _tables(name, top.pop(name, []))]
-        if misplaced := [key for key, value in top.items() if key != "tune" and _has_table(value)]:
-            check_choice("table", misplaced[0], PROGRAMS)
+        tables = list(_tables(top, overrides))
         if not tables:
             raise InputError("it names no trainer: add an [[es]] or a [[baseline]] table")
-        merged = [(name, _for_trainer(name, _spelt(top) | overrides) | _spelt(table)) for name, table in tables]
-        if (count := sum(_size(table) * (1 + _size(_tuning(table))) for _, table in merged)) > 2 * MAX_RUNS:
+        if (count := sum(_size(table) * (1 + _size(_tuning(table))) for _, table in tables)) > 2 * MAX_RUNS:
             raise InputError(f"it makes {count // 2:,} runs or more, over the limit of {MAX_RUNS:,}")
-        found = [choices for name, table in merged for choices in _expanded(name, table, path.parent)]
+        found = [
+            _candidates(name, point, _tuning(table), path.parent) for name, table in tables for point in _grid(table)
+        ]
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
     distinct = {tuple(choice.run.identity for choice in choices): choices for choices in found}
     return sorted(distinct.values(), key=lambda choices: choices[0].run.config["seed"])
 
 
-def _for_trainer(name: str, top: Table) -> Table:
-    """How ES shares out its work may be said once for a whole plan. The baseline has no use for it."""
-    return top if name == "es" else {key: value for key, value in top.items() if key not in SHARING}
-
-
-def _has_table(value: Any) -> bool:
-    return isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value))
-
-
-def _tables(name: str, value: Any) -> list[Table]:
-    tables = value if isinstance(value, list) else [value]
-    if not all(isinstance(table, dict) for table in tables):
-        raise InputError(f"{name} must be a table: write [[{name}]]")
-    return tables
+def _tables(top: Table, overrides: Table) -> Iterator[tuple[str, Table]]:
+    """Each trainer's tables, over the settings at the top. How ES shares out its work is not for the baseline."""
+    shared = _spelt(without(top, *PROGRAMS)) | overrides
+    for key, value in without(top, *PROGRAMS, "tune").items():
+        if any(isinstance(item, dict) for item in listed(value)):
+            check_choice("table", key, PROGRAMS)
+    for name in PROGRAMS:
+        for table in listed(top.get(name, [])):
+            if not isinstance(table, dict):
+                raise InputError(f"{name} must be a table: write [[{name}]]")
+            yield name, (shared if name == "es" else without(shared, *SHARING)) | _spelt(table)
 
 
 def _spelt(table: Table) -> Table:
@@ -142,16 +117,14 @@ def _grid(table: Table) -> Iterator[Table]:
     return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
 
 
-def _expanded(name: str, table: Table, folder: Path) -> Iterator[list[Candidate]]:
-    tune = _tuning(table)
-    for point in _grid(table):
-        choices = []
-        for trial in _grid(tune):
-            run = _run(name, point | {key: trial[key] for key in tune if _is_axis(key, tune[key])}, folder)
-            unbudgeted = {key: value for key, value in point.items() if key not in BUDGET}
-            before = unbudgeted if trial.keys() & BUDGET else point
-            choices.append(Candidate(run, _run(name, before | {"seed": _TRIAL_SEED} | trial, folder) if tune else None))
-        yield choices
+def _candidates(name: str, point: Table, tune: Table, folder: Path) -> list[Candidate]:
+    """A trial has all the keys of `tune`, and its run has only those that are axes."""
+    choices = []
+    for trial in _grid(tune):
+        run = _run(name, point | {key: trial[key] for key in tune if _is_axis(key, tune[key])}, folder)
+        shared = without(point, *BUDGET) if trial.keys() & BUDGET else point
+        choices.append(Candidate(run, _run(name, shared | {"seed": _TRIAL_SEED} | trial, folder) if tune else None))
+    return choices
 
 
 def _run(name: str, point: Table, folder: Path) -> PlannedRun:
@@ -168,6 +141,6 @@ def _run(name: str, point: Table, folder: Path) -> PlannedRun:
             BaselineSettings.of(without(config, "offload"))  # refuses what cannot work together
             if given["workers"] == 1:  # All schemes are then the same plain loop, which is run once.
                 given = without(given, "parallel", *SCHEME_OPTIONS)
-        return planned(program, given)
+        return PlannedRun(program, given)
     except InputError as error:
         raise InputError(f"for [[{name}]]: {error}") from None
