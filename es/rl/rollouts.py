@@ -16,9 +16,8 @@ from torch import nn
 from es.core.errors import InputError, check_choice, check_integer, check_number, first_line
 from es.core.members import from_members, member_numbers
 from es.core.noise.philox import MAX_SEED, Key, Stream
-from es.core.objectives import evaluating
 from es.core.protocols import Objective, StepContext
-from es.core.scopes import seeded
+from es.core.scopes import evaluating, seeded
 from es.rl.environments import Environments
 from es.rl.policies import build_policy, make_actor
 from es.rl.safety import Controller, Guard, OutputRange, ranked
