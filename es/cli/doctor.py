@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import subprocess
 import sys
@@ -89,26 +90,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workers-per-host", metavar="N", help=f"for the update's cost; by default {_PER_HOST}")
 
 
-def _job(flags: argparse.Namespace) -> Iterator[str]:
-    """Its settings are checked now, and it is measured when it is read."""
-    given = from_flags(flags, ES.settings.values())
-    if not given and flags.workers_per_host is None:
-        return iter([])
-    if "task" not in given:
-        raise InputError("to say what a job would lose to the update, name its task, as in: es doctor digits ...")
-    config = ES.resolve(given)
-    per_host = integer(1)("--workers-per-host", flags.workers_per_host or _PER_HOST)
-    from es.cli.forecast import forecast
-
-    return forecast(config, per_host)
-
-
 def run(flags: argparse.Namespace) -> int:
-    status, job = 0, _job(flags)
-    for findings in (_resources(), _mpi()):
-        for subject, found, mend in findings:
-            print(f"{'FAULT' if mend else 'ok':6}{subject}: {found}" + (f"\n      {mend}" if mend else ""), flush=True)
-            status |= mend is not None
-    for number, line in enumerate(job):
-        print(f"{'' if number else 'job':6}{line}", flush=True)
+    given = from_flags(flags, ES.settings.values())
+    if (given or flags.workers_per_host) and "task" not in given:
+        raise InputError("to say what a job would lose to the update, name its task, as in: es doctor digits ...")
+    config = ES.resolve(given) if given else None
+    per_host = integer(1)("--workers-per-host", flags.workers_per_host or _PER_HOST)
+    status = 0
+    for subject, found, mend in itertools.chain(_resources(), _mpi()):
+        print(f"{'FAULT' if mend else 'ok':6}{subject}: {found}" + (f"\n      {mend}" if mend else ""), flush=True)
+        status |= mend is not None
+    if config is not None:
+        from es.cli.forecast import forecast
+
+        for number, line in enumerate(forecast(config, per_host)):
+            print(f"{'' if number else 'job':6}{line}", flush=True)
     return status

@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
+import os
 from pathlib import Path
 
 from es.core.errors import InputError
+from es.core.files import write_atomically
 from es.core.readers import integer
 from es.lm.task.arithmetic import GENERATORS
 
@@ -22,20 +24,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     count = integer(1, 10**6)("--count", flags.count)
     seed = integer(0)("--seed", flags.seed)
-    rows = itertools.islice(GENERATORS[flags.kind](seed), count)
-    lines = [json.dumps(row) + "\n" for row in rows]
-    _write_new(flags.out, lines)
+    lines = [json.dumps(row) + "\n" for row in itertools.islice(GENERATORS[flags.kind](seed), count)]
+    if os.path.lexists(flags.out):
+        raise InputError(f"cannot write {flags.out}: File exists")
+    try:
+        write_atomically(flags.out, "".join(lines).encode())
+    except OSError as error:
+        raise InputError(f"cannot write {flags.out}: {error.strerror}") from None
     print(f"wrote {len(lines):,} prompts to {flags.out}")
     return 0
-
-
-def _write_new(path: Path, lines: list[str]) -> None:
-    created = False
-    try:
-        with path.open("x") as file:
-            created = True
-            file.writelines(lines)
-    except OSError as error:
-        if created:  # Half a file would pass for a whole one.
-            path.unlink()
-        raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -29,7 +29,7 @@ def run(flags: argparse.Namespace) -> int:
         config["model"] = str(folder.resolve()) if folder.is_dir() else flags.model
 
     command_line.import_torch()
-    from es.run.replay import rebuild
+    from es.run.replay import replay
 
-    rebuild(flags.folder, config, step, flags.out)
+    replay(flags.folder, config, step, flags.out)
     return 0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -37,13 +36,10 @@ from es.trainer import Trainer
 Tensors = dict[str, torch.Tensor]
 
 
-def rebuild(folder: Path, config: Table, step: int | None, out: Path) -> None:
-    """`step` None is the last one."""
-    kind = strategy_class(config["method"])
-    if kind.engine == "probes":
-        raise InputError(
-            f"{kind.__name__}'s updates read the data, so its runs cannot be replayed: use their checkpoints"
-        )
+def replay(folder: Path, config: Table, step: int | None, out: Path) -> None:
+    """Write the run as it was after `step`, or after its last, to the new folder `out`."""
+    if (kind := strategy_class(config["method"])).engine == "probes":
+        raise InputError(f"{kind.__name__}'s updates read the data, so its runs cannot be replayed: use a checkpoint")
     check_free(out, overwrite=False)
     header = next(journal.read(folder / JOURNAL), None)
     if header is None or header["step"] != 0:
@@ -51,25 +47,42 @@ def rebuild(folder: Path, config: Table, step: int | None, out: Path) -> None:
     entries, dropped = journal.following(folder / JOURNAL, 0)
     if step is not None and step > len(entries):
         raise InputError(f"{folder / JOURNAL} {'is damaged after' if dropped else 'ends at'} step {len(entries)}")
+    entries = entries[:step]
     torch.set_num_threads(config.get("threads", 1))
 
-    base = None
-    if "base" in header:
-        base = load_base(PromptSettings.of(config), header["base"].get("labels"))
-        if journal.weights_hash(base.model) != header["base"]["sha256"]:
-            raise InputError(f"{config['model']} does not have the weights that the run began from: give --model")
-        tensors = dict(base.model.state_dict())
+    base = load_base(PromptSettings.of(config), header["base"].get("labels")) if "base" in header else None
+    if base is not None and journal.weights_hash(base.model) != header["base"]["sha256"]:
+        raise InputError(f"{config['model']} does not have the weights that the run began from: give --model")
+    tensors = tensor_files.load(folder / START) if base is None else dict(base.model.state_dict())
+    has_own_buffers = entries and kind_of(config).is_user_code  # Our models keep no statistics but the observations'.
+    if (buffers := _known_buffers(folder, header, tensors, len(entries)) if has_own_buffers else {}) is not None:
+        tensors |= buffers
+        chosen = _redo(entries, header, config, _stand_in(header, tensors), None)
     else:
-        tensors = tensor_files.load(folder / START)
-    entries = entries[:step]
-    module = _stand_in(header, tensors)
-    task = None
-    if entries and kind_of(config).is_user_code:  # Our own models keep no statistics but the observations'.
-        if (buffers := _known_buffers(folder, header, tensors, len(entries))) is not None:
-            tensors |= buffers
+        task = _task_at_the_start(folder, config, header, tensors)
+        chosen = _redo(entries, header, config, task.task.model, task)
+        tensors = task.task.model.state_dict()
+
+    def write() -> None:
+        writer.write_config(ES.portable(chosen | config, out), provenance.read(folder))
+        writer.cut(0)
+        for number, row in logged_rows(folder).items():
+            if number <= len(entries):
+                writer.append(row, None)
+        if base is None:
+            write_weights(writer.claim(MODEL), tensors, **stored.remarks(folder / START))
         else:
-            task = _task_at_the_start(folder, config, header, tensors)
-            module = task.task.model
+            writer.write_model(base.model, base.as_pretrained(samples=list))
+
+    with closing(RunWriter(out, Transport())) as writer:
+        writer.on_first(write)
+    print(
+        f"step {len(entries)} is in {out}" + (": the journal is damaged after it" if dropped and step is None else "")
+    )
+
+
+def _redo(entries: list[Table], header: Table, config: Table, module: nn.Module, task: LoadedTask | None) -> Table:
+    """Step the module in place. With a `task`, its batches pass through too. Returns what the strategy has chosen."""
     strategy, chosen = make_strategy(config, module, header["maximize"])
     loss = (lambda *_: 0.0) if task is None else task.task.loss
     trainer = Trainer(strategy, loss, comm="local", precision=config["precision"])
@@ -81,28 +94,10 @@ def rebuild(folder: Path, config: Table, step: int | None, out: Path) -> None:
     for index, fields in entries[-1]["views"] if entries else []:  # In the start weights a view has memory of its own.
         tie = Tie(*fields)
         searched[index].copy_(tie.of(searched[tie.owner].unsqueeze(0))[0])
-    if task is not None:
-        tensors = module.state_dict()
-    steps = trainer.strategy.generation
-
-    with closing(RunWriter(out, Transport())) as writer:
-
-        def write() -> None:
-            writer.write_config(ES.portable(chosen | config, out), provenance.read(folder))
-            writer.cut(0)
-            for number, row in logged_rows(folder).items():
-                if number <= steps:
-                    writer.append(row, None)
-            if base is None:
-                write_weights(writer.claim(MODEL), tensors, **stored.remarks(folder / START))
-            else:
-                writer.write_model(base.model, base.as_pretrained(samples=list))
-
-        writer.on_first(write)
-    print(f"step {steps} is in {out}" + (": the journal is damaged after it" if dropped and step is None else ""))
+    return chosen
 
 
-def _known_buffers(folder: Path, header: dict[str, Any], start: Tensors, step: int) -> Tensors | None:
+def _known_buffers(folder: Path, header: Table, start: Tensors, step: int) -> Tensors | None:
     """The tensors that the journal does not rebuild, at `step`. None if only the data can tell.
 
     They are known at the run's last step, and at any step if they ended as they began.
@@ -120,7 +115,7 @@ def _known_buffers(folder: Path, header: dict[str, Any], start: Tensors, step: i
     return None
 
 
-def _task_at_the_start(folder: Path, config: Table, header: dict[str, Any], start: Tensors) -> LoadedTask:
+def _task_at_the_start(folder: Path, config: Table, header: Table, start: Tensors) -> LoadedTask:
     why = "the model's buffers, such as a batch norm's statistics, are not in the journal, so this step needs the task"
     try:
         task = load_task(config, pick_device(config["device"], 0))
@@ -142,7 +137,7 @@ def _task_at_the_start(folder: Path, config: Table, header: dict[str, Any], star
     return task
 
 
-def _stand_in(header: dict[str, Any], tensors: Tensors) -> nn.Module:
+def _stand_in(header: Table, tensors: Tensors) -> nn.Module:
     """A module with no forward pass, over the memory of the searched tensors and the observation statistics."""
     parameters, norms = nn.ParameterList(), nn.ModuleList()
     try:

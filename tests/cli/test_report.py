@@ -205,6 +205,27 @@ def test_a_grid_is_ranked_marked_and_drawn_as_a_heat_map(tmp_path):
     assert {tuple(line.get_xdata()) for line in figure.axes[0].lines} == {(1, 2, 3)}
 
 
+def test_a_grid_with_no_finite_score_has_no_winner(tmp_path):
+    for lr, sigma in itertools.product((0.1, 0.3), (1.0, 2.0)):
+        invent(tmp_path, accuracies=(None, None, None), lr=lr, sigma=sigma)
+    page = Page(tmp_path / "report.html", tmp_path)
+    assert page.texts.count("[1 not finite]") == 8
+    assert page.figures["OpenES, by lr and sigma: validation accuracy"].split().count("none") == 4
+    assert 'class="best"' not in (tmp_path / "report.html").read_text()
+
+
+def test_a_run_that_diverged_or_broke_its_limit_ranks_last(tmp_path):
+    for lr, score, violations, reason in [(0.1, 1, 0, "steps"), (0.2, 9, 0.5, "steps"), (0.3, 9, 0, "nonfinite")]:
+        folder = invent(tmp_path, task="gym:Plant-v0", lr=lr)
+        for name in ("metrics.jsonl", "summary.json"):
+            text = (folder / name).read_text().replace('"stop_reason": "steps"', f'"stop_reason": "{reason}"')
+            (folder / name).write_text(
+                text.replace('"accuracy": 0.9', f'"return": {score}, "violations": {violations}')
+            )
+    assert section_of(tmp_path).verdict.endswith("lr 0.1 is best, with validation return 1")
+    assert {"Test violations", "Diverged"} <= set(Page(tmp_path / "report.html", tmp_path).texts)
+
+
 def test_seeds_whose_rates_were_measured_are_one_series(tmp_path):
     for seed in (0, 1):
         invent(tmp_path, seed=seed, lr=0.1 + seed, measured=["lr"])
