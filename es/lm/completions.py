@@ -12,8 +12,8 @@ from torch import Tensor
 from es.core.errors import InputError, check_choice, check_integer, check_number
 from es.core.members import from_members, per_member
 from es.core.noise.philox import Key, Stream
-from es.core.objectives import evaluating
 from es.core.protocols import Objective, StepContext
+from es.core.scopes import evaluating
 from es.lm import models, static_cache
 from es.lm.fast_paths import FastPaths
 from es.lm.generation import Completion, StopCriteria, generate

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from es.core.errors import InputError, first_line, is_out_of_memory
 from es.core.noise.philox import Key, Stream
-from es.core.objectives import evaluating
+from es.core.scopes import evaluating
 from es.lm import models, static_cache
 from es.lm.prefix_cache import PrefixCache, possible_cuts, replaced_forwards
 from es.lm.runners import CausalRunner, ClassifierRunner, Item, ModelRunner, Seq2SeqRunner, Tokens, padded

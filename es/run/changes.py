@@ -18,12 +18,11 @@ from es.core import hardware, journal, tensor_files
 from es.core.batches import copy_of, fingerprint
 from es.core.errors import InputError
 from es.core.files import checksum
+from es.core.members import refresh_copies
 from es.core.noise.philox import Key, Stream
-from es.core.objectives import as_objective
 from es.core.protocols import StepContext
-from es.core.scopes import seeded
+from es.core.scopes import as_objective, seeded
 from es.core.settings import Table
-from es.core.space.unperturbed import refresh_copies
 from es.data.feeds import steers_its_batches
 from es.data.held import held_checksums
 from es.data.task import LoadedTask, Pretrained

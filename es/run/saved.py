@@ -19,7 +19,7 @@ from es.run.manifest import CONFIG
 from es.run.weights import load_weights, read_best
 
 if TYPE_CHECKING:
-    from es.rl.controller import Controller
+    from es.rl.safety import Controller
 
 
 def load_policy(folder: str | os.PathLike[str]) -> Controller:

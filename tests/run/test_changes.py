@@ -12,8 +12,8 @@ import pytest
 from backprop_baseline.cli import main as baseline_main
 from es.cli import main as es_main
 from es.cli.report.comparison import sections
-from es.cli.report.reading import read_run
 from es.cli.sweep.plan import plan
+from es.run.results import read_run
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 SMALL = ["--model", "linear", "--steps", 4, "--device", "cpu"]
