@@ -98,15 +98,7 @@ class Trainer:
     ) -> None:
         if not isinstance(strategy, Strategy):
             raise InputError(f"the first argument must be a strategy, such as es.OpenES(model), not {type(strategy)}")
-        self.options = options = Options(
-            chunk_size=chunk_size,
-            precision=precision,
-            centre=bool(centre),
-            audit=audit,
-            compile=compile,
-            min_chunks=min_chunks,
-            share_update=share_update,
-        )
+        self.options = options = Options(chunk_size, precision, bool(centre), audit, compile, min_chunks, share_update)
         self.strategy = strategy
         self._objective = as_objective(loss)
         engine = _ENGINES[strategy.engine]
@@ -232,7 +224,9 @@ class Trainer:
 
     def _repair(self, trials: Any, ranks: str) -> None:
         state = self._transport.from_first(lambda: checkpoint.encode(self.strategy.live_state()))
-        self.engine.repair(trials, checkpoint.decode(state))
+        self.strategy.load_state_dict(checkpoint.decode(state))
+        if isinstance(trials, Population):
+            self.strategy.renew(trials)
         self._notify_once(
             f"the weights of workers {ranks} had drifted apart, so all now have the state of worker 0. This will "
             "recur if their hardware or threads differ, except under OpenES with a built-in optimizer"

@@ -35,7 +35,9 @@ def strategy_state(saved: State, settings: Mapping[str, Any]) -> State:
     if "centre" in learnt:  # a Gaussian strategy
         learnt = {"origin": None, "starts": None} | learnt
         learnt["waiting_points"] = tuple(learnt.pop("waiting points", ()))
-        learnt["history"] = {"first range": 0.0} | learnt["history"]
+        learnt["history"] = learnt["history"] | {"first_range": learnt["history"].get("first range", 0.0)}
+        if "categories" in learnt:  # a search of variables
+            learnt["box"] = {"unit": learnt["box"]}
     elif "optimizer" in learnt:
         learnt["optimizer"] = {"scales": None} | learnt["optimizer"]
     return saved | {"format": FORMAT, "settings": unstated | saved["settings"], "state": learnt}

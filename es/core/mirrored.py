@@ -6,10 +6,11 @@ CPU, or by torch alone from a chunk's buffers, for a GPU or a traced graph. So i
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor
 from es.core.errors import InputError
 from es.core.hardware import rounds_products
 from es.core.noise import signs
-from es.core.noise.signs import SignLayout, SignTable, layout_of, packed_size, upload_together
+from es.core.noise.signs import SignLayout, SignTable, Slot, layout_of, packed_size, upload_together
 from es.core.population import BUFFER_BYTES, Factors, Population, draw_thresholds, spans
 from es.core.space.parameters import Rows, Space, working_dtype
 
@@ -56,14 +57,15 @@ class MirroredPopulation(Population):
         scales: Sequence[float] | None = None,
     ) -> None:
         super().__init__(space, size, seed, generation)
+        self.keeps_mean = space.size <= _KEPT_ELEMENTS
         self.sigma = sigma
         self._scales = scales
         self._rank = rank
         self._pairs = pairs
-        self._means: list[Tensor] | None = space.tensors
         self._table = SignTable(layout_of(space, rank), seed, generation, size // 2 if pairs else size)
         self._uploaded: tuple[range, list[Tensor]] | None = None
-        self._last_chunk: tuple[range, Population] | None = None
+        self._last_chunk: tuple[range, _ChunkBuffers] | None = None
+        self._only_chunk: _ChunkBuffers | None = None
 
     def focus(self, span: range) -> None:
         self._table.focus(self._directions_of(span))
@@ -85,7 +87,10 @@ class MirroredPopulation(Population):
         return [signs.unpack_to_bytes(packed), *(values[first : first + len(span)] for values in of_members)]
 
     def on_buffers(self, buffers: Sequence[Tensor]) -> Population:
-        return BufferedSigns(self, self._table.layout, *buffers)
+        chunk = copy.copy(self)
+        chunk._only_chunk = _ChunkBuffers(self._table.layout, *buffers)
+        chunk._size = len(chunk._only_chunk.thresholds)
+        return chunk
 
     def _members_of(self, directions: range) -> range:
         return range(2 * directions.start, 2 * directions.stop) if self._pairs else directions
@@ -106,62 +111,43 @@ class MirroredPopulation(Population):
             self._uploaded = directions, upload_together(arrays, self.space.device)
         return self._uploaded[1]
 
-    def _on_device(self, span: range) -> Population | None:
-        """On a CPU it is quicker to unpack each parameter's signs with NumPy."""
-        if self.space.device.type == "cpu" or self._means is not self.space.tensors:
-            return None
+    def _chunk_of(self, span: range) -> _ChunkBuffers | None:
+        """None where each parameter's signs are unpacked by themselves. On a CPU that is quicker."""
+        if self._only_chunk is not None or self.space.device.type == "cpu" or not self.has_buffers(len(span)):
+            return self._only_chunk
         if self._last_chunk is None or self._last_chunk[0] != span:
-            if not self.has_buffers(len(span)):
-                return None
-            self._last_chunk = span, self.on_buffers(self.buffers(span))
+            self._last_chunk = span, _ChunkBuffers(self._table.layout, *self.buffers(span))
         return self._last_chunk[1]
 
+    def _thresholds_of(self, span: range) -> Tensor:
+        chunk = self._chunk_of(span)
+        return super()._thresholds_of(span) if chunk is None else chunk.thresholds
+
     def _unrounded(self, parameter: int, span: range) -> Tensor:
-        if self._means is None:
+        if self.mean is None:
             raise InputError(
                 f"the mean has moved on, and over {_KEPT_ELEMENTS:,} parameters no copy of the old one is kept: "
                 "read members before tell()"
             )
-        if (chunk := self._on_device(span)) is not None:
-            return chunk._unrounded(parameter, span)
-        mean = self._means[parameter].detach()
-        if (factors := self._own_factors(parameter, span)) is not None:
-            return factors.added_to(mean)
-        packed, _ = self._mirrored(parameter, span)
-        sigma = self._sigma_of(parameter)
-        noise = signs.unpack(packed[:, 0], mean.numel(), working_dtype(mean.dtype), mean.device, sigma)
-        return noise.contiguous().view(-1, *mean.shape).add_(mean)
-
-    def _sigma_of(self, parameter: int) -> float:
-        return self.sigma if self._scales is None else self.sigma * self._scales[parameter]
-
-    def _thresholds_of(self, span: range) -> Tensor:
-        chunk = self._on_device(span)
-        return super()._thresholds_of(span) if chunk is None else chunk._thresholds_of(span)
+        mean, noise = self.mean[parameter].detach(), self._noise(parameter, span)
+        return noise.added_to(mean) if isinstance(noise, Factors) else noise.view(-1, *mean.shape).add_(mean)
 
     def _own_factors(self, parameter: int, span: range) -> Factors | None:
-        slot = self._table.layout.slots[parameter]
-        if not slot.columns:
-            return None
-        if (chunk := self._on_device(span)) is not None:
-            return chunk._own_factors(parameter, span)
-        mean = self.space.tensors[parameter]
-        dtype = working_dtype(mean.dtype)
-        left, right = self._mirrored(parameter, span)
-        return Factors(
-            signs.unpack(left, slot.rows, dtype, mean.device, self._sigma_of(parameter) / math.sqrt(slot.terms)),
-            signs.unpack(right, slot.columns, dtype, mean.device),
-        )
+        return cast(Factors, self._noise(parameter, span)) if self._table.layout.slots[parameter].columns else None
 
-    def _mirrored(self, parameter: int, span: range) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes of a and of b, [members, terms, bytes] each. An odd member has its pair's a, flipped."""
-        slot = self._table.layout.slots[parameter]
-        if not self._pairs:
-            return slot.split(self._table.of([parameter], span)[:, 0])
+    def _noise(self, parameter: int, span: range) -> Factors | Tensor:
+        """What the members add to one parameter, in new memory: factors, or else a row for each member."""
+        mean, slot = self.space.tensors[parameter], self._table.layout.slots[parameter]
+        dtype = working_dtype(mean.dtype)
+        if (chunk := self._chunk_of(span)) is not None:
+            return chunk.noise(parameter, slot, dtype)
         left, right = slot.split(self._table.of([parameter], self._directions_of(span))[:, 0])
-        wanted = slice(span.start % 2, span.start % 2 + len(span))
-        left = (left[:, None] ^ _FLIPS).reshape(-1, *left.shape[1:])
-        return left[wanted], right.repeat(2, axis=0)[wanted]
+        if self._pairs:  # An odd member has its pair's a, flipped.
+            wanted = slice(span.start % 2, span.start % 2 + len(span))
+            left, right = (left[:, None] ^ _FLIPS).reshape(-1, *left.shape[1:])[wanted], right.repeat(2, axis=0)[wanted]
+        sigma = self.sigma if self._scales is None else self.sigma * self._scales[parameter]
+        a = signs.unpack(left, slot.rows, dtype, mean.device, sigma / math.sqrt(slot.terms))
+        return Factors(a, signs.unpack(right, slot.columns, dtype, mean.device)) if slot.columns else a.contiguous()
 
     def combine(self, parameter: int, weights: np.ndarray, scale: float) -> Tensor:
         """`scale * sum of weights[k] * direction k`, for one parameter."""
@@ -194,11 +180,10 @@ class MirroredPopulation(Population):
     def _combine(self, add_up: Callable[..., Tensor], scale: float, group: Sequence[int], part: Rows) -> Tensor:
         mean = self.space.tensors[group[0]].detach()
         slot = self._table.layout.slots[group[0]]
-        shape = mean[part].shape
-        first, rows = 0, slot.rows
-        if isinstance(part, slice):
-            first = part.start * slot.rows // len(mean)
-            rows = shape[0] * slot.rows // len(mean)
+        own = range(len(mean) if mean.ndim else 1)  # the tensor's rows, and then the wanted ones
+        signs_per_row = slot.rows // len(own)
+        own = own[part] if isinstance(part, slice) else own
+        first, rows = own.start * signs_per_row, len(own) * signs_per_row  # among the signs of a
         is_uploaded = not mean.is_cpu and self.space.is_on_one_device
         rows_of = (lambda window: self._upload(window)[-1]) if is_uploaded else None
 
@@ -208,69 +193,39 @@ class MirroredPopulation(Population):
 
         some = partial(add_up, Terms(len(group), slot.terms, rows, slot.columns, packed), mean.device)
         total = some() if self.team is None else self.team.add_up(some)
-        total = total.to(working_dtype(mean.dtype)).mul_(scale / math.sqrt(slot.terms)).view(len(group), *shape)
-
-        first_row = part.start if isinstance(part, slice) else 0
+        total = total.to(working_dtype(mean.dtype)).mul_(scale / math.sqrt(slot.terms)).view(-1, *mean[part].shape)
         for place, index in enumerate(group):
             if index in self.space.ties:
                 total[place].zero_()
-            elif 0 <= (row := self.space.padding_rows.get(index, -1) - first_row) < (shape[0] if shape else 0):
-                total[place, row].zero_()
+            elif (row := self.space.padding_rows.get(index, -1)) in own:
+                total[place, row - own.start].zero_()
         return total
 
-    def detach(self) -> None:
-        is_worth_a_copy = self.may_be_read_later and self.space.size <= _KEPT_ELEMENTS
-        self._means = list(self.space.snapshot().values()) if is_worth_a_copy else None
 
-    def attach(self) -> None:
-        self._means = self.space.tensors
-
-
-class BufferedSigns(Population):
-    """One chunk of a `MirroredPopulation`, computed from a few tensors that a traced graph can take as its inputs.
-
-    Every method answers for the whole chunk, whatever span it is given.
+class _ChunkBuffers:
+    """The noise of one chunk, in a few tensors that a traced graph can take as its inputs.
 
     Args:
         signs: int8 [members or pairs, 8 * layout.width], those of each one's direction.
         dense, low_rank: float64 [members], each member's plus or minus sigma, and that over the root of the rank.
             They are [members, parameters] if each tensor has a sigma of its own.
+        thresholds: int32 [members], for rounding to half precision.
     """
 
-    def __init__(
-        self, like: Population, layout: SignLayout, signs: Tensor, dense: Tensor, low_rank: Tensor, thresholds: Tensor
-    ) -> None:
-        super().__init__(like.space, len(thresholds), like.seed, like.generation)
-        self._chunk_thresholds = thresholds
-        self._slots = layout.slots
+    def __init__(self, layout: SignLayout, signs: Tensor, dense: Tensor, low_rank: Tensor, thresholds: Tensor) -> None:
+        self.thresholds = thresholds
         # Cut here, outside any trace, so that the graphs of two like blocks do not differ by their offsets.
-        self._dense = self._by_parameter(dense)
-        self._low_rank = self._by_parameter(low_rank)
-        order = [index for group in self.space.groups for index in group]
-        parts = signs.split([8 * self._slots[index].stride for index in order], 1)
-        self._signs = dict(zip(order, parts, strict=True))
+        self._dense, self._low_rank = (
+            sigmas.unbind(1) if sigmas.ndim == 2 else [sigmas] * len(layout.slots) for sigmas in (dense, low_rank)
+        )
+        parts = signs.split([8 * slot.stride for slot in layout.slots.values()], 1)
+        self._signs = dict(zip(layout.slots, parts, strict=True))
 
-    def _thresholds_of(self, span: range) -> Tensor:
-        return self._chunk_thresholds
-
-    def _by_parameter(self, sigmas: Tensor) -> Sequence[Tensor]:
-        return sigmas.unbind(1) if sigmas.ndim == 2 else [sigmas] * len(self.space.tensors)
-
-    def _unrounded(self, parameter: int, span: range) -> Tensor:
-        mean = self.space.tensors[parameter].detach()
-        if (factors := self._own_factors(parameter, span)) is not None:
-            return factors.added_to(mean)
-        dtype = working_dtype(mean.dtype)
-        sizes = self._dense[parameter].to(dtype)[:, None]
-        noise = self._of_members(self._signs[parameter][:, : mean.numel()], dtype) * sizes
-        return noise.view(-1, *mean.shape) + mean
-
-    def _own_factors(self, parameter: int, span: range) -> Factors | None:
-        slot = self._slots[parameter]
+    def noise(self, parameter: int, slot: Slot, dtype: torch.dtype) -> Factors | Tensor:
+        signs = self._signs[parameter]
         if not slot.columns:
-            return None
-        dtype = working_dtype(self.space.tensors[parameter].dtype)
-        terms = self._signs[parameter][:, : 8 * slot.size].unflatten(1, (slot.terms, -1))
+            return self._of_members(signs[:, : slot.rows], dtype) * self._dense[parameter].to(dtype)[:, None]
+        terms = signs[:, : 8 * slot.size].unflatten(1, (slot.terms, -1))
         left = terms[..., : slot.rows]
         right = terms[..., 8 * packed_size(slot.rows) :][..., : slot.columns]
         sizes = self._low_rank[parameter].to(dtype)[:, None, None]
@@ -278,7 +233,7 @@ class BufferedSigns(Population):
 
     def _of_members(self, signs: Tensor, dtype: torch.dtype) -> Tensor:
         """A row for each member, in new memory."""
-        repeated = signs.unsqueeze(1).expand(-1, len(self) // len(signs), *signs.shape[1:])
+        repeated = signs.unsqueeze(1).expand(-1, len(self.thresholds) // len(signs), *signs.shape[1:])
         return repeated.to(dtype, memory_format=torch.contiguous_format).flatten(0, 1)
 
 
@@ -297,19 +252,13 @@ class Terms(NamedTuple):
 
 def in_floats(terms: Terms, directions: range, weights: Tensor) -> Tensor:
     """The weighted sum [parameters, rows, columns or 1], on the device and in the type of `weights`."""
-
-    def unpacked(packed: Any, count: int) -> Tensor:
-        """[parameters, directions, terms, count]."""
-        if isinstance(packed, np.ndarray):
-            return signs.unpack(packed.swapaxes(0, 1), count, weights.dtype, weights.device)
-        return signs.unpack_tensor(packed.transpose(0, 1), count, weights.dtype)
-
+    unpack = partial(signs.unpack, dtype=weights.dtype, device=weights.device)
     total = weights.new_zeros(terms.parameters, terms.rows, max(terms.columns, 1))
     for block in terms.blocks(directions, _BLOCK_SIGNS["cpu" if weights.is_cpu else "accelerator"]):
-        left, right = terms.packed(block)
-        a, mine = unpacked(left, terms.rows), weights[block.start : block.stop]
+        left, right = (packed.swapaxes(0, 1) for packed in terms.packed(block))  # [parameters, directions, ...]
+        a, mine = unpack(left, terms.rows), weights[block.start : block.stop]
         if terms.columns:  # In-place products are out of autocast's reach.
-            total.baddbmm_(a.mul_(mine[:, None, None]).flatten(1, 2).mT, unpacked(right, terms.columns).flatten(1, 2))
+            total.baddbmm_(a.mul_(mine[:, None, None]).flatten(1, 2).mT, unpack(right, terms.columns).flatten(1, 2))
         else:
             total.view(len(total), 1, -1).baddbmm_(mine.expand(len(total), 1, -1), a[:, :, 0])
     return total

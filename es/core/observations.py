@@ -1,15 +1,16 @@
 """Observation normalisation, as in ARS V2 (Mania, Guy and Recht 2018).
 
-A tally has three sums for each norm: the count, the differences from the old mean, and their squares. They travel as
-fixed-point integers, whose total does not depend on how they were grouped among workers. The short sums serve
-observations of ordinary size. Long corrections follow them, for what is too large, too small or too far from the mean.
+A tally has three sums for each norm: the count, the differences from the old mean, and their squares. They are
+fixed-point integers of 512 bits, whose total does not depend on how they were grouped among workers. The journal holds
+them rounded to 128 bits. Corrections follow those *short* sums only if the statistics would be wrong without them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from fractions import Fraction
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,16 +19,15 @@ from torch import nn
 from es.core.errors import InputError, check_integer
 from es.core.members import per_member
 
-_SHORT_BYTES = 16
-_SHORT_UNIT = 2**48  # the integer that stands for 1
-_SHORT_LARGEST = 2.0**24  # a difference from the mean counts as at most this, so that 2^30 squares fit
-_LONG_BYTES = 64
+_BYTES, _SHORT_BYTES = 64, 16
 _ROOT_UNIT = 2**112
-_LONG_UNIT = _ROOT_UNIT**2
-_LONG_LARGEST = 2.0**128  # the range of float32
+_UNIT, _SHORT_UNIT = _ROOT_UNIT**2, 2**48  # the integers that stand for 1
+_PLACES = np.arange(0, 8 * _BYTES, 32).astype(object)  # of the digits in which a sum travels
+_LARGEST = 2.0**128  # the range of float32
+_SHORT_LARGEST = 2**24  # Short sums are clipped at this mean difference, so that 2^30 squares fit.
 _TOLERANCE = 1e-4  # statistics are corrected if a normalised observation would be off by more
-_COARSE_VARIANCE = 1e-8  # beside this, the rounding of the short sums is far within the tolerance
 _ROUNDING = 1e-13  # what a simulator's arithmetic leaves in a coordinate that should be constant
+_to_integers = np.frompyfunc(round, 1, 1)  # Python's, which have any size. All arrays of sums hold those.
 
 
 class _Sums:
@@ -40,36 +40,22 @@ class _Sums:
     def add(self, rows: torch.Tensor) -> None:
         finite = rows.isfinite().all(1, keepdim=True)
         count = finite.sum(0)
-        rows = torch.where(finite, rows, 0.0).clamp_(-_LONG_LARGEST, _LONG_LARGEST)
+        rows = torch.where(finite, rows, 0.0).clamp_(-_LARGEST, _LARGEST)
         if self._pivot is None:
             self._pivot = rows.sum(0) / count.clamp(min=1)
         near = (rows - self._pivot).mul_(finite)
-        rows.clamp_(-_SHORT_LARGEST, _SHORT_LARGEST)
-        sums = torch.cat([count, rows.sum(0), rows.square().sum(0), near.sum(0), near.square_().sum(0)])
+        sums = torch.cat([count, near.sum(0), near.square_().sum(0)])
         self._totals = sums if self._totals is None else self._totals + sums
 
-    def add_to(self, short: list[int], long: list[int], coarse: np.ndarray, noise: float) -> None:
-        """Add to a norm's short sums and their corrections. `coarse` marks coordinates known to vary widely."""
+    def exact(self) -> np.ndarray | int:
+        """[1 + 2 size], in fixed point. Just 0 if nothing was added."""
         if self._totals is None or self._pivot is None:
-            return
-        size = len(coarse)
+            return 0
         totals = self._totals.detach().cpu().numpy()
-        own = [round(value * _SHORT_UNIT) for value in totals[: 1 + 2 * size].tolist()]
-        for place, number in enumerate(own):
-            short[place] += number
-
-        count = int(totals[0])
-        _, squares, near_sums, near_squares = totals[1:].reshape(4, size)
-        unclipped = squares < _SHORT_LARGEST**2
-        still = squares <= count * noise**2
-        pivots = self._pivot.tolist()
-        for at in np.flatnonzero(~(still | (coarse & unclipped))).tolist():
-            pivot = round(pivots[at] * _ROOT_UNIT)
-            near = round(float(near_sums[at]) * _ROOT_UNIT)
-            exact_sum = (count * pivot + near) * _ROOT_UNIT
-            exact_squares = count * pivot**2 + 2 * pivot * near + round(float(near_squares[at]) * _LONG_UNIT)
-            for place, exact in ((1 + at, exact_sum), (1 + size + at, exact_squares)):
-                long[place] += exact - own[place] * (_LONG_UNIT // _SHORT_UNIT)
+        count, (near, squares) = int(totals[0]), totals[1:].reshape(2, -1)
+        pivot, near = _to_integers(np.stack([self._pivot.detach().cpu().numpy(), near]) * float(_ROOT_UNIT))
+        squares = count * pivot**2 + 2 * pivot * near + _to_integers(squares * float(_UNIT))
+        return np.concatenate([[count * _UNIT], (count * pivot + near) * _ROOT_UNIT, squares])
 
 
 _pending: dict[int, _Sums] | None = None  # by id of the module: the sums of the call under way
@@ -123,21 +109,13 @@ def _gain(mean: torch.Tensor, variance: torch.Tensor) -> torch.Tensor:
     return torch.where(variance > floor, variance.rsqrt(), 0.0)
 
 
-def _noise(mean: np.ndarray, variance: np.ndarray) -> float:
-    """The deviation that rounding alone explains. It is smaller if all the coordinates are small."""
-    largest = float(np.sqrt(mean * mean + variance).max())
-    return _ROUNDING * min(1.0, largest)
-
-
-def _statistics(norm: ObservationNorm) -> tuple[np.ndarray, np.ndarray]:
-    return norm.mean.double().cpu().numpy(), norm.variance.double().cpu().numpy()
-
-
 class Tally:
     """What one worker's members have observed in a generation."""
 
     def __init__(self, parts: Iterable[nn.Module]) -> None:
         self.norms = [part for part in parts if isinstance(part, ObservationNorm) and part.training]
+        self._edges = [0, *accumulate(1 + 2 * len(norm.mean) for norm in self.norms)]  # of each one's sums
+        self.digit_bytes = 8 * len(_PLACES) * self._edges[-1]
         self._calls: list[dict[int, _Sums]] = []
 
     @contextmanager
@@ -152,86 +130,87 @@ class Tally:
             _pending = outer
         self._calls.append(call)
 
-    def to_bytes(self) -> bytes:
-        """The short sums of all the norms, and then their corrections. The length is the same on all workers."""
-        shorts: list[int] = []
-        longs: list[int] = []
-        for norm in self.norms:
-            mean, variance = _statistics(norm)
-            if not norm.count:  # nothing is known of the scale yet
-                mean = variance = np.zeros_like(mean)
-            coarse = variance > _COARSE_VARIANCE
-            noise = _noise(mean, variance)
-            short = [0] * (1 + 2 * len(mean))
-            long = short.copy()
-            for call in self._calls:
-                call[id(norm)].add_to(short, long, coarse, noise)
-            shorts += short
-            longs += long
-        return _packed(shorts, _SHORT_BYTES) + _packed(longs, _LONG_BYTES)
+    def _by_norm(self, sums: np.ndarray) -> list[np.ndarray]:
+        return [sums[start:stop] for start, stop in pairwise(self._edges)]
 
     def to_digits(self) -> np.ndarray | None:
-        """The same as int64 with room for carries, so that a transport can add the workers' up. None if it is empty."""
-        if not (data := self.to_bytes()):
+        """The sums in base 2^32, as int64, so that a transport can add the workers' up. None if there are no norms."""
+        if not self.norms:
             return None
-        edge = len(data) * _SHORT_BYTES // (_SHORT_BYTES + _LONG_BYTES)
-        return np.append(_digits(data[:edge], _SHORT_BYTES), _digits(data[edge:], _LONG_BYTES))
-
-    @property
-    def digit_bytes(self) -> int:
-        return sum(2 * (_SHORT_BYTES + _LONG_BYTES) * (1 + 2 * len(norm.mean)) for norm in self.norms)
+        sums = np.zeros(self._edges[-1], object)
+        for norm, own in zip(self.norms, self._by_norm(sums), strict=True):
+            own += sum(call[id(norm)].exact() for call in self._calls)
+        digits = sums[:, None] >> _PLACES
+        digits[:, :-1] %= 2**32  # The top digit keeps the sign.
+        return digits.astype(np.int64).reshape(-1)
 
     def as_sums(self, digits: np.ndarray) -> np.ndarray:
-        """What another's `to_digits()` means: the short sums, and then the corrected. NaN if none could give it."""
-        short, long = _numbers_of(digits)
-        shorts = np.array([number / _SHORT_UNIT for number in short])
-        sums = np.append(shorts, shorts + [number / _LONG_UNIT for number in long])
+        """What another's `to_digits()` means, as real numbers. NaN if no observations could give it."""
+        sums = _from_digits(digits)
         are_digits = digits.min() > -(2**32) and digits.max() < 2**32
-        places = np.cumsum([0, *(1 + 2 * len(norm.mean) for norm in self.norms[:-1])])
-        are_counts = all(short[at] >= 0 and short[at] % _SHORT_UNIT == long[at] == 0 for at in places)
-        return sums if are_digits and are_counts else sums * np.nan
+        are_counts = all(count >= 0 and count % _UNIT == 0 for count in sums[self._edges[:-1]])
+        return np.array(sums / _UNIT, np.float64) * (1 if are_digits and are_counts else np.nan)
+
+    def pool(self, digits: np.ndarray) -> bytes:
+        """From the sum of the workers' `to_digits()` to what the journal holds, and `absorb` takes."""
+        sums, ratio = _from_digits(digits), _UNIT // _SHORT_UNIT
+        short = (sums + ratio // 2) // ratio
+        for own in self._by_norm(short):
+            limits = own[0] * np.array([[_SHORT_LARGEST], [_SHORT_LARGEST**2]], object)
+            own[1:] = own[1:].reshape(2, -1).clip(-limits, limits).reshape(-1)
+        corrections = sums - short * ratio
+        needs_them = any(update.is_corrected for update in self._updates(short, corrections))
+        return _packed(short, _SHORT_BYTES) + (_packed(corrections, _BYTES) if needs_them else b"")
+
+    def to_bytes(self) -> bytes:
+        """The `pool` of this worker alone."""
+        return b"" if (digits := self.to_digits()) is None else self.pool(digits)
 
     def absorb(self, pooled: bytes) -> None:
-        """Update the statistics from a `pool`, or from one worker's `to_bytes()`."""
-        lengths = [1 + 2 * len(norm.mean) for norm in self.norms]
-        shorts, longs = _unpacked(pooled, sum(lengths))
-        start = 0
-        for norm, length in zip(self.norms, lengths, strict=True):
-            _update(norm, shorts[start : start + length], longs[start : start + length])
-            start += length
+        """Update the norms' statistics."""
+        edge = self._edges[-1] * _SHORT_BYTES
+        updates = self._updates(_unpacked(pooled[:edge], _SHORT_BYTES), _unpacked(pooled[edge:], _BYTES))
+        for norm, count, shift, variance, _ in updates:
+            norm.variance.copy_(torch.from_numpy(variance))
+            norm.mean.add_(torch.from_numpy(shift).to(norm.mean.device))
+            norm.count.add_(count)
+
+    def _updates(self, short: np.ndarray, corrections: np.ndarray) -> list[_Update]:
+        parts = zip(self.norms, self._by_norm(short), self._by_norm(corrections), strict=True)
+        return [_update(norm, own, more) for norm, own, more in parts if own[0]]
 
 
-def _update(norm: ObservationNorm, short: list[int], long: list[int]) -> None:
-    totals = np.array([number / _SHORT_UNIT for number in short])
-    (new,), sums, squares = np.split(totals, [1, 1 + len(norm.mean)])
-    if not new:
-        return
-    old = int(norm.count)
-    old_mean, old_variance = _statistics(norm)
+class _Update(NamedTuple):
+    norm: ObservationNorm
+    observations: int
+    shift: np.ndarray  # of the mean
+    variance: np.ndarray
+    is_corrected: bool
+
+
+def _update(norm: ObservationNorm, short: np.ndarray, corrections: np.ndarray) -> _Update:
+    """A coordinate gets the statistics of the short sums, unless the corrections show that those would be wrong."""
+    old, new = int(norm.count), short[0] // _SHORT_UNIT
+    old_mean, old_variance = norm.mean.double().cpu().numpy(), norm.variance.double().cpu().numpy()
+    sums, squares = (short[1:] / _SHORT_UNIT).astype(np.float64).reshape(2, -1)
     shift = sums / (old + new)
     variance = ((old * old_variance + squares) / (old + new) - shift * shift).clip(min=0)
-    if any(long):
-        true_shift, true_variance = _exact_update(old, old_variance, short, long)
-        noise = _noise(old_mean + true_shift, true_variance)
-        true_variance[true_variance <= noise**2] = 0
-        wrong = _differ(old_mean + shift, variance, old_mean + true_shift, true_variance, noise)
-        shift = np.where(wrong, true_shift, shift)
-        variance = np.where(wrong, true_variance, variance)
-    norm.variance.copy_(torch.from_numpy(variance))
-    norm.mean.add_(torch.from_numpy(shift).to(norm.mean.device))
-    norm.count.add_(int(new))
+    if not any(corrections):
+        return _Update(norm, new, shift, variance, False)
 
+    # The same in integers, with one rounding at the end.
+    sums, squares = (short * (_UNIT // _SHORT_UNIT) + corrections)[1:].reshape(2, -1)
+    over, under = np.frompyfunc(float.as_integer_ratio, 1, 2)(np.nan_to_num(old_variance))
+    total = (old + new) * _UNIT
+    spread = (old * over * _UNIT + squares * under) * total - sums**2 * under
+    true_shift, true_variance = np.array([sums / total, spread / (total**2 * under)], np.float64)
 
-def _exact_update(old: int, variance: np.ndarray, short: list[int], long: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """The shift of the mean and the new variance, from the corrected sums, with one rounding at the end."""
-    new, *totals = (Fraction(a, _SHORT_UNIT) + Fraction(b, _LONG_UNIT) for a, b in zip(short, long, strict=True))
-    size = len(variance)
-    shifts = [total / (old + new) for total in totals[:size]]
-    variances = [
-        (old * Fraction(before) + squares) / (old + new) - shift * shift
-        for before, squares, shift in zip(np.nan_to_num(variance).tolist(), totals[size:], shifts, strict=True)
-    ]
-    return np.array(shifts, np.float64), np.array(variances, np.float64)
+    true_mean = old_mean + true_shift
+    # This is the deviation that rounding alone explains. It is smaller if all the coordinates are small.
+    noise = _ROUNDING * min(1.0, float(np.sqrt(true_mean * true_mean + true_variance).max()))
+    true_variance[true_variance <= noise**2] = 0
+    wrong = _differ(old_mean + shift, variance, true_mean, true_variance, noise)
+    return _Update(norm, new, np.where(wrong, true_shift, shift), np.where(wrong, true_variance, variance), any(wrong))
 
 
 def _differ(
@@ -246,42 +225,14 @@ def _differ(
     return differ
 
 
-def pool(digits: np.ndarray) -> bytes:
-    """From the sum of the workers' `to_digits()`. Corrections that are all 0 are left out."""
-    short, long = _numbers_of(digits)
-    pooled = _packed(short, _SHORT_BYTES)
-    if any(long):
-        pooled += _packed(long, _LONG_BYTES)
-    return pooled
+def _from_digits(digits: np.ndarray) -> np.ndarray:
+    return np.asarray((digits.reshape(-1, len(_PLACES)).astype(object) << _PLACES).sum(1))
 
 
-def _digits(data: bytes, width: int) -> np.ndarray:
-    """Numbers of `width` bytes, in base 2^32. The top digit of each has its sign."""
-    digits = np.frombuffer(data, "<u4").reshape(-1, width // 4).astype(np.int64)
-    digits[:, -1] = digits[:, -1].astype(np.int32)
-    return digits.reshape(-1)
-
-
-def _numbers_of(digits: np.ndarray) -> tuple[list[int], list[int]]:
-    """The short sums, and their corrections."""
-    edge = len(digits) * _SHORT_BYTES // (_SHORT_BYTES + _LONG_BYTES)
-    return _carried(digits[:edge], _SHORT_BYTES), _carried(digits[edge:], _LONG_BYTES)
-
-
-def _carried(digits: np.ndarray, width: int) -> list[int]:
-    numbers = digits.reshape(-1, width // 4).tolist()
-    return [sum(digit << 32 * place for place, digit in enumerate(number)) for number in numbers]
-
-
-def _packed(numbers: list[int], width: int) -> bytes:
+def _packed(numbers: np.ndarray, width: int) -> bytes:
     return b"".join(number.to_bytes(width, "little", signed=True) for number in numbers)
 
 
-def _unpacked(data: bytes, count: int) -> tuple[list[int], list[int]]:
-    """The `count` short sums, and their corrections if there are any."""
-    edge = count * _SHORT_BYTES
-    return _numbers(data[:edge], _SHORT_BYTES), _numbers(data[edge:], _LONG_BYTES)
-
-
-def _numbers(data: bytes, width: int) -> list[int]:
-    return [int.from_bytes(data[i : i + width], "little", signed=True) for i in range(0, len(data), width)]
+def _unpacked(data: bytes, width: int) -> np.ndarray:
+    numbers = [int.from_bytes(data[i : i + width], "little", signed=True) for i in range(0, len(data), width)]
+    return np.array(numbers, object)

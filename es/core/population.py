@@ -50,13 +50,14 @@ class Population(ABC):
 
     confidence: float | None = None  # If given, a pair of members is scored only until one leads with this confidence.
     is_quantised = False  # whether members lie on levels of their own, which rounding must keep
-    may_be_read_later = True  # False if no user ever sees it, so that it need not outlast the update
+    keeps_mean = False  # whether it needs a copy of the mean, so that its members can be read after the update
     team: Team | None = None  # the workers that share its update
 
     def __init__(self, space: Space, size: int, seed: int, generation: int) -> None:
         self.space = space
         self.seed = seed
         self.generation = generation
+        self.mean: list[torch.Tensor] | None = space.tensors  # After the update it is that copy, or None.
         self._size = size
         self._thresholds = range(0), _NOTHING
 
@@ -118,12 +119,6 @@ class Population(ABC):
     def on_buffers(self, buffers: Sequence[torch.Tensor]) -> Population:
         """One chunk, whose members follow whatever these tensors hold when they are computed."""
         raise NotImplementedError
-
-    def detach(self) -> None:  # noqa: B027 - a population that reads nothing live has nothing to do
-        """Stop reading the strategy's live state, which is about to change."""
-
-    def attach(self) -> None:  # noqa: B027
-        """Undo `detach`, as the state has not changed after all."""
 
     def __len__(self) -> int:
         return self._size
@@ -242,8 +237,8 @@ def _top_bits(words: np.ndarray) -> np.ndarray:
 def round_at_random(values: torch.Tensor, thresholds: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """float32 [members, ...] to `dtype`: add each member's threshold to the bits that are dropped, and drop them.
 
-    A bfloat16 weight of 1 has neighbours 0.004 and 0.008 away. To the nearest, a perturbation of 0.001 is no perturbation.
-    Rounded at random, it reaches the neighbour for a share of the members, and is right on average.
+    A bfloat16 weight of 1 has neighbours 0.004 and 0.008 away, so rounding to the nearest would lose a perturbation of
+    0.001. Rounded at random, it reaches the neighbour for a share of the members, and is right on average.
     """
     dropped = _DROPPED_BITS[dtype]
     if dropped < 16:

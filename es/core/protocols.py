@@ -23,7 +23,7 @@ Loss = Callable[[Any, Any], Any]
 PRECISIONS = ("float32", "bfloat16")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Options:
     """How a `Trainer` evaluates. Its docstring explains each."""
 
@@ -190,10 +190,6 @@ class Engine(ABC, Generic[T]):
     def has_tied(self, losses: np.ndarray) -> bool:
         """Whether the trials that gave these losses were all alike, so that they showed no direction."""
         return bool((losses == losses[0]).all())
-
-    @abstractmethod
-    def repair(self, trials: T, state: dict[str, Any]) -> None:
-        """Give the strategy another replica's state of this generation, and keep `trials` current."""
 
     @property
     def chunk_size(self) -> int | None:

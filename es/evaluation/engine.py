@@ -14,8 +14,8 @@ import torch
 
 from es.core.batches import row_count, rows_of
 from es.core.errors import InputError
-from es.core.observations import Tally, pool
-from es.core.population import Candidates, FlatPopulation, Population, spans
+from es.core.observations import Tally
+from es.core.population import Candidates, Population, spans
 from es.core.protocols import Engine, Gathered, Objective, Options, Share, Work
 from es.core.space.parameters import Space, Tie
 from es.evaluation.calls import Caller, Calls
@@ -42,7 +42,7 @@ class PopulationEngine(Engine[Population]):
 
     def ask(self) -> Population:
         population = self._strategy.ask()
-        population.may_be_read_later = False
+        population.keeps_mean = False  # No user ever sees it.
         population.team = self.team
         return population
 
@@ -105,7 +105,7 @@ class PopulationEngine(Engine[Population]):
         if self._caller.options.centre:
             by_example, measured = np.hsplit(self._rows, [self._examples(batch)])
             self._rows = np.column_stack([centred_by_example(by_example), measured])
-        self._observed = b"" if gathered.observed is None else pool(gathered.observed)
+        self._observed = b"" if gathered.observed is None else Tally(trials.space.parts()).pool(gathered.observed)
         losses = self._rows[:, 0].copy()
         # With no finite loss the batch may be the cause, and must not reach the running statistics.
         if np.isfinite(losses).any():
@@ -124,9 +124,6 @@ class PopulationEngine(Engine[Population]):
 
     def reported(self, losses: np.ndarray) -> np.ndarray:
         return self._rows[:, 1 + self._columns.index("reported")] if "reported" in self._columns else losses
-
-    def repair(self, trials: Population, state: dict[str, Any]) -> None:
-        self._strategy.repair(state, trials)
 
     @property
     def chunk_size(self) -> int | None:
@@ -189,52 +186,44 @@ class RaceEngine(PopulationEngine):
         return plan
 
     def _losses(self, calls: Calls, population: Population, share: range, batch: Any) -> torch.Tensor:
-        def score(field: Population, rows: Any) -> torch.Tensor:
-            return self._evaluator.losses(calls, field, range(len(field)), rows, self._caller.values)
-
         assert self.chunk_size is not None
-        return torch.cat([race(population, chunk, batch, score) for chunk in spans(share, self.chunk_size)])
+        means = [self._race(calls, population, chunk, batch) for chunk in spans(share, self.chunk_size)]
+        return torch.from_numpy(np.concatenate(means)).to(population.space.loss_dtype)
 
+    def _race(self, calls: Calls, population: Any, span: range, batch: Any) -> np.ndarray:
+        """Each member's mean loss on the examples that its pair needed: [len(span)].
 
-def race(
-    population: Population, span: range, batch: Any, score: Callable[[Population, Any], torch.Tensor]
-) -> torch.Tensor:
-    """Each member's mean loss on the examples that its pair needed: [len(span)], on the host.
+        The test is a paired t-test on the examples so far. It is made after each lap with no correction for the
+        repeats, so the population's `confidence` holds for each look and not for the whole race.
+        """
+        from scipy.special import stdtrit
 
-    `score(members, batch)` gives [members, values]. The test is a paired t-test on the examples so far, made after
-    each lap with no correction for the repeats, so `confidence` holds for each look and not for the whole race.
-    """
-    from scipy.special import stdtrit
-
-    assert isinstance(population, FlatPopulation)
-    assert population.confidence is not None
-    count = row_count(batch)
-    if count is None:
-        raise InputError("racing needs a batch of tensors with a row for each example: pass one, or confidence=None")
-    laps = itertools.takewhile(lambda edge: edge < count, (_FIRST_LAP << lap for lap in itertools.count()))
-    members = population.rows(span)  # Those that are still running. They are made once, for all laps.
-    running, seen = np.arange(len(span)), np.empty((len(span), 0))
-    means = np.empty(len(span))
-    for start, stop in itertools.pairwise([0, *laps, count]):
-        field = Candidates(population.space, members, population.seed, population.generation)
-        values = score(field, rows_of(batch, slice(start, stop), count)).cpu().double().numpy()
-        if values.shape[1] % (stop - start):
-            raise InputError(
-                "racing needs a loss that gives one value an example: return those, or set confidence=None"
-            )
-        with np.errstate(invalid="ignore", over="ignore"):  # a failed member loses at once
-            seen = np.concatenate([seen, values.reshape(len(values), stop - start, -1).mean(2)], axis=1)
-            means[running] = seen.mean(1)
-            if stop == count:
+        count = row_count(batch)
+        if count is None:
+            raise InputError("racing needs tensors with a row for each example: pass those, or drop confidence")
+        laps = itertools.takewhile(lambda edge: edge < count, (_FIRST_LAP << lap for lap in itertools.count()))
+        members = population.rows(span)  # Those that are still running. They are made once, for all laps.
+        running, seen = np.arange(len(span)), np.empty((len(span), 0))
+        means = np.empty(len(span))
+        for start, stop in itertools.pairwise([0, *laps, count]):
+            field = Candidates(population.space, members, population.seed, population.generation)
+            lap = rows_of(batch, slice(start, stop), count)
+            values = self._evaluator.losses(calls, field, range(len(field)), lap, self._caller.values).double().numpy()
+            if values.shape[1] % (stop - start):
+                raise InputError("racing needs one value an example from the loss: return those, or drop confidence")
+            with np.errstate(invalid="ignore", over="ignore"):  # a failed member loses at once
+                seen = np.concatenate([seen, values.reshape(len(values), stop - start, -1).mean(2)], axis=1)
+                means[running] = seen.mean(1)
+                if stop == count:
+                    break
+                gaps = seen[0::2] - seen[1::2]
+                bar = stdtrit(stop - 1, population.confidence) * gaps.std(1, ddof=1) / np.sqrt(stop)
+                close = np.repeat(np.abs(gaps.mean(1)) <= bar, 2)
+            if not close.any():
                 break
-            gaps = seen[0::2] - seen[1::2]
-            bar = stdtrit(stop - 1, population.confidence) * gaps.std(1, ddof=1) / np.sqrt(stop)
-            close = np.repeat(np.abs(gaps.mean(1)) <= bar, 2)
-        if not close.any():
-            break
-        running, seen = running[close], seen[close]
-        members = members[torch.from_numpy(close)]
-    return torch.from_numpy(means).to(population.space.loss_dtype)
+            running, seen = running[close], seen[close]
+            members = members[torch.from_numpy(close)]
+        return means
 
 
 def scorer(space: Space, objective: Objective, options: Options, batch: Callable[[], Any]) -> Callable[..., np.ndarray]:

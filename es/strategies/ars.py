@@ -26,7 +26,7 @@ class ARS(GaussianStrategy):
 
     Args:
         subject: a module, whose parameters with `requires_grad` are searched in place, or a start vector.
-        population: members a generation: twice the paper's number of directions.
+        population: members per generation: twice the paper's number of directions.
         top: how many directions to use, those whose better member is best. By default all.
         sigma: the paper's exploration noise. It is not adapted.
         lr: the paper's step size.
@@ -36,6 +36,7 @@ class ARS(GaussianStrategy):
 
     _MIRRORED = True
     _STATE = ("lr", "starts")
+    _CONTROLS = ("lr", "sigma")
     lr = Control(zero=True)
     _starts: Starts | None = None
 
@@ -89,9 +90,6 @@ class ARS(GaussianStrategy):
             settings |= {"starts": self._starts.count, "start_steps": self._starts.steps}
         return settings
 
-    def controls(self) -> dict[str, float]:
-        return {"lr": self.lr, "sigma": self._sigma}
-
 
 class Starts:
     """Several short starts from the same weights, of which the best goes on. A search settles its gait early.
@@ -100,13 +98,15 @@ class Starts:
     statistics of its observations, go with its weights.
     """
 
+    _STATE = ("origin", "leader", "cost", "costs")
+
     def __init__(self, space: Space, count: int, steps: int) -> None:
         self._space = space
         self.count = count
         self.steps = steps
         self._origin: list[torch.Tensor] = []
         self._leader: list[torch.Tensor] = []
-        self._leading_cost = math.inf
+        self._cost = math.inf  # the leader's
         self._costs: list[float] = []  # of the present start
 
     def _tensors(self) -> list[torch.Tensor]:
@@ -126,8 +126,8 @@ class Starts:
         if step < self.steps - 1:
             return
         cost = math.fsum(self._costs[-math.ceil(self.steps / 3) :])
-        if cost < self._leading_cost or not self._leader:
-            self._leading_cost = cost
+        if cost < self._cost or not self._leader:
+            self._cost = cost
             self._leader = copy_of(self._tensors())
         self._costs = []
         is_last = start == self.count - 1
@@ -135,13 +135,3 @@ class Starts:
             tensor.copy_(values)
         if is_last:
             self._origin = self._leader = []
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"origin": self._origin, "leader": self._leader, "cost": self._leading_cost, "costs": self._costs}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        own = copy_of(state)
-        self._origin = own["origin"]
-        self._leader = own["leader"]
-        self._leading_cost = own["cost"]
-        self._costs = own["costs"]

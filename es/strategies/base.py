@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,7 +18,7 @@ from es.core.errors import InputError, NonFiniteError, check_flag, check_integer
 from es.core.noise.philox import MAX_SEED
 from es.core.population import Population, as_losses
 from es.core.scopes import Uninterrupted
-from es.core.space.parameters import Space, Vector
+from es.core.space.parameters import Space, Vector, layout
 
 MAX_POPULATION = 2**20
 P = TypeVar("P", bound=Population)
@@ -52,12 +54,13 @@ class Strategy(ABC, Generic[P]):
 
     `_STATE` names all that a class learns besides the mean: attributes, without their underscore. They are saved and
     restored under those names, which are therefore part of the stored format. Each is made of tensors and plain values,
-    or has `state_dict` and `load_state_dict`. A subclass lists only its own.
+    or has a `_STATE` of its own, or has `state_dict` and `load_state_dict`. A subclass lists only its own.
     """
 
     engine = "population"  # how a `Trainer` evaluates it: "population", "race" or "probes"
     guards_losses = True  # against huge raw ones. A journal's line says whether its step had the guard.
     _STATE: ClassVar[tuple[str, ...]] = ()
+    _CONTROLS: ClassVar[tuple[str, ...]] = ()  # the attributes that `controls` gives
 
     def __init__(self, subject: Any, *, seed: int, maximize: bool) -> None:
         self.seed = check_integer("seed", seed, 0, MAX_SEED)
@@ -72,8 +75,7 @@ class Strategy(ABC, Generic[P]):
         names = vars(cls).get("_STATE", ())
         if isinstance(names, str) or any(name.startswith("_") for name in names):
             raise InputError(f'{cls.__name__}._STATE must be a tuple of names with no underscore, as in ("velocity",)')
-        inherited = {name for kind in cls.__mro__[1:] for name in vars(kind).get("_STATE", ())}
-        if taken := set(names) & (inherited | {"best", "asked"}):
+        if taken := set(names) & {"best", "asked", *_state_names(cls.__mro__[1:])}:
             raise InputError(f"{cls.__name__}._STATE names {taken.pop()!r}, which its base class uses: rename it")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -91,28 +93,13 @@ class Strategy(ABC, Generic[P]):
     def _update(self, population: P, costs: np.ndarray) -> None:
         """Move the distribution. `costs` are float64, lower is better, failures are +inf, and one is finite."""
 
-    def _state_names(self) -> list[str]:
-        return [name for kind in reversed(type(self).__mro__) for name in vars(kind).get("_STATE", ())]
-
-    def _state(self) -> dict[str, Any]:
-        parts = {name: getattr(self, f"_{name}") for name in self._state_names()}
-        return {name: part.state_dict() if hasattr(part, "state_dict") else part for name, part in parts.items()}
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        for name in self._state_names():
-            part = getattr(self, f"_{name}")
-            if hasattr(part, "load_state_dict"):
-                part.load_state_dict(state[name])
-            else:
-                setattr(self, f"_{name}", to_device(copy_of(state[name]), self.space.device))
-
     def settings(self) -> dict[str, Any]:
         """What is fixed at construction and must match for saved state to fit."""
         return {"strategy": type(self).__name__, "maximize": self.maximize}
 
     def controls(self) -> dict[str, float]:
         """What the user may change between generations, and every worker must change alike."""
-        return {}
+        return {name: getattr(self, name) for name in self._CONTROLS}
 
     def set_controls(self, values: Mapping[str, Any]) -> None:
         """The inverse of `controls`. Other keys are ignored."""
@@ -150,22 +137,25 @@ class Strategy(ABC, Generic[P]):
             )
         sign = -1.0 if self.maximize else 1.0
         costs = np.where(finite, sign * values, np.inf)
-        with Uninterrupted(), self.space.without_autocast():
+        with self._moving_on(), self.space.without_autocast():
             winner = int(costs.argmin())
             best = self._best
             if self.space.module is None and (best is None or costs[winner] < sign * best[1]):
                 best = (population.members(0, range(winner, winner + 1))[0], float(values[winner]))
-            asked = list(self._asked)
-            try:
-                self._retire()
-                self._update(population, costs)
-            except BaseException:
-                for current in asked:
-                    current.attach()
-                    self._asked.add(current)
-                raise
+            self._update(population, costs)
             self._best = best
             self.generation += 1
+
+    @contextmanager
+    def _moving_on(self) -> Iterator[None]:
+        """Around a change of the mean. Unless it fails, the populations that were asked for are stale after it."""
+        with Uninterrupted():
+            is_needed = any(population.keeps_mean for population in self._asked)
+            old_mean = list(self.space.snapshot().values()) if is_needed else None
+            yield
+            for population in self._asked:
+                population.mean = old_mean
+            self._asked.clear()
 
     def check_current(self, population: Population) -> None:
         """Refuse a population that is not this strategy's, or not of this generation."""
@@ -177,16 +167,10 @@ class Strategy(ABC, Generic[P]):
                 f"the strategy is at generation {self.generation}, so call ask() again"
             )
 
-    def repair(self, state: dict[str, Any], population: P) -> None:
-        """Load another replica's state of this same generation, and keep `population` current by making it anew."""
-        self.load_state_dict(state)
+    def renew(self, population: P) -> None:
+        """After another replica's state of this same generation is loaded, make `population` current again."""
         vars(population).update(vars(self._sample()))
         self._asked.add(population)
-
-    def _retire(self) -> None:
-        for population in self._asked:
-            population.detach()
-        self._asked.clear()
 
     def stop(self) -> dict[str, float]:
         """The reasons to stop, by name, each with the value that gave it. Empty while the search should go on."""
@@ -219,7 +203,7 @@ class Strategy(ABC, Generic[P]):
             "generation": self.generation,
             "mean": {name: tensor.detach() for name, tensor in self.space.named().items()},
             "best": self._best,
-            "state": self._state(),
+            "state": _state_of(self),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -228,14 +212,35 @@ class Strategy(ABC, Generic[P]):
             raise InputError("this is not the state_dict() of a strategy")
         state = migrate.strategy_state(state, self.settings())
         check_same("the saved state has other settings", state["settings"], self.settings())
-        self.space.check_fits(state["mean"])
-        with Uninterrupted():
-            self._retire()
+        check_same("the saved state is of another model", layout(state["mean"]), layout(self.space.named()))
+        with self._moving_on():
             self.space.assign(state["mean"])
-            self._restore(state["state"])
+            _restore(self, state["state"], self.space.device)
             self.seed, self.generation = state["seed"], state["generation"]
-            best = state["best"]
-            self._best = None if best is None else (best[0].to(self.space.device, copy=True), best[1])
+            self._best = to_device(copy_of(state["best"]), self.space.device)
+
+
+def _state_names(classes: tuple[type, ...]) -> list[str]:
+    return [name for kind in reversed(classes) for name in vars(kind).get("_STATE", ())]
+
+
+def _state_of(part: Any) -> Any:
+    if hasattr(part, "_STATE"):
+        return {name: _state_of(getattr(part, f"_{name}")) for name in _state_names(type(part).__mro__)}
+    return part.state_dict() if hasattr(part, "state_dict") else part
+
+
+def _restore(holder: object, state: dict[str, Any], device: torch.device) -> None:
+    for name in _state_names(type(holder).__mro__):
+        part = getattr(holder, f"_{name}")
+        if hasattr(part, "_STATE"):
+            part = copy.copy(part)  # Populations keep the one that they were drawn from.
+            _restore(part, state[name], device)
+        elif hasattr(part, "load_state_dict"):
+            part.load_state_dict(state[name])
+        else:
+            part = to_device(copy_of(state[name]), device)
+        setattr(holder, f"_{name}", part)
 
 
 def check_pairs(population: int) -> int:

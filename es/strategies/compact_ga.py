@@ -60,7 +60,7 @@ class CompactGA(Strategy[BitPopulation]):
 
     Args:
         subject: a module, whose parameters with `requires_grad` are searched in place, or a start vector.
-        population: members a generation, in pairs.
+        population: members per generation, in pairs.
         bits: for each weight. With 1, weights are -limit or limit.
         limit: the largest level. By default each tensor's largest magnitude at the start, or 1 if that is 0.
         lr: how far one win moves a probability: one over the size of the population that is simulated.
@@ -71,6 +71,7 @@ class CompactGA(Strategy[BitPopulation]):
     """
 
     _STATE = ("lr", "settled", "learnt")
+    _CONTROLS = ("lr",)
     lr = Control(zero=True)
 
     def __init__(
@@ -143,6 +144,3 @@ class CompactGA(Strategy[BitPopulation]):
     def settings(self) -> dict[str, Any]:
         own = {"population": self._size, "bits": self._bits, "limit": self._limit, "confidence": self._confidence}
         return super().settings() | own
-
-    def controls(self) -> dict[str, float]:
-        return {"lr": self.lr}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from abc import abstractmethod
 from functools import cache
@@ -35,7 +34,7 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
 
     Args:
         subject: a module, whose parameters with `requires_grad` are searched in place, or a start vector.
-        population: members a generation.
+        population: members per generation.
         sigma: the standard deviation at the start: one number, or one a coordinate. By default 0.02 for a module
             and 0.5 for a vector of ordinary size. With bounds, at most a third of their distance is used.
         lower, upper: bounds: one number or one a coordinate, and may be infinite or equal.
@@ -160,10 +159,6 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         longest = math.sqrt(self._n) + 2 * self._n / (self._n + 2)
         population.given = points, z * (longest / z.norm(dim=1, keepdim=True)).clamp_(max=1)
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        self._box = copy.copy(self._box)  # Populations keep the one that they were drawn from.
-        super()._restore(state)
-
     def _set_deviations(self, deviations: torch.Tensor) -> None:
         deviations = deviations.clamp(*_limits(deviations.dtype))
         self._sigma: float = float(deviations.max())
@@ -198,15 +193,26 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         return population
 
     def _update(self, population: GaussianPopulation, costs: np.ndarray) -> None:
-        self._move_distribution(population, costs)
-        self._waiting_points = self._waiting_points[population.given_count :]
-
-    def _move_distribution(self, population: GaussianPopulation, costs: np.ndarray) -> None:
-        if not np.count_nonzero(costs != costs[0]):
-            self._history.add(costs)
-            self._widen_if_blind()
-            return
         before = self._centre
+        if shows_a_way := np.count_nonzero(costs != costs[0]):
+            self._adapt_or_undo(population, costs)
+        self._waiting_points = self._waiting_points[population.given_count :]
+        self._history.add(costs)
+        least, most = _limits(before.dtype)
+        self._sigma = min(max(self._sigma, least), most)
+        # Until a function of a vector has shown any difference, sigma may be far too small for its units.
+        is_blind = self.generation < FLAT_GENERATIONS and not self._history.has_varied()
+        if is_blind and self.space.module is None and "sigma" not in self._CONTROLS:
+            self._sigma *= _WIDENING
+        if self._box.widest is not None:
+            self._scale = self._scale.minimum(tensor(lean(self._box.widest) / (self._sigma * self._shape_deviations())))
+        # If the centre has not moved, the round trip through the box would still move the last bits.
+        if shows_a_way and (self._box.widest is None or not torch.equal(before, self._centre)):
+            self.space.assign_flat(self._box.to_points(self._centre))
+            if self.space.module is not None:
+                self._seen = self.space.flat()
+
+    def _adapt_or_undo(self, population: GaussianPopulation, costs: np.ndarray) -> None:
         attributes = dict(vars(self))
         try:
             self._adapt(population, costs)
@@ -218,27 +224,6 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         except BaseException:
             vars(self).update(attributes)
             raise
-        self._history.add(costs)
-        least, most = _limits(before.dtype)
-        self._sigma = min(max(self._sigma, least), most)
-        self._widen_if_blind()
-        self._keep_within_the_box()
-        if self._box.widest is not None and torch.equal(before, self._centre):
-            return  # The round trip through the box would move the last bits.
-        self.space.assign_flat(self._box.to_points(self._centre))
-        if self.space.module is not None:
-            self._seen = self.space.flat()
-
-    def _keep_within_the_box(self) -> None:
-        if self._box.widest is not None:
-            self._scale = self._scale.minimum(tensor(lean(self._box.widest) / (self._sigma * self._shape_deviations())))
-
-    def _widen_if_blind(self) -> None:
-        """Until a function of a vector has shown any difference, sigma may be far too small for its units."""
-        is_blind = not self._history.first_range and self.generation < FLAT_GENERATIONS
-        if is_blind and self.space.module is None and "sigma" not in self.controls():
-            self._sigma *= _WIDENING
-            self._keep_within_the_box()
 
     def _travelled(self) -> float:
         """How far the mean has gone, in first deviations, up to 1. Less means that they were too large."""
@@ -289,6 +274,8 @@ class History:
     Without a `tolfun`, no reason depends on the costs' units.
     """
 
+    _STATE = ("best", "median", "range", "flat", "first_range")
+
     def __init__(self, dimension: int, population: int, tolfun: float | None) -> None:
         self._tolfun = tolfun
         self._window = min(10 + math.ceil(30 * dimension / population), _LONGEST_WINDOW)
@@ -296,7 +283,7 @@ class History:
         self._best: list[float] = []
         self._median: list[float] = []
         self._range, self._flat = math.inf, 0
-        self.first_range = 0.0  # of finite costs, in the first generation where it was more than rounding
+        self._first_range = 0.0  # of finite costs, in the first generation where it was more than rounding
 
     def add(self, costs: np.ndarray) -> None:
         ordered = sorted(costs.tolist())
@@ -304,10 +291,13 @@ class History:
         self._median.append(ordered[len(ordered) // 2])
         del self._best[:-_KEPT], self._median[:-_KEPT]
         self._range = ordered[-1] - ordered[0]
-        if not self.first_range:
+        if not self._first_range:
             finite_range = float(np.ptp(costs[np.isfinite(costs)]))
-            self.first_range = finite_range if finite_range > self._rounding() else 0.0
+            self._first_range = finite_range if finite_range > self._rounding() else 0.0
         self._flat = self._flat + 1 if self._range == 0 else 0
+
+    def has_varied(self) -> bool:
+        return self._first_range > 0
 
     def spread(self) -> float:
         """How far the costs of this generation and the best of the last ten lie apart."""
@@ -321,7 +311,7 @@ class History:
         """The first range may be huge, as on an exponential, so it is a measure only once the search is narrow."""
         if self._tolfun is not None:
             return spread < self._tolfun
-        return spread <= self._rounding() or (is_narrow and spread < _SETTLED * self.first_range)
+        return spread <= self._rounding() or (is_narrow and spread < _SETTLED * self._first_range)
 
     def reasons(self, is_narrow: bool) -> dict[str, float]:
         reasons: dict[str, float] = {}
@@ -337,15 +327,6 @@ class History:
             if all(np.median(h[-part:]) >= np.median(h[-length : part - length]) for h in (self._best, self._median)):
                 reasons["stagnation"] = length
         return reasons
-
-    def state_dict(self) -> dict[str, Any]:
-        lists = {"best": list(self._best), "median": list(self._median)}
-        return lists | {"range": self._range, "flat": self._flat, "first range": self.first_range}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._best, self._median = list(state["best"]), list(state["median"])
-        self._range, self._flat = state["range"], state["flat"]
-        self.first_range = state["first range"]
 
 
 def lean(values: torch.Tensor) -> Any:

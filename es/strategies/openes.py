@@ -24,12 +24,12 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
 
     Args:
         subject: a module, whose parameters with `requires_grad` are searched in place, or a start vector.
-        population: members a generation.
+        population: members per generation.
         sigma: the standard deviation of every weight's perturbation, or "auto".
         lr: the learning rate: 3e-3 by default, or the rate that an optimizer factory gave. Or "auto".
         per_tensor: whether each tensor's noise and steps are in proportion to its size. By default only with "auto".
-        noise: "lowrank" perturbs matrices by outer products, which evaluate at the speed of inference;
-            "dense" draws a sign for every weight.
+        noise: "lowrank" perturbs each matrix by outer products, so that all members share one matrix product.
+            "dense" draws a sign for every weight, and is far slower.
         rank: the outer products in a low-rank perturbation.
         shaping: "ranks" (centred), "zscore", "raw", or "signs": only which member of each pair is better.
         baseline: what a member's loss is compared with: its mirror image's ("pairs"), or, with a direction for

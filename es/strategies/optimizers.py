@@ -49,6 +49,7 @@ class Optimizer:
     """
 
     name = "sgd"
+    _MOMENTS: tuple[str, ...] = ()  # the names of the running averages that it keeps for each weight
     lr: float
     decays_to_start = False
     scales: list[float] | None = None  # by which each tensor's step is multiplied
@@ -60,13 +61,17 @@ class Optimizer:
         self._tensors = space.tensors
         self._groups = self._grouped(space)
         self._weight_decay = weight_decay
-        self._moments: list[list[Tensor]] = [[] for _ in self._groups]  # each group's
+        self._moments = [[self._zeros(group) for _ in self._MOMENTS] for group in self._groups]
         self._start: list[Tensor] | None = None  # taken at the first step, when the workers are aligned
         halves = {number: group for number, group in enumerate(self._groups) if _is_half(self._tensors[group[0]])}
         self._masters = {number: self._stacked(group).float() for number, group in halves.items() if masters}
 
     def _grouped(self, space: Space) -> list[list[int]]:
         return space.groups
+
+    def _zeros(self, group: Sequence[int]) -> Tensor:
+        like = self._tensors[group[0]]
+        return like.new_zeros((len(group), *like.shape), dtype=working_dtype(like.dtype))
 
     def _stacked(self, group: Sequence[int]) -> Tensor:
         """For reading only."""
@@ -132,7 +137,7 @@ class Optimizer:
 
     @cached_property
     def sharing(self) -> Sharing:
-        return Sharing(self._tensors, self._groups, copies=1 + len(self._moments[0]))
+        return Sharing(self._tensors, self._groups, copies=1 + len(self._MOMENTS))
 
     def _own_moments(self) -> None:
         if self._is_borrowing:
@@ -186,14 +191,22 @@ class Optimizer:
             self._decay({index: exact}, rows)
             weight.copy_(round_update(exact.sub_(step), key._replace(parameter=index), first_row))
 
+    def _kept(self) -> dict[str, list[Tensor]]:
+        """The masters and the moments, by name: a view for each parameter."""
+        kept = {"masters": self._masters}
+        for place, name in enumerate(self._MOMENTS):
+            kept[name] = {number: moments[place] for number, moments in enumerate(self._moments)}
+        return {name: list(self._by_parameter(by_group).values()) for name, by_group in kept.items()}
+
     def state_dict(self) -> dict[str, Any]:
-        masters = list(self._by_parameter(self._masters).values())
-        return {"lr": self.lr, "masters": masters, "start": self._start, "scales": self.scales}
+        return {"lr": self.lr, "start": self._start, "scales": self.scales, **self._kept()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.lr = state["lr"]
         self.scales = copy_of(state["scales"])
-        _copy_all(list(self._by_parameter(self._masters).values()), state["masters"])
+        self._own_moments()
+        for name, views in self._kept().items():
+            _copy_all(views, state[name])
         pairs = zip(state["start"] or [], self._tensors, strict=False)
         self._start = [start.to(tensor.device, copy=True) for start, tensor in pairs] or None
 
@@ -203,13 +216,8 @@ class Adam(Optimizer):
 
     name = "adam"
     BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
-
-    def __init__(self, space: Space, weight_decay: float, masters: bool = True) -> None:
-        super().__init__(space, weight_decay, masters)
-        for group, moments in zip(self._groups, self._moments, strict=True):
-            like = self._tensors[group[0]]
-            moments.extend(like.new_zeros((len(group), *like.shape), dtype=working_dtype(like.dtype)) for _ in range(2))
-        self._powers = [1.0, 1.0]  # beta ** steps
+    _MOMENTS = ("first", "second")
+    _powers: Sequence[float] = (1.0, 1.0)  # beta ** steps
 
     def _next_powers(self) -> list[float]:
         return [self._powers[0] * self.BETA1, self._powers[1] * self.BETA2]
@@ -241,18 +249,11 @@ class Adam(Optimizer):
         torch._fused_adam_(*tensors, lr=-rate, amsgrad=False, maximize=False, **constants)
         return steps
 
-    def _named_moments(self) -> dict[str, list[Tensor]]:
-        both = zip(("first", "second"), zip(*self._moments, strict=True), strict=True)
-        return {name: list(self._by_parameter(dict(enumerate(moments))).values()) for name, moments in both}
-
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | self._named_moments() | {"powers": self._powers}
+        return super().state_dict() | {"powers": list(self._powers)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._own_moments()
-        for name, moments in self._named_moments().items():
-            _copy_all(moments, state[name])
         self._powers = list(state["powers"])
 
 

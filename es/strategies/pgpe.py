@@ -33,6 +33,7 @@ class PGPE(GaussianStrategy):
 
     _MIRRORED = True
     _STATE = ("velocity", "lr")
+    _CONTROLS = ("lr",)
     lr = Control(zero=True)
 
     def __init__(self, subject: Any, /, *, lr: float | None = None, sigma_lr: float = 0.1, **options: Any) -> None:
@@ -60,6 +61,3 @@ class PGPE(GaussianStrategy):
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"sigma_lr": self._sigma_lr}
-
-    def controls(self) -> dict[str, float]:
-        return {"lr": self.lr}

@@ -10,15 +10,9 @@ import numpy as np
 _OUTLIER = 2.0**24  # times the median cost, or times 1: float32 holds nothing of the median beside it
 
 
-def average_ranks(costs: np.ndarray) -> np.ndarray:
-    """Ranks from 0 for the lowest cost. Ties share the mean of their ranks."""
-    _, levels, counts = np.unique(costs, return_inverse=True, return_counts=True)
-    return (counts.cumsum() - (counts + 1) / 2)[levels]
-
-
 def by_rank(weights: np.ndarray, costs: np.ndarray) -> np.ndarray:
     """Each member's weight, given the weights [..., members] from best to worst. Ties share the mean of theirs."""
-    order = costs.argsort(kind="stable")
+    order = costs.argsort()
     ordered = costs[order]
     differs = ordered[1:] != ordered[:-1]
     if np.count_nonzero(differs) < len(differs):
@@ -32,7 +26,7 @@ def by_rank(weights: np.ndarray, costs: np.ndarray) -> np.ndarray:
 
 def centred_ranks(costs: np.ndarray) -> np.ndarray:
     """Ranks spread over [-0.5, 0.5] (Salimans et al. 2017)."""
-    return average_ranks(costs) / (len(costs) - 1) - 0.5
+    return by_rank(np.arange(len(costs), dtype=np.float64), costs) / (len(costs) - 1) - 0.5
 
 
 def raw(costs: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ class SteppingStrategy(Strategy[P]):
     """Sigma and the rate may be AUTO, until a `Trainer` has measured them."""
 
     _STATE: ClassVar[tuple[str, ...]] = ("sigma", "optimizer")
+    _CONTROLS = ("lr", "sigma")
     outlook = auto.Outlook()  # A run that knows its budget sets its own.
 
     def _begin_stepping(
@@ -110,9 +111,6 @@ class SteppingStrategy(Strategy[P]):
     def settings(self) -> dict[str, Any]:
         own = {"optimizer": self._optimizer.name, "weight_decay": self._weight_decay}
         return super().settings() | own | {"per_tensor": self.scales is not None}
-
-    def controls(self) -> dict[str, float]:
-        return {"lr": self.lr, "sigma": self.sigma}
 
 
 def _check_roundable(choice: str | OptimizerFactory, space: Space) -> None:

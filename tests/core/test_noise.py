@@ -107,7 +107,7 @@ def test_the_signs_of_a_table_are_those_drawn_alone(seed, generation):
     model = torch.nn.ParameterList([torch.zeros(1 + size % 7, 30 * (1 + size % 5)) for size in range(1, 300, 2)])
     layout = layout_of(Space(model), 1)
     table = SignTable(layout, seed, generation, 5)
-    for index, slot in enumerate(layout.slots):
+    for index, slot in layout.slots.items():
         alone = signs.draw(Key(seed, Stream.SIGNS, generation, index), range(5), slot.size)
         assert np.array_equal(table.of([index], range(5))[:, 0, : slot.size], alone)
 

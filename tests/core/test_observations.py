@@ -5,7 +5,7 @@ from safetensors.torch import load, save
 from torch import nn
 
 import es
-from es.core.observations import Tally, pool
+from es.core.observations import Tally
 
 
 def policy():
@@ -68,7 +68,7 @@ def count(norm, chunks, workers=1):
         with tallies[number % workers].counting():
             for rows in chunk.split(10):
                 norm.observe(rows)
-    pooled = pool(sum(tally.to_digits() for tally in tallies))
+    pooled = tallies[0].pool(sum(tally.to_digits() for tally in tallies))
     tallies[0].absorb(pooled)
     return pooled
 

@@ -6,6 +6,7 @@ and a set bit is +1. A generation's signs lie in one table, which goes to a GPU 
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -56,22 +57,18 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 def unpack(
-    packed: np.ndarray, count: int, dtype: torch.dtype, device: torch.device, scale: float = 1.0
+    packed: np.ndarray | torch.Tensor, count: int, dtype: torch.dtype, device: torch.device, scale: float = 1.0
 ) -> torch.Tensor:
     """Turn bytes [..., packed_size(count)] into `scale` times their signs [..., count], in float32 or float64."""
-    if device.type == "cpu":
+    if isinstance(packed, np.ndarray) and device.type == "cpu":
         # NumPy's gather is three times as fast as torch's. Torch allocates, because a matrix product's
         # bits can depend on the alignment of its operands and only torch's is always the same.
         signs = torch.empty((*packed.shape[:-1], 8 * packed.shape[-1]), dtype=dtype, device=device)
         _host_table(dtype, scale).take(packed, axis=0, out=signs.numpy().reshape(*packed.shape, 8), mode="wrap")
-        return signs[..., :count] if count % 8 else signs
-    signs = unpack_tensor(upload(packed, device), count, dtype)
-    return signs if scale == 1 else signs.mul_(scale)
-
-
-def unpack_tensor(packed: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Tensor:
-    """The same for bytes that are already on their device, with a scale of 1."""
-    signs = torch.embedding(_device_table(dtype, packed.device), packed.int()).flatten(-2)
+    else:
+        packed = upload(packed, device) if isinstance(packed, np.ndarray) else packed
+        signs = torch.embedding(_device_table(dtype, packed.device), packed.int()).flatten(-2)
+        signs = signs if scale == 1 else signs.mul_(scale)
     return signs[..., :count] if count % 8 else signs
 
 
@@ -114,17 +111,16 @@ class SignLayout:
     """The slots of all parameters. Those of a group lie side by side."""
 
     def __init__(self, space: Space, rank: int | None) -> None:
-        slots = {}
+        self.groups = space.groups
+        self.slots: dict[int, Slot] = {}  # by the parameter's number, from left to right
         self.width = 0
-        for index in (index for group in space.groups for index in group):
+        for index in itertools.chain(*space.groups):
             mean = space.tensors[index]
             if rank is None or mean.ndim < 2:
-                slots[index] = Slot(self.width, 1, mean.numel(), 0)
+                self.slots[index] = Slot(self.width, 1, mean.numel(), 0)
             else:
-                slots[index] = Slot(self.width, rank, len(mean), mean.numel() // len(mean))
-            self.width += slots[index].stride
-        self.slots = [slots[index] for index in range(len(slots))]
-        self.groups = space.groups
+                self.slots[index] = Slot(self.width, rank, len(mean), mean.numel() // len(mean))
+            self.width += self.slots[index].stride
 
 
 _layouts: weakref.WeakKeyDictionary[Space, dict[int | None, SignLayout]] = weakref.WeakKeyDictionary()
@@ -132,9 +128,7 @@ _layouts: weakref.WeakKeyDictionary[Space, dict[int | None, SignLayout]] = weakr
 
 def layout_of(space: Space, rank: int | None) -> SignLayout:
     by_rank = _layouts.setdefault(space, {})
-    if rank not in by_rank:
-        by_rank[rank] = SignLayout(space, rank)
-    return by_rank[rank]
+    return by_rank.get(rank) or by_rank.setdefault(rank, SignLayout(space, rank))
 
 
 class SignTable:

@@ -18,6 +18,7 @@ class Domain:
 
     free: torch.Tensor | slice = slice(None)  # the numbers of a point that are searched
     widest: torch.Tensor | None = None  # the largest deviation that makes sense in each coordinate
+    _STATE: tuple[str, ...] = ()  # what a checkpoint holds, as for a strategy
 
     def __init__(self, dimension: int) -> None:
         self.dimension = dimension
@@ -36,12 +37,6 @@ class Domain:
         """The nearest coordinates at which the two members of a mirrored pair are different points."""
         return coordinates
 
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        pass
-
 
 class Box(Domain):
     """Bounds, by searching an unbounded space that folds onto the box. A coordinate whose ends are equal is left out.
@@ -50,6 +45,8 @@ class Box(Domain):
     "BoxConstraintsLinQuadTransformation". An optimum on a bound thus becomes a smooth minimum. Our margins follow from
     the box and from sigma, so they do not depend on the problem's units.
     """
+
+    _STATE = ("margin",)  # It depends on the first sigma, which a resumed search need not be given again.
 
     def __init__(
         self, space: Space, low: torch.Tensor, high: torch.Tensor, sigma: torch.Tensor, dtype: torch.dtype
@@ -74,13 +71,6 @@ class Box(Domain):
         self._low, self._high, self._margin = (part.to(space.device, dtype) for part in (low, high, margin))
         # Wider than this, samples would wrap around the box and their order would say nothing.
         self.widest = torch.where(self._high > self._low, (self._high - self._low) / 3, math.inf)
-
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        """The margins depend on the first sigma, which a resumed search need not be given again."""
-        return {"margin": self._margin}
-
-    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        self._margin = state["margin"].to(self._margin, copy=True)
 
     def to_points(self, coordinates: torch.Tensor) -> torch.Tensor:
         low, high, margin = self._low, self._high, self._margin
@@ -153,6 +143,8 @@ class MixedDomain(Domain):
     A space with no numeric variable gets one coordinate that has no effect, as a Gaussian needs one.
     """
 
+    _STATE = ("unit",)
+
     def __init__(self, variables: Variables, sigma: torch.Tensor) -> None:
         self._variables = variables
         self._count = len(variables.numeric)
@@ -174,9 +166,3 @@ class MixedDomain(Domain):
             return torch.zeros_like(points[..., :1])
         units = self._variables.to_unit(points.numpy()[..., self._variables.numeric])
         return self._unit.to_coordinates(torch.from_numpy(units))
-
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        return self._unit.state_dict()
-
-    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        self._unit.load_state_dict(state)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import EllipsisType
@@ -15,10 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from es.core.errors import InputError, check_same, first_line
+from es.core.errors import InputError, first_line
 
-_CHILDREN = operator.attrgetter("_modules")
-_VALUES = operator.methodcaller("values")
 Vector = np.ndarray | torch.Tensor
 Rows = slice | EllipsisType  # of a tensor
 _GROUP_ELEMENTS = {"cpu": 2**18, "accelerator": 2**26}  # On a CPU, a group stays in the cache.
@@ -41,7 +38,8 @@ class Space:
 
     def __init__(self, subject: Any) -> None:
         self.module = subject if isinstance(subject, nn.Module) else None
-        self.parts = ModuleParts(self.module)
+        self._parts: list[nn.Module] = [] if self.module is None else [self.module]
+        self._children: list[Any] = []  # of the parts, as they were when those were listed
         self.gives_numpy = self.module is None and not isinstance(subject, torch.Tensor)
         named = {"x": _as_vector(subject)} if self.module is None else _trainable(self.module)
         if any(tensor.device.type == "mps" for tensor in named.values()):
@@ -71,6 +69,13 @@ class Space:
         part = copy.copy(self)
         part._hold({self.names[index]: self.tensors[index] for index in indices})
         return part
+
+    def parts(self) -> list[nn.Module]:
+        """As `modules()` gives them, for reading only. A generation asks often, so they are listed only on a change."""
+        if self.module is not None and _children_of(self._parts) != self._children:
+            self._parts = list(self.module.modules())
+            self._children = _children_of(self._parts)
+        return self._parts
 
     @property
     def device(self) -> torch.device:
@@ -133,9 +138,6 @@ class Space:
     def snapshot(self) -> dict[str, torch.Tensor]:
         return {name: tensor.detach().clone() for name, tensor in zip(self.names, self.tensors, strict=True)}
 
-    def check_fits(self, saved: Mapping[str, torch.Tensor]) -> None:
-        check_same("the saved state is of another model", layout(saved), layout(self.named()))
-
     def named(self) -> dict[str, torch.Tensor]:
         return dict(zip(self.names, self.tensors, strict=True))
 
@@ -150,6 +152,10 @@ class Space:
             for name, tensor in zip(self.names, self.tensors, strict=True):
                 if id(tensor) not in present:
                     raise InputError(f"parameter {name} was replaced after the strategy was made: make a new strategy")
+
+
+def _children_of(parts: list[nn.Module]) -> list[Any]:
+    return [child for part in parts if part._modules for child in part._modules.values()]
 
 
 def _like_groups(tensors: list[torch.Tensor]) -> list[list[int]]:
@@ -210,28 +216,6 @@ def _as_vector(subject: Any) -> torch.Tensor:
     if not vector.is_meta and not vector.isfinite().all():
         raise InputError("the start holds NaN or infinity")
     return vector
-
-
-class ModuleParts:
-    """A module's parts, which a generation asks for again and again. They are listed anew only after a change."""
-
-    def __init__(self, module: nn.Module | None) -> None:
-        self._module = module
-        self._walk()
-
-    def _walk(self) -> None:
-        self._parts = [] if self._module is None else list(self._module.modules())
-        self._children = self._all_children()
-
-    def _all_children(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(map(_VALUES, filter(None, map(_CHILDREN, self._parts)))))
-
-    def __call__(self) -> list[nn.Module]:
-        """As `modules()` gives them. The list must not be changed."""
-        children = self._all_children()
-        if len(children) != len(self._children) or not all(map(operator.is_, children, self._children)):
-            self._walk()
-        return self._parts
 
 
 class Tie(NamedTuple):
