@@ -60,7 +60,7 @@ def run(flags: argparse.Namespace) -> int:
     if not flags.program:
         raise InputError(f"name the program after two dashes: {_USAGE}")
     workers = check_integer("--workers", flags.workers, 1, 4096)
-    timeout = None if flags.timeout is None else check_number("--timeout", flags.timeout)
+    timeout = math.inf if flags.timeout is None else check_number("--timeout", flags.timeout)
     space = _read_space(flags.space)
     program = _OutsideProgram(flags.program, Variables(space), workers, timeout)
 
@@ -167,37 +167,30 @@ def _variable(table: Any) -> Float | Choice:
 class _OutsideProgram:
     """Runs up to `workers` copies at a time. Only `{name}`, for a variable's name, is replaced: other braces stay."""
 
-    def __init__(self, command: list[str], variables: Variables, workers: int, timeout: float | None) -> None:
+    def __init__(self, command: list[str], variables: Variables, workers: int, timeout: float) -> None:
         self._command, self._variables, self._workers, self._timeout = command, variables, workers, timeout
         self._placeholder = re.compile("|".join(re.escape(f"{{{name}}}") for name in variables.by_name))
-        self._check()
-        self._lock = threading.Lock()
-        self._running: set[subprocess.Popen[bytes]] = set()
-        self._is_stopping = False
-
-    def _check(self) -> None:
-        names, text = self._variables.by_name, "\0".join(self._command)
+        self._stopping = threading.Event()
+        names, text = variables.by_name, "\0".join(command)
         if unused := [name for name in names if f"{{{name}}}" not in text]:
             for name in _LOOKS_LIKE_A_NAME.findall(text):
                 check_choice("variable in the command", name, names)
             raise InputError(f"the command does not use the variable {unused[0]}: put {{{unused[0]}}} in it")
-        program = self._command[0]
+        program = command[0]
         if not self._placeholder.search(program) and shutil.which(program) is None:
             hint = f": make it executable, and call it as {os.path.join('.', program)}" * os.path.isfile(program)  # noqa: PTH113, PTH118
             raise InputError(f"there is no program {program!r} that can be run{hint}")
 
     def __call__(self, rows: np.ndarray, span: range) -> Outcomes:
-        self._is_stopping = False
+        self._stopping.clear()
         with ThreadPoolExecutor(self._workers) as pool:
             try:
                 places = {pool.submit(self._outcome, rows[place]): place for place in span}
                 for future in as_completed(places):
                     yield places[future], future.result()
             finally:  # After an interruption, those that are cut short must not count as failures.
-                with self._lock:
-                    self._is_stopping = True
-                    for process in self._running:
-                        _kill(process)
+                self._stopping.set()
+                pool.shutdown(cancel_futures=True)
 
     def _outcome(self, row: np.ndarray) -> Outcome:
         values = self._variables.to_labels(row)
@@ -219,26 +212,21 @@ class _OutsideProgram:
 
     def _run(self, arguments: list[str], stdout: IO[bytes], stderr: IO[bytes]) -> str | None:
         """What went wrong, if anything did."""
-        with self._lock:
-            if self._is_stopping:
-                return "was not started"
-            try:
-                words = [word.encode(errors="surrogateescape") for word in arguments]  # UTF-8, in any locale
-                process = subprocess.Popen(
-                    words, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, start_new_session=True
-                )
-            except (OSError, ValueError) as error:
-                return f"could not be started: {error}"
-            self._running.add(process)
         try:
-            status = process.wait(self._timeout)
-        except subprocess.TimeoutExpired:
-            _kill(process)
-            process.wait()
-            return f"ran past the time-out of {self._timeout:g} s"
-        finally:
-            with self._lock:
-                self._running.discard(process)
+            words = [word.encode(errors="surrogateescape") for word in arguments]  # UTF-8, in any locale
+            job = subprocess.Popen(
+                words, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, start_new_session=True
+            )
+        except (OSError, ValueError) as error:
+            return f"could not be started: {error}"
+        began = time.perf_counter()
+        while (status := job.poll()) is None:
+            seconds = time.perf_counter() - began
+            if self._stopping.wait(min(2e-4 + seconds / 100, 0.1)) or seconds > self._timeout:  # a delay of about 1%
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(job.pid, signal.SIGKILL)  # with all that it has started
+                job.wait()
+                return f"ran past the time-out of {self._timeout:g} s"
         if status < 0:
             return f"was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"exited with status {status}" if status else None
@@ -254,9 +242,3 @@ def _as_argument(value: Any) -> str:
 def _end_of(file: IO[bytes]) -> str:
     file.seek(max(0, file.seek(0, os.SEEK_END) - _KEPT_BYTES))
     return file.read().decode("utf-8-sig", errors="replace").strip()
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    """Kill a program, and all that it has started."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
