@@ -130,7 +130,7 @@ def _in_types_of(space: Any, value: Any) -> Any:
     if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return value
     given = np.asarray(value, np.float64)
-    if given.squeeze().shape != tuple(length for length in space.shape if length != 1):
+    if given.squeeze().shape != tuple(length for length in space.shape or () if length != 1):
         raise ValueError("another shape")
     with np.errstate(invalid="ignore"):
         cast = given.astype(space.dtype).reshape(space.shape)

@@ -6,6 +6,7 @@ import importlib.util
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -33,7 +34,7 @@ def make_task(settings: GymSettings) -> LoadedTask:
     if is_reference(model):
         if settings.observation_norm is not None:
             raise InputError("--observation-norm is for built-in policies: start your own with es.ObservationNorm")
-        policy = user.import_name(model)(episodes.observation_space, episodes.action_space)
+        policy: Any = user.import_name(model)(episodes.observation_space, episodes.action_space)
     else:
         policy = episodes.policy(model, normalise=settings.observation_norm, seed=settings.seed)
         if not settings.scale_actions:

@@ -175,7 +175,7 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
 
-def _spread(values: list[float | None]) -> str:
+def _spread(values: Sequence[float | None]) -> str:
     """Their median and their range."""
     finite = sorted(value for value in values if value is not None and math.isfinite(value))
     words = [_number(median(finite))] if finite else []

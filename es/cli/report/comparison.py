@@ -203,7 +203,7 @@ def sections(records: list[RunRecord]) -> list[Section]:
     """Data sets are told apart by their checksums. A run that has none goes by where its data were."""
 
     def source(run: RunRecord) -> str:
-        return run.config.get("data", run.config["task"])
+        return run.config.get("data") or run.config["task"]
 
     def subject(run: RunRecord) -> Hashable:
         data = known.get(source(run), source(run)) if run.data_checksum is None else run.data_checksum

@@ -56,9 +56,11 @@ def printable(text: str) -> str:
 
 def _logarithmic(axis: Axes, which: str, formatter: Any = "{x:g}") -> None:
     """With plain labels, as no text is drawn as mathematics. On a short axis, 2 and 5 have labels too."""
-    axis.set(**{f"{which}scale": "log"})
     ticks = axis.xaxis if which == "x" else axis.yaxis
     low, high = ticks.get_data_interval()
+    if high <= 0:  # No value is finite.
+        return
+    axis.set(**{f"{which}scale": "log"})
     ticks.set_major_formatter(formatter)
     ticks.set_minor_locator(LogLocator(subs=(2, 5)))
     ticks.set_minor_formatter(formatter if 0 < high < 100 * low else NullFormatter())
