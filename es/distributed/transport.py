@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import logging
+import os
 import socket
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from es.core.errors import InputError
+from es.core.errors import InputError, TrainingError
 from es.core.protocols import Gathered, Work
 
 if TYPE_CHECKING:
@@ -157,3 +160,213 @@ def differing_ranks(values: ArrayLike) -> str | None:
     values = np.asarray(values)
     rank = (values != values[0]).argmax()
     return f"0 and {rank}" if rank else None
+
+
+_HEADER = np.dtype([*((name, "<u4") for name in Checks._fields), ("clock", "<f4"), ("seconds", "<f4"), ("flags", "u1")])
+_STOP, _UNBATCHED = 1, 2
+_MISMATCHES = {
+    "batch": "the batches differ between workers {ranks}. Every worker must pass the same batch: seed the shuffle "
+    "alike on all, as in DataLoader(..., generator=torch.Generator().manual_seed(0)), and use no DistributedSampler",
+    "settings": "the generation, seed, lr, sigma or chunk size differs between workers {ranks}: change them on all "
+    "workers alike",
+}
+_LEARNING_RATE = 0.25  # of the workers' speeds
+_MOST_SURPRISE = 3.0  # a factor: one hiccup must not starve a worker
+
+
+class CollectiveTransport(Transport):
+    """Deals each generation's jobs by the speeds that the workers have shown. Subclasses supply the collectives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._speeds = np.ones(0)  # relative, by rank. They start afresh whenever the workers change.
+
+    def add_up(self, mine: np.ndarray) -> np.ndarray:
+        """The sum of every worker's integers. Call it within `retry`."""
+        raise NotImplementedError
+
+    def run(self, work: Work, checks: Checks, audit: Audit) -> Gathered:
+        """A short header goes first, because workers that disagree may also disagree on the shares' sizes."""
+        if len(self._speeds) != self.size:
+            self._speeds = np.ones(self.size)
+        shares = deal(work.costs, self._speeds)
+        start = time.perf_counter()
+        mine = work.run(range(shares[self.rank], shares[self.rank + 1]))
+        finished = time.perf_counter()
+
+        status = self.own_status()
+        flags = _STOP * status.stop | _UNBATCHED * (mine.fallback_reason is not None)
+        header = np.array((*checks, status.seconds, finished - start, flags), _HEADER).tobytes()
+        headers = np.frombuffer(self.gather(header, np.full(self.size, len(header))), _HEADER)
+        for column, message in _MISMATCHES.items():
+            if ranks := differing_ranks(headers[column]):
+                raise TrainingError(message.format(ranks=ranks))
+
+        sizes = np.diff(work.edges[shares]) * mine.numbers.itemsize
+        numbers = np.frombuffer(self.gather(mine.numbers.tobytes(), sizes), mine.numbers.dtype).copy()
+        any_flags = np.bitwise_or.reduce(headers["flags"])
+        self.status = Status(float(headers["clock"].max()), bool(any_flags & _STOP))
+        costs = np.diff(np.append(0, work.costs.cumsum())[shares])
+        self._speeds = updated_speeds(self._speeds, costs, headers["seconds"].astype(np.float64))
+        self.seconds_waited += time.perf_counter() - finished
+        if drifted := differing_ranks(headers["weights"]):
+            return Gathered(numbers, drifted=drifted)
+
+        if audit.share and self.size > 1:
+            self._audit(work, numbers, shares, audit)
+        fallback_reason = mine.fallback_reason
+        if fallback_reason is None and any_flags & _UNBATCHED:
+            fallback_reason = "vmap failed on another worker"
+        return Gathered(numbers, None if mine.observed is None else self.add_up(mine.observed), fallback_reason)
+
+    def _audit(self, work: Work, claimed: np.ndarray, shares: np.ndarray, audit: Audit) -> None:
+        """Have some jobs run again by another worker, and raise if any differs from `claimed` by more than rounding.
+
+        The jobs are drawn once the results are in, from bytes that every worker adds to, so none can know them before.
+        The tolerance is rank 0's, so that a liar cannot widen it.
+        """
+        losses = claimed if work.typical_losses is None else work.typical_losses
+        own = np.float64(audit.rounding * typical_size(losses)).tobytes() if self.rank == 0 else None
+        tolerance = np.frombuffer(self.broadcast(own))[0]
+        secret = hashlib.sha256(self.gather(os.urandom(8), np.full(self.size, 8))).digest()
+        draw = np.random.RandomState(np.frombuffer(secret, "<u4"))  # This generator is the same in every NumPy.
+
+        def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+            return ~np.isclose(first, second, 0, tolerance, equal_nan=True)
+
+        jobs = np.flatnonzero(draw.random_sample(len(work.costs)) < audit.share)
+        if not len(jobs):
+            return
+        owners = shares.searchsorted(jobs, "right") - 1
+        checkers = (owners + draw.randint(1, self.size, len(jobs))) % self.size
+        second = self._run_again(work, claimed, jobs, checkers)
+        if not (doubted := differ(claimed, second)).any():
+            return
+
+        which = jobs.searchsorted(work.edges.searchsorted(doubted.argmax(), "right") - 1)
+        wrong = pair = [owners[which], checkers[which]]
+        if self.size > 2:
+            judge = draw.choice(np.setdiff1d(range(self.size), pair), 1)
+            third = self._run_again(work, claimed, jobs[[which]], judge)
+            place = slice(work.edges[jobs[which]], work.edges[jobs[which] + 1])
+            found = zip(pair, (claimed, second), strict=True)
+            wrong = [rank for rank, seen in found if differ(seen[place], third[place]).any()] or pair
+        who = " or ".join(f"worker {self.names[rank]}" for rank in sorted(wrong))
+        raise TrainingError(
+            f"the audit found that {who} gave returns that are wrong beyond rounding. They were not used: "
+            "go on without it"
+        )
+
+    def _run_again(self, work: Work, claimed: np.ndarray, jobs: np.ndarray, runners: np.ndarray) -> np.ndarray:
+        """A copy of `claimed`, in which each of `jobs` has the numbers that its worker in `runners` finds."""
+        mine = b"".join(work.run(range(job, job + 1)).numbers.tobytes() for job in jobs[runners == self.rank])
+        sizes = np.diff(work.edges)
+        totals = np.bincount(runners, sizes[jobs], self.size).astype(int)
+        as_gathered = jobs[runners.argsort(kind="stable")]
+        lengths = sizes[as_gathered]
+        places = np.arange(totals.sum()) + (work.edges[as_gathered] - (lengths.cumsum() - lengths)).repeat(lengths)
+        numbers = claimed.copy()
+        numbers[places] = np.frombuffer(self.gather(mine, totals * claimed.itemsize), claimed.dtype)
+        return numbers
+
+
+def typical_size(losses: np.ndarray) -> float:
+    """The lower quartile of the finite losses' magnitudes. Rounding is judged by it."""
+    sizes = np.abs(losses[np.isfinite(losses)])
+    return float(np.quantile(sizes, 0.25)) if len(sizes) else 0.0
+
+
+def deal(costs: np.ndarray, speeds: np.ndarray) -> np.ndarray:
+    """Where each worker's consecutive jobs start, and their total. All should finish at about the same time.
+
+    A job's result does not depend on who runs it, so this may follow the clock. But every worker must deal alike, so it
+    uses only arithmetic that has the same bits on any machine.
+    """
+    if len(costs) and costs.min() < costs.max():
+        return _by_cost(costs, speeds)
+    return np.append(0, _counts(len(costs), speeds).cumsum())
+
+
+def _counts(jobs: int, speeds: np.ndarray) -> np.ndarray:
+    """Each gets its whole share. The jobs that are left go to the workers that would finish them first."""
+    parts = speeds / _total(speeds)
+    counts = (jobs * parts).astype(int)
+    offers = ((jobs + len(speeds)) * parts).astype(int) + 1 - counts
+    ranks = np.arange(len(speeds)).repeat(offers)
+    extra = np.arange(len(ranks)) - (offers.cumsum() - offers)[ranks] + 1
+    soonest = ((counts[ranks] + extra) / speeds[ranks]).argsort(kind="stable")[: jobs - counts.sum()]
+    return counts + np.bincount(ranks[soonest], minlength=len(speeds))
+
+
+def _by_cost(costs: np.ndarray, speeds: np.ndarray) -> np.ndarray:
+    ends = np.cumsum(costs)
+    edges = np.append(0, np.searchsorted(ends - costs / 2, np.cumsum(speeds) / _total(speeds) * ends[-1]))
+    # A costly job can span several shares. While there are jobs enough, all but the slow workers still get one.
+    least = np.append(0, np.cumsum(speeds > _total(speeds) / len(speeds) / 2))
+    if least[-1] > len(costs):
+        return edges
+    return np.maximum.accumulate(edges - least).clip(max=len(costs) - least[-1]) + least
+
+
+def updated_speeds(speeds: np.ndarray, costs: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+    """Relative speeds after a generation. A worker that had no job drifts back to the mean, and so gets another try."""
+    worked = (costs > 0) & (seconds > 0)
+    seen = np.ones(len(speeds))
+    if worked.any():
+        rates = costs[worked] / seconds[worked]
+        seen[worked] = rates * _total(speeds[worked]) / _total(rates)
+    step = np.where(worked, _LEARNING_RATE, _LEARNING_RATE / 16)
+    speeds = speeds + step * (seen.clip(speeds / _MOST_SURPRISE, speeds * _MOST_SURPRISE) - speeds)
+    return speeds * (len(speeds) / _total(speeds))
+
+
+def _total(values: np.ndarray) -> float:
+    """Added in order. `sum` groups its terms by the processor's vector width."""
+    return float(values.cumsum()[-1])
+
+
+class EmulatedTransport(CollectiveTransport):
+    """One real worker among many that are made up, for timing a large job on one machine.
+
+    All are equally fast, and the real one has the costliest share. The others echo its messages at once.
+    """
+
+    def __init__(self, workers: int) -> None:
+        super().__init__()
+        self.jobs = 0  # the most in one exchange, of which a step may have several
+        self.gathered_bytes = 0  # in the last exchange, from all workers
+        self._names = list(range(workers))
+        self._rank = 0
+        self._random = np.random.default_rng(0)
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def names(self) -> list[int]:
+        return self._names
+
+    def run(self, work: Work, checks: Checks, audit: Audit) -> Gathered:
+        self.jobs = max(self.jobs, len(work.costs))
+        self.gathered_bytes = 0
+        self._speeds = np.ones(self.size)
+        shares = deal(work.costs, self._speeds)
+        self._rank = int(np.diff(np.append(0, work.costs.cumsum())[shares]).argmax())
+        gathered = super().run(work, checks, Audit())
+        self._rank = 0
+        # Echoed losses would tie, and an update's time depends on how its weights are spread.
+        spread = self._random.random(len(gathered.numbers), np.float32)
+        return gathered._replace(numbers=gathered.numbers * (1 + spread))
+
+    def gather(self, mine: bytes, sizes: Sizes | None = None) -> bytes:
+        total = len(mine) * self.size if sizes is None else int(np.sum(sizes))
+        self.bytes_sent += len(mine)
+        self.gathered_bytes += total
+        return (mine * -(-total // len(mine)))[:total] if mine else bytes(total)
+
+    def add_up(self, mine: np.ndarray) -> np.ndarray:
+        return mine * self.size
+
+    def notify(self, message: str) -> None:
+        """Its notices would be about a run that nobody has asked for."""

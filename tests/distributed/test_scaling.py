@@ -15,8 +15,8 @@ from torch import nn
 import es
 from es.cli import main
 from es.cli.forecast import EmulatedTrainer
-from es.distributed.collective import EmulatedTransport
 from es.distributed.mpi.launch import mpirun_command
+from es.distributed.transport import EmulatedTransport
 from es.evaluation.vmap.backend import size_for_enough_chunks
 from es.strategies.optimizers import Sharing
 from tests.processes import PROGRAMS, printed, python, run, warmed

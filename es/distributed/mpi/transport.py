@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 
 from es.core.errors import InputError, TrainingError, first_line
-from es.distributed.collective import CollectiveTransport
 from es.distributed.mpi.environment import abort_on_uncaught_errors, is_launched, launcher_size, tell_launcher
-from es.distributed.transport import Sizes, Transport, WorkerLost
+from es.distributed.transport import CollectiveTransport, Sizes, Transport, WorkerLost
 
 _PIECE = 2**30  # MPI counts are 32-bit
 _SPIN_SECONDS = 2e-4  # a peer that is this close is worth a busy wait

@@ -22,9 +22,9 @@ from es.core.batches import copy_of, fingerprint, quick_fingerprint
 from es.core.errors import InputError, TrainingError, first_line
 from es.core.files import write_atomically
 from es.core.protocols import Share, Work
-from es.distributed.collective import typical_size
 from es.distributed.swarm.messages import Conditions
 from es.distributed.swarm.peers import Peers
+from es.distributed.transport import typical_size
 
 if TYPE_CHECKING:
     from es.trainer import Trainer
