@@ -28,21 +28,20 @@ from es.distributed.transport import Transport
 _FOLDER = Path("/dev/shm")
 _FIRST_MARK = 1
 _POLL_SECONDS = 5e-5
-_CPU, _GPU, _OTHER = range(3)
 _DEATH_SECONDS = 1.0  # A dying process may close its connections before it loses its locks.
 
 
 def team_for(transport: Transport, space: Space, size: int) -> Team | None:
     """A collective. `size` is that of the memory that an update fills. None, with a notice, if there can be no team."""
-    kind = {"cpu": _CPU, "cuda": _GPU}.get(space.device.type, _OTHER) if space.is_on_one_device else _OTHER
-    kinds = set(transport.gather(bytes([kind])))
-    if kinds == {_CPU}:
+    device = space.device
+    name = device.type if space.is_on_one_device else "several"
+    if name == "cuda":
+        name = f"cuda {torch.cuda.get_device_properties(device).uuid}"
+    names = np.frombuffer(transport.gather(name.encode()[:48].ljust(48)), "S48")
+    if np.char.startswith(names, b"cpu").all():
         return MemoryTeam(transport, size)
-    if kinds == {_GPU}:
-        card = str(torch.cuda.get_device_properties(space.device).uuid).encode()[:40].ljust(40)
-        cards = np.frombuffer(transport.gather(card), "S40")
-        if len(set(cards)) == len(cards):
-            return DeviceTeam(transport, space.device, _nccl)
+    if np.char.startswith(names, b"cuda").all() and len(set(names)) == len(names):
+        return DeviceTeam(transport, device)
     transport.notify("every worker repeats the update, as to share it all need CPUs, or each one GPU of its own")
     return None
 
@@ -93,30 +92,27 @@ class MemoryTeam(Team):
 class DeviceTeam(Team):
     """Each worker adds up some of the directions. If one is lost, the others add up all until the next generation."""
 
-    def __init__(self, transport: Transport, device: torch.device, connect: Callable[..., Any]) -> None:
-        """`connect(store, place, count, timeout)` gives a process group of torch's."""
+    def __init__(self, transport: Transport, device: torch.device) -> None:
         self._transport = transport
         self._device = device
-        self._connect = connect
         self._group: Any = None
         transport.retry(self._form)
 
     def _form(self) -> None:
         self._leave()
         self._host = host = _HostFile(self._transport)
-        self._workers = self._transport.size
-        self._place, self._count = host.peers().index(host.me), len(host.peers())
-        if self._count > 1:
-            store = torch.distributed.FileStore(f"{host.path}.store", self._count)
+        self._workers, peers = self._transport.size, host.peers()
+        if len(peers) > 1:
+            store = torch.distributed.FileStore(f"{host.path}.store", len(peers))
             # Torch ends the process when its own time is up, so ours must be up first.
-            self._group = self._connect(store, self._place, self._count, timedelta(seconds=2 * self._transport.timeout))
+            self._group = _nccl(store, peers.index(host.me), len(peers), timedelta(seconds=2 * self._transport.timeout))
             self._reduce(torch.zeros(1, device=self._device))  # NCCL connects at its first call.
 
     def add_up(self, part: Callable[[int, int], Tensor]) -> Tensor:
         if self._workers != self._transport.size:
             self._transport.retry(self._form)
         if self._group is not None:
-            total = part(self._place, self._count).contiguous()
+            total = part(self._group.rank(), self._group.size()).contiguous()
             if self._reduce(total):
                 return total
         return part(0, 1)
@@ -206,7 +202,7 @@ class _HostFile:
             action()
         except OSError as error:
             code = error.errno or 255
-        codes = self._transport.gather(bytes([code]), np.ones(self._transport.size, int))
+        codes = self._transport.gather(bytes([code]), 1)
         if worst := max(codes):
             worker = self._transport.names[codes.index(worst)]
             raise InputError(

@@ -1,4 +1,7 @@
-"""The interface between a trainer and the other workers of its run. It imports neither torch nor MPI."""
+"""How workers share a generation: deal the jobs by speed, gather the results, and audit some of them.
+
+There may be thousands of workers, so nothing here loops over them. It imports neither torch nor MPI.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,8 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -22,7 +26,6 @@ if TYPE_CHECKING:
     from es.trainer import Trainer
 
 T = TypeVar("T")
-Sizes = Sequence[int] | np.ndarray  # in bytes, one for each worker
 
 
 class Checks(NamedTuple):
@@ -49,8 +52,26 @@ class WorkerLost(Exception):
     """A collective has failed, and every survivor knows it. They have new ranks, and may try again."""
 
 
+@dataclass
+class Membership:
+    rank: int  # this worker's
+    names: list[int]  # the rank that each worker had at the start
+
+
+_HEADER = np.dtype([*((name, "<u4") for name in Checks._fields), ("clock", "<f4"), ("seconds", "<f4"), ("flags", "u1")])
+_STOP, _UNBATCHED = 1, 2
+_MISMATCHES = {
+    "batch": "the batches differ between workers {ranks}. Every worker must pass the same batch: seed the shuffle "
+    "alike on all, as in DataLoader(..., generator=torch.Generator().manual_seed(0)), and use no DistributedSampler",
+    "settings": "the generation, seed, lr, sigma or chunk size differs between workers {ranks}: change them on all "
+    "workers alike",
+}
+_LEARNING_RATE = 0.25  # of the workers' speeds
+_MOST_SURPRISE = 3.0  # a factor: one hiccup must not starve a worker
+
+
 class Transport:
-    """The workers of one run. This class is one worker alone, and its subclasses add others.
+    """The workers of one run. This class is one worker alone, and subclasses supply collectives with others.
 
     All workers must call the methods that communicate, in the same order. Where the loss of a worker can be survived,
     the rest get new ranks, so `rank` and `size` may change in any such call.
@@ -62,15 +83,17 @@ class Transport:
         self.seconds_waited = 0.0  # in `run`, for the others and their numbers
         self.own_status: Callable[[], Status] = Status  # read once in each `run`
         self.status = Status()  # the latest agreed one: the longest time, and any wish to stop
+        self._membership = Membership(0, [0])
+        self._helpers = 0  # volunteers whose returns were in time for the last generation
+        self._speeds = np.ones(0)  # relative, by rank. They start afresh whenever the workers change.
 
     @property
     def rank(self) -> int:
-        return 0
+        return self._membership.rank
 
     @property
     def names(self) -> list[int]:
-        """The rank that each worker had at the start."""
-        return [0]
+        return self._membership.names
 
     @property
     def size(self) -> int:
@@ -84,20 +107,91 @@ class Transport:
     @property
     def contributors(self) -> int:
         """How many workers evaluated the last generation."""
-        return self.size
+        return self.size + self._helpers
 
     def run(self, work: Work, checks: Checks, audit: Audit) -> Gathered:
         """Evaluate this worker's share, and gather everyone's. It also sets `status`. Call it within `retry`."""
-        share = work.run(range(len(work.costs)))
-        self.status = self.own_status()
-        return Gathered(share.numbers, share.observed, share.fallback_reason)
+        if self.size == 1:
+            share = work.run(range(len(work.costs)))
+            self.status = self.own_status()
+            return Gathered(share.numbers, share.observed, share.fallback_reason)
+        if len(self._speeds) != self.size:
+            self._speeds = np.ones(self.size)
+        shares = deal(work.costs, self._speeds)
+        start = time.perf_counter()
+        mine = work.run(range(shares[self.rank], shares[self.rank + 1]))
+        finished = time.perf_counter()
 
-    def gather(self, mine: bytes, sizes: Sizes | None = None) -> bytes:
+        # A short header goes first, because workers that disagree may also disagree on the shares' sizes.
+        status = self.own_status()
+        flags = _STOP * status.stop | _UNBATCHED * (mine.fallback_reason is not None)
+        header = np.array((*checks, status.seconds, finished - start, flags), _HEADER).tobytes()
+        headers = np.frombuffer(self.gather(header, len(header)), _HEADER)
+        for column, message in _MISMATCHES.items():
+            if ranks := differing_ranks(headers[column]):
+                raise TrainingError(message.format(ranks=ranks))
+
+        sizes = np.diff(work.edges[shares]) * mine.numbers.itemsize
+        numbers = np.frombuffer(self.gather(mine.numbers.tobytes(), sizes), mine.numbers.dtype).copy()
+        any_flags = np.bitwise_or.reduce(headers["flags"])
+        self.status = Status(float(headers["clock"].max()), bool(any_flags & _STOP))
+        costs = np.diff(np.append(0, work.costs.cumsum())[shares])
+        self._speeds = updated_speeds(self._speeds, costs, headers["seconds"].astype(np.float64))
+        self.seconds_waited += time.perf_counter() - finished
+        if drifted := differing_ranks(headers["weights"]):
+            return Gathered(numbers, drifted=drifted)
+
+        if audit.share:
+            self._audit(work, numbers, shares, audit)
+        fallback_reason = mine.fallback_reason
+        if fallback_reason is None and any_flags & _UNBATCHED:
+            fallback_reason = "vmap failed on another worker"
+        return Gathered(numbers, None if mine.observed is None else self.add_up(mine.observed), fallback_reason)
+
+    def _audit(self, work: Work, claimed: np.ndarray, shares: np.ndarray, audit: Audit) -> None:
+        """Have some jobs run again by another worker, and raise if any differs from `claimed` by more than rounding.
+
+        The jobs are drawn once the results are in, from bytes that every worker adds to, so none can know them before.
+        Each checker judges by its own tolerance, so that a liar cannot widen it.
+        """
+        tolerance = audit.rounding * typical_size(claimed if work.typical_losses is None else work.typical_losses)
+
+        def is_wrong(job: int) -> bool:
+            own, theirs = work.run(range(job, job + 1)).numbers, claimed[work.edges[job] : work.edges[job + 1]]
+            return not np.allclose(own, theirs, 0, tolerance, equal_nan=True)
+
+        secret = hashlib.sha256(self.gather(os.urandom(8), 8)).digest()
+        draw = np.random.RandomState(np.frombuffer(secret, "<u4"))  # This generator is the same in every NumPy.
+        jobs = np.flatnonzero(draw.random_sample(len(work.costs)) < audit.share)
+        owners = shares.searchsorted(jobs, "right") - 1
+        checkers = (owners + draw.randint(1, self.size, len(jobs))) % self.size
+        first_wrong = next(filter(is_wrong, jobs[checkers == self.rank]), -1)
+        doubted = np.frombuffer(self.gather(np.int32(first_wrong).tobytes(), 4), np.int32)  # a job or -1, by checker
+        if (job := doubted.max()) < 0:
+            return
+
+        owner, checker = shares.searchsorted(job, "right") - 1, doubted.argmax()
+        wrong = [owner, checker]
+        if self.size > 2:
+            judge = draw.choice(np.setdiff1d(range(self.size), wrong))
+            verdicts = self.gather(bytes([int(self.rank == judge and is_wrong(job))]), 1)
+            wrong = [owner if verdicts[judge] else checker]
+        who = " or ".join(f"worker {self.names[rank]}" for rank in sorted(wrong))
+        raise TrainingError(
+            f"the audit found that {who} gave returns that are wrong beyond rounding. They were not used: "
+            "go on without it"
+        )
+
+    def gather(self, mine: bytes, sizes: ArrayLike | None = None) -> bytes:
         """Every worker's bytes, end to end in rank order.
 
-        With their lengths in `sizes` it needs them all, so call it within `retry`. Without, all must have one length,
-        and it takes those of the survivors.
+        Given their lengths in `sizes`, or one length for all, it needs every worker, so call it within `retry`.
+        Without, all must have one length, and it takes those of the survivors.
         """
+        return mine
+
+    def add_up(self, mine: np.ndarray) -> np.ndarray:
+        """The sum of every worker's integers. Call it within `retry`."""
         return mine
 
     def broadcast(self, data: bytes | None) -> bytes:
@@ -162,114 +256,6 @@ def differing_ranks(values: ArrayLike) -> str | None:
     return f"0 and {rank}" if rank else None
 
 
-_HEADER = np.dtype([*((name, "<u4") for name in Checks._fields), ("clock", "<f4"), ("seconds", "<f4"), ("flags", "u1")])
-_STOP, _UNBATCHED = 1, 2
-_MISMATCHES = {
-    "batch": "the batches differ between workers {ranks}. Every worker must pass the same batch: seed the shuffle "
-    "alike on all, as in DataLoader(..., generator=torch.Generator().manual_seed(0)), and use no DistributedSampler",
-    "settings": "the generation, seed, lr, sigma or chunk size differs between workers {ranks}: change them on all "
-    "workers alike",
-}
-_LEARNING_RATE = 0.25  # of the workers' speeds
-_MOST_SURPRISE = 3.0  # a factor: one hiccup must not starve a worker
-
-
-class CollectiveTransport(Transport):
-    """Deals each generation's jobs by the speeds that the workers have shown. Subclasses supply the collectives."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._speeds = np.ones(0)  # relative, by rank. They start afresh whenever the workers change.
-
-    def add_up(self, mine: np.ndarray) -> np.ndarray:
-        """The sum of every worker's integers. Call it within `retry`."""
-        raise NotImplementedError
-
-    def run(self, work: Work, checks: Checks, audit: Audit) -> Gathered:
-        """A short header goes first, because workers that disagree may also disagree on the shares' sizes."""
-        if len(self._speeds) != self.size:
-            self._speeds = np.ones(self.size)
-        shares = deal(work.costs, self._speeds)
-        start = time.perf_counter()
-        mine = work.run(range(shares[self.rank], shares[self.rank + 1]))
-        finished = time.perf_counter()
-
-        status = self.own_status()
-        flags = _STOP * status.stop | _UNBATCHED * (mine.fallback_reason is not None)
-        header = np.array((*checks, status.seconds, finished - start, flags), _HEADER).tobytes()
-        headers = np.frombuffer(self.gather(header, np.full(self.size, len(header))), _HEADER)
-        for column, message in _MISMATCHES.items():
-            if ranks := differing_ranks(headers[column]):
-                raise TrainingError(message.format(ranks=ranks))
-
-        sizes = np.diff(work.edges[shares]) * mine.numbers.itemsize
-        numbers = np.frombuffer(self.gather(mine.numbers.tobytes(), sizes), mine.numbers.dtype).copy()
-        any_flags = np.bitwise_or.reduce(headers["flags"])
-        self.status = Status(float(headers["clock"].max()), bool(any_flags & _STOP))
-        costs = np.diff(np.append(0, work.costs.cumsum())[shares])
-        self._speeds = updated_speeds(self._speeds, costs, headers["seconds"].astype(np.float64))
-        self.seconds_waited += time.perf_counter() - finished
-        if drifted := differing_ranks(headers["weights"]):
-            return Gathered(numbers, drifted=drifted)
-
-        if audit.share and self.size > 1:
-            self._audit(work, numbers, shares, audit)
-        fallback_reason = mine.fallback_reason
-        if fallback_reason is None and any_flags & _UNBATCHED:
-            fallback_reason = "vmap failed on another worker"
-        return Gathered(numbers, None if mine.observed is None else self.add_up(mine.observed), fallback_reason)
-
-    def _audit(self, work: Work, claimed: np.ndarray, shares: np.ndarray, audit: Audit) -> None:
-        """Have some jobs run again by another worker, and raise if any differs from `claimed` by more than rounding.
-
-        The jobs are drawn once the results are in, from bytes that every worker adds to, so none can know them before.
-        The tolerance is rank 0's, so that a liar cannot widen it.
-        """
-        losses = claimed if work.typical_losses is None else work.typical_losses
-        own = np.float64(audit.rounding * typical_size(losses)).tobytes() if self.rank == 0 else None
-        tolerance = np.frombuffer(self.broadcast(own))[0]
-        secret = hashlib.sha256(self.gather(os.urandom(8), np.full(self.size, 8))).digest()
-        draw = np.random.RandomState(np.frombuffer(secret, "<u4"))  # This generator is the same in every NumPy.
-
-        def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-            return ~np.isclose(first, second, 0, tolerance, equal_nan=True)
-
-        jobs = np.flatnonzero(draw.random_sample(len(work.costs)) < audit.share)
-        if not len(jobs):
-            return
-        owners = shares.searchsorted(jobs, "right") - 1
-        checkers = (owners + draw.randint(1, self.size, len(jobs))) % self.size
-        second = self._run_again(work, claimed, jobs, checkers)
-        if not (doubted := differ(claimed, second)).any():
-            return
-
-        which = jobs.searchsorted(work.edges.searchsorted(doubted.argmax(), "right") - 1)
-        wrong = pair = [owners[which], checkers[which]]
-        if self.size > 2:
-            judge = draw.choice(np.setdiff1d(range(self.size), pair), 1)
-            third = self._run_again(work, claimed, jobs[[which]], judge)
-            place = slice(work.edges[jobs[which]], work.edges[jobs[which] + 1])
-            found = zip(pair, (claimed, second), strict=True)
-            wrong = [rank for rank, seen in found if differ(seen[place], third[place]).any()] or pair
-        who = " or ".join(f"worker {self.names[rank]}" for rank in sorted(wrong))
-        raise TrainingError(
-            f"the audit found that {who} gave returns that are wrong beyond rounding. They were not used: "
-            "go on without it"
-        )
-
-    def _run_again(self, work: Work, claimed: np.ndarray, jobs: np.ndarray, runners: np.ndarray) -> np.ndarray:
-        """A copy of `claimed`, in which each of `jobs` has the numbers that its worker in `runners` finds."""
-        mine = b"".join(work.run(range(job, job + 1)).numbers.tobytes() for job in jobs[runners == self.rank])
-        sizes = np.diff(work.edges)
-        totals = np.bincount(runners, sizes[jobs], self.size).astype(int)
-        as_gathered = jobs[runners.argsort(kind="stable")]
-        lengths = sizes[as_gathered]
-        places = np.arange(totals.sum()) + (work.edges[as_gathered] - (lengths.cumsum() - lengths)).repeat(lengths)
-        numbers = claimed.copy()
-        numbers[places] = np.frombuffer(self.gather(mine, totals * claimed.itemsize), claimed.dtype)
-        return numbers
-
-
 def typical_size(losses: np.ndarray) -> float:
     """The lower quartile of the finite losses' magnitudes. Rounding is judged by it."""
     sizes = np.abs(losses[np.isfinite(losses)])
@@ -325,7 +311,7 @@ def _total(values: np.ndarray) -> float:
     return float(values.cumsum()[-1])
 
 
-class EmulatedTransport(CollectiveTransport):
+class EmulatedTransport(Transport):
     """One real worker among many that are made up, for timing a large job on one machine.
 
     All are equally fast, and the real one has the costliest share. The others echo its messages at once.
@@ -335,32 +321,23 @@ class EmulatedTransport(CollectiveTransport):
         super().__init__()
         self.jobs = 0  # the most in one exchange, of which a step may have several
         self.gathered_bytes = 0  # in the last exchange, from all workers
-        self._names = list(range(workers))
-        self._rank = 0
+        self._membership = Membership(0, list(range(workers)))
         self._random = np.random.default_rng(0)
-
-    @property
-    def rank(self) -> int:
-        return self._rank
-
-    @property
-    def names(self) -> list[int]:
-        return self._names
 
     def run(self, work: Work, checks: Checks, audit: Audit) -> Gathered:
         self.jobs = max(self.jobs, len(work.costs))
         self.gathered_bytes = 0
         self._speeds = np.ones(self.size)
         shares = deal(work.costs, self._speeds)
-        self._rank = int(np.diff(np.append(0, work.costs.cumsum())[shares]).argmax())
+        self._membership.rank = int(np.diff(np.append(0, work.costs.cumsum())[shares]).argmax())
         gathered = super().run(work, checks, Audit())
-        self._rank = 0
+        self._membership.rank = 0
         # Echoed losses would tie, and an update's time depends on how its weights are spread.
         spread = self._random.random(len(gathered.numbers), np.float32)
         return gathered._replace(numbers=gathered.numbers * (1 + spread))
 
-    def gather(self, mine: bytes, sizes: Sizes | None = None) -> bytes:
-        total = len(mine) * self.size if sizes is None else int(np.sum(sizes))
+    def gather(self, mine: bytes, sizes: ArrayLike | None = None) -> bytes:
+        total = int(np.full(self.size, len(mine) if sizes is None else sizes).sum())
         self.bytes_sent += len(mine)
         self.gathered_bytes += total
         return (mine * -(-total // len(mine)))[:total] if mine else bytes(total)

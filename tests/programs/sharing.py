@@ -87,7 +87,8 @@ steps, optimizers.Adam._steps = optimizers.Adam._steps, count_rows_and_maybe_die
 if "hosts" in hazard:
     socket.gethostname = lambda: f"host-{rank // 2}"
 if "devices" in hazard:
-    teams.MemoryTeam = lambda transport, _: teams.DeviceTeam(transport, torch.device("cpu"), gloo)
+    teams.MemoryTeam = lambda transport, _: teams.DeviceTeam(transport, torch.device("cpu"))
+    teams._nccl = gloo
 if hazard == "no room":
     es.OpenES.bytes_to_share = lambda _: 2**30
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**30, 2**30))

@@ -16,7 +16,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from es.core.errors import InputError, TrainingError
 
@@ -73,25 +73,21 @@ def mpirun_command(mpirun: str, workers: int, survive: bool = False) -> tuple[li
     return [mpirun, *flags, "-n", str(workers)], environment
 
 
-class Stopper:
+class Stopper(contextlib.ExitStack):
     """Within it, signals are passed on to the job that it started last.
 
     mpirun kills its ranks too soon after SIGINT or SIGTERM for a checkpoint. So the job gets a session of its own, and
     the first such signal reaches it as SIGUSR1, which asks the ranks to save and stop. The second ends it.
     """
 
-    def __init__(self) -> None:
-        self.asked = False
-        self._job: subprocess.Popen[bytes] | None = None
+    asked = False
+    _job: subprocess.Popen[bytes] | None = None
 
-    def __enter__(self) -> Stopper:
-        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-        self._previous = {number: signal.signal(number, self._pass_on) for number in numbers}
+    def __enter__(self) -> Self:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            previous = signal.signal(number, self._pass_on)
+            self.callback(signal.signal, number, previous)
         return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
 
     def _pass_on(self, number: int, _: object) -> None:
         if self._job is not None:

@@ -12,10 +12,11 @@ from operator import methodcaller
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from es.core.errors import InputError, TrainingError, first_line
 from es.distributed.mpi.environment import abort_on_uncaught_errors, is_launched, launcher_size, tell_launcher
-from es.distributed.transport import CollectiveTransport, Sizes, Transport, WorkerLost
+from es.distributed.transport import Membership, Transport, WorkerLost
 
 _PIECE = 2**30  # MPI counts are 32-bit
 _SPIN_SECONDS = 2e-4  # a peer that is this close is worth a busy wait
@@ -32,7 +33,12 @@ def join(comm: Any = None) -> Transport:
     if isinstance(comm, Transport):
         return comm
     if comm is None and is_launched():
-        comm = _world()
+        comm = _mpi().COMM_WORLD
+        if launcher_size() not in (None, comm.size):
+            raise InputError(
+                f"the launcher started {launcher_size()} processes but MPI sees {comm.size}: the launcher does not "
+                f"belong to the library that mpi4py loaded ({_mpi().get_vendor()[0]}), so use that library's own mpirun"
+            )
     if comm is None or (isinstance(comm, str) and comm == "local"):
         return Transport()
     if not type(comm).__module__.startswith("mpi4py") or not isinstance(comm, _mpi().Intracomm) or not comm:
@@ -40,7 +46,7 @@ def join(comm: Any = None) -> Transport:
     return MpiTransport(comm) if comm.size > 1 else Transport()
 
 
-class MpiTransport(CollectiveTransport):
+class MpiTransport(Transport):
     """Its collectives raise WorkerLost if a worker dies, and TrainingError if one stalls or exits."""
 
     def __init__(self, comm: Any) -> None:
@@ -48,53 +54,37 @@ class MpiTransport(CollectiveTransport):
         if comm.Get_attr(_channel_key()) is None:  # MPI has few communicators to give, so each is duplicated once.
             comm.Set_attr(_channel_key(), _Channel(comm))
             tell_launcher("joined")
-        self._channel: _Channel = comm.Get_attr(_channel_key())
+        self._membership = self._channel = comm.Get_attr(_channel_key())
 
-    @property
-    def rank(self) -> int:
-        return self._channel.rank
-
-    @property
-    def names(self) -> list[int]:
-        return self._channel.names
-
-    def gather(self, mine: bytes, sizes: Sizes | None = None) -> bytes:
+    def gather(self, mine: bytes, sizes: ArrayLike | None = None) -> bytes:
         if sizes is None:
-            return self.retry(lambda: self.gather(mine, np.full(self.size, len(mine))))
-        counts = np.asarray(sizes)
+            return self.retry(lambda: self.gather(mine, len(mine)))
+        counts = np.full(self.size, sizes)
         everything = bytearray(int(counts.sum()))
         if counts.min() == counts.max():
-            self._collective(lambda comm: comm.Iallgather(mine, everything))
+            self._channel.collective(self, lambda comm: comm.Iallgather(mine, everything))
         else:
-            self._collective(lambda comm: comm.Iallgatherv(mine, (everything, counts.tolist())))
+            self._channel.collective(self, lambda comm: comm.Iallgatherv(mine, (everything, counts.tolist())))
         self.bytes_sent += len(mine)
         return bytes(everything)
 
     def add_up(self, mine: np.ndarray) -> np.ndarray:
         total = np.empty_like(mine)
-        self._collective(lambda comm: comm.Iallreduce(mine, total))
+        self._channel.collective(self, lambda comm: comm.Iallreduce(mine, total))
         self.bytes_sent += mine.nbytes
         return total
 
     def broadcast(self, data: bytes | None) -> bytes:
         size = np.array([0 if data is None else len(data)], np.int64)
-        self._collective(lambda comm: comm.Ibcast(size))
+        self._channel.collective(self, lambda comm: comm.Ibcast(size))
         buffer = memoryview(data if self.rank == 0 and data is not None else bytearray(int(size[0])))
         for start in range(0, len(buffer), _PIECE):
-            self._collective(methodcaller("Ibcast", buffer[start : start + _PIECE]))
+            self._channel.collective(self, methodcaller("Ibcast", buffer[start : start + _PIECE]))
         self.bytes_sent += size.nbytes + len(buffer) if self.rank == 0 else 0
         return bytes(buffer)
 
-    def _collective(self, start: Callable[[Any], Any]) -> None:
-        try:
-            self._channel.collective(start, self.timeout)
-        except WorkerLost as lost:
-            if str(lost):
-                self.notify(f"worker {lost} was lost, and the run goes on with the other {self.size}")
-            raise
 
-
-class _Channel:
+class _Channel(Membership):
     """Our own duplicate of a communicator, and all that can go wrong while waiting on it.
 
     Under Open MPI's fault tolerance (ULFM), the workers agree after each collective that it reached them all.
@@ -114,46 +104,46 @@ class _Channel:
 
     def _adopt(self, comm: Any) -> None:
         self.comm, self.rank, self.size = comm, comm.rank, comm.size
-        self.names: list[int] = comm.Get_group().Translate_ranks(None, self._first)  # each worker's rank at the start
+        self.names = comm.Get_group().Translate_ranks(None, self._first)
         self._finished, self._previous_finished = 0, np.full(1, np.iinfo(np.int64).max)
         self._farewell = None
         with contextlib.suppress(_mpi().Exception):
             self._farewell = comm.Irecv(self._previous_finished, (self.rank - 1) % self.size, _FAREWELL)
 
-    def collective(self, start: Callable[[Any], Any], timeout: float) -> None:
+    def collective(self, transport: Transport, start: Callable[[Any], Any]) -> None:
         """Wait for the request that `start(comm)` makes. Raises WorkerLost if it cannot finish."""
-        done = self._attempt(start, timeout)
+        done = self._attempt(start, transport.timeout)
         if self._survives:
             if not done:
                 self.comm.Revoke()  # or a survivor could wait for ever for one that has given up
             agreed = np.array([done], np.intc)
-            if not (self._attempt(lambda comm: comm.Iagree(agreed), timeout) and agreed[0]):
+            if not (self._attempt(lambda comm: comm.Iagree(agreed), transport.timeout) and agreed[0]):
                 before = self.names
                 self._abandoned.append((start, agreed, self._farewell, self._previous_finished))
                 self.comm.Revoke()
                 self._adopt(self.comm.Shrink())
-                raise WorkerLost(", ".join(str(name) for name in before if name not in self.names))
+                if lost := ", ".join(str(name) for name in before if name not in self.names):
+                    transport.notify(f"worker {lost} was lost, and the run goes on with the other {self.size}")
+                raise WorkerLost
         self._finished += 1
 
     def _attempt(self, start: Callable[[Any], Any], timeout: float) -> bool:
+        """Whether the request has finished. It has not if a worker was lost."""
         try:
-            self._wait(start(self.comm), timeout)
+            request, began = start(self.comm), time.perf_counter()
+            next_look = began + _LOOK_SECONDS
+            while not request.Test():
+                if (now := time.perf_counter()) > next_look:
+                    next_look = now + _LOOK_SECONDS
+                    with contextlib.suppress(_mpi().Exception):  # A lost peer is for the request itself to report.
+                        self._check_peers(now - began > timeout, timeout)
+                if now > began + _SPIN_SECONDS:
+                    time.sleep(_SLEEP_SECONDS)
         except _mpi().Exception as error:
             if error.Get_error_class() not in self._failures:
                 raise
             return False
         return True
-
-    def _wait(self, request: Any, timeout: float) -> None:
-        start = time.perf_counter()
-        next_look = start + _LOOK_SECONDS
-        while not request.Test():
-            if (now := time.perf_counter()) > next_look:
-                next_look = now + _LOOK_SECONDS
-                with contextlib.suppress(_mpi().Exception):  # A lost peer is for the request itself to report.
-                    self._check_peers(now - start > timeout, timeout)
-            if now > start + _SPIN_SECONDS:
-                time.sleep(_SLEEP_SECONDS)
 
     def _check_peers(self, overdue: bool, timeout: float) -> None:
         """Raise if a peer has stalled or exited. Those that wait tell one another, so the silent one is known."""
@@ -210,14 +200,3 @@ def _mpi() -> Any:
 @cache
 def _channel_key() -> int:
     return int(_mpi().Comm.Create_keyval())
-
-
-def _world() -> Any:
-    world = _mpi().COMM_WORLD
-    if launcher_size() not in (None, world.size):
-        library = _mpi().get_vendor()[0]
-        raise InputError(
-            f"the launcher started {launcher_size()} processes but MPI sees {world.size}: the launcher does not "
-            f"belong to the library that mpi4py loaded ({library}), so use that library's own mpirun"
-        )
-    return world
