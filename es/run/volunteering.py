@@ -73,7 +73,7 @@ def serve(invitation: Invitation, build: Build, name: str | None, timeout: float
         raise InputError(f"a name must have 1 to 64 printable characters, not {name!r:.100}")
     hello = messages.Hello(messages.VERSION, os.urandom(16), name)
     follower: Follower | None = None
-    chunks = taken = 0
+    chunks = 0
     with contextlib.closing(Client(invitation, hello, check_number("timeout", timeout))) as client:
         for message in client.messages():
             if isinstance(message, messages.Welcome):
@@ -83,7 +83,6 @@ def serve(invitation: Invitation, build: Build, name: str | None, timeout: float
                 client.checkpoint_limit = _STATE_TIMES * own_bytes + _STATE_SPARE
                 generation = follower.strategy.generation if follower.can_follow_journal else None
                 client.answer(messages.Begin(generation, messages.machine_of(follower)))
-                taken = 0
             elif follower is None:
                 raise TrainingError("the host sent a message out of turn")
             elif isinstance(message, messages.Lease):
@@ -95,8 +94,7 @@ def serve(invitation: Invitation, build: Build, name: str | None, timeout: float
                     follower.take_line(message.line)
                 else:
                     follower.take_checkpoint(message.data)
-                taken += 1
-                client.answer(messages.Ready(taken))
+                client.answer(messages.Ready())
                 follower.look_ahead()
     return chunks
 

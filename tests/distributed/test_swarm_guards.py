@@ -86,7 +86,7 @@ def test_size_rate_and_time_are_limited(host, monkeypatch):
     with dial(host.invitation) as connection:
         assert closing_code(connection, bytes(messages.TO_HOST_BYTES + 1)) in (1009, None)  # A reset can overtake it.
     with dial(host.invitation) as connection:
-        assert closing_code(connection, hello(), *[messages.encode(messages.Ready(0))] * 40) == 1008
+        assert closing_code(connection, hello(), *[messages.encode(messages.Ready())] * 40) == 1008
     monkeypatch.setattr(network, "HELLO_SECONDS", 0.05)
     with dial(host.invitation) as connection:
         assert closing_code(connection) == 1000
@@ -126,7 +126,7 @@ def test_no_message_stops_a_host_or_changes_its_result(host):
     result = messages.Returns(messages.Proof(0, [0.0]), 0.0, [messages.Found(bytes(8), b"")] * 4)
 
     @settings(max_examples=25)
-    @given(st.integers(0, 2), st.lists(spoilt(messages.Begin(0, ""), messages.Ready(1), result), max_size=3))
+    @given(st.integers(0, 2), st.lists(spoilt(messages.Begin(0, ""), messages.Ready(), result), max_size=3))
     def check(proper, others):
         with dial(host.invitation) as connection:
             for message in [hello("\x1b[2J\n"), messages.encode(messages.Begin(0, ""))][:proper] + others:

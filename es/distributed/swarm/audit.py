@@ -11,7 +11,7 @@ import shutil
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -25,9 +25,6 @@ from es.core.protocols import Share, Work
 from es.distributed.swarm.messages import Conditions
 from es.distributed.swarm.peers import Peers
 from es.distributed.transport import typical_size
-
-if TYPE_CHECKING:
-    from es.trainer import Trainer
 
 SAVE_EVERY = 32  # generations between saved states
 _TALLY_ROUNDING = 1e-3  # of its largest sum
@@ -66,9 +63,8 @@ class JobResults(Struct):
         """Whether the host finds the same when it does these jobs now."""
         if max(self.jobs) >= len(work.costs):
             return False
-        return self.agrees_with(
-            JobResults.of({job: work.run(range(job, job + 1)) for job in self.jobs}, work), rounding
-        )
+        own = {job: work.run(range(job, job + 1)) for job in self.jobs}
+        return self.agrees_with(JobResults.of(own, work), rounding)
 
 
 class Claim(Struct):
@@ -90,17 +86,12 @@ class AuditLog:
         files: are copied into the folder when the log begins.
     """
 
-    def __init__(
-        self, folder: Path, trainer: Trainer, peers: Peers, batches: Callable[[int], Any] | None, files: Sequence[Path]
-    ) -> None:
+    def __init__(self, folder: Path, peers: Peers, batches: Callable[[int], Any] | None, files: Sequence[Path]) -> None:
         self.last_used: dict[str, int] = {}  # by volunteer: the last generation that used a return of its unchecked
         self._end = 0  # the generation that the logged steps lead to
-        self._folder = folder
-        self._trainer = trainer
-        self._strategy = trainer.strategy
-        self._peers = peers
-        self._batches = batches
-        self._files = files
+        self._used: Mapping[str, Claim] = {}  # in the step under way
+        self._folder, self._peers, self._batches, self._files = folder, peers, batches, files
+        self._trainer, self._strategy = peers.trainer, peers.trainer.strategy
         folder.mkdir(exist_ok=True)
         self._database = sqlite3.connect(folder / "steps.sqlite", check_same_thread=False)
         self._database.executescript(_TABLES)
@@ -142,8 +133,11 @@ class AuditLog:
     def _state(self) -> bytes:
         return checkpoint.encode(self._trainer.checkpoint_state(False))
 
-    def save_state(self) -> None:
-        """Call before unchecked returns change anything. Besides the first state, two recent ones keep checks short."""
+    def use(self, claims: Mapping[str, Claim]) -> None:
+        """Call before these returns change anything. Besides the first state, two recent ones keep checks short."""
+        self._used = claims
+        if not claims:
+            return
         generation = self._strategy.generation
         if not self._saved:
             for file in self._files:
@@ -154,20 +148,21 @@ class AuditLog:
             write_atomically(self._state_file(generation), self._state())
             self._keep_states(sorted({*self._saved[:1], *self._saved[-1:], generation}))
 
-    def add(self, line: bytes, batch: Any, claims: Mapping[str, Claim]) -> None:
-        """Log the step that has just been taken, with its `line` of the journal."""
+    def add(self, batch: Any) -> None:
+        """Log the step that has just been taken."""
         generation, self._end = self._end, self._end + 1
         if not self._saved:
             return
+        line = journal.to_line(self._trainer.entry())
         step = generation, line, None if self._batches else _pickled(batch), self._checksum()
-        rows = [(generation, key, msgspec.msgpack.encode(claim)) for key, claim in claims.items()]
+        rows = [(generation, key, msgspec.msgpack.encode(claim)) for key, claim in self._used.items()]
         try:
             with self._database as database:
                 database.execute("INSERT OR REPLACE INTO steps VALUES (?, ?, ?, ?)", step)
                 database.executemany("INSERT INTO claims VALUES (?, ?, ?)", rows)
         except sqlite3.OperationalError as error:
             raise TrainingError(f"cannot write to {self._folder}: {error}") from None
-        self.last_used |= dict.fromkeys(claims, generation)
+        self.last_used |= dict.fromkeys(self._used, generation)
 
     def step(self, generation: int) -> tuple[dict[str, Any], Any]:
         """Its entry of the journal, and its batch."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import datetime
 import hashlib
 import re
-import secrets
 import ssl
 from pathlib import Path
 from typing import NamedTuple
@@ -57,35 +56,25 @@ class Invitation(NamedTuple):
         split_address("the invitation's address", match[2])
         return cls(*match.groups())
 
+    def write(self, path: Path) -> None:
+        _write_privately(path, "seedwise://{}@{}/{}\n".format(*self).encode())
+
     def __repr__(self) -> str:
         return f"Invitation(to {self.address})"
 
 
-class Credentials:
-    """The host's invitation, and its key in a file beside that. Both are kept for a resume, unless `is_fresh`."""
-
-    def __init__(self, path: Path, address: str, is_fresh: bool) -> None:
-        self.path = path
-        earlier = Invitation.read(path) if path.exists() else None
-        key_file = path.with_name(f"{path.name}.key")
-        if not key_file.exists():
-            _write_privately(key_file, _new_key())
-        self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        self.context.minimum_version = ssl.TLSVersion.TLSv1_3
-        try:
-            self.context.load_cert_chain(key_file)
-            certificate = ssl.PEM_cert_to_DER_cert(ssl.PEM_HEADER + key_file.read_text().split(ssl.PEM_HEADER)[1])
-        except (OSError, ValueError):
-            raise InputError(f"{key_file} is not a host's key: move it away, and a new one is made") from None
-        self.invitation = Invitation("", address, fingerprint_of(certificate))
-        kept = None if is_fresh or earlier is None else earlier.secret
-        self.may_be_awaited = kept is not None  # by the volunteers of an earlier start
-        self.invite(kept)
-
-    def invite(self, secret: str | None = None) -> None:
-        """Write the invitation, by default with a new secret."""
-        self.invitation = invitation = self.invitation._replace(secret=secret or secrets.token_hex(16))
-        _write_privately(self.path, "seedwise://{}@{}/{}\n".format(*invitation).encode())
+def load_key(path: Path) -> tuple[ssl.SSLContext, str]:
+    """The host's side of TLS, and its certificate's fingerprint. The key is made if the file is missing."""
+    if not path.exists():
+        _write_privately(path, _new_key())
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    try:
+        context.load_cert_chain(path)
+        certificate = ssl.PEM_cert_to_DER_cert(ssl.PEM_HEADER + path.read_text().split(ssl.PEM_HEADER)[1])
+    except (OSError, ValueError):
+        raise InputError(f"{path} is not a host's key: move it away, and a new one is made") from None
+    return context, fingerprint_of(certificate)
 
 
 def _write_privately(path: Path, data: bytes) -> None:

@@ -134,7 +134,7 @@ class JournalLine(Struct, tag=True):
 
 
 class Ready(Struct, tag=True):
-    taken: Count  # the checkpoints and lines that it has taken in on this connection
+    """The volunteer has taken in one more checkpoint or line."""
 
 
 class Lease(Struct, tag=True):

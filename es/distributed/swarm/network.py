@@ -15,7 +15,7 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterable, Iterator
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ from websockets.protocol import State
 
 from es.core.errors import InputError, TrainingError, first_line
 from es.distributed.swarm import messages
-from es.distributed.swarm.invitation import Credentials, Invitation, fingerprint_of, split_address
+from es.distributed.swarm.invitation import Invitation, fingerprint_of, load_key, split_address
 from es.distributed.swarm.messages import CheckpointPart, Hello, ToHost, ToVolunteer
 
 ENDED, REFUSED = 4000, 4001  # closing codes
@@ -91,16 +91,18 @@ class Listener(socket.socket):
 class Link:
     """One volunteer's connection. The training thread calls its plain methods, which never wait."""
 
-    def __init__(self, connection: ServerConnection) -> None:
-        self._connection = connection
+    def __init__(self, server: Server, connection: ServerConnection) -> None:
+        self._server, self._connection = server, connection
         self._loop = asyncio.get_running_loop()
-        self._outbox: asyncio.Queue[Iterator[bytes]] = asyncio.Queue()
+        self._outbox: asyncio.Queue[Iterable[bytes]] = asyncio.Queue()
         self.allowance = TokenBucket(*MESSAGES)
 
     def send(self, message: bytes) -> None:
-        self._loop.call_soon_threadsafe(self._outbox.put_nowait, iter([message]))
+        self._server.bytes_sent += len(message)
+        self._loop.call_soon_threadsafe(self._outbox.put_nowait, [message])
 
     def send_checkpoint(self, state: bytes) -> None:
+        self._server.bytes_sent += len(state)
         starts = range(0, len(state), _PART_BYTES)
         parts = (CheckpointPart(state[start : start + _PART_BYTES], start == starts[-1]) for start in starts)
         self._loop.call_soon_threadsafe(self._outbox.put_nowait, map(messages.encode, parts))
@@ -127,10 +129,10 @@ class Server:
     def __init__(self, listen: str, advertise: str | None, earlier: Path | None) -> None:
         host, port = split_address("listen", listen)
         shown, shown_port = split_address("advertise", advertise or host, 0)
-        if earlier is not None and earlier.exists():  # A file of the user's is refused here, and so is never replaced.
-            _, earlier_port = split_address("listen", Invitation.read(earlier).address)
-            if not port and not shown_port:
-                port = earlier_port
+        # A file of the user's is refused here, and so is never replaced.
+        self._earlier = Invitation.read(earlier) if earlier is not None and earlier.exists() else None
+        if self._earlier is not None and not port and not shown_port:
+            _, port = split_address("listen", self._earlier.address)
         try:
             self._listener = Listener(host, port)
         except OSError as error:
@@ -139,33 +141,39 @@ class Server:
             shown = socket.gethostname()
         self.address = f"{shown}:{shown_port or self._listener.getsockname()[1]}"
         self.is_open = False
+        self.bytes_sent = 0
         # For the training thread: each well-formed message, or None when a link is gone, with the time that it came.
         self.inbox: queue.SimpleQueue[tuple[Link, ToHost | None, float]] = queue.SimpleQueue()
         self._connections: set[ServerConnection] = set()
 
-    def open(self, invitation: Path, is_fresh: bool) -> None:
-        """Write the invitation, and let in those who hold it."""
-        self._credentials = Credentials(invitation, self.address, is_fresh)
+    def open(self, path: Path, is_fresh: bool) -> None:
+        """Write the invitation, and let in those who hold it. It has the earlier secret, unless the run `is_fresh`."""
+        if is_fresh:
+            self._earlier = None
+        context, fingerprint = load_key(path.with_name(f"{path.name}.key"))
+        secret = secrets.token_hex(16) if self._earlier is None else self._earlier.secret
+        self._invitation = Invitation(secret, self.address, fingerprint)
+        self._invitation.write(path)
         self._opened = time.monotonic()
         self.is_open = True
-        self._thread = threading.Thread(target=asyncio.run, args=[self._serve()], daemon=True)
+        self._thread = threading.Thread(target=asyncio.run, args=[self._serve(context, path)], daemon=True)
         self._thread.start()
 
     def close(self, has_ended: bool) -> None:
         """A resumed run that ends at once stays until those who waited for it have dialled, and heard so."""
         if self.is_open:
-            if has_ended and self._credentials.may_be_awaited:
+            if has_ended and self._earlier is not None:
                 time.sleep(max(0, self._opened + LONGEST_PAUSE + 1 - time.monotonic()))
             self._closing_code = ENDED if has_ended else CloseCode.SERVICE_RESTART
             self.is_open = False
             self._thread.join(2 * _CLOSE_SECONDS)
         self._listener.close()
 
-    async def _serve(self) -> None:
+    async def _serve(self, context: ssl.SSLContext, path: Path) -> None:
         server = await serve(
             self._talk,
             sock=self._listener,
-            ssl=self._credentials.context,
+            ssl=context,
             process_request=self._check_caller,
             backlog=MOST_VOLUNTEERS,
             compression=None,
@@ -179,9 +187,10 @@ class Server:
         while self.is_open:
             await asyncio.sleep(_LOOK_SECONDS)
             with contextlib.suppress(OSError):  # If the new one cannot be written, the old secret is still void.
-                if not self._credentials.path.exists():
+                if not path.exists():
                     leaving = self._hang_up(REFUSED, "the invitation has been replaced: ask for the new one")
-                    self._credentials.invite()
+                    self._invitation = self._invitation._replace(secret=secrets.token_hex(16))
+                    self._invitation.write(path)
                     await leaving
         server.close(close_connections=False)
         await self._hang_up(self._closing_code)
@@ -191,14 +200,14 @@ class Server:
 
     def _check_caller(self, connection: ServerConnection, request: Request) -> Response | None:
         given = "".join(request.headers.get_all("Authorization")).encode(errors="replace")
-        if not hmac.compare_digest(given, f"Bearer {self._credentials.invitation.secret}".encode()):
+        if not hmac.compare_digest(given, f"Bearer {self._invitation.secret}".encode()):
             return connection.respond(HTTPStatus.UNAUTHORIZED, "")
         if len(self._connections) >= MOST_VOLUNTEERS:
             return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "")
         return None
 
     async def _talk(self, connection: ServerConnection) -> None:
-        link = Link(connection)
+        link = Link(self, connection)
         self._connections.add(connection)
         sending = asyncio.create_task(link.keep_sending())
         try:

@@ -17,18 +17,7 @@ from websockets.frames import CloseCode
 from es.core import checkpoint, journal
 from es.core.protocols import Share
 from es.distributed.swarm import messages
-from es.distributed.swarm.messages import (
-    Begin,
-    Found,
-    Hello,
-    HostedTask,
-    Proof,
-    Ready,
-    Returns,
-    ToHost,
-    TrainerSpec,
-    Welcome,
-)
+from es.distributed.swarm.messages import Begin, Found, Hello, Proof, Ready, Returns
 from es.distributed.swarm.network import REFUSED, Link, Server
 
 if TYPE_CHECKING:
@@ -40,6 +29,7 @@ _MOST_MISMATCHES = 3
 _WINDOW = 256  # lines on their way to one volunteer
 _KEPT_BYTES = 2**26  # of the journal
 _EVICTED = "its returns were wrong beyond rounding"
+_UNLIKE = "its weights keep differing from the host's, which only Trainer.step may change"
 
 
 @dataclass
@@ -68,7 +58,8 @@ class Loan:
     sizes: np.ndarray  # how many numbers each job of that generation has
     proof: Proof
     start: float = field(default_factory=time.perf_counter)
-    found: list[Found | None] | None = None  # the answer, once one has come from the right weights
+    deadline: float = 0.0  # until which the host leaves the jobs to it
+    found: list[Found | None] = field(default_factory=list)  # the answer
 
 
 @dataclass(eq=False)
@@ -81,9 +72,8 @@ class Volunteer:
     has_begun: bool = False
     may_drift: bool = False  # as it is another kind of machine
     generation: int | None = None  # once it has taken in all that was sent. None if it needs a checkpoint.
-    sent: int = 0  # checkpoints and lines
-    taken: int = 0
-    last_checkpoint: int = 0  # `sent` just after that
+    behind: int = 0  # checkpoints and lines that were sent, and that it has yet to take in
+    is_loading: bool = False  # whether the first of those is a checkpoint
     mismatches: int = 0  # wrong proofs in a row
     loan: Loan | None = None
     last_lent: int = 0  # a generation
@@ -91,7 +81,7 @@ class Volunteer:
     _job_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=4))
 
     def is_free(self, generation: int) -> bool:
-        is_level = self.generation == generation and self.taken >= max(self.last_checkpoint, self.sent - _MOST_BEHIND)
+        is_level = self.generation == generation and self.behind <= _MOST_BEHIND and not self.is_loading
         return is_level and self.loan is None
 
     @property
@@ -131,22 +121,23 @@ class RecentJournal:
         if self._checkpoint is not None and self.end - self._checkpoint[0] > min(_WINDOW, len(self._lines)):
             self._checkpoint = None
 
-    def send_to(self, volunteer: Volunteer) -> int:
-        """Send what it lacks, as far as its window allows. Returns the bytes."""
-        size = 0
+    def send_to(self, volunteer: Volunteer) -> None:
+        """Send what it lacks, as far as its window allows."""
         if not self._has_lines_from(volunteer.generation):
             is_mid_step = self.end != self._trainer.strategy.generation
-            if volunteer.taken < volunteer.sent or is_mid_step:
-                return 0
-            size = self._send_checkpoint(volunteer)
+            if not volunteer.has_begun or volunteer.behind or is_mid_step:
+                return
+            # A wrong proof may mean that the weights were changed between steps, which an older checkpoint lacks.
+            if self._checkpoint is None or (volunteer.mismatches and self._checkpoint[0] != self.end):
+                self._checkpoint = self.end, checkpoint.encode(self._trainer.checkpoint_state(self._with_frozen))
+            volunteer.generation, state = self._checkpoint
+            volunteer.link.send_checkpoint(state)
+            volunteer.behind, volunteer.is_loading = 1, True
         assert volunteer.generation is not None
-        while volunteer.generation < self.end and volunteer.sent - volunteer.taken < _WINDOW:
-            line = self._lines[volunteer.generation - self.end]
-            volunteer.link.send(line)
+        while volunteer.generation < self.end and volunteer.behind < _WINDOW:
+            volunteer.link.send(self._lines[volunteer.generation - self.end])
             volunteer.generation += 1
-            volunteer.sent += 1
-            size += len(line)
-        return size
+            volunteer.behind += 1
 
     def _has_lines_from(self, generation: int | None) -> bool:
         """Whether the lines since then are kept, and are few or else shorter than a checkpoint."""
@@ -155,16 +146,6 @@ class RecentJournal:
         weights = self._trainer.strategy.space.tensors
         return behind <= _WINDOW or behind * len(self._lines[-1]) <= sum(tensor.nbytes for tensor in weights)
 
-    def _send_checkpoint(self, volunteer: Volunteer) -> int:
-        """A wrong proof may mean that the weights were changed between steps, and an older one would lack that."""
-        if self._checkpoint is None or (volunteer.mismatches and self._checkpoint[0] != self.end):
-            self._checkpoint = self.end, checkpoint.encode(self._trainer.checkpoint_state(self._with_frozen))
-        volunteer.generation, data = self._checkpoint
-        volunteer.link.send_checkpoint(data)
-        volunteer.sent += 1
-        volunteer.last_checkpoint = volunteer.sent
-        return len(data)
-
 
 class Peers:
     """The volunteers that are connected, and the credits of all that have helped. Only the training thread uses it."""
@@ -172,24 +153,29 @@ class Peers:
     def __init__(self, server: Server, notify: Callable[[str], None]) -> None:
         self.volunteers: dict[Link, Volunteer] = {}
         self.credits: dict[str, Credit] = {}  # by a digest of the key, which is the volunteer's own secret
-        self.bytes_sent = 0
+        self.answered: list[Loan] = []  # from the right weights, and not yet judged
+        self.own_seconds: deque[float] = deque(maxlen=8)  # that the host's last jobs took
         self.notify = notify
         self._inbox = server.inbox
 
     def lead(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self._spec = TrainerSpec.of(trainer)  # now, while the weights are still those that a volunteer starts from
+        self.trainer = trainer
+        self._spec = messages.TrainerSpec.of(
+            trainer
+        )  # now, while the weights are still those that a volunteer starts from
         self._machine = messages.machine_of(trainer)
 
-    def begin(self, task: HostedTask | None, with_frozen: bool, entries: Iterable[dict[str, Any]] | None) -> None:
+    def begin(
+        self, task: messages.HostedTask | None, with_frozen: bool, entries: Iterable[dict[str, Any]] | None
+    ) -> None:
         """Welcome volunteers to the present trainer. Those who knew the last one dial again."""
-        self._welcome = messages.encode(Welcome(self._spec, task))
-        self._history = RecentJournal(self._trainer, with_frozen)
+        self._welcome = messages.encode(messages.Welcome(self._spec, task))
+        self._history = RecentJournal(self.trainer, with_frozen)
         if entries is not None:
             self._history.restart(0)
             for entry in entries:
                 self._history.add(journal.to_line(entry))
-        self._drop_where(lambda _: True, CloseCode.SERVICE_RESTART)
+        self._drop(self.volunteers.values(), CloseCode.SERVICE_RESTART)
 
     def saved_credits(self) -> dict[str, dict[str, Any]]:
         return {key: asdict(credit) for key, credit in self.credits.items() if credit.returned or credit.evicted}
@@ -197,36 +183,30 @@ class Peers:
     def restore_credits(self, saved: dict[str, dict[str, Any]]) -> None:
         self.credits |= {key: Credit(**credit) for key, credit in saved.items()}
 
-    def announce(self) -> bytes:
-        """Send the line of the step that the host is about to make, so that all update at once. Returns the line."""
-        line = journal.to_line(self._trainer.entry() | {"step": self._trainer.strategy.generation + 1})
-        self._history.add(line)
-        self._update(self.volunteers.values())
-        return line
+    def announce(self) -> None:
+        """Send the line of the step that the host is about to make, so that all update at once."""
+        self._history.add(journal.to_line(self.trainer.entry() | {"step": self.trainer.strategy.generation + 1}))
+        for volunteer in self.volunteers.values():
+            self._history.send_to(volunteer)
 
     def start_generation(self, timeout: float) -> None:
-        generation = self._trainer.strategy.generation
-        if self._history.end != generation:  # The trainer was loaded, or was told its losses by hand.
-            self._history.restart(generation)
-            for volunteer in self.volunteers.values():
+        overdue, everyone = time.perf_counter() - timeout, self.volunteers.values()
+        self._drop((one for one in everyone if one.loan and one.loan.start < overdue), CloseCode.TRY_AGAIN_LATER)
+        present = {one.key for one in everyone}  # Callers who never help must not fill the memory.
+        self.credits = {key: one for key, one in self.credits.items() if one.returned or one.evicted or key in present}
+        if self._history.end != self.trainer.strategy.generation:  # It was loaded, or was told its losses by hand.
+            self._history.restart(self.trainer.strategy.generation)
+            for volunteer in everyone:
                 volunteer.generation = None
-        overdue = time.perf_counter() - timeout
-        self._drop_where(lambda one: one.loan is not None and one.loan.start < overdue, CloseCode.TRY_AGAIN_LATER)
-        self._update(self.volunteers.values())
-
-    def send(self, volunteer: Volunteer, message: bytes) -> None:
-        volunteer.link.send(message)
-        self.bytes_sent += len(message)
-
-    def _update(self, volunteers: Iterable[Volunteer]) -> None:
-        self.bytes_sent += sum(self._history.send_to(one) for one in volunteers if one.has_begun)
+        for volunteer in everyone:
+            self._history.send_to(volunteer)
 
     def wait_until_level(self, seconds: float) -> None:
         """Wait, for at most so long, until the volunteers have taken in the last step."""
         deadline = time.perf_counter() + seconds
         while (left := deadline - time.perf_counter()) > 0:
             following = [one for one in self.volunteers.values() if one.has_begun]
-            if all(one.generation == self._history.end and one.taken == one.sent for one in following):
+            if all(one.generation == self._history.end and not one.behind for one in following):
                 return
             self.listen(left)
 
@@ -237,38 +217,30 @@ class Peers:
         """It may have hung up, or dialled again, since it lied."""
         self.credits.setdefault(key, Credit(name)).evicted = True
         self.notify(f"volunteer {name!r} is evicted, as {_EVICTED}. The run goes on")
-        self._drop_where(lambda one: one.key == key, REFUSED, _EVICTED)
+        self._drop((one for one in self.volunteers.values() if one.key == key), REFUSED, _EVICTED)
 
-    def _drop_where(self, condition: Callable[[Volunteer], bool], code: int, reason: str = "") -> None:
-        for volunteer in list(filter(condition, self.volunteers.values())):
-            self._drop(volunteer, code, reason)
+    def _drop(self, volunteers: Iterable[Volunteer], code: int, reason: str = "") -> None:
+        for volunteer in list(volunteers):
+            volunteer.link.close(code, reason)
+            del self.volunteers[volunteer.link]
 
-    def _drop(self, volunteer: Volunteer, code: int, reason: str) -> None:
-        volunteer.link.close(code, reason)
-        del self.volunteers[volunteer.link]
-        if not volunteer.credit.returned and not volunteer.credit.evicted:
-            del self.credits[volunteer.key]  # Callers who never help must not fill the memory.
-
-    def listen(self, wait: float = 0.0) -> list[Loan]:
-        """Deal with the messages that have come, waiting so long for a first. Returns the loans that they end."""
-        ended = []
-        for _ in range(self._inbox.qsize() or wait > 0):  # A flood cannot keep the host here.
+    def listen(self, wait: float = 0.0) -> bool:
+        """Deal with the messages that have come, waiting so long for a first. Returns whether there were any."""
+        count = self._inbox.qsize() or wait > 0  # A flood cannot keep the host here.
+        for _ in range(count):
             try:
                 link, message, arrival = self._inbox.get(timeout=max(wait, 0))
             except queue.Empty:
-                break
+                return False
             if (volunteer := self.volunteers.get(link)) is not None:
-                loan = volunteer.loan
                 self._hear(volunteer, message, arrival)
-                if loan is not None and volunteer.loan is None:
-                    ended.append(loan)
                 if link in self.volunteers:
-                    self._update([volunteer])
+                    self._history.send_to(volunteer)
             elif isinstance(message, Hello):
                 self._admit(link, message)
             elif message is not None:
                 link.close(CloseCode.POLICY_VIOLATION, "a message was out of turn")
-        return ended
+        return count > 0
 
     def _admit(self, link: Link, hello: Hello) -> None:
         key = hashlib.sha256(hello.key).hexdigest()[:16]
@@ -277,12 +249,12 @@ class Peers:
         elif self.is_evicted(key):
             link.close(REFUSED, _EVICTED)
         else:
-            self._drop_where(lambda earlier: earlier.key == key, CloseCode.GOING_AWAY)
+            self._drop((earlier for earlier in self.volunteers.values() if earlier.key == key), CloseCode.GOING_AWAY)
             credit = self.credits.setdefault(key, Credit(messages.as_text(hello.name)))
             self.volunteers[link] = Volunteer(link, credit, key)
-            self.send(self.volunteers[link], self._welcome)
+            link.send(self._welcome)
 
-    def _hear(self, volunteer: Volunteer, message: ToHost | None, arrival: float) -> None:
+    def _hear(self, volunteer: Volunteer, message: messages.ToHost | None, arrival: float) -> None:
         loan = volunteer.loan
         match message:
             case Begin(generation, machine) if not volunteer.has_begun:
@@ -290,24 +262,21 @@ class Peers:
                 volunteer.generation = generation
                 volunteer.may_drift = machine != self._machine
                 self.notify(f"volunteer {volunteer.credit.name!r} has joined")
-            case Ready(taken) if volunteer.taken <= taken <= volunteer.sent:
-                volunteer.taken = taken
+            case Ready() if volunteer.behind:
+                volunteer.behind -= 1
+                volunteer.is_loading = False
             case Returns(proof, seconds, found) if loan is not None and len(found) == len(loan.jobs):
                 volunteer.loan = None
                 if loan.proof.accepts(proof, volunteer.may_drift):
                     volunteer.mismatches = 0
                     volunteer.note_times(arrival - loan.start, seconds, len(found))
                     loan.found = found
+                    self.answered.append(loan)
                 else:
-                    self._note_mismatch(volunteer)
+                    volunteer.mismatches += 1
+                    volunteer.generation = None
+                if volunteer.mismatches == _MOST_MISMATCHES:
+                    self.notify(f"volunteer {volunteer.credit.name!r} is sent away, as {_UNLIKE}")
+                    self._drop([volunteer], REFUSED, _UNLIKE)
             case _:
-                volunteer.loan = None
-                self._drop(volunteer, CloseCode.POLICY_VIOLATION, "a message was out of turn")
-
-    def _note_mismatch(self, volunteer: Volunteer) -> None:
-        volunteer.mismatches += 1
-        volunteer.generation = None
-        if volunteer.mismatches == _MOST_MISMATCHES:
-            reason = "its weights keep differing from the host's, which only Trainer.step may change"
-            self.notify(f"volunteer {volunteer.credit.name!r} is sent away, as {reason}")
-            self._drop(volunteer, REFUSED, reason)
+                self._drop([volunteer], CloseCode.POLICY_VIOLATION, "a message was out of turn")

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -18,7 +17,7 @@ from es.distributed.swarm.invitation import check_installed
 from es.distributed.transport import Audit, Checks, T, Transport
 
 if TYPE_CHECKING:
-    from es.distributed.swarm.audit import AuditLog, Claim
+    from es.distributed.swarm.audit import AuditLog
     from es.distributed.swarm.messages import HostedTask
     from es.trainer import Trainer
 
@@ -43,19 +42,11 @@ class SwarmTransport(Transport):
         self.server = Server(listen, advertise, earlier)
         self.peers = Peers(self.server, self.notify)
         self.log: AuditLog | None = None  # None unless volunteers can help
-        self._claims: dict[str, Claim] = {}  # of the last `run`
-        self._line = b""  # of the last step
-        self._contributors = 1
-        self._job_seconds: deque[float] = deque(maxlen=8)
         self._has_told_of_idlers = False
 
     @property
     def has_peers(self) -> bool:
         return True
-
-    @property
-    def contributors(self) -> int:
-        return self._contributors
 
     def lead(self, trainer: Trainer) -> None:
         if not trainer.engine.keeps_numbers:
@@ -63,7 +54,6 @@ class SwarmTransport(Transport):
                 "ActivityES cannot train with volunteers, as they follow a run by its journal alone, and its update "
                 "also reads the data and a loss for every probe and example: use OpenES"
             )
-        self._trainer = trainer
         self.peers.lead(trainer)
 
     def begin(
@@ -84,7 +74,7 @@ class SwarmTransport(Transport):
         self.peers.begin(task, with_frozen, entries)
         if self.log is not None:
             self.log.close()
-        self.log = AuditLog(folder, self._trainer, self.peers, batches, files)
+        self.log = AuditLog(folder, self.peers, batches, files)
         return self.log
 
     def supervise(self, step: Callable[[Any], T], batch: Any) -> T:
@@ -92,7 +82,7 @@ class SwarmTransport(Transport):
             return step(batch)
         self.log.follow()
         report = step(batch)
-        self.log.add(self._line, batch, self._claims)
+        self.log.add(batch)
         return report
 
     def run(self, work: Work, checks: Checks, audit: Audit) -> Gathered:
@@ -104,20 +94,18 @@ class SwarmTransport(Transport):
         if len(self.peers.volunteers) >= len(work.costs) and not self._has_told_of_idlers:
             self._has_told_of_idlers = True
             self.notify(f"some volunteers sit idle, as there are only {len(work.costs)} chunks: raise min_chunks")
-        generation = Round(work, checks.batch, audit, self._trainer, self.peers, self._job_seconds)
+        generation = Round(work, checks.batch, audit, self.peers)
         gathered = generation.run()
-        self._claims = generation.claims()
-        if self._claims:
-            self.log.save_state()
-        self._contributors = 1 + len(generation.contributed)
+        self.log.use(generation.claims())
+        self._helpers = len(generation.accepted)
         self.seconds_waited += generation.seconds_waited
         self.status = self.own_status()
         return gathered
 
     def announce(self) -> None:
         if self.log is not None:
-            self._line = self.peers.announce()
-            self.bytes_sent = self.peers.bytes_sent
+            self.peers.announce()
+            self.bytes_sent = self.server.bytes_sent
 
     def close(self, has_ended: bool = True) -> None:
         """Volunteers exit if the run `has_ended`. Otherwise they wait for it to be resumed."""
@@ -183,7 +171,7 @@ class Swarm(SwarmTransport):
         """Each with the batch and the controls that it had. Returns the last one's report, or None if all stand."""
         if self._step is None or self.log is None:
             return None
-        strategy = self._trainer.strategy
+        strategy = self.peers.trainer.strategy
         end, controls = strategy.generation, strategy.controls()
         report = None
         while True:
