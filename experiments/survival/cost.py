@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from es.core.protocols import Checks
-from es.distributed.mpi.environment import is_launched
+from es.distributed.mpi.launch import is_launched
 from es.distributed.mpi.transport import join
 from es.run.config import ES
 from es.run.evolution import make_strategy
