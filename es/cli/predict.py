@@ -43,8 +43,8 @@ def run(flags: argparse.Namespace) -> int:
     check_out(flags.out, (".csv", ".jsonl"), flags.overwrite, flags.input)
 
     command_line.import_torch()
-    from es.cli import predictions
-    from es.cli.predictor import Predictor
+    from es.data import predict as predictions
+    from es.data.predict import Predictor
 
     with stages.shown_alone():
         predictor = Predictor(flags.folder, config, flags.device)

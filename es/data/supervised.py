@@ -5,21 +5,60 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import OrderedDict
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
+from es.core.noise.philox import Key, Stream
 from es.core.space.parameters import working_dtype
-from es.data.curriculum import Curriculum
 from es.data.examples import Examples, Recipe
 from es.data.feeds import Shuffled
-from es.data.frequency import Frequencies
-from es.data.models import for_arrays
-from es.data.sizes import read_bias
-from es.data.task import Classification, LoadedTask, Task
+from es.data.models import for_arrays, read_bias
+from es.data.task import Classification, Frequencies, LoadedTask, Task
+
+_SMALL_UNTIL = 0.5  # of the steps. So long, each side is halved.
+_SHIFT = 1 / 32  # of a side, at the end
+_UNIT = 2.0**-16  # The filter's entries are multiples of it, so that its sums of pixels are exact on any hardware.
+
+
+class Curriculum:
+    def __init__(self, steps: int, seed: int) -> None:
+        self._steps = steps
+        self._seed = seed
+
+    def __call__(self, images: np.ndarray, step: int) -> np.ndarray:
+        """[examples, channels, height, width] in and out."""
+        spent = min(1.0, step / self._steps)
+        images = _shifted(images, spent * _SHIFT, Key(self._seed, Stream.DATA, step, parameter=3))
+        if spent >= _SMALL_UNTIL:
+            return images
+        rows, columns = (_low_pass(side, math.ceil(side / 2)) for side in images.shape[2:])
+        return (rows @ images.astype(np.float64) @ columns.T).astype(np.float32)
+
+
+@cache
+def _low_pass(side: int, kept: int) -> np.ndarray:
+    """[kept, side]: the Fourier transform, its lowest frequencies, and the inverse of that size."""
+    spectrum = np.fft.rfft(np.eye(side), axis=0, norm="forward")
+    return (np.fft.irfft(spectrum, kept, axis=0, norm="forward") / _UNIT).round() * _UNIT
+
+
+def _shifted(images: np.ndarray, share: float, key: Key) -> np.ndarray:
+    """Each by up to this `share` of a side, rounded to whole pixels. The edge is repeated."""
+    count, _, height, width = images.shape
+    draws = (key.words(0, 2 * count) >> np.uint64(11)).reshape(2, count, 1) * 2.0**-52 - 1  # from -1 to 1
+    moves = [(own * share * side).round().astype(np.int64) for own, side in zip(draws, (height, width), strict=True)]
+    if not any(move.any() for move in moves):
+        return images
+    rows, columns = (
+        (np.arange(side) + move).clip(0, side - 1) for move, side in zip(moves, (height, width), strict=True)
+    )
+    return images[np.arange(count)[:, None, None], :, rows[:, :, None], columns[:, None]].transpose(0, 3, 1, 2).copy()
+
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 EVALUATION_ROWS = 500
@@ -128,3 +167,34 @@ def _moments(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     axes = (0, 2, 3) if rows.ndim == 4 else (0,)
     deviation = rows.std(axes, np.float64, keepdims=True)[0]
     return rows.mean(axes, np.float64, keepdims=True)[0], np.where(deviation > 0, deviation, 1.0)
+
+
+EXAMPLES = 2000  # the most that are used
+_BINS, _ROWS = 10, 500
+_NOISE = (0.25, 0.5, 1.0)  # in standard deviations of the inputs
+
+
+def reliability(model: nn.Module, x: Tensor, y: Tensor, deviation: Tensor) -> dict[str, Any]:
+    """The summary's field of that name. The noise is drawn from torch's global generator."""
+    device = next(model.parameters()).device
+
+    def predict(inputs: Tensor) -> tuple[Tensor, Tensor]:
+        logits = torch.cat([model(part.to(device)).float().cpu() for part in inputs.split(_ROWS)])
+        return logits.softmax(1).amax(1).nan_to_num(0.0).double(), (logits.argmax(1) == y).double()
+
+    (confidence, right), noise = predict(x), torch.randn_like(x) * deviation
+    places = (confidence * _BINS).long().clamp(max=_BINS - 1)
+    bins = [
+        {
+            "examples": int(rows.sum()),
+            "confidence": confidence[rows].mean().item(),
+            "accuracy": right[rows].mean().item(),
+        }
+        for rows in (places == place for place in places.unique())
+    ]
+    noisy = [{"noise": size, "accuracy": predict(x + size * noise)[1].mean().item()} for size in _NOISE]
+    return {
+        "calibration_error": sum(one["examples"] * abs(one["confidence"] - one["accuracy"]) for one in bins) / len(x),
+        "bins": bins,
+        "noisy": [{"noise": 0.0, "accuracy": right.mean().item()}, *noisy],
+    }

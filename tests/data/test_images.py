@@ -14,7 +14,8 @@ import backprop_baseline.cli
 from es import InputError
 from es.cli import main
 from es.core.tensor_files import load
-from es.data.images import folder, pixels
+from es.data.images import folder
+from es.data.images import folder as pixels
 from es.run import hosting
 from tests.support import same
 

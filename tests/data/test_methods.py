@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 import backprop_baseline.cli
 from es.cli import main
 from es.data import datasets, supervised
-from es.data.arrays import as_examples
-from es.data.curriculum import Curriculum
+from es.data.datasets import as_examples
 from es.data.models import for_arrays
+from es.data.supervised import Curriculum
 from tests.cli.test_report import Page
 from tests.processes import python
 from tests.support import against_members, same

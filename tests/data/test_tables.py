@@ -18,7 +18,10 @@ import backprop_baseline.cli
 from es import InputError
 from es.cli import main
 from es.data.settings import DataSettings
-from es.data.tables import applying, cells, learning, sheets
+from es.data.tables import columns as cells
+from es.data.tables import features as applying
+from es.data.tables import features as learning
+from es.data.tables import sheets
 from tests.processes import python
 
 HEADER = ["id", "Größe", "income", "city", "joined", "outcome"]

@@ -12,8 +12,9 @@ import torch
 
 import es
 from es.cli import main
-from es.data import datasets, supervised, text
-from es.data.arrays import as_examples
+from es.data import builtin as text
+from es.data import datasets, supervised
+from es.data.datasets import as_examples
 from es.run.config import ES
 from es.run.kinds import load_task
 from tests.processes import python

@@ -2,19 +2,109 @@
 
 from __future__ import annotations
 
+import contextlib
+import datetime
+import math
 import re
+import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from dateutil import parser
 
 from es.core.errors import InputError
 from es.data.settings import DataSettings
-from es.data.tables import cells
-from es.data.tables.cells import COMMA, DAY_FIRST, MONTH_FIRST, POINT
+from es.data.tables import columns as cells
 from es.data.tables.sheets import Sheet, folded
+
+POINT, COMMA = "point", "comma"
+DAY_FIRST, MONTH_FIRST = "day-first", "month-first"
+FEW = 10  # Numbers of so few kinds may stand beside words, as 2, 4 and "more" do.
+LARGEST = 1e30  # Differences and sums of these still fit in float32.
+YEAR, WEEK, DAY = 365.2425, 7.0, 1.0  # in days
+MISSING = ["na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "?", "\\n", "#n/a", "#div/0!", "#value!", "#num!"]
+NO_QUANTITY = [*MISSING, "none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}", "#ref!", "#name?", "#null!"]
+_GAPS = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"  # in thousands
+_MARKS = {POINT: (".", ","), COMMA: (",", ".")}  # the decimal one, and that of thousands
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+_DAY_SECONDS = 86_400
+_TIME = r"\d{1,2}:\d\d(:\d\d([.,]\d+)?)?( ?[ap]m)?( ?(z|utc|gmt|[-+]\d\d(:?\d\d)?))?"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_YEAR_LAST = r"(?P<first>\d{1,2})(?P<mark>[-/.])(?P<second>\d{1,2})(?P=mark)(\d\d){1,2}"
+_DAYS = [r"\d{4}[-/.]\d{1,2}[-/.]\d{1,2}", r"\d{4}-\d\d", _YEAR_LAST]
+_DAYS += [rf"\d{{1,2}}\.?[- ]{_MONTH}[-, ]+(\d\d){{1,2}}", rf"{_MONTH} (\d{{1,2}},? )?\d{{4}}"]
+_DATE = re.compile(rf"([a-z]+, )?(?P<day>{'|'.join(_DAYS)})((,? +|t){_TIME})?|{_TIME}", re.IGNORECASE)
+SHORT_YEAR = r"^\D*\d{1,2}[-/. ]+\w+[-/., ]+\d\d\b"
+
+
+def text_of(cells: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
+    """Trimmed, and null where that is empty or in any case one of the `missing`."""
+    text = pc.utf8_trim_whitespace(cells.cast(pa.string()))
+    return pc.if_else(pc.is_in(pc.utf8_lower(text) if missing else text, pa.array(["", *missing])), None, text)
+
+
+def where(condition: pa.Array) -> np.ndarray:
+    return condition.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def matches(text: pa.Array, pattern: str) -> np.ndarray:
+    return where(pc.match_substring_regex(text, pattern))
+
+
+def numbers(cells: pa.Array, decimal: str) -> np.ndarray:
+    """float64. NaN where a cell is empty, and infinite where it holds anything else than a finite number."""
+    with contextlib.suppress(pa.ArrowInvalid):  # Most columns are plain, and this is ten times as quick as the rest.
+        if decimal == POINT or cells.type != pa.string():
+            return _floats(cells)
+        if not matches(cells, r"\.").any():
+            return _floats(pc.replace_substring(cells, ",", "."))
+
+    text = text_of(cells, NO_QUANTITY)
+    bare = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+    bare = pc.replace_substring_regex(bare, r"\pZ*(\p{Sc}\pZ*|%(\)?)$)", r"\2")
+    bare = pc.replace_substring_regex(bare, r"^\((.*)\)$", r"-\1")  # as accountants write a debit
+    mark, thousands = _MARKS[decimal]
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands}{_GAPS}]\d{{3}})+)"
+    fits = pc.match_substring_regex(bare, rf"^[-+]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$")
+    plain = pc.replace_substring(pc.replace_substring_regex(bare, f"[{thousands}{_GAPS}]", ""), mark, ".")
+    return _floats(pc.if_else(fits, plain, "inf")) / np.where(matches(text, "%"), 100, 1)
+
+
+def _floats(cells: pa.Array) -> np.ndarray:
+    return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def days(cells: pa.Array, order: str | None, first_year: int | None) -> np.ndarray:
+    """Since 1970, with NaN and infinity as for `numbers`. Without an `order`, 01/02/2024 is not read."""
+    text = text_of(cells, NO_QUANTITY)
+    for zone in (None, "UTC"):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return _floats(text.cast(pa.timestamp("us", zone)).cast(pa.int64())) / (1e6 * _DAY_SECONDS)
+    with warnings.catch_warnings(action="ignore"):  # of the names of time zones
+        return np.array([math.nan if one is None else _days(one, order, first_year) for one in text.to_pylist()])
+
+
+def _days(text: str, order: str | None, first_year: int | None) -> float:
+    if (match := _DATE.fullmatch(text)) is None:
+        return math.inf
+    is_day_first = bool(match["first"]) and order == DAY_FIRST
+    if match["first"] and int(match["second" if is_day_first else "first"]) > 12:
+        return math.inf  # The parser would swap the two without a word.
+    if order is None and match["first"] != match["second"]:
+        return math.inf
+    if first_year is not None and match["day"] and re.match(SHORT_YEAR, text):
+        end = match.end("day")
+        text = f"{text[: end - 2]}{first_year + (int(text[end - 2 : end]) - first_year) % 100}{text[end:]}"
+    try:
+        return (parser.parse(text, default=_EPOCH, dayfirst=is_day_first) - _EPOCH).total_seconds() / _DAY_SECONDS
+    except (ValueError, OverflowError):
+        return math.inf
+
 
 NUMBER, DATE, CATEGORY = "number", "date", "category"
 _NOTATIONS = {NUMBER: (POINT, COMMA), DATE: (DAY_FIRST, MONTH_FIRST)}
@@ -220,3 +310,92 @@ def settle_notations(columns: Sequence[Column], given: DataSettings) -> dict[str
         for column, own in shown.items():
             column.notation = getattr(given, flag) or own or whole[flag] or column.notation or column.guessed()
     return whole
+
+
+_SAMPLED = 200  # cells
+_FLOAT32_SPREADS = 100  # Numbers that lie further from 0 than so many times their spread need float64.
+
+
+class _Typing(NamedTuple):
+    """How a column's cells become numbers."""
+
+    type: pa.DataType
+    mark: str | None = None  # the decimal one
+
+    def __call__(self, found: pa.Array) -> pa.Array | None:
+        """None if a cell does not fit, or is a code with a leading zero."""
+        if self.mark is not None:
+            values = cells.numbers(found, self.mark)
+            return None if (np.abs(values) > cells.LARGEST).any() else pa.array(values).cast(self.type, safe=False)
+        try:
+            whole = found.cast(self.type)
+        except pa.ArrowInvalid:
+            return None
+        is_text = found.type == pa.string()
+        return None if is_text and pc.starts_with(found, "0").true_count > pc.equal(whole, 0).true_count else whole
+
+
+def _typing(sheet: Sheet, place: int, first: pa.Array, decimal: str | None, exact: bool) -> _Typing | None:
+    """By a column's `first` cells, if they leave no doubt that it holds numbers."""
+    for whole in _Typing(pa.int32()), _Typing(pa.int64()):
+        if not pa.types.is_floating(first.type) and whole(first) is not None:
+            return whole
+    some = first[:: 1 + len(first) // _SAMPLED]
+    column = Column(sheet, place, [some], np.arange(len(some)), None)
+    mark = column.shown() if column.kind == NUMBER and len(column.sample) > cells.FEW else None
+    if mark is None or decimal not in (None, mark) or (values := _Typing(pa.float64(), mark)(first)) is None:
+        return None
+    low, middle, high = np.nanquantile(values, [0.25, 0.5, 0.75])
+    fits_float32 = max(abs(middle), 1 / cells.LARGEST) < _FLOAT32_SPREADS * (high - low)
+    return _Typing(pa.float32() if fits_float32 and not exact else pa.float64(), mark)
+
+
+def columns_of(
+    sheet: Sheet,
+    typable: Collection[int],
+    decimal: str | None,
+    label: int | None = None,
+    missing: Sequence[str] = (),
+    exact: bool = False,
+) -> tuple[list[Column], int]:
+    """Without empty rows, repeats of the header, and rows whose `label` is empty or `missing`, which are counted.
+
+    The `typable` columns become numbers as they are read. If a later cell does not fit, the sheet is read again with
+    that column as text. Unless they must be `exact`, fractions may be rounded to float32.
+    """
+    parts: list[list[pa.Array]] = [[] for _ in sheet.names]
+    typings: dict[int, _Typing | None] = {}
+    misfits, masks, unlabelled = set(), [], 0
+    for block in sheet.blocks():
+        is_row = ~_are_rows_of(block, [""] * len(block)) & ~_are_rows_of(block, sheet.names)
+        kept = is_row if label is None else is_row & cells.where(cells.text_of(block[label], missing).is_valid())
+        masks.append(kept)
+        unlabelled += int(is_row.sum() - kept.sum())
+        for place, found in enumerate(block if kept.any() else []):
+            found = found if kept.all() else found.filter(kept)
+            if place in typable and place not in typings:
+                typings[place] = _typing(sheet, place, found, decimal, exact)
+            if typing := typings.get(place):
+                found = typing(found)
+            if found is None:
+                misfits.add(place)
+            else:
+                parts[place].append(found.dictionary_encode() if found.type == pa.string() else found)
+    if misfits:
+        del parts
+        return columns_of(sheet, set(typable) - misfits, decimal, label, missing, exact)
+    if not any(parts):
+        raise InputError(f"{sheet.path} has no rows" + " with a label" * bool(unlabelled))
+    pa.default_memory_pool().release_unused()
+    rows = sheet.first_row + np.flatnonzero(np.concatenate(masks))
+    marks = {place: typing.mark for place, typing in typings.items() if typing}
+    return [Column(sheet, place, own, rows, marks.get(place)) for place, own in enumerate(parts)], unlabelled
+
+
+def _are_rows_of(block: list[pa.Array], texts: list[str]) -> np.ndarray:
+    found = np.ones(len(block[0]), bool)
+    for column, text in zip(block, texts, strict=True):
+        found[found] = cells.where(pc.equal(cells.text_of(column.filter(found)).fill_null(""), text))
+        if not found.any():
+            break
+    return found

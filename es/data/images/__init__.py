@@ -1,1 +1,0 @@
-"""Folders of images, with a sub-folder for each class."""
