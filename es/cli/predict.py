@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
 
-from es.core import stages
+from es.core import stages, stored
 from es.core.errors import InputError
 from es.core.files import check_out
-from es.core.settings import from_flags
+from es.core.settings import Table, from_flags
 from es.data.settings import DataSettings
-from es.run import command_line
+from es.run import command_line, provenance
 from es.run.config import ES
-from es.run.kinds import kind_of
+from es.run.kinds import kind_of, load_task
+from es.run.manifest import BEST, MODEL
 
 HELP = "write a run's predictions for new rows, images or arrays"
 _NOTATION = [ES.settings[name] for name in ("encoding", "decimal", "dates")]
@@ -43,11 +45,37 @@ def run(flags: argparse.Namespace) -> int:
     check_out(flags.out, (".csv", ".jsonl"), flags.overwrite, flags.input)
 
     command_line.import_torch()
-    from es.data import predict as predictions
-    from es.data.predict import Predictor
+    from es.data import predict, supervised
+    from es.data.examples import Recipe
+    from es.distributed.worker import pick_device
+    from es.run.weights import load_weights, read_best
 
     with stages.shown_alone():
-        predictor = Predictor(flags.folder, config, flags.device)
-        count = predictions.write(flags.out, predictor.blocks(flags.input, notation))
-    print(f"{count:,} predictions of {predictor.about} are in {flags.out}")
+        best = read_best(flags.folder)
+        recipe = Recipe(**_recipe(flags.folder / (MODEL if best is None else BEST), config))
+        model = supervised.make_model(recipe, config["model"])
+        load_weights(flags.folder, model, best=best is not None)
+        model.to(pick_device(flags.device, 0))
+        inputs = predict.read_inputs(flags.input, recipe, notation, _notify)
+        count = predict.write(flags.out, predict.predictions(model, recipe.classes, inputs))
+    which = "the last model" if best is None else f"the best model, from step {best.step},"
+    print(f"{count:,} predictions of {which} are in {flags.out}")
     return 0
+
+
+def _notify(message: str) -> None:
+    print(f"seedwise: {message}", file=sys.stderr)
+
+
+def _recipe(weights: Path, config: Table) -> Table:
+    """Weights that were saved without one need their training data, for the names of the classes."""
+    import torch
+
+    if not weights.exists():
+        raise InputError(f"{weights.parent} has no model yet: finish its run with --resume")
+    if (recipe := stored.remarks(weights).get("recipe")) is not None:
+        return recipe
+    task = load_task(config, torch.device("cpu"))
+    if provenance.read(weights.parent).data not in (None, task.data_checksum):
+        raise InputError(f"the data of {weights.parent} have changed, and only they name its classes: restore them")
+    return task.recipe or {}

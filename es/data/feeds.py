@@ -5,25 +5,21 @@ So all workers see the same batch, and a resumed run sees those that it would ha
 
 from __future__ import annotations
 
-import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
-from functools import partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from es.core.batches import copy_of, element_count, map_leaves, row_count, tensors_in
+from es.core.batches import copy_of, map_leaves, tensors_in
 from es.core.errors import InputError
 from es.core.noise.philox import Key, Stream
 from es.core.scopes import seeded
 
 _HELD_OUT_ROWS = 256  # that are evaluated at once, unless a loader says otherwise
-_KEPT_ELEMENTS = 2**27  # of a held-out stream. A larger one is read anew each time.
 _ARRAYS = (torch.Tensor, np.ndarray)
 _END = object()
 
@@ -50,63 +46,14 @@ class Shuffled:
 
 
 class Feed(ABC):
-    """A task's `batch`. The caller seeds the global generators for each step."""
+    """A task's `batch`, made from a loader. The caller seeds the global generators for each step."""
 
-    own_size: int | None = None  # of a batch, for a loader. It is 0 if the loader does not say.
     notice: str | None = None
 
-    @abstractmethod
-    def begin(self, seed: int) -> None: ...
-
-    @abstractmethod
-    def __call__(self, step: int, size: int) -> Any: ...
-
-    @abstractmethod
-    def steps_per_epoch(self, size: int) -> float: ...
-
-    @abstractmethod
-    def pieces(self) -> Iterator[tuple[Any, int]]:
-        """All examples once, in pieces that `joined` takes, each with its number of examples."""
-
-    @abstractmethod
-    def joined(self, pieces: list[Any]) -> Any:
-        """One batch. It may raise if there are several pieces, and they do not fit together."""
-
-
-class _Rows(Feed):
-    def __init__(self, count: int, take: Callable[[np.ndarray], Any]) -> None:
-        self._count = count
-        self._take = take
-        self.begin(0)
-
-    def begin(self, seed: int) -> None:
-        self._shuffled = Shuffled(self._count, seed)
-
-    def __call__(self, step: int, size: int) -> Any:
-        return self._take(self._shuffled.batch(step, size))
-
-    def steps_per_epoch(self, size: int) -> float:
-        return max(1.0, self._count / size)
-
-    def pieces(self) -> Iterator[tuple[Any, int]]:
-        for start in range(0, self._count, _HELD_OUT_ROWS):
-            rows = np.arange(start, min(start + _HELD_OUT_ROWS, self._count))
-            yield rows, len(rows)
-
-    def joined(self, pieces: list[Any]) -> Any:
-        return self._take(np.concatenate(pieces))
-
-
-class _Loader(Feed):
-    """A plain `DataLoader`. Its sampler orders the examples and its function collates them, but no others are read."""
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        if loader.num_workers:
-            self.notice = "the DataLoader's num_workers is not used, so that each batch follows from the seed"
+    def __init__(self, loader: DataLoader[Any], is_users: bool) -> None:
         self._loader = loader
-        self.own_size = _batch_size(loader)
+        self.own_size = batch_size_of(loader) if is_users else None  # None if the run chooses the size of a batch
         self._seed = 0
-        self._held_out: list[Any] = []
         self._rewind()
 
     def begin(self, seed: int) -> None:
@@ -114,129 +61,187 @@ class _Loader(Feed):
             self._seed = seed
             self._rewind()
 
+    @abstractmethod
+    def _rewind(self) -> None: ...
+
+    @abstractmethod
+    def __call__(self, step: int, size: int) -> Any: ...
+
+    @abstractmethod
+    def steps_per_epoch(self, size: int) -> float: ...
+
+
+class _ShuffledFeed(Feed):
+    """For tensors or a `Dataset`, which come with no order of their own."""
+
     def _rewind(self) -> None:
+        self._count = len(self._loader.dataset)  # type: ignore[arg-type]
+        self._shuffled = Shuffled(self._count, self._seed)
+
+    def __call__(self, step: int, size: int) -> Any:
+        return fetch(self._loader, self._shuffled.batch(step, size).tolist())
+
+    def steps_per_epoch(self, size: int) -> float:
+        return max(1.0, self._count / size)
+
+
+class _SampledFeed(Feed):
+    """For a plain `DataLoader`. Its sampler gives the order, so a step's examples are read without any earlier ones."""
+
+    def _rewind(self) -> None:
+        if self._loader.num_workers:
+            self.notice = "the DataLoader's num_workers is not used, so that each batch follows from the seed"
         self._epoch = -1
         self._steps = range(0)  # of that epoch
-        self._indices: list[Any] = []
 
     def __call__(self, step: int, size: int) -> Any:
         self._reach(step)
-        return self.joined([self._indices[step - self._steps.start]])
+        return fetch(self._loader, self._indices[step - self._steps.start])
 
     def _reach(self, step: int) -> None:
         if step < self._steps.start:
             self._rewind()
         while step >= self._steps.stop:  # A sampler's epochs may differ in length.
             self._epoch += 1
-            with _drawing(self._loader, Key(self._seed, Stream.DATA, self._epoch, parameter=2)):
+            with seeded_loader(self._loader, Key(self._seed, Stream.DATA, self._epoch, parameter=2)):
                 _set_epoch(self._loader, self._epoch)
-                self._indices = self._sampled()
+                self._indices = sample_epoch(self._loader)
             self._steps = range(self._steps.stop, self._steps.stop + len(self._indices))
-
-    def _sampled(self) -> list[Any]:
-        loader = self._loader
-        if loader.batch_sampler is None:
-            indices = list(loader.sampler)
-        else:
-            indices = [list(rows) for rows in loader.batch_sampler]  # It may fill the same list again.
-        if not indices:
-            raise InputError(
-                "the DataLoader gives no batch: its sampler must start anew for each epoch, "
-                "and with drop_last its batch_size must fit the data"
-            )
-        return indices
 
     def steps_per_epoch(self, size: int) -> float:
         self._reach(0)
         return len(self._steps)
 
-    def pieces(self) -> Iterator[tuple[Any, int]]:
-        if not self._held_out:
-            with _drawing(self._loader, Key(0, Stream.HELD_OUT)):
-                self._held_out = self._sampled()
-        for index in self._held_out:
-            yield index, len(index) if isinstance(index, list) else row_count(self.joined([index])) or 1
 
-    def joined(self, pieces: list[Any]) -> Any:
-        loader = self._loader
-        if loader.batch_sampler is None:
-            return _concatenated([loader.collate_fn(loader.dataset[index]) for index in pieces])
-        return loader.collate_fn(_examples(loader.dataset, list(chain(*pieces))))
+class _StreamFeed(Feed):
+    """For data that can only be read from the start. To reach a step, all before it are read again."""
 
-
-class _Stream(Feed):
-    """Data that can only be read from the start. To reach a step, all before it is read again."""
-
-    def __init__(self, source: DataLoader[Any] | IterableDataset[Any]) -> None:
-        self._source = source
-        if isinstance(source, DataLoader):
-            self.own_size = _batch_size(source)
-        # Held-out examples are kept as they are if possible, so that the loader's function can collate any number.
-        is_collated = isinstance(source, DataLoader) and self.own_size and not _has_own_loop(source)
-        self._collate = self._loader(_HELD_OUT_ROWS).collate_fn if is_collated else None
-        self._kept: list[tuple[Any, int]] = []
-        self._counts: list[int] = []  # of the pieces' examples, when they were first read
-        self.begin(0)
-
-    def begin(self, seed: int) -> None:
-        self._seed = seed
+    def _rewind(self) -> None:
         self._step = self._epoch = -1
-        self._batch: Any = None
         self._batches: Iterator[Any] = iter(())
 
-    def _loader(self, size: int) -> DataLoader[Any]:
-        return self._source if isinstance(self._source, DataLoader) else DataLoader(self._source, size)
+    def _sized(self, size: int) -> DataLoader[Any]:
+        return DataLoader(self._loader.dataset, size) if self.own_size is None else self._loader
 
     def __call__(self, step: int, size: int) -> Any:
         if step < self._step:
-            self.begin(self._seed)
+            self._rewind()
         while self._step < step:
             self._step += 1
-            with _drawing(self._source, Key(self._seed, Stream.DATA, self._step)):
-                if (batch := next(self._batches, _END)) is _END:
+            with seeded_loader(self._loader, Key(self._seed, Stream.DATA, self._step)):
+                self._batch = next(self._batches, _END)
+                if self._batch is _END:
                     self._epoch += 1
-                    _set_epoch(self._source, self._epoch)
-                    self._batches = iter(self._loader(size))
-                    batch = next(self._batches, _END)
-            if batch is _END:
-                raise InputError(f"the {type(self._source).__name__} gives nothing: it must start anew for each epoch")
-            self._batch = batch
+                    _set_epoch(self._loader, self._epoch)
+                    self._batches = iter(self._sized(size))
+                    self._batch = next(self._batches, _END)
+            if self._batch is _END:
+                raise InputError("the data give nothing: their __iter__ must start anew for each epoch")
         return copy_of(self._batch)
 
     def steps_per_epoch(self, size: int) -> float:
         try:
-            return len(self._loader(size))
+            return len(self._sized(size))
         except TypeError:
             raise InputError("epochs needs data that have a length: give steps or seconds") from None
 
-    def pieces(self) -> Iterator[tuple[Any, int]]:
-        """They are kept if there is room, since the stream may not give them again."""
-        if self._kept:
-            yield from self._kept
-            return
-        kept, counts, elements = [], [], 0
-        loader = self._loader(_HELD_OUT_ROWS)
-        for batch in _uncollated(loader) if self._collate else loader:
-            piece = copy_of(batch), len(batch) if self._collate else row_count(batch) or 1
-            counts.append(piece[1])
-            elements += element_count(self._collate(batch) if self._collate else batch)
-            if elements <= _KEPT_ELEMENTS:
-                kept.append(piece)
-            yield piece
-        self._kept = kept if elements <= _KEPT_ELEMENTS else []
-        self._counts = self._counts or counts
-        if not counts or len(counts) != len(self._counts):
-            raise InputError(
-                f"the held-out {type(self._source).__name__} gave {len(counts)} batches this time: "
-                "its __iter__ must give all its examples each time"
-            )
 
-    def joined(self, pieces: list[Any]) -> Any:
-        if self._collate:
-            return self._collate(copy_of(list(chain(*pieces))))
-        if len(pieces) > 1 and self.own_size and self._counts[0] != self.own_size:
-            raise ValueError("the first dimension of a batch is not that of its examples")
-        return copy_of(_concatenated(pieces))
+def feed_of(data: Any, dtype: torch.dtype) -> Feed:
+    loader = as_loader(data, "data", dtype)
+    if is_stream(loader):
+        return _StreamFeed(loader, loader is data)
+    return _SampledFeed(loader, True) if loader is data else _ShuffledFeed(loader, False)
+
+
+def as_loader(data: Any, name: str, dtype: torch.dtype) -> DataLoader[Any]:
+    """The user's own loader, or one over their data. NumPy's floats become `dtype`."""
+    if isinstance(data, DataLoader):
+        if any(isinstance(part, DistributedSampler) and part.num_replicas > 1 for part in _parts(data)):
+            raise InputError("every worker needs the whole batch: use shuffle=True in place of a DistributedSampler")
+        return data
+    if isinstance(data, list) and data and all(isinstance(item, _ARRAYS) for item in data):
+        return _tensor_loader(_stacked(data, name), name, dtype)
+    if isinstance(data, (*_ARRAYS, tuple, Mapping)):
+        return _tensor_loader(data, name, dtype)
+    if not isinstance(data, IterableDataset):
+        is_indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
+        if not is_indexed or isinstance(data, str) or hasattr(data, "iloc"):
+            raise InputError(f"{name} must be tensors, a Dataset or a DataLoader, not a {type(data).__name__}")
+        if not len(data):
+            raise InputError(f"{name} has no examples")
+    return DataLoader(data, _HELD_OUT_ROWS)
+
+
+def _stacked(arrays: list[Any], name: str) -> Any:
+    """They are examples, and are stacked. If they are too unlike for that, they are columns, as in a tuple."""
+    if len({(array.shape, array.dtype) for array in arrays}) > 1:
+        return arrays
+    if len(arrays) in (2, 3) and arrays[0].ndim:
+        raise InputError(
+            f"{name} is a list of {len(arrays)} arrays of one shape, which could be examples or columns: "
+            "stack examples into one tensor, or put columns in a tuple, as in (x, y)"
+        )
+    return torch.stack(arrays) if isinstance(arrays[0], torch.Tensor) else np.stack(arrays)
+
+
+def _tensor_loader(data: Any, name: str, dtype: torch.dtype) -> DataLoader[Any]:
+    """Its examples are the numbers of rows, and collating them takes those rows of every tensor."""
+
+    def as_tensor(column: Any) -> torch.Tensor:
+        if isinstance(column, np.ndarray) and column.dtype.kind in "buif":
+            column = torch.tensor(np.ascontiguousarray(column), dtype=dtype if column.dtype.kind == "f" else None)
+        if not isinstance(column, torch.Tensor) or column.ndim == 0:
+            raise InputError(f"each part of {name} must be a tensor or an array with rows, not {column!r:.60}")
+        return column.detach()
+
+    def take(rows: list[int]) -> Any:
+        index = torch.from_numpy(np.array(rows))
+        return map_leaves(lambda column: column[index], columns)
+
+    columns = map_leaves(as_tensor, data)
+    counts = sorted({len(column) for column in tensors_in(columns)})
+    if len(counts) != 1 or not counts[0]:
+        raise InputError(f"the tensors of {name} must have the same number of rows, and some, not {counts}")
+    return DataLoader(range(counts[0]), _HELD_OUT_ROWS, collate_fn=take)  # type: ignore[arg-type]
+
+
+def has_own_loop(loader: DataLoader[Any]) -> bool:
+    """Whether its batches may be other than what its sampler, its data set and its `collate_fn` make."""
+    methods = ("__iter__", "_get_iterator", "_index_sampler")
+    return any(getattr(type(loader), name) is not getattr(DataLoader, name) for name in methods)
+
+
+def is_stream(loader: DataLoader[Any]) -> bool:
+    return has_own_loop(loader) or isinstance(loader.dataset, IterableDataset)
+
+
+def steers_its_batches(data: Any) -> bool:
+    """Whether they depend on a loader's own loop, or on `set_epoch`."""
+    return (isinstance(data, DataLoader) and has_own_loop(data)) or any(hasattr(p, "set_epoch") for p in _parts(data))
+
+
+def batch_size_of(loader: DataLoader[Any]) -> int:
+    """0 if the loader does not say."""
+    return loader.batch_size or getattr(loader.batch_sampler, "batch_size", 0)
+
+
+def sample_epoch(loader: DataLoader[Any]) -> list[Any]:
+    """The indices of each of its batches. Each list is copied, since a batch sampler may fill the same one again."""
+    indices = list(loader.sampler if loader.batch_sampler is None else map(list, loader.batch_sampler))
+    if not indices:
+        raise InputError(
+            "the DataLoader gives no batch: its sampler must start anew for each epoch, "
+            "and with drop_last its batch_size must fit the data"
+        )
+    return indices
+
+
+def fetch(loader: DataLoader[Any], indices: Any) -> Any:
+    """The batch that the loader would make of these."""
+    if loader.batch_sampler is None:
+        return loader.collate_fn(loader.dataset[indices])
+    many = getattr(loader.dataset, "__getitems__", None)
+    return loader.collate_fn(many(indices) if many else [loader.dataset[index] for index in indices])
 
 
 def _parts(source: Any) -> list[Any]:
@@ -249,28 +254,16 @@ def _parts(source: Any) -> list[Any]:
     return parts
 
 
-def _batch_size(loader: DataLoader[Any]) -> int:
-    return loader.batch_size or getattr(loader.batch_sampler, "batch_size", 0)
-
-
-def _uncollated(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """A copy whose batches are lists of examples."""
-    loader = copy.copy(loader)
-    loader.collate_fn = list
-    loader._iterator = None  # of its persistent workers
-    return loader
-
-
-def _set_epoch(source: Any, epoch: int) -> None:
-    for part in _parts(source):
+def _set_epoch(loader: DataLoader[Any], epoch: int) -> None:
+    for part in _parts(loader):
         if hasattr(part, "set_epoch"):
             part.set_epoch(epoch)
 
 
 @contextmanager
-def _drawing(source: Any, key: Key) -> Iterator[None]:
+def seeded_loader(loader: DataLoader[Any], key: Key) -> Iterator[None]:
     """Seed the global generators, and those of a loader and its samplers, for a while."""
-    owned = (getattr(part, "generator", None) for part in _parts(source) if not isinstance(part, Dataset))
+    owned = (getattr(part, "generator", None) for part in _parts(loader) if not isinstance(part, Dataset))
     states = {generator: generator.get_state() for generator in owned if isinstance(generator, torch.Generator)}
     with seeded(key):
         for generator in states:
@@ -280,93 +273,3 @@ def _drawing(source: Any, key: Key) -> Iterator[None]:
         finally:
             for generator, state in states.items():
                 generator.set_state(state)
-
-
-def _concatenated(batches: list[Any]) -> Any:
-    """Arrays and lists of plain values go end to end. Anything else is taken from the first batch."""
-    if len(batches) == 1:
-        return batches[0]
-
-    def is_column(value: Any) -> bool:
-        return isinstance(value, list | tuple) and row_count(value) is None
-
-    leaves: list[list[Any]] = [[] for _ in batches]
-    for batch, own in zip(batches, leaves, strict=True):
-        map_leaves(own.append, batch, is_column)
-    columns = zip(*leaves, strict=True)
-
-    def join(first: Any) -> Any:
-        parts = next(columns)
-        if is_column(first):
-            return list(chain(*parts))
-        if not getattr(first, "ndim", 0):
-            return first
-        return torch.cat(parts) if isinstance(first, torch.Tensor) else np.concatenate(parts)
-
-    return map_leaves(join, batches[0], is_column)
-
-
-def _examples(dataset: Any, indices: list[int]) -> Any:
-    if many := getattr(dataset, "__getitems__", None):
-        return many(indices)
-    return [dataset[index] for index in indices]
-
-
-def feed_of(data: Any, name: str, dtype: torch.dtype) -> Feed:
-    """NumPy's floats become `dtype`."""
-    if isinstance(data, DataLoader):
-        if any(isinstance(part, DistributedSampler) and part.num_replicas > 1 for part in _parts(data)):
-            raise InputError("every worker needs the whole batch: use shuffle=True in place of a DistributedSampler")
-        return _Stream(data) if _has_own_loop(data) or isinstance(data.dataset, IterableDataset) else _Loader(data)
-    if isinstance(data, IterableDataset):
-        return _Stream(data)
-    if isinstance(data, list) and data and all(isinstance(item, _ARRAYS) for item in data):
-        data = _of_arrays(data, name)
-    elif not isinstance(data, (*_ARRAYS, tuple, Mapping)):
-        return _of_examples(data, name)
-    columns = map_leaves(partial(_as_tensor, name, dtype), data)
-    counts = sorted({len(column) for column in tensors_in(columns)})
-    if len(counts) != 1 or not counts[0]:
-        raise InputError(f"the tensors of {name} must have the same number of rows, and some, not {counts}")
-    return _Rows(counts[0], lambda rows: map_leaves(lambda column: column[torch.from_numpy(rows)], columns))
-
-
-def _has_own_loop(loader: DataLoader[Any]) -> bool:
-    """Whether its batches may be other than what its sampler, its data set and its `collate_fn` make."""
-    methods = ("__iter__", "_get_iterator", "_index_sampler")
-    return any(getattr(type(loader), name) is not getattr(DataLoader, name) for name in methods)
-
-
-def steers_its_batches(data: Any) -> bool:
-    """Whether they depend on a loader's own loop, or on `set_epoch`."""
-    if isinstance(data, DataLoader) and _has_own_loop(data):
-        return True
-    return any(hasattr(part, "set_epoch") for part in _parts(data))
-
-
-def _of_examples(data: Any, name: str) -> Feed:
-    if not (isinstance(data, Sized) and hasattr(data, "__getitem__")) or isinstance(data, str) or hasattr(data, "iloc"):
-        raise InputError(f"{name} must be tensors, a Dataset or a DataLoader, not a {type(data).__name__}")
-    if not len(data):
-        raise InputError(f"{name} has no examples")
-    return _Rows(len(data), lambda rows: default_collate(_examples(data, rows.tolist())))
-
-
-def _of_arrays(arrays: list[Any], name: str) -> Any:
-    """They are examples, and are stacked. If they are too unlike for that, they are columns, as in a tuple."""
-    if len({(array.shape, array.dtype) for array in arrays}) > 1:
-        return arrays
-    if len(arrays) in (2, 3) and arrays[0].ndim:
-        raise InputError(
-            f"{name} is a list of {len(arrays)} arrays of one shape, which could be examples or columns: "
-            "stack examples into one tensor, or put columns in a tuple, as in (x, y)"
-        )
-    return torch.stack(arrays) if isinstance(arrays[0], torch.Tensor) else np.stack(arrays)
-
-
-def _as_tensor(name: str, dtype: torch.dtype, column: Any) -> torch.Tensor:
-    if isinstance(column, np.ndarray) and column.dtype.kind in "buif":
-        column = torch.tensor(np.ascontiguousarray(column), dtype=dtype if column.dtype.kind == "f" else None)
-    if not isinstance(column, torch.Tensor) or column.ndim == 0:
-        raise InputError(f"each part of {name} must be a tensor or an array of numbers with rows, not {column!r:.60}")
-    return column.detach()

@@ -2,37 +2,109 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
 
-from es.core.batches import copy_of, row_count, rows_of, tensors_in, to_device
+from es.core.batches import copy_of, element_count, map_leaves, row_count, rows_of, tensors_in, to_device
 from es.core.errors import InputError, first_line
+from es.core.noise.philox import Key, Stream
 from es.core.objectives import as_objective
-from es.core.protocols import Objective, Occasion
-from es.data.feeds import Feed
+from es.core.protocols import StepContext
+from es.data import feeds
 
+_KEPT_ELEMENTS = 2**27  # of a stream. A larger one is read anew each time.
 _ROOM = 2**30  # bytes, for the largest tensor that a loss makes of a part of the set
 _TOLERANCE = 1e-5
-_UNDEFINED = (ValueError, ZeroDivisionError)  # what a metric may raise for a piece that lacks a class
 _aten = torch.ops.aten
+
+
+class _Pieces:
+    """A held-out set, in pieces that can be joined into a batch. A piece comes with its number of examples.
+
+    Where possible it is a list of indices or of examples, so that the loader's own function can collate any number.
+    Otherwise it is a ready-made batch.
+    """
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader = loader
+        self._are_lists = loader.batch_sampler is not None and not feeds.has_own_loop(loader)
+        self._are_indices = self._are_lists and not feeds.is_stream(loader)
+        self._kept: list[tuple[Any, int]] = []
+        self._counts: list[int] = []  # of the pieces' examples, when they were first read
+
+    def __iter__(self) -> Iterator[tuple[Any, int]]:
+        if self._are_indices and not self._kept:
+            with feeds.seeded_loader(self._loader, Key(0, Stream.HELD_OUT)):
+                self._kept = [(indices, len(indices)) for indices in feeds.sample_epoch(self._loader)]
+        return iter(self._kept or self._streamed())
+
+    def _streamed(self) -> Iterator[tuple[Any, int]]:
+        """They are kept if there is room, since the stream may not give them again."""
+        loader = self._loader
+        if self._are_lists:
+            loader = copy.copy(loader)
+            loader.collate_fn, loader._iterator = list, None  # The iterator is that of its persistent workers.
+        kept, counts, elements = [], [], 0
+        for batch in loader:
+            piece = copy_of(batch), len(batch) if self._are_lists else row_count(batch) or 1
+            counts.append(piece[1])
+            elements += element_count(self._loader.collate_fn(batch) if self._are_lists else batch)
+            if elements <= _KEPT_ELEMENTS:
+                kept.append(piece)
+            yield piece
+        self._kept = kept if elements <= _KEPT_ELEMENTS else []
+        self._counts = self._counts or counts
+        if not counts or len(counts) != len(self._counts):
+            raise InputError(f"held-out data gave {len(counts)} batches this time: they must give all each time")
+
+    def joined(self, pieces: list[Any]) -> Any:
+        """One batch. It may raise if there are several pieces, and they do not fit together."""
+        if self._are_indices:
+            return feeds.fetch(self._loader, list(chain(*pieces)))
+        if self._are_lists:
+            return self._loader.collate_fn(copy_of(list(chain(*pieces))))
+        if len(pieces) > 1 and feeds.batch_size_of(self._loader) not in (0, self._counts[0]):
+            raise ValueError("the first dimension of a batch is not that of its examples")
+        return copy_of(pieces[0] if len(pieces) == 1 else _concatenated(pieces))
+
+
+def _concatenated(batches: list[Any]) -> Any:
+    """Arrays and lists of plain values go end to end. Anything else is taken from the first batch."""
+
+    def is_column(value: Any) -> bool:
+        return isinstance(value, list | tuple) and row_count(value) is None
+
+    leaves: list[list[Any]] = [[] for _ in batches]
+    for batch, own in zip(batches, leaves, strict=True):
+        map_leaves(own.append, batch, is_column)
+    columns = zip(*leaves, strict=True)
+
+    def join(first: Any) -> Any:
+        parts = next(columns)
+        if is_column(first):
+            return list(chain(*parts))
+        if not getattr(first, "ndim", 0):
+            return first
+        return torch.cat(parts) if isinstance(first, torch.Tensor) else np.concatenate(parts)
+
+    return map_leaves(join, batches[0], is_column)
 
 
 class _Watch(TorchDispatchMode):
     """Notes the largest tensor that a loss makes, and the last count by which it divides a sum."""
 
     supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.largest = 0
-        self.count = 1.0
+    largest, count = 0, 1.0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -59,16 +131,16 @@ def _mean(scores: list[_Score]) -> float:
     return sum(score.value * score.weight for score in scores if score.weight) / total if total else math.nan
 
 
-class _Split:
+class _SetLoss:
     """A loss is averaged over pieces if that gives the set's value. Else it gets the whole set at once.
 
     The average is tried with each piece weighted by its examples, and then by what the loss divides by, such as tokens.
     """
 
-    def __init__(self, objective: Objective, name: str, feed: Feed) -> None:
-        self._objective = objective
+    def __init__(self, loss: Any, name: str, loader: DataLoader[Any]) -> None:
+        self._objective = as_objective(loss)
         self._name = name
-        self._feed = feed
+        self._pieces = _Pieces(loader)
         self._ways = [False, True]  # to weigh pieces, that have not failed yet: whether by the loss's own count
         self._fitting = 1  # so many pieces at once are known to need little memory
 
@@ -78,7 +150,7 @@ class _Split:
                 return value
             self._ways.pop(0)
         pieces: list[Any] = []
-        for piece, _ in self._feed.pieces():
+        for piece, _ in self._pieces:
             if len(pieces) == 2 * self._fitting:
                 self._check_room(model, pieces)
             pieces.append(piece)
@@ -87,7 +159,7 @@ class _Split:
     def _score(self, model: nn.Module, batch: Any, rows: int = 1) -> _Score:
         objective = self._objective
         batch = to_device(batch, next(model.parameters()).device)
-        prepared = objective.precompute(model, objective.prepare(batch), Occasion(0, 0))
+        prepared = objective.precompute(model, objective.prepare(batch), StepContext(0, 0))
         with _Watch() if self._ways and self._ways[0] else nullcontext() as watch:
             values = torch.as_tensor(objective(model, prepared))
         weight = values.numel() if values.numel() != 1 else rows
@@ -96,15 +168,15 @@ class _Split:
     def _tried(self, model: nn.Module, batch: Any, rows: int = 1) -> _Score:
         try:
             return self._score(model, batch, rows)
-        except _UNDEFINED:  # Any other cause is raised again for the whole set.
+        except (ValueError, ZeroDivisionError):  # A piece may lack a class. Other causes come up again for the set.
             return _Score(math.nan, rows, False)
 
     def _averaged(self, model: nn.Module) -> float | None:
         """None if pieces that are joined do not give their average. The lowest and the highest show that best."""
         scores: list[_Score] = []
         samples: dict[str, _Score] = {}
-        for piece, rows in self._feed.pieces():
-            scores.append(self._tried(model, self._feed.joined([piece]), rows))
+        for piece, rows in self._pieces:
+            scores.append(self._tried(model, self._pieces.joined([piece]), rows))
             score = scores[-1]._replace(piece=piece)
             samples.setdefault("first", score)
             samples["lowest"] = min(samples.get("lowest", score), score, key=lambda one: one.value)
@@ -122,7 +194,7 @@ class _Split:
         try:
             batch = self._joined([one.piece, other.piece])
         except InputError:
-            return all(self._is_mean(model, self._feed.joined([score.piece])) for score in (one, other))
+            return all(self._is_mean(model, self._pieces.joined([score.piece])) for score in (one, other))
         return self._is_mean(model, batch, [one, other])
 
     def _is_mean(self, model: nn.Module, batch: Any, parts: list[_Score] | None = None) -> bool:
@@ -144,7 +216,7 @@ class _Split:
 
     def _joined(self, pieces: list[Any]) -> Any:
         try:
-            return self._feed.joined(pieces)
+            return self._pieces.joined(pieces)
         except Exception as error:  # A user's collate_fn may raise anything.
             raise self._refusal(f"its batches cannot be joined ({first_line(error):.80})") from error
 
@@ -165,10 +237,9 @@ class _Split:
 class MeanLoss:
     """`evaluate(model, split)`, with one metric."""
 
-    def __init__(self, loss: Any, name: str, splits: Mapping[str, Feed]) -> None:
-        objective = as_objective(loss)
+    def __init__(self, loss: Any, name: str, splits: Mapping[str, DataLoader[Any]]) -> None:
         self._name = name
-        self._splits = {split: _Split(objective, split, feed) for split, feed in splits.items()}
+        self._splits = {split: _SetLoss(loss, split, loader) for split, loader in splits.items()}
 
     def __call__(self, model: nn.Module, split: str) -> dict[str, float]:
         return {self._name: self._splits[split].loss(model)} if split in self._splits else {}

@@ -1,20 +1,19 @@
-"""A folder of images as examples. They are kept in memory while there is room."""
+"""Folders of images, with a sub-folder for each class: listing them, decoding them, and holding them in memory."""
 
 from __future__ import annotations
 
 import hashlib
-import itertools
 import os
 import statistics
 import struct
 import sys
 import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -25,10 +24,14 @@ from es.core.batches import fingerprint
 from es.core.errors import InputError, first_line
 from es.core.files import first_bytes
 from es.data.examples import MIN_EXAMPLES, Examples, Inputs, Recipe, split
-from es.data.images import folder as pixels
 
-SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-USUAL_WHITE = {"integer": 65_535, "float": 1}  # by depth
+_SPLITS = {"train": ("train", "training"), "test": ("test", "testing"), "validation": ("val", "valid", "validation")}
+_USUAL_SIDE = 32
+_CHECKED_BYTES = 2**16  # of each file
+_NAMED = 3  # files, in a note
+_PREDICTED_AT_ONCE = 256
+_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_USUAL_WHITE = {"integer": 65_535, "float": 1}  # by depth
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # Pillow would run a program for some others.
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error)  # as Pillow reports it
 _UNKNOWN = "it is not one, or its pixels are of a type that Pillow lacks, such as float64 or floats in colour"
@@ -46,6 +49,179 @@ class Outline(NamedTuple):
     width: int
     is_grey: bool
     depth: str | None  # "integer" or "float", if a sample has more than 8 bits
+
+
+def read_folder(root: Path, side: int | None, megabytes: float, by_content: bool = True) -> Examples:
+    """All images are decoded once, and as many as fit are held. The others are decoded whenever they are asked for.
+
+    Unless they are split `by_content`, the split follows the files' order alone, and the recipe has no levels.
+    """
+    strays: list[Path] = []
+    unreadable: dict[Path, InputError] = {}
+    listed = _list_images(root, strays)
+    classes = sorted({name for _, name in listed.values()})
+
+    def readable(stage: str, paths: list[Path], read: Callable[[int], Any]) -> Iterator[tuple[int, Any]]:
+        for number in stages.counted(stage, range(len(paths))):
+            try:
+                yield number, read(number)
+            except InputError as error:
+                unreadable[paths[number]] = error
+        if (count := sum(listed[path][0] == "train" and path not in unreadable for path in paths)) < MIN_EXAMPLES:
+            cause = f"; {next(iter(unreadable.values()))}" if unreadable else ""
+            raise InputError(f"{root} has {count} images that can be read, and training needs {MIN_EXAMPLES}{cause}")
+
+    paths = list(listed)
+    outlines = [found for _, found in readable("looking at the images", paths, lambda number: outline(paths[number]))]
+    paths = [path for path in paths if path not in unreadable]
+    parts, names = zip(*map(listed.__getitem__, paths), strict=True)
+    counts = {part: parts.count(part) for part in _SPLITS}
+    shape = _shape(outlines[: counts["train"]], side)
+    depths = [found.depth if by_content else None for found in outlines]
+
+    def decoded(number: int) -> np.ndarray:
+        return (read_deep if depths[number] else read)(paths[number], shape)
+
+    dtype = np.dtype(np.float32 if any(depths) else np.uint8)
+    held = np.empty((min(len(paths), int(megabytes * 1e6 // (np.prod(shape) * dtype.itemsize))), *shape), dtype)
+    keys, extremes = np.zeros(len(paths), np.uint64), np.zeros((len(paths), 2))
+    for number, image in readable("reading the images", paths, decoded):
+        keys[number] = int.from_bytes(hashlib.blake2b(image.tobytes(), digest_size=8).digest())
+        extremes[number] = image.min(), image.max()
+        held[number : number + 1] = image
+
+    sound = np.flatnonzero([path not in unreadable for path in paths])
+    if by_content:
+        train, test, validation = (sum(parts[number] == part for number in sound) for part in _SPLITS)
+        splits = {part: sound[rows] for part, rows in split(train, test, validation, keys[sound]).items()}
+    else:
+        given = split(counts["train"], counts["test"], counts["validation"])
+        splits = {part: rows[np.isin(rows, sound)] for part, rows in given.items()}
+    levels: dict[str, list[float]] = {}  # Each depth gets the range that it has in the first split that holds it.
+    for rows, depth in product(splits.values(), _USUAL_WHITE):
+        if (own := extremes[[row for row in rows if depths[row] == depth]]).size:
+            levels.setdefault(depth, [float(own.min()), float(own.max())])
+
+    def one(number: int) -> np.ndarray:
+        image = held[number] if number < len(held) else decoded(number)
+        return _scaled(image, *levels[depth]) if (depth := depths[number]) else image
+
+    def images(numbers: np.ndarray) -> np.ndarray:
+        return np.stack(list(map(one, numbers)), dtype=dtype) if levels or len(held) < len(paths) else held[numbers]
+
+    copies = [paths[number] for number in np.setdiff1d(sound, np.concatenate(list(splits.values())))]
+    notes = [f"{shape[2]} x {shape[1]} pixels, {'grey' if shape[0] == 1 else 'in colour'}"]
+    notes += ["read from disk as they are needed"] * (len(held) < len(paths))
+    notes += _left_out("cannot be read", list(unreadable), root) + _left_out("are in two splits", copies, root)
+    notes += _left_out("are not images of a class", strays, root)
+    y, checksum = np.searchsorted(classes, names).astype(np.int64), 0
+    for path in paths:
+        checksum = zlib.crc32(path.stat().st_size.to_bytes(8) + first_bytes(path, _CHECKED_BYTES), checksum)
+    recipe = Recipe("images", shape, classes, levels=levels if by_content else None)
+    return Examples(images, y, splits, recipe, fingerprint((checksum, y, classes, counts)), notes)
+
+
+def _shape(outlines: list[Outline], side: int | None) -> list[int]:
+    """The median image's proportions. `side` is the longer one."""
+    height = statistics.median(outline.height for outline in outlines)
+    width = statistics.median(outline.width for outline in outlines)
+    longer = max(height, width)
+    factor = (side or min(longer, _USUAL_SIDE)) / longer
+    channels = 1 if all(outline.is_grey for outline in outlines) else 3
+    return [channels, max(1, round(height * factor)), max(1, round(width * factor))]
+
+
+def _left_out(why: str, paths: Sequence[Path], root: Path) -> list[str]:
+    names = ", ".join(repr(str(path.relative_to(root))) for path in paths[:_NAMED])
+    rest = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
+    return [f"left out, as they {why}: {names}{rest}"] if paths else []
+
+
+def inputs(path: Path, shape: list[int], levels: dict[str, list[float]] | None) -> Iterator[Inputs]:
+    """Of one image, or of all under a folder."""
+    root = path if path.is_dir() else path.parent
+    paths = _images_under(path, []) if path.is_dir() else [path]
+    if not paths:
+        raise InputError(f"{path} holds no images")
+    for start in stages.counted("predicting", range(0, len(paths), _PREDICTED_AT_ONCE)):
+        some = paths[start : start + _PREDICTED_AT_ONCE]
+        names = [one.relative_to(root).as_posix() for one in some]
+        yield Inputs(np.stack([_as_trained(one, shape, levels) for one in some]), [("file", names)])
+
+
+def _as_trained(path: Path, shape: list[int], levels: dict[str, list[float]] | None) -> np.ndarray:
+    if levels is None or (depth := outline(path).depth) is None:
+        return read(path, shape)
+    image = read_deep(path, shape)
+    usual = _USUAL_WHITE[depth]
+    if depth not in levels and np.abs(image).max() > 2 * usual:
+        raise InputError(
+            f"{path} has {depth} pixels far outside 0 to {usual}, and the run saw no such image to take a range from: "
+            "convert it to the form of the training images"
+        )
+    return _scaled(image, *levels.get(depth, (0, usual)))
+
+
+def _scaled(image: np.ndarray, black: float, white: float) -> np.ndarray:
+    """To 0 and 255. It is not rounded, so a few extreme pixels cost the others no detail."""
+    return ((image.astype(np.float64) - black) * (255 / (white - black or 1))).astype(np.float32)
+
+
+def _list_images(root: Path, strays: list[Path]) -> dict[Path, tuple[str, str]]:
+    """Each image's split and class, in the order of `_SPLITS`. Other files are added to `strays`."""
+    children = {path.name.lower(): path for path in _children(root) if path.is_dir()}
+    folders = {part: children[name] for part, names in _SPLITS.items() for name in names if name in children}
+    # A class may be called "train" too, and then holds no folders.
+    if "train" in folders and any(path.is_dir() for path in _children(folders["train"])):
+        strays += [path for path in _children(root) if path not in folders.values()]
+    else:
+        folders = {"train": root}
+    listed = {}
+    for part, folder in folders.items():
+        for path in _children(folder):
+            images = _images_under(path, strays, frozenset({folder.resolve()})) if path.is_dir() else []
+            listed |= dict.fromkeys(images, (part, _name(path)))
+            strays += [] if images else [path]
+
+    classes = sorted({name for part, name in listed.values() if part == "train"})
+    if len(classes) < 2:
+        found = f"only {classes[0]!r}" if classes else "none"
+        raise InputError(f"{folders['train']} needs a sub-folder of images for each class, and has {found}")
+    if all(any(name.lower() in names for names in _SPLITS.values()) for name in classes):
+        raise InputError(f"{folders['train']}: each of {', '.join(classes)} needs a sub-folder for each class")
+    for part, name in dict.fromkeys(listed.values()):
+        if name not in classes:
+            raise InputError(
+                f"{folders[part]} has the class {name!r}, which {folders['train']} lacks, so it cannot be learnt: "
+                "name the classes alike in both, or remove it"
+            )
+    return listed
+
+
+def _name(path: Path) -> str:
+    """The same on a Mac as elsewhere."""
+    return unicodedata.normalize("NFC", os.fsencode(path.name).decode(errors="replace"))
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        return sorted((path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))), key=_name)
+    except OSError as error:
+        raise InputError(f"cannot read the folder {folder}: {error.strerror}") from None
+
+
+def _images_under(folder: Path, strays: list[Path], above: frozenset[Path] = frozenset()) -> list[Path]:
+    """At any depth. Other files are added to `strays`."""
+    real = folder.resolve()
+    found = []
+    for path in [] if real in above else _children(folder):  # A link may lead back up.
+        if path.is_dir():
+            found += _images_under(path, strays, above | {real})
+        elif path.suffix.lower() in _SUFFIXES and path.is_file():
+            found.append(path)
+        else:
+            strays.append(path)
+    return found
 
 
 @contextmanager
@@ -110,7 +286,7 @@ def read(path: Path, shape: Sequence[int]) -> np.ndarray:
         stored.draft(None, (2 * max(height, width),) * 2)  # A large JPEG is decoded at a fraction of its size.
         image = _upright(stored)
         if image.mode in _DEPTHS:
-            levels = np.asarray(image, np.float32) * (255 / USUAL_WHITE[_DEPTHS[image.mode]])
+            levels = np.asarray(image, np.float32) * (255 / _USUAL_WHITE[_DEPTHS[image.mode]])
             image = Image.fromarray(np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -130,7 +306,7 @@ def read_deep(path: Path, shape: Sequence[int]) -> np.ndarray:
         samples = np.atleast_3d(np.asarray(_upright(image), np.float32))
     if samples.shape[2] > 1:
         samples = 256 * samples + _low_bytes(path)
-    colours, alpha = samples[..., :3], samples[..., 3:] / USUAL_WHITE["integer"]
+    colours, alpha = samples[..., :3], samples[..., 3:] / _USUAL_WHITE["integer"]
     finite = colours[np.isfinite(colours)]
     darkest, brightest = (finite.min(), finite.max()) if finite.size else (0, 0)
     colours = np.nan_to_num(colours, nan=darkest, neginf=darkest, posinf=brightest)
@@ -149,249 +325,3 @@ def _low_bytes(path: Path) -> np.ndarray:
             raise ValueError("Pillow misreads 16-bit colours in separate planes, so save them interleaved")
         _set_layout(image, layout[:-4] + _OTHER_BYTE[layout[-4:]])
         return np.asarray(_upright(image))
-
-
-_SPLITS = {"train": ("train", "training"), "test": ("test", "testing"), "validation": ("val", "valid", "validation")}
-
-
-@dataclass
-class Listing:
-    """Images by split and by class."""
-
-    splits: dict[str, dict[str, list[Path]]] = field(default_factory=dict)
-    strays: list[Path] = field(default_factory=list)
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def _name(path: Path) -> str:
-    """The same on a Mac as elsewhere."""
-    return unicodedata.normalize("NFC", os.fsencode(path.name).decode(errors="replace"))
-
-
-def _children(folder: Path) -> list[Path]:
-    try:
-        return sorted((path for path in folder.iterdir() if not _is_hidden(path.name)), key=_name)
-    except OSError as error:
-        raise InputError(f"cannot read the folder {folder}: {error.strerror}") from None
-
-
-def images_under(folder: Path, strays: list[Path], above: frozenset[Path] = frozenset()) -> list[Path]:
-    """At any depth. Other files are added to `strays`."""
-    real = folder.resolve()
-    found = []
-    for path in [] if real in above else _children(folder):  # A link may lead back up.
-        if path.is_dir():
-            found += images_under(path, strays, above | {real})
-        elif path.suffix.lower() in SUFFIXES and path.is_file():
-            found.append(path)
-        else:
-            strays.append(path)
-    return found
-
-
-def list_classes(root: Path) -> Listing:
-    listing = Listing()
-    folders = {path.name.lower(): path for path in _children(root) if path.is_dir()}
-    named = {split: folders[name] for split, names in _SPLITS.items() for name in names if name in folders}
-    # A class may be called "train" too, and then holds no folders.
-    if "train" in named and any(path.is_dir() for path in _children(named["train"])):
-        listing.strays += [path for path in _children(root) if path not in named.values()]
-    else:
-        named = {"train": root}
-    for split, folder in named.items():
-        classes = listing.splits[split] = {}
-        for path in _children(folder):
-            if path.is_dir() and (images := images_under(path, listing.strays, frozenset({folder.resolve()}))):
-                classes.setdefault(_name(path), []).extend(images)
-            else:
-                listing.strays.append(path)
-    _check(listing, named)
-    return listing
-
-
-def _check(listing: Listing, folders: dict[str, Path]) -> None:
-    classes = listing.splits["train"]
-    if len(classes) < 2:
-        found = f"only {next(iter(classes))!r}" if classes else "none"
-        raise InputError(f"{folders['train']} needs a sub-folder of images for each class, and has {found}")
-    if sum(name.lower() in names for name in classes for names in _SPLITS.values()) == len(classes):
-        raise InputError(f"{folders['train']}: each of {', '.join(classes)} needs a sub-folder for each class")
-    for split, own in listing.splits.items():
-        if unseen := [name for name in own if name not in classes]:
-            raise InputError(
-                f"{folders[split]} has the class {unseen[0]!r}, which {folders['train']} lacks, so it cannot be "
-                "learnt: name the classes alike in both, or remove it"
-            )
-
-
-_USUAL_SIDE = 32
-_CHECKED_BYTES = 2**16  # of each file
-_NAMED = 3  # files, in a note
-_PREDICTED_AT_ONCE = 256
-
-Levels = dict[str, list[float]]  # black and white, by depth
-
-
-class _Store:
-    """All images are decoded once, and the first are held. The others are decoded whenever they are asked for."""
-
-    def __init__(self, paths: list[Path], depths: list[str | None], shape: list[int], megabytes: float) -> None:
-        self._paths = paths
-        self._depths = depths
-        self._shape = shape
-        dtype = np.dtype(np.float32 if any(depths) else np.uint8)
-        room = int(megabytes * 1e6 // (np.prod(shape) * dtype.itemsize))
-        self._held = np.empty((min(len(paths), room), *shape), dtype)
-        self.is_streamed = len(self._held) < len(paths)
-        self.is_sound = np.ones(len(paths), bool)
-        self.unreadable: dict[Path, str] = {}  # and why
-        self.digests = np.zeros(len(paths), np.uint64)
-        self._extremes = np.zeros((len(paths), 2))
-        self.levels: Levels = {}
-        for number in stages.counted("reading the images", range(len(paths))):
-            self._take_in(number)
-
-    def _take_in(self, number: int) -> None:
-        try:
-            image = self._decoded(number)
-        except InputError as error:
-            self.is_sound[number] = False
-            self.unreadable[self._paths[number]] = str(error)
-            return
-        self.digests[number] = int.from_bytes(hashlib.blake2b(image.tobytes(), digest_size=8).digest())
-        self._extremes[number] = image.min(), image.max()
-        if number < len(self._held):
-            self._held[number] = image
-
-    def _decoded(self, number: int) -> np.ndarray:
-        reader = pixels.read_deep if self._depths[number] else pixels.read
-        return reader(self._paths[number], self._shape)
-
-    def measure_levels(self, splits: Iterable[np.ndarray]) -> None:
-        """Each depth gets the range that it has in the first split that holds it."""
-        depths = np.array(self._depths)
-        for numbers, depth in itertools.product(splits, pixels.USUAL_WHITE):
-            extremes = self._extremes[numbers[depths[numbers] == depth]]
-            if extremes.size:
-                self.levels.setdefault(depth, [float(extremes.min()), float(extremes.max())])
-
-    def __call__(self, numbers: np.ndarray) -> np.ndarray:
-        if not self.is_streamed and not self.levels:
-            return self._held[numbers]
-        return np.stack([self._one(number) for number in numbers], dtype=self._held.dtype)
-
-    def _one(self, number: int) -> np.ndarray:
-        image = self._held[number] if number < len(self._held) else self._decoded(number)
-        depth = self._depths[number]
-        return _scaled(image, *self.levels[depth]) if depth else image
-
-
-def _scaled(image: np.ndarray, black: float, white: float) -> np.ndarray:
-    """To 0 and 255. It is not rounded, so a few extreme pixels cost the others no detail."""
-    return ((image.astype(np.float64) - black) * (255 / (white - black or 1))).astype(np.float32)
-
-
-def read(root: Path, side: int | None, megabytes: float, is_measured: bool = True) -> Examples:
-    """Unless it `is_measured`, the recipe has no levels, and the split goes by the files' order alone."""
-    listing = list_classes(root)
-    classes = sorted(listing.splits["train"])
-    numbers = {name: number for number, name in enumerate(classes)}
-    counts = dict.fromkeys(("train", "test", "validation"), 0)
-    listed = [
-        (part, numbers[name], path)
-        for part in counts
-        for name, images in listing.splits.get(part, {}).items()
-        for path in images
-    ]
-
-    paths, y, outlines = [], [], []
-    unreadable: dict[Path, str] = {}
-    checksum = 0
-    for part, number, path in stages.counted("looking at the images", listed):
-        try:
-            outlines.append(pixels.outline(path))
-        except InputError as error:
-            unreadable[path] = str(error)
-            continue
-        paths.append(path)
-        y.append(number)
-        counts[part] += 1
-        checksum = zlib.crc32(path.stat().st_size.to_bytes(8) + first_bytes(path, _CHECKED_BYTES), checksum)
-    _check_count(root, counts["train"], unreadable)
-
-    shape = _shape(outlines[: counts["train"]], side)
-    store = _Store(paths, [outline.depth if is_measured else None for outline in outlines], shape, megabytes)
-    unreadable |= store.unreadable
-    _check_count(root, int(store.is_sound[: counts["train"]].sum()), unreadable)
-    splits = _split(store, list(counts.values()), is_measured)
-    store.measure_levels(splits.values())
-    unused = np.setdiff1d(np.flatnonzero(store.is_sound), np.concatenate(list(splits.values())))
-
-    notes = [f"{shape[2]} x {shape[1]} pixels, {'grey' if shape[0] == 1 else 'in colour'}"]
-    notes += ["read from disk as they are needed"] * store.is_streamed
-    notes += _left_out("cannot be read", list(unreadable), root)
-    notes += _left_out("are in two splits", [paths[number] for number in unused], root)
-    notes += _left_out("are not images of a class", listing.strays, root)
-    labels = np.array(y, np.int64)
-    checksum = fingerprint((checksum, labels, classes, counts))
-    recipe = Recipe("images", shape, classes, levels=store.levels if is_measured else None)
-    return Examples(store, labels, splits, recipe, checksum, notes)
-
-
-def _check_count(root: Path, count: int, unreadable: dict[Path, str]) -> None:
-    if count < MIN_EXAMPLES:
-        cause = f"; {next(iter(unreadable.values()))}" if unreadable else ""
-        raise InputError(f"{root} has {count} images that can be read, and training needs {MIN_EXAMPLES}{cause}")
-
-
-def _split(store: _Store, counts: list[int], is_measured: bool) -> dict[str, np.ndarray]:
-    """Of the sound images. `counts` are of all that were given for training, for the test and for validation."""
-    if not is_measured:
-        return {part: rows[store.is_sound[rows]] for part, rows in split(counts[0], counts[1], counts[2]).items()}
-    sound = np.flatnonzero(store.is_sound)
-    train, test, validation = (int(part.sum()) for part in np.split(store.is_sound, np.cumsum(counts[:2])))
-    return {part: sound[rows] for part, rows in split(train, test, validation, store.digests[sound]).items()}
-
-
-def _shape(outlines: list[pixels.Outline], side: int | None) -> list[int]:
-    """The median image's proportions. `side` is the longer one."""
-    height = statistics.median(outline.height for outline in outlines)
-    width = statistics.median(outline.width for outline in outlines)
-    longer = max(height, width)
-    factor = (side or min(longer, _USUAL_SIDE)) / longer
-    channels = 1 if all(outline.is_grey for outline in outlines) else 3
-    return [channels, max(1, round(height * factor)), max(1, round(width * factor))]
-
-
-def _left_out(why: str, paths: Sequence[Path], root: Path) -> list[str]:
-    names = ", ".join(repr(str(path.relative_to(root))) for path in paths[:_NAMED])
-    rest = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
-    return [f"left out, as they {why}: {names}{rest}"] if paths else []
-
-
-def inputs(path: Path, shape: list[int], levels: Levels | None = None) -> Iterator[Inputs]:
-    """Of one image, or of all under a folder."""
-    root = path if path.is_dir() else path.parent
-    paths = images_under(path, []) if path.is_dir() else [path]
-    if not paths:
-        raise InputError(f"{path} holds no images")
-    for start in stages.counted("predicting", range(0, len(paths), _PREDICTED_AT_ONCE)):
-        some = paths[start : start + _PREDICTED_AT_ONCE]
-        names = [one.relative_to(root).as_posix() for one in some]
-        yield Inputs(np.stack([_as_trained(one, shape, levels) for one in some]), [("file", names)])
-
-
-def _as_trained(path: Path, shape: list[int], levels: Levels | None) -> np.ndarray:
-    if levels is None or (depth := pixels.outline(path).depth) is None:
-        return pixels.read(path, shape)
-    image = pixels.read_deep(path, shape)
-    usual = pixels.USUAL_WHITE[depth]
-    if depth not in levels and np.abs(image).max() > 2 * usual:
-        raise InputError(
-            f"{path} has {depth} pixels far outside 0 to {usual}, and the run saw no such image to take a range from: "
-            "convert it to the form of the training images"
-        )
-    return _scaled(image, *levels.get(depth, (0, usual)))

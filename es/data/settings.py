@@ -94,6 +94,10 @@ class DataSettings(TaskSettings):
     recipe: str | None = setting("JSON", text, "of a table that is split by position", has_flag=False, fixed=False)
     steps: int | None = None  # the run's budget, which a curriculum spans
 
+    @property
+    def curriculum_steps(self) -> int | None:
+        return self.steps if self.curriculum else None
+
     @staticmethod
     def check(config: Table) -> None:
         own = DataSettings.of(config)

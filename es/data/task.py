@@ -1,4 +1,4 @@
-"""The description of a training job that does not depend on the trainer."""
+"""A task: a model, its data and its loss, whichever trainer is to train it."""
 
 from __future__ import annotations
 
@@ -18,15 +18,72 @@ from es.core.errors import InputError
 from es.core.noise.philox import Key, Stream
 from es.core.objectives import evaluating
 from es.core.scopes import seeded
-from es.data import supervised as reliability
-from es.data.feeds import Feed, feed_of
+from es.data.feeds import Feed, as_loader, feed_of
 from es.data.held_out import MeanLoss
 
-_MOST_NAMED = 100  # Of more, those that are equally common share a row.
+_MOST_NAMED = 100  # classes. Of more, those that are equally common share a row.
+_HOST = torch.device("cpu")
+Confirm = Callable[[nn.Module, float, int], bool]  # whether further trials bear out a target, at a step
+
+
+def _no_batch(step: int, size: int) -> None:
+    return None
+
+
+@dataclass(kw_only=True)
+class Task:
+    """A model with its loss and its data, for `es train FILE.py:NAME` or the backprop baseline to train.
+
+    Args:
+        model: The module to train.
+        loss: A function `loss(model, batch)` that returns one number, or a tensor with one value per example.
+        batch: A function `batch(step, size)` that returns `size` training examples for a step, counted from 0. While
+            it runs, the global generators of torch, NumPy and Python are seeded from the run's seed and the step, so
+            all workers draw the same batch. It must keep no state, or a resumed run would differ.
+        evaluate: A function `evaluate(model, split)` that returns numbers by name. The split is "validation" or "test".
+        maximize: Whether a higher `loss` is better.
+        data: Training data in place of `batch`: a `DataLoader`, a `Dataset`, or tensors with one row per example.
+        validation: Held-out data of the same kinds, in place of `evaluate`. The metric is the loss of the whole set.
+        test: Test data, which are used in the same way at the end of the run.
+    """
+
+    model: nn.Module
+    loss: Callable[[Any, Any], Any]
+    batch: Callable[[int, int], Any] = _no_batch
+    evaluate: Callable[[Any, str], Mapping[str, Any]] | None = None
+    maximize: bool = False
+    data: Any = None
+    validation: Any = None
+    test: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise InputError(f"a task's model must be a torch.nn.Module, not {type(self.model).__name__}")
+        for name in ("loss", "batch", "evaluate"):
+            value = getattr(self, name)
+            if not callable(value) and not (name == "evaluate" and value is None):
+                raise InputError(f"a task's {name} must be a function, not {type(value).__name__}")
+
+        floats = (parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point())
+        dtype = next(floats, torch.float32)
+        # A copy that `dataclasses.replace` makes already has a feed and a mean loss.
+        if self.data is not None and not isinstance(self.batch, Feed):
+            if self.batch is not _no_batch:
+                raise InputError("a task takes data or batch, and not both")
+            self.batch = feed_of(self.data, dtype)
+        held_out = {name: data for name in ("validation", "test") if (data := getattr(self, name)) is not None}
+        if held_out and not isinstance(self.evaluate, MeanLoss):
+            if self.evaluate is not None:
+                raise InputError(f"a task takes {next(iter(held_out))} or evaluate, and not both")
+            loaders = {name: as_loader(data, name, dtype) for name, data in held_out.items()}
+            self.evaluate = MeanLoss(self.loss, "reward" if self.maximize else "loss", loaders)
 
 
 class Frequencies:
-    """A task's `evaluate` notes which of the test's examples were right, so that no second pass is needed."""
+    """Accuracy on the test, by how often each class or answer occurs in the training data.
+
+    A task's `evaluate` notes which of the test's examples were right, so that no second pass is needed.
+    """
 
     def __init__(self, counts: Mapping[Any, int], test: Iterable[Any]) -> None:
         self._counts = Counter(counts)
@@ -47,70 +104,6 @@ class Frequencies:
             {"name": name, "in_training": count, "tested": len(scores), "accuracy": statistics.fmean(scores)}
             for (count, name), scores in sorted(groups.items())
         ]
-
-
-_HOST = torch.device("cpu")
-Confirm = Callable[[nn.Module, float, int], bool]  # whether further trials bear out a target, at a step
-
-
-def _no_batch(step: int, size: int) -> None:
-    return None
-
-
-@dataclass(kw_only=True)
-class Task:
-    """What `es train FILE.py:NAME` trains.
-
-    Args:
-        model: the module.
-        loss: `loss(model, batch)`, giving a number or one an example.
-        batch: `batch(step, size)`, giving the training batch for a step, counted from 0. The global generators of
-            torch, NumPy and Python are seeded from the run's seed and the step while it runs, so `torch.randint`
-            gives all workers the same batch. It must keep no state, or a resumed run would differ.
-        evaluate: `evaluate(model, split)`, giving metrics by name for the split "validation" or "test".
-        maximize: whether a higher `loss` is better.
-        data: in place of `batch`: a `DataLoader`, a `Dataset`, or tensors with one row an example.
-        validation, test: likewise, in place of `evaluate`. The metric is then the loss of the whole set.
-    """
-
-    model: nn.Module
-    loss: Callable[[Any, Any], Any]
-    batch: Callable[[int, int], Any] = _no_batch
-    evaluate: Callable[[Any, str], Mapping[str, Any]] | None = None
-    maximize: bool = False
-    data: Any = None
-    validation: Any = None
-    test: Any = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.model, nn.Module):
-            raise InputError(f"a task's model must be a torch.nn.Module, not {type(self.model).__name__}")
-        for name in ("loss", "batch", "evaluate"):
-            value = getattr(self, name)
-            if not callable(value) and not (name == "evaluate" and value is None):
-                raise InputError(f"a task's {name} must be a function, not {type(value).__name__}")
-        self._take_data()
-
-    def _take_data(self) -> None:
-        """A copy that `dataclasses.replace` makes already has the functions."""
-        floats = (parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point())
-        dtype = next(floats, torch.float32)
-        if self.data is not None and not isinstance(self.batch, Feed):
-            if self.batch is not _no_batch:
-                raise InputError("a task takes data or batch, and not both")
-            self.batch = feed_of(self.data, "data", dtype)
-        held_out = {name: data for name in ("validation", "test") if (data := getattr(self, name)) is not None}
-        if held_out and not isinstance(self.evaluate, MeanLoss):
-            if self.evaluate is not None:
-                raise InputError(f"a task takes {next(iter(held_out))} or evaluate, and not both")
-            feeds = {name: feed_of(data, name, dtype) for name, data in held_out.items()}
-            self.evaluate = MeanLoss(self.loss, "reward" if self.maximize else "loss", feeds)
-
-
-@dataclass(kw_only=True)
-class Classification(Task):
-    examples: Callable[[str, int], tuple[torch.Tensor, torch.Tensor]]  # up to so many of a split, evenly spaced
-    deviation: torch.Tensor  # of the inputs
 
 
 class Adapter(NamedTuple):
@@ -141,6 +134,7 @@ class LoadedTask:
     recipe: dict[str, Any] | None = None  # for a model that `es predict` can use
     confirm: Confirm | None = None
     frequencies: Frequencies | None = None
+    reliability: Callable[[], dict[str, Any]] | None = None  # of a classifier, for the summary
     sources: Sequence[Path] = ()  # the user's files whose edits a later command should name
     chosen: dict[str, Any] = field(default_factory=dict)  # settings that follow from the data, for the run to store
 
@@ -166,13 +160,12 @@ class LoadedTask:
 
     def showing(self) -> dict[str, Any]:
         """The test metrics, accuracy by frequency, a classifier's reliability, and a pretrained model's outputs."""
-        task, shown = self.task, dict[str, Any](test=self.metrics("test"))
+        shown: dict[str, Any] = {"test": self.metrics("test")}
         if self.frequencies is not None and (rows := self.frequencies.rows()):
             shown["by_frequency"] = rows
-        with evaluating(task.model, Key(self.seed, Stream.HELD_OUT), self.device):
-            if isinstance(task, Classification):
-                examples = task.examples("test", reliability.EXAMPLES)
-                shown["reliability"] = reliability.reliability(task.model, *examples, task.deviation)
+        with evaluating(self.task.model, Key(self.seed, Stream.HELD_OUT), self.device):
+            if self.reliability is not None:
+                shown["reliability"] = self.reliability()
             if self.pretrained is not None:
                 shown["samples"] = self.pretrained.samples()
         return shown

@@ -1,4 +1,4 @@
-"""`FILE.py:NAME`: something defined in the user's own file."""
+"""`FILE.py:NAME`: loading what the user's own file defines, and recognising its files and its data again."""
 
 from __future__ import annotations
 

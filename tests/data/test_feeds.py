@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sa
 
 import es
 from es.cli import main
-from es.data import feeds, held_out
+from es.data import held_out
 
 ROWS = torch.arange(64.0)[:, None]
 _draws = torch.Generator().manual_seed(0)
@@ -75,7 +75,7 @@ def test_a_loader_gives_what_a_plain_loop_over_its_epochs_would(data, scale):
 @pytest.mark.parametrize("run", ["scaling", "turning"])
 def test_a_stored_run_that_bypassed_its_loader_resumes_on_the_same_data(run, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(Path(__file__).parent / "stored/release_0_2_0/own_loop", ".", dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "stored/release_0_2_0/own_loop", ".", dirs_exist_ok=True)
     for path in (Path(run, "config.toml"), Path(run, "provenance.json")):
         path.write_text(path.read_text().replace("@INPUTS@", str(tmp_path)))
     code = Path("task.py").read_text()
@@ -259,6 +259,6 @@ def test_a_whole_set_that_would_fill_the_memory_is_refused(monkeypatch):
 
 
 def test_a_stream_that_is_read_once_and_is_too_large_to_keep_is_refused(monkeypatch):
-    monkeypatch.setattr(feeds, "_KEPT_ELEMENTS", 100)
+    monkeypatch.setattr(held_out, "_KEPT_ELEMENTS", 100)
     with pytest.raises(es.InputError, match="gave 0 batches this time"):
         validated(guesser(), each, Once(X, Y), 2)

@@ -14,8 +14,7 @@ import backprop_baseline.cli
 from es import InputError
 from es.cli import main
 from es.core.tensor_files import load
-from es.data.images import folder
-from es.data.images import folder as pixels
+from es.data import images
 from es.run import hosting
 from tests.support import same
 
@@ -73,9 +72,9 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_an_image_is_read_as_a_viewer_shows_it(form):
     FORMS[form](Path("a.png"))
-    assert pixels.outline(Path("a.png"))[:2] == (16, 24)
+    assert images.outline(Path("a.png"))[:2] == (16, 24)
     expected = np.broadcast_to(np.asarray(picture(True)), (3, 16, 24))
-    np.testing.assert_allclose(pixels.read(Path("a.png"), (3, 16, 24)), expected, atol=2)
+    np.testing.assert_allclose(images.read(Path("a.png"), (3, 16, 24)), expected, atol=2)
 
 
 def test_given_splits_are_kept_and_strays_and_damage_are_named():
@@ -86,7 +85,7 @@ def test_given_splits_are_kept_and_strays_and_damage_are_named():
     Path("set/Train/top/loop").symlink_to("..")
     cut = Path("set/Train/top/2.bmp")
     cut.write_bytes(cut.read_bytes()[:200])
-    examples = folder.read(Path("set"), 12, 1)
+    examples = images.read_folder(Path("set"), 12, 1)
     assert {name: len(rows) for name, rows in examples.splits.items()} == {"train": 15, "validation": 2, "test": 4}
     assert (examples.recipe.classes, examples.recipe.shape) == (["=bottom", "top"], [3, 8, 12])
     assert examples.notes[1:] == [
@@ -96,9 +95,9 @@ def test_given_splits_are_kept_and_strays_and_damage_are_named():
 
     Path("set/test/top").rename("set/test/upper")
     with pytest.raises(InputError, match="has the class 'upper', which"):
-        folder.read(Path("set"), None, 1)
+        images.read_folder(Path("set"), None, 1)
     with pytest.raises(InputError, match="needs a sub-folder of images for each class"):
-        folder.read(Path("set/val/top"), None, 1)
+        images.read_folder(Path("set/val/top"), None, 1)
 
 
 def noise(number, channels=1):
@@ -138,20 +137,20 @@ def test_deep_images_are_scaled_by_the_training_sets_range_in_training_and_in_pr
     channels, write = DEEP[form]
     order = write_all("set/train", lambda path, number: write(path, noise(number, channels)))
     write_all("set/test", lambda path, number: write(path, 2 * noise(50 + number, channels)), 1)
-    examples = folder.read(Path("set"), None, megabytes)
+    examples = images.read_folder(Path("set"), None, megabytes)
     samples = [*(noise(number, channels) for number in order), 2 * noise(50, channels), 2 * noise(51, channels)]
     samples = np.reshape(samples, (22, 8, 8, channels)).transpose(0, 3, 1, 2)
     trained = samples[examples.splits["train"]]
     expected = 255 * (samples - trained.min()) / np.ptp(trained)
     np.testing.assert_allclose(examples.inputs(np.arange(22)), expected, atol=1e-3)
-    (predicted,) = folder.inputs(Path("set/test"), examples.recipe.shape, examples.recipe.levels)
+    (predicted,) = images.inputs(Path("set/test"), examples.recipe.shape, examples.recipe.levels)
     np.testing.assert_array_equal(predicted.x, examples.inputs(np.array([20, 21])))
 
 
 def test_floats_that_no_range_is_known_for_are_refused():
     DEEP["floats to 255"][1](Path("a.tif"), noise(0))
     with pytest.raises(InputError, match="far outside 0 to 1"):
-        list(folder.inputs(Path("a.tif"), [1, 8, 8], {}))
+        list(images.inputs(Path("a.tif"), [1, 8, 8], {}))
 
 
 def save_noise(path, number, form="PNG"):
@@ -164,7 +163,7 @@ def test_images_that_are_cut_short_are_in_no_split(form, megabytes):
     write_all("set", lambda path, number: save_noise(path, number, form))
     for path in Path("set/0").iterdir():
         path.with_stem(f"cut{path.stem}").write_bytes(path.read_bytes()[:-40])
-    examples = folder.read(Path("set"), None, megabytes)
+    examples = images.read_folder(Path("set"), None, megabytes)
     assert [len(rows) for rows in examples.splits.values()] == [14, 2, 4]
     assert len(examples.inputs(np.concatenate(list(examples.splits.values())))) == 20
     assert "cannot be read: '0/cut00.png', '0/cut02.png', '0/cut04.png' and 7 more" in examples.notes[-1]
@@ -172,13 +171,13 @@ def test_images_that_are_cut_short_are_in_no_split(form, megabytes):
     for path in Path("set").glob("*/[01]*"):
         path.write_bytes(path.read_bytes()[:-40])
     with pytest.raises(InputError, match=r"has 0 images that can be read.*cannot read set/0/00\.png as an image"):
-        folder.read(Path("set"), None, megabytes)
+        images.read_folder(Path("set"), None, megabytes)
 
 
 def test_equal_images_stay_in_one_split_whatever_their_format():
     write_all("set/train", lambda path, number: save_noise(path, number % 20, ["PNG", "BMP", "TIFF"][number // 20]), 30)
     write_all("set/test", save_noise, 1)
-    examples = folder.read(Path("set"), None, 1)
+    examples = images.read_folder(Path("set"), None, 1)
     seen = [{image.tobytes() for image in examples.inputs(rows)} for rows in examples.splits.values()]
     assert sum(map(len, seen)) == len(set().union(*seen)) == 20
     assert examples.notes[-1].startswith("left out, as they are in two splits: 'train/0/00.png'")
@@ -213,7 +212,7 @@ def test_a_compressed_big_endian_tiff_is_read_as_written(dtype):
     tags[339] = 3 if "f" in dtype else 2
     entries = b"".join(struct.pack(">HHIH2x", tag, 3, 1, value) for tag, value in tags.items())
     Path("big.tif").write_bytes(b"MM\0*" + struct.pack(">IH", 8, len(tags)) + entries + bytes(4) + data)
-    assert pixels.read_deep(Path("big.tif"), samples.shape).tolist() == samples.tolist()
+    assert images.read_deep(Path("big.tif"), samples.shape).tolist() == samples.tolist()
 
 
 def test_a_volunteer_puts_its_own_folder_in_place_of_the_hosts():
@@ -223,7 +222,7 @@ def test_a_volunteer_puts_its_own_folder_in_place_of_the_hosts():
 
 
 def test_a_stored_run_without_levels_keeps_its_scale_and_its_split(capsys):
-    shutil.copytree(Path(__file__).parent / "stored/release_0_2_0/loaders", ".", dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "stored/release_0_2_0/loaders", ".", dirs_exist_ok=True)
     for path in (Path("run/config.toml"), Path("run/provenance.json")):
         path.write_text(path.read_text().replace("@INPUTS@", str(Path.cwd())))
     assert main(["predict", "run", "set", "--out", "now.jsonl"]) == main(["eval", "run"]) == 0

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,6 @@ from es.cli import main
 from es.data import datasets, supervised
 from es.data.datasets import as_examples
 from es.data.models import for_arrays
-from es.data.supervised import Curriculum
 from tests.cli.test_report import Page
 from tests.processes import python
 from tests.support import against_members, same
@@ -30,7 +30,7 @@ def test_early_images_are_the_low_frequencies_and_late_ones_are_shifted():
         return np.cos(2 * np.pi * frequency * np.arange(side) / side)
 
     image = (100 + 50 * np.outer(waves(64, 3), waves(32, 2)) + 30 * waves(32, 12))[None, None].astype(np.float32)
-    curriculum = Curriculum(steps=100, seed=0)
+    curriculum = partial(supervised.curriculum, steps=100, seed=0)
     np.testing.assert_allclose(curriculum(image, 0)[0, 0], 100 + 50 * np.outer(waves(32, 3), waves(16, 2)), atol=0.05)
     assert [curriculum(image, step).shape[2] for step in (49, 60, 99, 500)] == [32, 64, 64, 64]
 

@@ -18,10 +18,8 @@ import backprop_baseline.cli
 from es import InputError
 from es.cli import main
 from es.data.settings import DataSettings
-from es.data.tables import columns as cells
-from es.data.tables import features as applying
-from es.data.tables import features as learning
-from es.data.tables import sheets
+from es.data.tables import features, sheets
+from es.data.tables.columns import parse_numbers
 from tests.processes import python
 
 HEADER = ["id", "Größe", "income", "city", "joined", "outcome"]
@@ -51,7 +49,7 @@ def save(name="t.csv", rows=None, header=HEADER, separator=",", encoding="utf-8"
 
 
 def read(name, label="outcome", kind=None, ignore=(), **notation):
-    return learning.read(DataSettings(task=name, label=label, kind=kind, ignore=ignore, **notation))
+    return features.read(DataSettings(task=name, label=label, kind=kind, ignore=ignore, **notation))
 
 
 def contents(examples):
@@ -144,7 +142,7 @@ def test_blocks_give_what_one_block_gives(monkeypatch, column, late):
     rows[500][column] = late
     save(rows=[*rows[:300], [], [*"yabc"], *rows[300:]], header=[*"yabc"])
     whole = read("t.csv", "y")
-    monkeypatch.setattr(sheets, "_PARSED_BYTES", 256)
+    monkeypatch.setattr(sheets, "_BLOCK_CHARACTERS", 256)
     monkeypatch.setattr(sheets, "_BLOCK_CELLS", 400)
     assert contents(read("t.csv", "y")) == contents(whole)
     with Path("t.csv").open("a") as file:
@@ -273,7 +271,7 @@ def test_codes_are_categories_as_written(values):
 
 @pytest.mark.parametrize(("text", "value"), [("$(400.00)", -400), ("($400.00)", -400), ("-$4", -4), ("(5%)", -0.05)])
 def test_debits_are_negative(text, value):
-    assert cells.numbers(pa.array([text]), "point").tolist() == [value]
+    assert parse_numbers(pa.array([text]), "point").tolist() == [value]
 
 
 @pytest.mark.parametrize(("values", "count"), [(25 + np.arange(214), 442), (18 + np.arange(49), 500)])
@@ -284,7 +282,7 @@ def test_many_whole_numbers_are_a_regression(values, count):
 
 def predicted_inputs(examples, text, **notation):
     Path("new.csv").write_text(text)
-    (inputs,) = applying.inputs(Path("new.csv"), examples.recipe.table, DataSettings(**notation), print)
+    (inputs,) = features.inputs(Path("new.csv"), examples.recipe.table, DataSettings(**notation), print)
     return inputs.x
 
 
@@ -385,7 +383,7 @@ def test_flags_settle_a_doubt():
 )
 def test_numbers_are_read_in_any_notation(values, marks):
     texts = [f"{value:,}".translate(str.maketrans(".,", marks)) for value in values]
-    found = cells.numbers(pa.array(texts), "point" if marks[0] == "." else "comma")
+    found = parse_numbers(pa.array(texts), "point" if marks[0] == "." else "comma")
     assert found.tolist() == [float(value) for value in values]
 
 
@@ -454,7 +452,7 @@ def test_kind_settles_what_an_npz_holds_and_its_run_predicts_arrays(capsys):
     assert main(["predict", "classes", "new.npy", "--out", "out.csv"]) == 0
     assert [float(row["prediction"]) % 7 for row in predictions("out.csv")] == [0] * 4
     assert main(["train", "digits", "--kind", "classes"]) == 2
-    assert "--kind is for table and FILE.npz tasks" in capsys.readouterr().err
+    assert "--kind is for FILE.csv or FILE.npz tasks" in capsys.readouterr().err
 
 
 def test_a_released_run_predicts():
@@ -484,7 +482,7 @@ def test_a_released_run_keeps_its_recipe_and_its_split(name, capsys):
     assert main(["eval", name]) == (2 if name == "table" else 0)
 
 
-def test_a_released_run_with_no_weights_yet_resumes():
+def test_a_stored_recipe_gives_its_checksum_and_a_run_without_one_must_begin_again():
     """A baseline run, killed before its first validation. Its table shows a decimal comma only after 5,000 rows."""
     shutil.copytree(Path(__file__).parents[1] / "stored" / "release_0_2_0" / "tables2", ".", dirs_exist_ok=True)
     for path in Path("run/config.toml"), Path("run/provenance.json"):
@@ -500,7 +498,10 @@ def test_a_released_run_with_no_weights_yet_resumes():
         for n in range(5100)
     ]
     save(rows=rows, header=["CustomerID", "size", "zip", "gene", "y"])
-    assert backprop_baseline.cli.main(["train", "--resume", "--steps=2", "--out=run"]) == 0
+    recipe = Path(__file__).with_name("late_comma_recipe.json").read_text()
+    assert read("t.csv", "y", recipe=recipe).checksum == json.loads(Path("run/provenance.json").read_text())["data"]
+    assert backprop_baseline.cli.main(["train", "--resume", "--steps=2", "--out=run"]) == 2
+    assert backprop_baseline.cli.main(["train", "t.csv", "--label=y", "--steps=2", "--out=run", "--overwrite"]) == 0
     assert main(["eval", "run"]) == 0
     assert main(["predict", "run", "t.csv", "--out=out.csv"]) == 0
 

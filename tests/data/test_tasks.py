@@ -12,8 +12,7 @@ import torch
 
 import es
 from es.cli import main
-from es.data import builtin as text
-from es.data import datasets, supervised
+from es.data import builtin, datasets, supervised
 from es.data.datasets import as_examples
 from es.run.config import ES
 from es.run.kinds import load_task
@@ -220,7 +219,7 @@ def test_a_run_of_the_second_rules_keeps_its_classes(tmp_path):
 def test_cross_entropy_is_not_rounded_to_the_type_of_the_logits():
     logits, labels = torch.randn(4, 5, 256).bfloat16(), torch.randint(256, (4, 6))
     expected = -logits.float().log_softmax(2).gather(2, labels[:, 1:, None])[..., 0]
-    torch.testing.assert_close(text.next_byte_loss(lambda _: logits, labels), expected)
+    torch.testing.assert_close(builtin.next_byte_loss(lambda _: logits, labels), expected)
     torch.testing.assert_close(supervised.cross_entropy(lambda _: logits[0], (None, labels[0, 1:])), expected[0])
 
 

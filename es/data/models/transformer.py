@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from es.core.errors import InputError
-from es.data.models.feedforward import nearest
+
+
+def _feedforward(width: int) -> list[nn.Module]:
+    return [nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)]
 
 
 class Experts(nn.Module):
+    """A mixture that sends each token to one expert (Fedus et al. 2021), with no capacity limit or balancing loss."""
+
     def __init__(self, width: int, count: int) -> None:
         super().__init__()
         self.router = nn.Linear(width, count)
-        self.experts = nn.ModuleList(
-            nn.Sequential(nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)) for _ in range(count)
-        )
+        self.experts = nn.ModuleList(nn.Sequential(*_feedforward(width)) for _ in range(count))
 
     def forward(self, x: Tensor) -> Tensor:
         """Without autograd every expert sees every token: members route differently, and vmap needs fixed shapes."""
@@ -45,14 +48,10 @@ class Block(nn.Module):
         self.attention_norm = nn.LayerNorm(width)
         self.query_key_value = nn.Linear(width, 3 * width)
         self.mix = nn.Linear(width, width)
-        inner = (
-            [Experts(width, experts)]
-            if experts
-            else [nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)]
-        )
+        inner = [Experts(width, experts)] if experts else _feedforward(width)
         self.feedforward = nn.Sequential(nn.LayerNorm(width), *inner)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         """[batch, tokens, width] in and out."""
         # By head first, so that a slice of the projection's outputs is some whole heads.
         packed = self.query_key_value(self.attention_norm(x)).unflatten(2, (-1, 3, self.head_width))
@@ -65,15 +64,15 @@ class Block(nn.Module):
 class _Piece(nn.Module):
     """A function of some of a model's modules, as a module."""
 
-    def __init__(self, function: Callable[[torch.Tensor], torch.Tensor], *parts: nn.Module) -> None:
+    def __init__(self, function: Callable[[Tensor], Tensor], *parts: nn.Module) -> None:
         super().__init__()
         self._function, self.parts = function, nn.ModuleList(parts)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         return self._function(x)
 
 
-class _Trunk(nn.Module):
+class _Transformer(nn.Module):
     embed: nn.Module
 
     def __init__(
@@ -84,17 +83,13 @@ class _Trunk(nn.Module):
         self.blocks = nn.Sequential(*(Block(width, heads, causal, experts) for _ in range(depth)))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
 
-    def tokens(self, x: torch.Tensor) -> torch.Tensor:
-        return self.embed(x)
+    def enter(self, x: Tensor) -> Tensor:
+        return self.embed(x) + self.positions(torch.arange(x.shape[1], device=x.device))
 
-    def enter(self, x: torch.Tensor) -> torch.Tensor:
-        x = self.tokens(x)
-        return x + self.positions(torch.arange(x.shape[1], device=x.device))
-
-    def leave(self, x: torch.Tensor) -> torch.Tensor:
+    def leave(self, x: Tensor) -> Tensor:
         return self.head(x)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         return self.leave(self.blocks(self.enter(x)))
 
     def layers_in_order(self) -> list[nn.Module]:
@@ -105,7 +100,7 @@ class _Trunk(nn.Module):
         return [nn.Sequential(*layer) for layer in layers]
 
 
-class ByteTransformer(_Trunk):
+class ByteTransformer(_Transformer):
     """Bytes [batch, tokens] to the logits of each next byte [batch, tokens, 256]."""
 
     def __init__(self, *, context: int, **sizes: int) -> None:
@@ -115,7 +110,15 @@ class ByteTransformer(_Trunk):
         nn.init.uniform_(self.positions.weight, -0.2, 0.2)
 
 
-class PatchTransformer(_Trunk):
+def nearest(grid: Sequence[int], among: Sequence[int]) -> list[int]:
+    """For each cell of a `grid` of [rows, columns], the nearest cell of another over the same image, row by row."""
+    rows, columns = (
+        [(2 * place + 1) * other // (2 * own) for place in range(own)] for own, other in zip(grid, among, strict=True)
+    )
+    return [row * among[1] + column for row in rows for column in columns]
+
+
+class PatchTransformer(_Transformer):
     """Images [batch, channels, height, width] to [batch, outputs]. Sides are padded to a multiple of `patch`."""
 
     def __init__(self, shape: tuple[int, ...], outputs: int, *, patch: int, **sizes: int) -> None:
@@ -124,17 +127,14 @@ class PatchTransformer(_Trunk):
         self._grid = [math.ceil(side / patch) for side in shape[1:]]
         self.embed = nn.Conv2d(shape[0], sizes["width"], patch, stride=patch)
 
-    def tokens(self, x: torch.Tensor) -> torch.Tensor:
-        padding = (0, -x.shape[3] % self._patch, 0, -x.shape[2] % self._patch)
-        return self.embed(F.pad(x, padding)).flatten(2).transpose(1, 2).contiguous()
-
-    def enter(self, x: torch.Tensor) -> torch.Tensor:
+    def enter(self, x: Tensor) -> Tensor:
         """The patches of a smaller image take the nearest positions."""
-        grid = [math.ceil(side / self._patch) for side in x.shape[2:]]
-        if grid == self._grid:
-            return super().enter(x)
-        places = nearest(grid, self._grid)
-        return self.tokens(x) + self.positions(torch.tensor(places, device=x.device))
+        patches = self.embed(F.pad(x, (0, -x.shape[3] % self._patch, 0, -x.shape[2] % self._patch)))
+        if (grid := list(patches.shape[2:])) == self._grid:
+            places = torch.arange(math.prod(grid), device=x.device)
+        else:
+            places = torch.tensor(nearest(grid, self._grid), device=x.device)
+        return patches.flatten(2).transpose(1, 2).contiguous() + self.positions(places)
 
-    def leave(self, x: torch.Tensor) -> torch.Tensor:
+    def leave(self, x: Tensor) -> Tensor:
         return self.head(x.mean(1))

@@ -1,4 +1,4 @@
-"""From one number a column to the model's inputs. This is the preprocessing that is saved with the model."""
+"""From a table's columns to a model's inputs: choosing the features, and applying them to new rows."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,228 +16,239 @@ import pyarrow as pa
 
 from es.core.batches import fingerprint
 from es.core.errors import InputError
-from es.data import examples as targets
-from es.data.examples import (
-    DISTINCT,
-    MIN_EXAMPLES,
-    REGRESSION,
-    Examples,
-    Inputs,
-    Recipe,
-    is_counter,
-    originals,
-    split,
-    spread_usual,
-)
+from es.data import examples
+from es.data.examples import CLASSES, DISTINCT, MIN_EXAMPLES, REGRESSION, Examples, Inputs, Recipe
 from es.data.settings import DataSettings
 from es.data.tables import columns as cells
-from es.data.tables import features as learning
-from es.data.tables.columns import CATEGORY, DATE, NUMBER, Column, columns_of, key_of, settle_notations
-from es.data.tables.sheets import Sheet, folded, listed, open_sheet
+from es.data.tables.columns import CATEGORY, DATE, NUMBER, Column, Numbers, read_columns, settle_notations
+from es.data.tables.sheets import folded, listed, open_sheet
+
+_MAX_CATEGORIES = 100  # of a column. The rarer ones get no input.
+_MOMENT_ROWS = 100_000  # the most that a mean and a deviation are taken from
+_PREDICTED_AT_ONCE = 2**14
+_ID = re.compile(r"(?i:(.*[-_ ])?id|index|unnamed: \d+|__index_level_\d+__)|.*[a-z]I[dD]")
+_SUM = re.compile(r"(grand )?totals?:?|sum:?")
+_ENDING = re.compile(r"^(-?\d+)[.,]0+$|(?<=[^\W\d]{2})\.$")  # of a whole number, or of a word
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Feature:
-    """A column that the model reads. See docs/formats.md."""
+    """A column that the model reads, as it is saved in the recipe. See docs/formats.md."""
 
     name: str
     kind: str
     has_gaps: bool  # An input then says whether its cell is empty.
     mean: float = 0.0
     deviation: float = 0.0  # 0 if it has only one value
-    periods: list[float] = field(default_factory=list)  # of a date's cycles
-    categories: list[str] = field(default_factory=list)
+    periods: list[float] = dataclasses.field(default_factory=list)  # of a date's cycles
+    categories: list[str] = dataclasses.field(default_factory=list)
     notation: str | None = None  # in which training read its numbers or dates
     first_year: int | None = None  # of the hundred that two digits stand for
 
+    def values(self, column: Column) -> np.ndarray:
+        """Each row's number, date, or index among the categories. A gap is NaN."""
+        return _indices(column, self.categories, self.has_gaps) if self.kind == CATEGORY else column.quantities()
+
     def standardised(self, values: np.ndarray, origin: float = 0.0) -> np.ndarray:
-        """`values` count from `origin`."""
-        return (values - (self.mean - origin)) * (self.deviation and 1 / self.deviation)
-
-    def blocks(self, column: Column) -> Iterator[np.ndarray]:
+        """The `values` count from `origin`."""
         if self.kind == CATEGORY:
-            return column.drained(column.places_among(self.categories, self.has_gaps))
-        return map(self.standardised, column.drained())
+            return values
+        return (values.astype(np.float64) - (self.mean - origin)) * (self.deviation and 1 / self.deviation)
 
 
-def as_rows(features: Sequence[Feature], columns: Sequence[Column], kept: np.ndarray) -> np.ndarray:
-    """What an `Encoder` takes, for the rows where `kept` is true. The columns are used up as these grow."""
-    rows = np.empty((kept.sum(), len(features)), np.float32)
-    rest = rows
-    for parts in zip(*map(Feature.blocks, features, columns), strict=True):
-        wanted, kept = np.split(kept, [len(parts[0])])
-        filled, rest = np.split(rest, [wanted.sum()])
-        filled[:] = np.array(parts, np.float32).T[wanted]
-        pa.default_memory_pool().release_unused()
-    return rows
+def _widener(features: Sequence[Feature], table: np.ndarray) -> Callable[[Any], np.ndarray]:
+    """A function from the indices of rows to the model's inputs. `table` is [features, rows], standardised.
 
-
-class Encoder:
-    """Takes rows of standardised quantities and numbers of categories, where column `places[i]` is for feature i.
-
-    A table is kept in that form, and only a batch is widened by the inputs for gaps, cycles and categories.
+    Only a batch is widened by the inputs for gaps, categories and cycles, so a table needs four bytes a cell.
     """
+    placed = list(enumerate(features))
+    quantities = [place for place, feature in placed if feature.kind != CATEGORY]
+    gappy = [place for place, feature in placed if feature.has_gaps]
+    dates = [(place, feature) for place, feature in placed if feature.periods]
+    coded = [place for place, feature in placed for _ in feature.categories]
+    codes = np.array([code for feature in features for code in range(len(feature.categories))], np.float32)
 
-    def __init__(self, features: Sequence[Feature], places: Sequence[int]) -> None:
-        placed = list(zip(places, features, strict=True))
-        self._quantities = [place for place, feature in placed if feature.kind != CATEGORY]
-        self._gappy = [place for place, feature in placed if feature.has_gaps]
-        self._dates = [(place, feature) for place, feature in placed if feature.periods]
-        self._coded = [place for place, feature in placed for _ in feature.categories]
-        self._codes = np.array([code for feature in features for code in range(len(feature.categories))], np.float32)
-
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        parts = [rows[:, self._quantities], np.isnan(rows[:, self._gappy]), rows[:, self._coded] == self._codes]
-        for place, date in self._dates:
+    def inputs(indices: Any) -> np.ndarray:
+        rows = table[:, indices].T
+        parts = [rows[:, quantities], np.isnan(rows[:, gappy]), rows[:, coded] == codes]
+        for place, date in dates:
             days = rows[:, [place]].astype(np.float64) * date.deviation + date.mean
             angles = 2 * math.pi * (days / date.periods % 1)
             # Rounded, because the last bit of a sine depends on the processor, and workers must have the same batch.
             parts += [np.sin(angles).round(3), np.cos(angles).round(3)]
-        return np.nan_to_num(np.concatenate(parts, 1, dtype=np.float32), copy=False)
+        return np.nan_to_num(np.ascontiguousarray(np.concatenate(parts, 1, dtype=np.float32)), copy=False)
+
+    return inputs
 
 
-_MAX_CATEGORIES = 100  # of a column. The rarer ones are as one.
-MOMENT_ROWS = 100_000
-_ID = re.compile(r"(?i:(.*[-_ ])?id|index|unnamed: \d+|__index_level_\d+__)|.*[a-z]I[dD]")
-_SUM = re.compile(r"(grand )?totals?:?|sum:?")
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
+def _loosely(text: str) -> str:
+    """Without case, spacing, a final full stop or a fraction of zero."""
+    return _ENDING.sub(r"\1", folded(text))
+
+
+def _indices(column: Column, categories: list[str], has_gaps: bool = False) -> np.ndarray:
+    """Each row's index among the `categories`. Any other text is -1, unless it is one spelt otherwise, or a gap."""
+    exact: dict[str, float] = {text: index for index, text in enumerate(categories)}
+    spellings = Counter(map(_loosely, categories))
+    loose = dict.fromkeys(cells.MISSING * has_gaps, np.nan)
+    loose |= {_loosely(text): index for text, index in exact.items() if spellings[_loosely(text)] == 1}
+    indices = [exact[text] if text in exact else loose.get(_loosely(text), -1) for text in column.texts.to_pylist()]
+    return np.array([*indices, np.nan], np.float32)[column.codes]
 
 
 def read(settings: DataSettings) -> Examples:
+    """A table with a column of labels, as examples to train on."""
+    if settings.recipe:
+        return _read_by_recipe(settings, Recipe(**json.loads(settings.recipe)))
+    label, columns, unlabelled = _usable_columns(settings)
+    notations = settle_notations([*columns, label], settings)
+    kept, y, classes = _targets(label, settings.kind)
+    values = _without_counters(_varying(columns))
+    if not values:
+        raise InputError(
+            f"{settings.task} has no column to learn {label.name!r} from: the others are ids, free text or constant"
+        )
+    keys = _row_keys(values.values())
+    if (rows := examples.originals(keys)) is not None:  # A counter may have been copied with its rows.
+        values = _without_counters(values, rows)
+        keys = _row_keys(values.values())
+    keys, spread = examples.spread_usual(keys[kept], y, (own[kept] for own in values.values()))
+    splits = examples.split(len(y), keys=keys)
+    train = np.sort(np.flatnonzero(kept)[splits["train"][:_MOMENT_ROWS]])
+
+    columns = list(values)
+    features, table = [], np.empty((len(columns), len(y)), np.float32)
+    for row in table:  # Each column is let go as the table grows, so that the data are never held twice.
+        column = columns.pop(0)
+        features.append(_feature(column, values[column], train))
+        row[:] = features[-1].standardised(values.pop(column))[kept]
+        pa.default_memory_pool().release_unused()
+    inputs = _widener(features, table)
+    saved = {"label": label.name, **notations, "features": list(map(dataclasses.asdict, features))}
+    recipe = Recipe("table", list(inputs([0]).shape[1:]), classes, table=saved)
+    checksum = fingerprint((table, y, classes, [feature.categories for feature in features]))
+    notes = _notes(label, features, classes, unlabelled + len(kept) - len(y))
+    return Examples(inputs, y, splits, recipe, checksum, notes + spread)
+
+
+def _usable_columns(settings: DataSettings) -> tuple[Column, list[Column], int]:
+    """The label, the columns that are not ids or free text, and the number of rows without a label."""
     sheet = open_sheet(Path(settings.task), [str(settings.label)], settings.encoding)
     place = sheet.place(str(settings.label))
     unwanted = {place, *map(sheet.place, settings.ignore or ())}
-    as_written = {place} if settings.kind == targets.CLASSES else set()
-    every, unlabelled = columns_of(sheet, set(range(len(sheet.names))) - as_written, settings.decimal, place)
-    _refuse_a_sum(every)
-    label = judged_label(every[place], settings.kind)
-    columns = [column for place, column in enumerate(every) if place not in unwanted and is_usable(column)]
-    about = {"label": label.name, **settle_notations([*columns, label], settings)}
+    every, unlabelled = read_columns(sheet, [place] if settings.kind == CLASSES else [], settings.decimal, place)
+
+    first = next(column for column in every if column.text(-1))
+    if _SUM.fullmatch(folded(text := first.text(-1))) and first.counts[first.codes[-1]] == 1:
+        raise InputError(f"{sheet.path}: row {first.rows[-1]} begins with {text!r}, so is no example: remove it")
+    columns = [column for place, column in enumerate(every) if place not in unwanted and _is_usable(column)]
     for column in columns:
         sheet.place(column.name)  # refuses a name that stands twice
         if column.kind == DATE:
             column.choose_century()
-    kept, y, classes = _targets(label, settings.kind)
-
-    columns, keys = _telling(columns)
-    if (rows := originals(keys)) is not None:  # A counter may have been copied with its rows.
-        columns, keys = _telling(columns, rows)
-    if not columns:
-        raise InputError(
-            f"{sheet.path} has no column to learn {label.name!r} from: the others are ids, free text or constant"
-        )
-    keys, spread = spread_usual(keys[kept], y, (_values(column)[kept] for column in columns))
-    splits = split(len(y), keys=keys)
-    train = np.sort(np.flatnonzero(kept)[splits["train"][:MOMENT_ROWS]])
-    features = [feature_of(column, _values(column), train) for column in columns]
-    values = as_rows(features, columns, kept)
-    encode = Encoder(features, range(len(features)))
-    table = about | {"features": list(map(dataclasses.asdict, features))}
-    recipe = Recipe("table", list(encode(values[:1]).shape[1:]), classes, table=table)
-    checksum = fingerprint((values, y, classes, [feature.categories for feature in features]))
-    understood = notes(label, features, classes, unlabelled + len(label.rows) - len(y))
-    return Examples(lambda rows: encode(values[rows]), y, splits, recipe, checksum, understood + spread)
+    return _as_label(every[place], settings.kind), columns, unlabelled
 
 
-def _refuse_a_sum(columns: list[Column]) -> None:
-    """A last row of totals would pass for an enormous example."""
-    first = next(column for column in columns if str(column.cells[-1].as_py() or "").strip() or column is columns[-1])
-    text = str(first.cells[-1].as_py())
-    if _SUM.fullmatch(folded(text)) and first.counts[first.codes[-1]] == 1:
-        raise InputError(f"{first.sheet.path}: row {first.rows[-1]} begins with {text!r}, so is no example: remove it")
-
-
-def is_usable(column: Column, id_name: re.Pattern[str] = _ID) -> bool:
-    """Not if it is free text or an id, or has no name."""
-    if not column.name or (
-        id_name.fullmatch(column.name) and len(column.cells.unique()) >= DISTINCT * len(column.rows)
-    ):
+def _is_usable(column: Column) -> bool:
+    if not column.name or (_ID.fullmatch(column.name) and column.count_distinct() >= DISTINCT * len(column.rows)):
         return False
     return column.kind != CATEGORY or len(column.texts) <= max(MIN_EXAMPLES, column.counts.sum() / 2)
 
 
-def judged_label(column: Column, kind: str | None) -> Column:
+def _as_label(column: Column, kind: str | None) -> Column:
+    """Dates are classes, and so are whole numbers that are too long for a float to tell apart."""
     if kind is not None:
-        column.kind = NUMBER if kind == targets.REGRESSION else CATEGORY
-    elif column.kind == DATE or _has_long_codes(column):
+        column.kind = NUMBER if kind == REGRESSION else CATEGORY
+    elif not isinstance(column, Numbers) and (column.kind == DATE or cells.matches(column.sample, r"^\d{16,}$").any()):
         column.kind = CATEGORY
     return column
 
 
-def _has_long_codes(column: Column) -> bool:
-    """A float would merge them."""
-    return not pa.types.is_floating(column.cells.type) and bool(cells.matches(column.sample, r"^\d{16,}$").any())
-
-
 def _targets(column: Column, kind: str | None) -> tuple[np.ndarray, np.ndarray, list[str] | None]:
-    """Which rows have a label, and their labels as `targets.read` gives them."""
+    """Which rows have a label, their targets as `Examples.y`, and the names of the classes if there are any."""
     if column.kind == NUMBER:
         labels = column.quantities()
         kept = ~np.isnan(labels)
     else:
-        labels = column.codes if kind else column.codes_without_slips()
-        are_numbers = column.is_number.any() and column.is_number.all()
-        missing = cells.NO_QUANTITY if are_numbers else ()  # Among texts, NA is a class.
-        kept = cells.where(cells.text_of(column.texts, missing).is_valid())[column.codes]
-    count = int(kept.sum())
-    if count < MIN_EXAMPLES:
+        labels = column.codes if kind else _without_typos(column)
+        are_numbers = len(column.sample) and column.sample_fits(NUMBER).all()
+        kept = cells.are_filled(column.texts, cells.NO_QUANTITY if are_numbers else ())[column.codes]  # Else NA counts.
+    if (count := int(kept.sum())) < MIN_EXAMPLES:
         raise InputError(f"{column.sheet.path} has {count} rows with a label, and training needs {MIN_EXAMPLES}")
     what = f"{column.sheet.path}: {column.name!r}"
-    distinct, _ = np.unique(labels[kept], return_counts=True)
+    distinct, _ = np.unique(labels[kept], return_counts=True)  # With counts, NumPy sorts, which is quicker.
     if len(distinct) == 1:
         raise InputError(f"{what} is the same in every row, so there is nothing to learn")
-    if column.kind == NUMBER and (kind or not targets.are_classes(distinct, count, what)):
+    is_quantity = column.kind == NUMBER
+    if is_quantity and (kind or isinstance(column, Numbers) or not examples.are_classes(distinct, count, what)):
         return kept, labels[kept].astype(np.float32)[:, None], None
-    if kind is None and targets.are_mostly_single(len(distinct), count):
+    if kind is None and examples.are_mostly_single(len(distinct), count):
         raise InputError(
             f"{what} has {len(distinct):,} different texts in {count:,} rows, which do not look like classes: "
             "check --label, or give --kind classes"
         )
     _, firsts, numbers = np.unique(labels[kept], return_index=True, return_inverse=True)
-    names = column.texts.take(distinct if column.kind == CATEGORY else column.codes[kept][firsts])
-    alphabetical = np.array(list(map(folded, names.to_pylist())))
-    order = np.lexsort([alphabetical, cells.numbers(names, column.notation or cells.POINT)])
+    names = column.texts.take(column.codes[kept][firsts] if is_quantity else distinct)
+    order = np.lexsort([np.array(list(map(folded, names.to_pylist()))), cells.parse_numbers(names, column.notation)])
     return kept, order.argsort()[numbers], names.take(order).to_pylist()
 
 
-def commonest(counts: dict[str, int]) -> list[str]:
-    repeated = sorted((-count, text) for text, count in counts.items() if count > 1)
+def _without_typos(column: Column) -> np.ndarray:
+    """The codes, with a spelling that occurs once taken as a typo of a commoner one. A rare one is refused."""
+    counts, keys = column.counts, list(map(_loosely, column.texts.to_pylist()))
+    commonest = {keys[code]: code for code in counts.argsort(kind="stable")}
+    usual = np.array([commonest[key] for key in keys])
+    if (are_rare := (counts > 1) & (counts < cells.TYPOS * counts[usual])).any():
+        raise InputError(
+            f"{column.cell(are_rare)}, which is nearly {str(column.texts[usual[are_rare][0]])!r:.40}: "
+            "spell them alike, or give --kind classes to keep them apart"
+        )
+    return np.where(counts == 1, usual, np.arange(len(keys)))[column.codes]
+
+
+def _categories(column: Column) -> list[str]:
+    counted = zip(column.counts.tolist(), column.texts.to_pylist(), strict=True)
+    repeated = sorted((-count, text) for count, text in counted if count > 1)
     return sorted((text for _, text in repeated[:_MAX_CATEGORIES]), key=folded)
 
 
-def _values(column: Column) -> np.ndarray:
-    """Equal where the model will see no difference."""
-    if column.kind == CATEGORY:
-        return column.places_among(commonest(column.spellings), bool((column.codes < 0).any()))[column.codes]
-    return column.quantities()
-
-
-def _telling(columns: list[Column], rows: np.ndarray | None = None) -> tuple[list[Column], np.ndarray]:
-    """Those that vary, and a hash of each row of them. Counters of the `rows` are used only if nothing else varies."""
-    telling: list[Column] = []
-    counters: list[Column] = []
-    keys = np.zeros(len(columns[0].rows) if columns else 0, np.uint64)
+def _varying(columns: list[Column]) -> dict[Column, np.ndarray]:
+    """Each column that is not constant, with its values as `Feature.values` will give them."""
+    found = {}
     for column in columns:
-        values = _values(column)
-        if (values == values[0]).all() or np.isnan(values).all():
-            continue
-        if column.kind == NUMBER and is_counter(values if rows is None else values[rows]):
-            counters.append(column)
-            continue
-        telling.append(column)
-        keys ^= (values + 0.0).view(np.uint64)  # -0.0 is 0.0
+        if column.kind == CATEGORY:
+            values = _indices(column, _categories(column), bool((column.codes < 0).any()))
+        else:
+            values = column.quantities()
+        if not (values == values[0]).all() and not np.isnan(values).all():
+            found[column] = values
+    return found
+
+
+def _without_counters(values: dict[Column, np.ndarray], rows: Any = slice(None)) -> dict[Column, np.ndarray]:
+    """Without the columns that count the `rows`, unless there is no other."""
+    counters = [column for column, own in values.items() if column.kind == NUMBER and examples.is_counter(own[rows])]
+    return {column: own for column, own in values.items() if column not in counters} or values
+
+
+def _row_keys(columns: Iterable[np.ndarray]) -> np.ndarray:
+    """A 64-bit hash of each row."""
+    keys: Any = np.uint64(0)
+    for values in columns:
+        keys ^= (values + 0.0).view(f"u{values.itemsize}")  # -0.0 is 0.0
         keys ^= keys >> np.uint64(32)
         keys *= _MIXER
-    return (telling, keys) if telling or not counters else (counters, _values(counters[0]))
+    return keys
 
 
-def feature_of(column: Column, values: np.ndarray, train: np.ndarray) -> Feature:
+def _feature(column: Column, values: np.ndarray, train: np.ndarray) -> Feature:
     gaps = np.isnan(values)
     if column.kind == CATEGORY:
-        return Feature(column.name, CATEGORY, bool(gaps.any()), categories=commonest(column.spellings))
-    known = values[train][~gaps[train]]
+        return Feature(column.name, CATEGORY, bool(gaps.any()), categories=_categories(column))
+    known = values[train][~gaps[train]].astype(np.float64)
     if not len(known) or np.ptp(known) == 0:  # It still varies in a few rows.
-        known = values[~gaps]
+        known = values[~gaps].astype(np.float64)
     mean = math.fsum(known.data) / len(known)  # exact, so that it is the same on any hardware
     span = float(np.ptp(known))
     deviation = math.sqrt(math.fsum(((known - mean) ** 2).data) / len(known)) if span else 0.0
@@ -250,7 +260,7 @@ def feature_of(column: Column, values: np.ndarray, train: np.ndarray) -> Feature
     return Feature(column.name, column.kind, bool(gaps.any()), mean, deviation, periods, [], *written)
 
 
-def notes(label: Column, features: list[Feature], classes: list[str] | None, unlabelled: int) -> list[str]:
+def _notes(label: Column, features: list[Feature], classes: list[str] | None, unlabelled: int) -> list[str]:
     """How the table was understood."""
     used = {label.name, *(feature.name for feature in features)}
     lists = {
@@ -264,143 +274,80 @@ def notes(label: Column, features: list[Feature], classes: list[str] | None, unl
     return [f"{title}: {listed(names)}" for title, names in lists.items() if names]
 
 
-_PREDICTED_AT_ONCE = 2**14
-
-
-def column_for(feature: Feature, every: list[Column], saved: dict[str, Any]) -> Column:
+def _column_for(feature: Feature, every: list[Column], saved: dict[str, Any]) -> Column:
+    """The column of that name, to be read as in training."""
     column = every[every[0].sheet.place(feature.name)]
     column.kind, column.first_year = feature.kind, feature.first_year
     column.notation = feature.notation or saved["decimal" if feature.kind == NUMBER else "dates"]
     return column
 
 
-def places_of_numbers(sheet: Sheet, features: list[Feature]) -> list[int]:
-    return [sheet.place(feature.name) for feature in features if feature.kind == NUMBER]
-
-
-def _has_new_gaps(feature: Feature, column: Column) -> bool:
-    gaps = column.codes < 0 if feature.kind == CATEGORY else np.isnan(column.quantities())
-    return bool(gaps.any()) and not feature.has_gaps
-
-
 def inputs(path: Path, saved: dict[str, Any], given: DataSettings, notify: Callable[[str], None]) -> Iterator[Inputs]:
-    """Columns are found by name. Those that the model does not read, such as an id, are passed on."""
+    """New rows to predict for. Columns are found by name, and those that the model does not read are passed on."""
     features = [Feature(**feature) for feature in saved["features"]]
     sheet = open_sheet(path, [feature.name for feature in features], given.encoding)
-    every, _ = columns_of(sheet, places_of_numbers(sheet, features), given.decimal)
-    columns = [column_for(feature, every, saved) for feature in features]
+    numeric = {sheet.place(feature.name) for feature in features if feature.kind == NUMBER}
+    every, _ = read_columns(sheet, set(range(len(sheet.names))) - numeric, given.decimal)
+    columns = [_column_for(feature, every, saved) for feature in features]
     uses = Counter(columns)
     if twice := [feature.name for feature, column in zip(features, columns, strict=True) if uses[column] > 1]:
         raise InputError(f"{path} has one column for {listed(twice)}, and the model needs each")
     settle_notations(columns, given)
+
     rows = every[0].rows
-    new_gaps = [one.name for one, column in zip(features, columns, strict=True) if _has_new_gaps(one, column)]
+    table, new_gaps = np.empty((len(features), len(rows)), np.float32), []
+    for feature, column, values in zip(features, columns, table, strict=True):
+        values[:] = feature.standardised(feature.values(column))
+        new_gaps += [feature.name] if np.isnan(values).any() and not feature.has_gaps else []
+        if feature.kind == CATEGORY and (unknown := column.texts.take(np.unique(column.codes[values < 0])).to_pylist()):
+            notify(f"{feature.name!r} has values that training saw too rarely or never: {listed(unknown)}")
     if new_gaps:
         notify(f"no training row had an empty cell for {listed(new_gaps)}: such cells count as average")
-    values = as_rows(features, columns, np.ones(len(rows), bool))
-    for feature, column, codes in zip(features, columns, values.T, strict=True):
-        if column.kind == CATEGORY and (unknown := column.texts.take(np.unique(column.codes[codes < 0])).to_pylist()):
-            notify(f"{feature.name!r} has values that training saw too rarely or never: {listed(unknown)}")
-
-    encode = Encoder(features, range(len(features)))
-    others = [column for column in every if column.name and column not in columns]
+    widened, others = _widener(features, table), [column for column in every if column.name and column not in uses]
     for start in range(0, len(rows), _PREDICTED_AT_ONCE):
         part = slice(start, start + _PREDICTED_AT_ONCE)
-        passed = [(other.name, other.cells[part].cast(pa.string()).to_pylist()) for other in others]
-        yield Inputs(encode(values[part]), [("row", rows[part].tolist()), *passed])
+        codes = {other: pa.array(other.codes[part], mask=other.codes[part] < 0) for other in others}
+        passed = [(other.name, other.texts.take(own).to_pylist()) for other, own in codes.items()]
+        yield Inputs(widened(part), [("row", rows[part].tolist()), *passed])
 
 
-_ID = re.compile(r"(.*[-_ ])?id|index|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
-
-
-def examples(settings: DataSettings) -> Examples:
-    """By the recipe in the run's weights. One that has saved none yet has its recipe made again."""
+def _read_by_recipe(settings: DataSettings, recipe: Recipe) -> Examples:
+    """The examples of a stored run that was split by position, with the checksum that such a run has."""
     sheet = open_sheet(Path(settings.task), [str(settings.label)], settings.encoding, first_of_alike=True)
     place = sheet.place(str(settings.label))
-    typable = set(range(len(sheet.names))) - {place}
-    every, unlabelled = columns_of(sheet, typable, settings.decimal, place, cells.MISSING, exact=True)
-    unwanted = {place, *map(sheet.place, settings.ignore or ())}
-    others = [column for number, column in enumerate(every) if column.name and number not in unwanted]
-    recipe = Recipe(**json.loads(settings.recipe)) if settings.recipe else _recipe(every[place], others, settings)
     saved, classes = recipe.table or {}, recipe.classes
     features = [Feature(**feature) for feature in saved["features"]]
-    label = learning.judged_label(every[place], None if classes else REGRESSION)
-    used = {column_for(feature, every, saved): feature for feature in features}
+    as_text = {place, *(sheet.place(feature.name) for feature in features if feature.kind != NUMBER)}
+    every, unlabelled = read_columns(sheet, as_text, settings.decimal, place, cells.MISSING, exact=True)
+    label = _as_label(every[place], None if classes else REGRESSION)
+    used = {_column_for(feature, every, saved): feature for feature in features}
     settle_notations([*used, label], settings)
-    labels = label.quantities() if label.kind == NUMBER else label.places_among(classes or [])[label.codes]
+    labels = label.quantities() if label.kind == NUMBER else _indices(label, classes or [])
     kept = ~np.isnan(labels)
     y = np.unique(labels[kept], return_inverse=True)[1] if classes else labels[kept].astype(np.float32)[:, None]
 
-    checked = [column for column in others if column in used or len(column.sample) < cells.FEW]
-    values = np.empty((len(y), len(checked)), np.float32)
-    for number, column in enumerate(checked):
-        values[:, number] = _values(column, used.get(column))[kept]
-    encode = Encoder(features, list(map(checked.index, used)))
-    recipe = dataclasses.replace(recipe, shape=list(encode(values[:1]).shape[1:]))
-    checksum = fingerprint((values, y, classes, [feature.categories for feature in features]))
-    notes = learning.notes(label, features, classes, unlabelled + len(kept) - len(y))
-    return Examples(lambda rows: encode(values[rows]), y, split(len(y)), recipe, checksum, notes)
+    unwanted = {place, *map(sheet.place, settings.ignore or ())}
+    others = [column for place, column in enumerate(every) if column.name and place not in unwanted]
+    checked = [column for column in others if column in used or column.count_distinct() < cells.FEW]
+    table = np.array([_as_stored(column, used.get(column))[kept].astype(np.float32) for column in checked])
+    checksum = fingerprint((table.T, y, classes, [feature.categories for feature in features]))
+    notes = _notes(label, features, classes, unlabelled + len(kept) - len(y))
+    inputs = _widener(features, table[list(map(checked.index, used))])
+    return Examples(inputs, y, examples.split(len(y)), recipe, checksum, notes)
 
 
-def _values(column: Column, feature: Feature | None) -> np.ndarray:
-    """A column with no feature is constant."""
+def _as_stored(column: Column, feature: Feature | None) -> np.ndarray:
+    """Such a run rounded quantities to float32 about the median of the first rows. It kept constant columns too."""
     if feature is None:
-        return np.full(len(column.rows), 0.0 if len(column.sample) else np.nan)
+        return np.full(len(column.rows), 0.0 if column.count_distinct() else np.nan)
+    values = feature.values(column)
     if feature.kind == CATEGORY:
-        return column.places_among(feature.categories, feature.has_gaps)[column.codes]
-    return feature.standardised(*_rounded(column))
-
-
-def _rounded(column: Column) -> tuple[np.ndarray, float]:
-    """Quantities as float32 about an origin, which is the median of the first rows."""
-    values = column.quantities()
+        return values
     count = min(5000, 100 + 2**20 // len(column.sheet.names))
     first = values[:count]
-    if column.notation == cells.COMMA and not column.is_typed:
-        is_late = np.isinf(np.append(cells.numbers(column.texts, cells.POINT), np.nan))[column.codes]
+    if column.notation == cells.COMMA and not isinstance(column, Numbers):
+        is_late = np.isinf(np.append(cells.parse_numbers(column.texts, cells.POINT), np.nan))[column.codes]
         if not is_late[:count].any():  # The cells that showed the notation counted among the first.
             first = np.append(first, values[is_late])
     origin = 0.0 if np.isnan(first).all() else float(np.nanmedian(first))
-    return (values - origin).astype(np.float32).astype(np.float64), origin
-
-
-def _recipe(label: Column, others: list[Column], settings: DataSettings) -> Recipe:
-    """Such a run took codes for numbers, merged spellings, and used counters unless their names said so."""
-    for column in others:
-        if column.kind == CATEGORY and column.is_number.all():
-            column.kind = NUMBER
-    columns = [column for column in others if learning.is_usable(column, _ID)]
-    learning.judged_label(label, REGRESSION if settings.kind == REGRESSION else None)
-    notations = settle_notations([*columns, label], settings)
-    if label.kind == NUMBER:
-        labels = label.quantities()
-        rows = np.flatnonzero(~np.isnan(labels))
-        distinct = np.unique(labels[rows])
-        are_classes = settings.kind != REGRESSION and (settings.kind or (distinct == distinct.round()).all())
-        classes = [repr(value).removesuffix(".0") for value in distinct.tolist()] if are_classes else None
-    else:
-        rows = np.arange(len(label.rows))
-        commonest = {key_of(text): text for text, _ in reversed(_spellings(label).most_common())}
-        classes = [commonest[key] for key in sorted(commonest)]
-    train = rows[split(len(rows))["train"][: learning.MOMENT_ROWS]]
-    features = [dataclasses.asdict(feature) for column in columns if (feature := _feature(column, train))]
-    return Recipe("table", [], classes, table={"label": label.name, "features": features, **notations})
-
-
-def _spellings(column: Column) -> Counter[str]:
-    return Counter({text: count for text, count in column.spellings.items() if text.lower() not in cells.MISSING})
-
-
-def _feature(column: Column, train: np.ndarray) -> Feature | None:
-    """None if the column does not vary."""
-    if not len(column.sample):
-        return None
-    if column.kind != CATEGORY:
-        values, origin = _rounded(column)
-        feature = learning.feature_of(column, values, train)
-        return (
-            dataclasses.replace(feature, mean=feature.mean + origin) if feature.deviation or feature.has_gaps else None
-        )
-    counts = Counter(map(key_of, _spellings(column).elements()))
-    feature = Feature(column.name, CATEGORY, counts.total() < len(column.rows), categories=learning.commonest(counts))
-    return feature if feature.has_gaps or (len(counts) > 1 and feature.categories) else None
+    return feature.standardised((values - origin).astype(np.float32), origin)

@@ -1,21 +1,20 @@
-"""A file's header, and its cells in blocks of rows."""
+"""Finding the header of a CSV, Parquet or Excel file, and reading the rows below it a block at a time."""
 
 from __future__ import annotations
 
 import csv
 import io
-import itertools
 import statistics
 import unicodedata
 import warnings
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
+from functools import partial
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
 from es.core.errors import InputError
@@ -23,29 +22,35 @@ from es.core.files import open_text, read_as
 
 _SEPARATORS = ",;\t|"
 _HEAD_ROWS = 50  # The header must be among these.
-_HEAD_CHARACTERS = 2**22
-_BLOCK_CELLS = 2**19
-_PARSED_BYTES = 2**19  # at once. Arrow reads 32 times as far ahead.
-_PARSES_A_BLOCK = 6
+_BLOCK_CELLS, _BLOCK_CHARACTERS = 2**19, 2**22
 _MAX_CELLS = 2**31
 _MAX_WORKBOOK_BYTES = 2**30  # unzipped
 _NAMES_SHOWN = 12
 _FAULTS = (OSError, ValueError, KeyError, SyntaxError, csv.Error, zipfile.BadZipFile, pa.ArrowException)
+_csv_rows = partial(csv.reader, skipinitialspace=True)
 csv.field_size_limit(2**31 - 1)
 
 Rows = list[list[str]]
-Blocks = Iterator[list[pa.Array]]  # Each has some rows of every column: text, or in Parquet also numbers.
+Block = list[pa.Array]  # some rows of every column: text, or in Parquet also numbers
 
 
 class Sheet(NamedTuple):
     path: Path
     names: list[str]  # empty where a column has none
-    blocks: Callable[[], Blocks]
-    first_row: int  # the number that a spreadsheet shows beside it
+    first_row: int  # the number that a spreadsheet shows beside the first row of data
+    read: Callable[[], Iterable[Block]]
     separator: str | None = None  # None for a workbook or Parquet
 
+    def blocks(self) -> Iterator[Block]:
+        rows = 0
+        with read_as(self.path, "a table", _FAULTS):
+            for block in self.read():
+                rows += len(block[0])
+                _check_size(self.path, rows, len(block))
+                yield block
+
     def place(self, name: str) -> int:
-        """Case and spacing count only where they tell two columns apart."""
+        """The index of a column. Case and spacing count only where they tell two columns apart."""
         if self.names.count(name.strip()) == 1:
             return self.names.index(name.strip())
         places = [place for place, own in enumerate(self.names) if folded(own) == folded(name)]
@@ -68,25 +73,14 @@ def listed(names: Iterable[str]) -> str:
 
 
 def open_sheet(path: Path, expected: Collection[str], encoding: str | None, first_of_alike: bool = False) -> Sheet:
-    """The header is known by the `expected` names."""
+    """The header is recognised by the `expected` names."""
     wanted = set(map(folded, expected))
     with read_as(path, "a table", _FAULTS):
         if path.suffix.lower() == ".parquet":
-            sheet = _parquet(path)
-        elif path.suffix.lower() == ".xlsx":
-            sheet = _workbook(path, wanted, first_of_alike)
-        else:
-            sheet = _delimited(path, wanted, encoding)
-
-    def blocks() -> Blocks:
-        rows = 0
-        with read_as(path, "a table", _FAULTS):
-            for block in sheet.blocks():
-                rows += len(block[0])
-                _check_size(path, rows, len(block))
-                yield block
-
-    return sheet._replace(blocks=blocks)
+            return _parquet(path)
+        if path.suffix.lower() == ".xlsx":
+            return _workbook(path, wanted, first_of_alike)
+        return _delimited(path, wanted, encoding)
 
 
 def _check_size(path: Path, rows: int, width: int) -> None:
@@ -95,7 +89,7 @@ def _check_size(path: Path, rows: int, width: int) -> None:
 
 
 def _headers(path: Path, tops: dict[str, Rows], wanted: set[str]) -> dict[str, int]:
-    """Where the header is in each of the `tops` that has most of the `wanted` names, the widest first.
+    """The header's row in each of the `tops` (by separator or worksheet) with most `wanted` names, the widest first.
 
     It is the first row with those names that is not a title, which fills few cells. A later one is data.
     """
@@ -114,81 +108,67 @@ def _headers(path: Path, tops: dict[str, Rows], wanted: set[str]) -> dict[str, i
     return dict(sorted(headers.items(), key=lambda header: -merits[header][1]))
 
 
-def _in_blocks(rows: Iterable[list[str]], width: int) -> Blocks:
-    padded = itertools.chain.from_iterable((cells + [""] * width)[:width] for cells in rows)
-    while len(block := pa.array(list(itertools.islice(padded, width * (1 + _BLOCK_CELLS // width))), pa.string())):
-        block = pc.if_else(pc.equal(block, ""), None, block)
+def _in_blocks(rows: Iterable[list[str]], width: int) -> Iterator[Block]:
+    cells = (cell or None for row in rows for cell in (row + [""] * width)[:width])
+    while len(block := pa.array(list(islice(cells, width * (1 + _BLOCK_CELLS // width))), pa.string())):
         yield [block[place::width] for place in range(width)]
 
 
 def _delimited(path: Path, wanted: set[str], encoding: str | None) -> Sheet:
     with open_text(path, encoding) as file:
-        head = file.readlines(_HEAD_CHARACTERS)
-        tops = {one: list(itertools.islice(_reader(head, one), 2 * _HEAD_ROWS)) for one in _SEPARATORS}
+        head = file.readlines(_BLOCK_CHARACTERS)
+        tops = {one: list(islice(_csv_rows(head, delimiter=one), 2 * _HEAD_ROWS)) for one in _SEPARATORS}
         separator, row = next(iter(_headers(path, tops, wanted).items()))
-        top = tops[separator]
-        names = _as_wide_as([cell.strip() for cell in top[row]], top[row + 1 :])
-        skipped = row + 1 + sum("".join(cells).count("\n") for cells in top[: row + 1])
+        names = _as_wide_as([cell.strip() for cell in tops[separator][row]], tops[separator][row + 1 :])
         likely_rows = len(head) * path.stat().st_size / sum(map(len, head))
         if likely_rows * len(names) > _MAX_CELLS / 2:
-            _check_size(path, len(head) - skipped + sum(1 for _ in file), len(names))
-    suits_arrow = file.encoding == "utf-8" and f'{separator} "' not in "".join(head[:_HEAD_ROWS])
+            _check_size(path, len(head) - row - 1 + sum(1 for _ in file), len(names))
+    suits_arrow = f'{separator} "' not in "".join(head[:_HEAD_ROWS])  # It would keep a quote that follows a space.
 
-    def blocks() -> Blocks:
-        """Python's reader goes on from where Arrow's stops."""
-        done = 0
-        if suits_arrow:
-            with suppress(pa.ArrowInvalid):
-                for block in _plain_lines(sheet, skipped):
-                    done += len(block[0])
-                    yield block
-                return
-        with open_text(path, file.encoding) as lines:
-            rows = _checked_rows(sheet, itertools.islice(lines, skipped + done, None), sheet.first_row + done)
-            yield from _in_blocks(rows, len(names))
+    def read() -> Iterator[Block]:
+        """Arrow is quick, but cannot name a faulty row. So Python's reader goes on from the first block it declines."""
+        number = sheet.first_row
+        with open_text(path, file.encoding) as rest:
+            list(islice(_csv_rows(rest, delimiter=separator), row + 1))
+            while (lines := rest.readlines(_BLOCK_CHARACTERS)) and suits_arrow and (block := _parsed(sheet, lines)):
+                yield block
+                number += len(lines)
+            yield from _in_blocks(_checked_rows(sheet, chain(lines, rest), number), len(names))
 
-    sheet = Sheet(path, names, blocks, row + 2, separator)
+    sheet = Sheet(path, names, row + 2, read, separator)
     return sheet
 
 
-def _reader(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-
-
 def _as_wide_as(names: list[str], below: Rows) -> list[str]:
-    """A separator may end the header alone, or all lines but that one."""
+    """The header, padded or cut to its rows' width: a separator may end the header alone, or all lines but that one."""
     filled = [cells for cells in below if "".join(cells).strip()]
     width = statistics.mode([len(cells) for cells in filled] or [len(names)])
     spare = [*names[width:], *(cell for cells in filled for cell in cells[len(names) :])]
     return names if "".join(spare).strip() else (names + [""] * width)[:width]
 
 
-def _plain_lines(sheet: Sheet, skipped: int) -> Blocks:
-    """Raises `ArrowInvalid` unless each line is one row of the right width.
-
-    Arrow gets no Python file or function, since its threads abort the process if they hold one at the exit.
-    """
+def _parsed(sheet: Sheet, lines: list[str]) -> Block | None:
+    """None unless each line is one row of the right width."""
+    data = pa.BufferOutputStream()  # Arrow's threads would abort the process if they held Python's bytes at its exit.
+    data.write("".join([*lines[:-1], lines[-1].rstrip("\n"), "\n\n"]).encode())  # An open quote swallows the last row.
     types = {str(place): pa.string() for place in range(len(sheet.names))}
-    reading = pa.csv.ReadOptions(
-        column_names=list(types), skip_rows=skipped, block_size=_PARSED_BYTES, use_threads=False
-    )
+    reading = pa.csv.ReadOptions(column_names=list(types), block_size=data.tell(), use_threads=False)
     parsing = pa.csv.ParseOptions(delimiter=sheet.separator, ignore_empty_lines=False)
     converting = pa.csv.ConvertOptions(column_types=types, null_values=[""], strings_can_be_null=True)
-    parses = iter(pa.csv.open_csv(sheet.path, reading, parsing, converting))
-    while parts := list(itertools.islice(parses, _PARSES_A_BLOCK)):
-        block = pa.concat_batches(parts).columns
-        if any(b"\n" in (text := cells.buffers()[2].to_pybytes()) or b"\r" in text for cells in block):
-            raise pa.ArrowInvalid("a cell holds a line end")
-        yield block
+    try:
+        table = pa.csv.read_csv(data.getvalue(), reading, parsing, converting)
+    except pa.ArrowInvalid:
+        return None
+    return [cells.chunk(0)[:-1] for cells in table.combine_chunks().columns] if len(table) > len(lines) else None
 
 
 def _checked_rows(sheet: Sheet, lines: Iterable[str], first_row: int) -> Iterator[list[str]]:
     separator, width = str(sheet.separator), len(sheet.names)
-    lines, again = itertools.tee(lines)
-    reader = _reader(lines, separator)
+    lines, again = tee(lines)
+    reader = _csv_rows(lines, delimiter=separator)
     done = 0
     for number, cells in enumerate(reader, first_row):
-        written = list(itertools.islice(again, reader.line_num - done))
+        written = list(islice(again, reader.line_num - done))
         done = reader.line_num
         if len(written) > 1 and not _is_one_row(written, cells, separator):
             raise InputError(f"{sheet.path}, row {number} opens a quote: {written[0]!r:.80}. Close or remove it")
@@ -203,7 +183,7 @@ def _checked_rows(sheet: Sheet, lines: Iterable[str], first_row: int) -> Iterato
 def _is_one_row(lines: list[str], cells: list[str], separator: str) -> bool:
     """Whether the quotes around a line end are meant. A cell that has both tabs and line ends has swallowed rows."""
     try:
-        list(_reader(lines, separator, strict=True))
+        list(_csv_rows(lines, delimiter=separator, strict=True))
     except csv.Error:
         return False
     return separator != "\t" or not any("\t" in cell and "\n" in cell for cell in cells)
@@ -224,12 +204,16 @@ def _parquet(path: Path) -> Sheet:
     file = pyarrow.parquet.ParquetFile(path)
     names = [name.strip() for name in file.schema_arrow.names]
     _check_size(path, file.metadata.num_rows, len(names))
-    return Sheet(path, names, lambda: (list(map(flat, batch.columns)) for batch in file.iter_batches(2**14)), 1)
+    return Sheet(path, names, 1, lambda: (list(map(flat, batch.columns)) for batch in file.iter_batches(2**14)))
 
 
 def _workbook(path: Path, wanted: set[str], first_of_alike: bool) -> Sheet:
     """Hidden sheets are skipped. A formula gives the value that was last computed."""
     import openpyxl
+
+    def rows(title: str, skipped: int = 0) -> Iterator[list[str]]:
+        book[title].reset_dimensions()  # Some programs state them wrongly.
+        return (list(map(_text, row)) for row in islice(book[title].iter_rows(values_only=True), skipped, None))
 
     with zipfile.ZipFile(path) as archive:
         size = sum(entry.file_size for entry in archive.infolist())
@@ -237,8 +221,8 @@ def _workbook(path: Path, wanted: set[str], first_of_alike: bool) -> Sheet:
         raise InputError(f"{path} unzips to {size:,} bytes, over the limit of {_MAX_WORKBOOK_BYTES:,}: save it as CSV")
     with warnings.catch_warnings(action="ignore"):  # of styles and extensions
         book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-    shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    tops = {sheet.title: list(itertools.islice(_rows_of(sheet), _HEAD_ROWS)) for sheet in shown}
+    visible = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    tops = {title: list(islice(rows(title), _HEAD_ROWS)) for title in visible}
     headers = _headers(path, tops, wanted)
     title, row = next(iter(headers.items()))
     names = [cell.strip() for cell in tops[title][row]]
@@ -246,19 +230,10 @@ def _workbook(path: Path, wanted: set[str], first_of_alike: bool) -> Sheet:
     alike = [other for other, at in headers.items() if len(own & set(map(folded, tops[other][at]))) > len(own) / 2]
     if len(alike) > 1 and wanted <= own and not first_of_alike:
         raise InputError(f"{path} has these columns on the sheets {listed(alike)}: join them, or hide all but one")
-
-    def blocks() -> Blocks:
-        return _in_blocks(itertools.islice(_rows_of(book[title]), row + 1, None), len(names))
-
-    return Sheet(path, names, blocks, row + 2)
-
-
-def _rows_of(sheet: Any) -> Iterator[list[str]]:
-    sheet.reset_dimensions()  # Some programs state them wrongly.
-    return (list(map(_text, row)) for row in sheet.iter_rows(values_only=True))
+    return Sheet(path, names, row + 2, lambda: _in_blocks(rows(title, row + 1), len(names)))
 
 
 def _text(value: Any) -> str:
-    """A real number must not look like one with a point for its thousands."""
+    """A number with three decimals gets a fourth, so that its point cannot be taken for a thousands separator."""
     text = "" if value is None else str(value)
     return f"{text}0" if isinstance(value, float) and text[-4:-3] == "." and "e" not in text else text
