@@ -218,7 +218,7 @@ def test_a_compressed_big_endian_tiff_is_read_as_written(dtype):
 def test_a_volunteer_puts_its_own_folder_in_place_of_the_hosts():
     own = fill("mine", 1)
     table = hosting.to_travel({"task": "/hosts/photos/"})
-    assert hosting.on_arrival(table, [own], []).task == f"{own.resolve()}/"
+    assert hosting.on_arrival(table, [own], [])["task"] == f"{own.resolve()}/"
 
 
 def test_a_stored_run_without_levels_keeps_its_scale_and_its_split(capsys):
