@@ -176,7 +176,7 @@ def _list_images(root: Path, strays: list[Path]) -> dict[Path, tuple[str, str]]:
         strays += [path for path in _children(root) if path not in folders.values()]
     else:
         folders = {"train": root}
-    listed = {}
+    listed: dict[Path, tuple[str, str]] = {}
     for part, folder in folders.items():
         for path in _children(folder):
             images = _images_under(path, strays, frozenset({folder.resolve()})) if path.is_dir() else []

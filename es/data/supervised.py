@@ -97,6 +97,7 @@ def build(data: Examples, model_spec: str, seed: int, curriculum_steps: int | No
     train, test, sampled = splits["train"], splits["test"], _SAMPLED[recipe.reads]
     shuffled = Shuffled(len(train), seed)
     model = make_model(recipe, model_spec, data.inputs(train[:sampled]), y[train])
+    deviation = (1 / model[0].scale).nan_to_num(posinf=0) if isinstance(model[0], Affine) else torch.ones(())
 
     def batch(step: int, size: int) -> Batch:
         rows = train[shuffled.batch(step, size)]
@@ -114,9 +115,8 @@ def build(data: Examples, model_spec: str, seed: int, curriculum_steps: int | No
             loaded.frequencies.note(right.tolist())
         return {"loss": F.cross_entropy(output, target).item(), "accuracy": int(right.sum()) / len(right)}
 
-    def test_reliability() -> dict[str, Any]:
+    def test_reliability(model: nn.Module) -> dict[str, Any]:
         rows = test[:: math.ceil(len(test) / min(_RELIABILITY_EXAMPLES, sampled))]
-        deviation = (1 / model[0].scale.cpu()).nan_to_num(posinf=0) if isinstance(model[0], Affine) else torch.ones(())
         return reliability(model, torch.from_numpy(data.inputs(rows)).float(), torch.from_numpy(y[rows]), deviation)
 
     task = Task(model=model, loss=cross_entropy if classes else squared_error, batch=batch, evaluate=evaluate)

@@ -134,7 +134,7 @@ class LoadedTask:
     recipe: dict[str, Any] | None = None  # for a model that `es predict` can use
     confirm: Confirm | None = None
     frequencies: Frequencies | None = None
-    reliability: Callable[[], dict[str, Any]] | None = None  # of a classifier, for the summary
+    reliability: Callable[[nn.Module], dict[str, Any]] | None = None  # of a classifier, for the summary
     sources: Sequence[Path] = ()  # the user's files whose edits a later command should name
     chosen: dict[str, Any] = field(default_factory=dict)  # settings that follow from the data, for the run to store
 
@@ -165,7 +165,7 @@ class LoadedTask:
             shown["by_frequency"] = rows
         with evaluating(self.task.model, Key(self.seed, Stream.HELD_OUT), self.device):
             if self.reliability is not None:
-                shown["reliability"] = self.reliability()
+                shown["reliability"] = self.reliability(self.task.model)
             if self.pretrained is not None:
                 shown["samples"] = self.pretrained.samples()
         return shown

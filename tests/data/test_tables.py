@@ -19,7 +19,7 @@ from es import InputError
 from es.cli import main
 from es.data.settings import DataSettings
 from es.data.tables import features, sheets
-from es.data.tables.columns import parse_numbers
+from es.data.tables.parsing import parse_numbers
 from tests.processes import python
 
 HEADER = ["id", "Größe", "income", "city", "joined", "outcome"]

@@ -19,8 +19,8 @@ from es.core.errors import InputError
 from es.data import examples
 from es.data.examples import CLASSES, DISTINCT, MIN_EXAMPLES, REGRESSION, Examples, Inputs, Recipe
 from es.data.settings import DataSettings
-from es.data.tables import columns as cells
-from es.data.tables.columns import CATEGORY, DATE, NUMBER, Column, Numbers, read_columns, settle_notations
+from es.data.tables import parsing
+from es.data.tables.parsing import CATEGORY, DATE, NUMBER, Column, Numbers, read_columns, settle_notations
 from es.data.tables.sheets import folded, listed, open_sheet
 
 _MAX_CATEGORIES = 100  # of a column. The rarer ones get no input.
@@ -57,7 +57,7 @@ class Feature:
         return (values.astype(np.float64) - (self.mean - origin)) * (self.deviation and 1 / self.deviation)
 
 
-def _widener(features: Sequence[Feature], table: np.ndarray) -> Callable[[Any], np.ndarray]:
+def _widener(features: Sequence[Feature], table: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """A function from the indices of rows to the model's inputs. `table` is [features, rows], standardised.
 
     Only a batch is widened by the inputs for gaps, categories and cycles, so a table needs four bytes a cell.
@@ -69,8 +69,8 @@ def _widener(features: Sequence[Feature], table: np.ndarray) -> Callable[[Any], 
     coded = [place for place, feature in placed for _ in feature.categories]
     codes = np.array([code for feature in features for code in range(len(feature.categories))], np.float32)
 
-    def inputs(indices: Any) -> np.ndarray:
-        rows = table[:, indices].T
+    def inputs(indices: np.ndarray) -> np.ndarray:
+        rows = table.take(indices, 1).T
         parts = [rows[:, quantities], np.isnan(rows[:, gappy]), rows[:, coded] == codes]
         for place, date in dates:
             days = rows[:, [place]].astype(np.float64) * date.deviation + date.mean
@@ -91,7 +91,7 @@ def _indices(column: Column, categories: list[str], has_gaps: bool = False) -> n
     """Each row's index among the `categories`. Any other text is -1, unless it is one spelt otherwise, or a gap."""
     exact: dict[str, float] = {text: index for index, text in enumerate(categories)}
     spellings = Counter(map(_loosely, categories))
-    loose = dict.fromkeys(cells.MISSING * has_gaps, np.nan)
+    loose = dict.fromkeys(parsing.MISSING * has_gaps, np.nan)
     loose |= {_loosely(text): index for text, index in exact.items() if spellings[_loosely(text)] == 1}
     indices = [exact[text] if text in exact else loose.get(_loosely(text), -1) for text in column.texts.to_pylist()]
     return np.array([*indices, np.nan], np.float32)[column.codes]
@@ -126,7 +126,7 @@ def read(settings: DataSettings) -> Examples:
         pa.default_memory_pool().release_unused()
     inputs = _widener(features, table)
     saved = {"label": label.name, **notations, "features": list(map(dataclasses.asdict, features))}
-    recipe = Recipe("table", list(inputs([0]).shape[1:]), classes, table=saved)
+    recipe = Recipe("table", list(inputs(np.arange(1)).shape[1:]), classes, table=saved)
     checksum = fingerprint((table, y, classes, [feature.categories for feature in features]))
     notes = _notes(label, features, classes, unlabelled + len(kept) - len(y))
     return Examples(inputs, y, splits, recipe, checksum, notes + spread)
@@ -139,7 +139,7 @@ def _usable_columns(settings: DataSettings) -> tuple[Column, list[Column], int]:
     unwanted = {place, *map(sheet.place, settings.ignore or ())}
     every, unlabelled = read_columns(sheet, [place] if settings.kind == CLASSES else [], settings.decimal, place)
 
-    first = next(column for column in every if column.text(-1))
+    first = next((column for column in every if column.text(-1)), every[place])
     if _SUM.fullmatch(folded(text := first.text(-1))) and first.counts[first.codes[-1]] == 1:
         raise InputError(f"{sheet.path}: row {first.rows[-1]} begins with {text!r}, so is no example: remove it")
     columns = [column for place, column in enumerate(every) if place not in unwanted and _is_usable(column)]
@@ -160,8 +160,9 @@ def _as_label(column: Column, kind: str | None) -> Column:
     """Dates are classes, and so are whole numbers that are too long for a float to tell apart."""
     if kind is not None:
         column.kind = NUMBER if kind == REGRESSION else CATEGORY
-    elif not isinstance(column, Numbers) and (column.kind == DATE or cells.matches(column.sample, r"^\d{16,}$").any()):
-        column.kind = CATEGORY
+    elif not isinstance(column, Numbers):
+        has_long_codes = parsing.matches(column.sample, r"^\d{16,}$").any()
+        column.kind = CATEGORY if has_long_codes or column.kind == DATE else column.kind
     return column
 
 
@@ -172,8 +173,8 @@ def _targets(column: Column, kind: str | None) -> tuple[np.ndarray, np.ndarray, 
         kept = ~np.isnan(labels)
     else:
         labels = column.codes if kind else _without_typos(column)
-        are_numbers = len(column.sample) and column.sample_fits(NUMBER).all()
-        kept = cells.are_filled(column.texts, cells.NO_QUANTITY if are_numbers else ())[column.codes]  # Else NA counts.
+        are_numbers = len(column.sample) and column.sample_fits(NUMBER).all()  # Among texts, NA is a class.
+        kept = parsing.are_filled(column.texts, parsing.NO_QUANTITY if are_numbers else ())[column.codes]
     if (count := int(kept.sum())) < MIN_EXAMPLES:
         raise InputError(f"{column.sheet.path} has {count} rows with a label, and training needs {MIN_EXAMPLES}")
     what = f"{column.sheet.path}: {column.name!r}"
@@ -190,7 +191,7 @@ def _targets(column: Column, kind: str | None) -> tuple[np.ndarray, np.ndarray, 
         )
     _, firsts, numbers = np.unique(labels[kept], return_index=True, return_inverse=True)
     names = column.texts.take(column.codes[kept][firsts] if is_quantity else distinct)
-    order = np.lexsort([np.array(list(map(folded, names.to_pylist()))), cells.parse_numbers(names, column.notation)])
+    order = np.lexsort([np.array(list(map(folded, names.to_pylist()))), parsing.parse_numbers(names, column.notation)])
     return kept, order.argsort()[numbers], names.take(order).to_pylist()
 
 
@@ -199,7 +200,7 @@ def _without_typos(column: Column) -> np.ndarray:
     counts, keys = column.counts, list(map(_loosely, column.texts.to_pylist()))
     commonest = {keys[code]: code for code in counts.argsort(kind="stable")}
     usual = np.array([commonest[key] for key in keys])
-    if (are_rare := (counts > 1) & (counts < cells.TYPOS * counts[usual])).any():
+    if (are_rare := (counts > 1) & (counts < parsing.TYPOS * counts[usual])).any():
         raise InputError(
             f"{column.cell(are_rare)}, which is nearly {str(column.texts[usual[are_rare][0]])!r:.40}: "
             "spell them alike, or give --kind classes to keep them apart"
@@ -254,8 +255,8 @@ def _feature(column: Column, values: np.ndarray, train: np.ndarray) -> Feature:
     deviation = math.sqrt(math.fsum(((known - mean) ** 2).data) / len(known)) if span else 0.0
     periods = []
     if column.kind == DATE:
-        periods = [period for period in (cells.YEAR, cells.WEEK) if span >= period]
-        periods += [cells.DAY] * bool(((known - known[0]) % 1).any())
+        periods = [period for period in (parsing.YEAR, parsing.WEEK) if span >= period]
+        periods += [parsing.DAY] * bool(((known - known[0]) % 1).any())
     written = column.notation, column.first_year
     return Feature(column.name, column.kind, bool(gaps.any()), mean, deviation, periods, [], *written)
 
@@ -305,7 +306,7 @@ def inputs(path: Path, saved: dict[str, Any], given: DataSettings, notify: Calla
         notify(f"no training row had an empty cell for {listed(new_gaps)}: such cells count as average")
     widened, others = _widener(features, table), [column for column in every if column.name and column not in uses]
     for start in range(0, len(rows), _PREDICTED_AT_ONCE):
-        part = slice(start, start + _PREDICTED_AT_ONCE)
+        part = np.arange(start, min(start + _PREDICTED_AT_ONCE, len(rows)))
         codes = {other: pa.array(other.codes[part], mask=other.codes[part] < 0) for other in others}
         passed = [(other.name, other.texts.take(own).to_pylist()) for other, own in codes.items()]
         yield Inputs(widened(part), [("row", rows[part].tolist()), *passed])
@@ -318,7 +319,7 @@ def _read_by_recipe(settings: DataSettings, recipe: Recipe) -> Examples:
     saved, classes = recipe.table or {}, recipe.classes
     features = [Feature(**feature) for feature in saved["features"]]
     as_text = {place, *(sheet.place(feature.name) for feature in features if feature.kind != NUMBER)}
-    every, unlabelled = read_columns(sheet, as_text, settings.decimal, place, cells.MISSING, exact=True)
+    every, unlabelled = read_columns(sheet, as_text, settings.decimal, place, parsing.MISSING, exact=True)
     label = _as_label(every[place], None if classes else REGRESSION)
     used = {_column_for(feature, every, saved): feature for feature in features}
     settle_notations([*used, label], settings)
@@ -328,7 +329,7 @@ def _read_by_recipe(settings: DataSettings, recipe: Recipe) -> Examples:
 
     unwanted = {place, *map(sheet.place, settings.ignore or ())}
     others = [column for place, column in enumerate(every) if column.name and place not in unwanted]
-    checked = [column for column in others if column in used or column.count_distinct() < cells.FEW]
+    checked = [column for column in others if column in used or column.count_distinct() < parsing.FEW]
     table = np.array([_as_stored(column, used.get(column))[kept].astype(np.float32) for column in checked])
     checksum = fingerprint((table.T, y, classes, [feature.categories for feature in features]))
     notes = _notes(label, features, classes, unlabelled + len(kept) - len(y))
@@ -345,8 +346,8 @@ def _as_stored(column: Column, feature: Feature | None) -> np.ndarray:
         return values
     count = min(5000, 100 + 2**20 // len(column.sheet.names))
     first = values[:count]
-    if column.notation == cells.COMMA and not isinstance(column, Numbers):
-        is_late = np.isinf(np.append(cells.parse_numbers(column.texts, cells.POINT), np.nan))[column.codes]
+    if column.notation == parsing.COMMA and not isinstance(column, Numbers):
+        is_late = np.isinf(np.append(parsing.parse_numbers(column.texts, parsing.POINT), np.nan))[column.codes]
         if not is_late[:count].any():  # The cells that showed the notation counted among the first.
             first = np.append(first, values[is_late])
     origin = 0.0 if np.isnan(first).all() else float(np.nanmedian(first))

@@ -1,4 +1,4 @@
-"""What each column of a sheet holds: numbers, dates or categories. An ambiguous one is refused."""
+"""Parsing a sheet into columns of numbers, dates or categories. An ambiguous column is refused."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from es.data.tables.sheets import Block, Sheet
 NUMBER, DATE, CATEGORY = "number", "date", "category"
 POINT, COMMA, DAY_FIRST, MONTH_FIRST = "point", "comma", "day-first", "month-first"
 _NOTATIONS = {NUMBER: (POINT, COMMA), DATE: (DAY_FIRST, MONTH_FIRST)}
-FLAGS = {NUMBER: "decimal", DATE: "dates"}
+_FLAGS = {NUMBER: "decimal", DATE: "dates"}
 FEW = 10  # So few distinct numbers may stand beside words, as 2, 4 and "more" do.
 TYPOS = 0.05  # the share of cells that may be mistyped
 YEAR, WEEK, DAY = 365.2425, 7.0, 1.0  # in days
@@ -213,7 +213,7 @@ class Column:
         if self.kind == NUMBER and self.sheet.separator not in (";", None) and not matches(self.sample, ",").any():
             return POINT
         cell = self.cell(_mask(pc.is_in(self.texts, self.sample.filter(differs))))
-        ways = " or ".join(f"--{FLAGS[self.kind]} {way}" for way in _NOTATIONS[self.kind])
+        ways = " or ".join(f"--{_FLAGS[self.kind]} {way}" for way in _NOTATIONS[self.kind])
         raise InputError(f"{cell}, which can be read in two ways: give {ways}")
 
     def choose_century(self) -> None:
@@ -229,6 +229,7 @@ class Numbers(Column):
     """A column that is parsed while it is read, and keeps no texts, since a long one may have millions."""
 
     kind = NUMBER
+    _values: np.ndarray
 
     def __init__(self, sheet: Sheet, name: str, mark: str | None, dtype: type) -> None:
         super().__init__(sheet, name)
@@ -236,8 +237,7 @@ class Numbers(Column):
         self._parsed = pa.BufferOutputStream()
 
     def append(self, cells: pa.Array) -> bool:
-        is_whole = self._mark is None and cells.type == pa.string()
-        if is_whole and pc.match_substring_regex(cells, r"^-?(0|[1-9]\d*)$").false_count:
+        if self._mark is None and not _are_integers(cells):
             return False
         values = parse_numbers(cells, self._mark)
         if (np.abs(values) > _LARGEST).any():
@@ -264,12 +264,22 @@ class Numbers(Column):
         return None
 
 
+def _are_integers(cells: pa.Array) -> bool:
+    """Not if one is a code with a leading zero."""
+    if cells.type != pa.string():
+        return pa.types.is_integer(cells.type)
+    try:
+        return pc.starts_with(cells, "0").true_count <= pc.equal(cells.cast(pa.int64()), 0).true_count
+    except pa.ArrowInvalid:
+        return False
+
+
 def _new_column(sheet: Sheet, place: int, first: pa.Array, decimal: str | None, is_label: bool, exact: bool) -> Column:
     """`Numbers` if its `first` cells leave no doubt of that. A label must have fractions, or it may name classes."""
     name = sheet.names[place]
     sample = first[:: 1 + len(first) // _SAMPLED_CELLS]
-    mark = None
-    if sample.type == pa.string() and pc.match_substring_regex(sample, r"^-?\d+$").false_count:
+    mark = POINT if pa.types.is_floating(first.type) else None
+    if mark is None and not _are_integers(first):
         marks = [mark for mark in (POINT, COMMA) if not np.isinf(parse_numbers(sample, mark)).any()]
         if len(marks) != 1 or decimal not in (None, mark := marks[0]):
             return Column(sheet, name)
@@ -338,7 +348,7 @@ def settle_notations(columns: Sequence[Column], given: DataSettings) -> dict[str
     What the user has `given` comes first, then what the column shows, then what the others show against training.
     """
     whole = {}
-    for kind, flag in FLAGS.items():
+    for kind, flag in _FLAGS.items():
         shown = {column: column.shown_notation() for column in columns if column.kind == kind}
         for column in [column for column, own in shown.items() if own == POINT and column.sheet.separator is None]:
             column.notation = shown.pop(column)  # A workbook's real numbers say nothing of how its texts are written.
