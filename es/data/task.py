@@ -16,8 +16,7 @@ from torch import nn
 from es.core.batches import to_device
 from es.core.errors import InputError
 from es.core.noise.philox import Key, Stream
-from es.core.objectives import evaluating
-from es.core.scopes import seeded
+from es.core.scopes import evaluating, seeded
 from es.data.feeds import Feed, as_loader, feed_of
 from es.data.held_out import MeanLoss
 
