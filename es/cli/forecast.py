@@ -9,8 +9,8 @@ from typing import Any
 
 from es.core.errors import AUTO
 from es.core.settings import Table, without
-from es.distributed.collective import EmulatedTransport
 from es.distributed.teams import EmulatedTeam
+from es.distributed.transport import EmulatedTransport
 from es.distributed.worker import share_of_threads
 from es.run.command_line import Request
 from es.run.config import ES

@@ -16,7 +16,7 @@ from es.core import migrate
 from es.core.errors import InputError, check_choice
 from es.core.members import from_members, per_member
 from es.core.observations import ObservationNorm
-from es.data.sizes import build_sized, read_bias, without_biases
+from es.data.models import build_sized, read_bias, without_biases
 from es.rl.environments import Environments
 
 _UNBOUNDED = 1e18  # Environments often write the largest number of their type for no bound.

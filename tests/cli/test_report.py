@@ -19,7 +19,7 @@ from backprop_baseline.cli import main as baseline_main
 from es.cli import main
 from es.cli.report import figures
 from es.cli.report.comparison import sections
-from es.data.reliability import reliability
+from es.data.supervised import reliability
 from es.run.results import read_run
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
