@@ -56,11 +56,8 @@ class MemoryTeam(Team):
     has_memory = True
 
     def __init__(self, transport: Transport, size: int) -> None:
-        def form() -> None:
-            self._host = _HostFile(transport)
-            self._halves = list(self._host.memory(2 * size).reshape(2, -1))
-
-        transport.retry(form)
+        self._host = transport.retry(lambda: _HostFile(transport, 2 * size))
+        self._halves = list(self._host.memory.reshape(2, -1))
         self._mark = _FIRST_MARK
 
     def fill(self, write: Callable[[np.ndarray, int, int], None]) -> np.ndarray:
@@ -100,7 +97,7 @@ class DeviceTeam(Team):
 
     def _form(self) -> None:
         self._leave()
-        self._host = host = _HostFile(self._transport)
+        self._host = host = _HostFile(self._transport, 0)
         self._workers, peers = self._transport.size, host.peers()
         if len(peers) > 1:
             store = torch.distributed.FileStore(f"{host.path}.store", len(peers))
@@ -169,56 +166,45 @@ class EmulatedTeam(Team):
 class _HostFile:
     """A file in shared memory. The workers that find the same one are on one host, and watch one another by it.
 
-    Making one is a collective, and so is `memory`: call them within `retry`. Nothing else leaves the host.
+    Making one is a collective: call it within `retry`. Nothing else leaves the host.
 
-    Workers go by their first ranks. The file begins with a byte for each, which those on this host mark and lock. It
-    loses its name as soon as all have opened it, so that a job that is killed leaves no memory behind.
+    Workers go by their first ranks. The file begins with a byte for each, which those on this host mark and lock. Then
+    come `size` bytes of `memory`. It loses its name once all have opened it, so a killed job leaves no memory behind.
     """
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, size: int) -> None:
         self._transport = transport
         self._workers = transport.size
         self._length = max(transport.names) + 1
         self.me = transport.names[transport.rank]
         token = transport.broadcast(os.urandom(16) if transport.rank == 0 else None)
         self.path = _FOLDER / f"seedwise-{hashlib.sha256(token + os.fsencode(socket.gethostname())).hexdigest()[:32]}"
+        start = math.ceil(self._length / mmap.PAGESIZE) * mmap.PAGESIZE
         try:
-            self._on_all(self._sign_in, f"cannot make a file in {_FOLDER}")
+            codes = transport.gather(bytes([self._sign_in(start + size)]), 1)
         finally:
             with contextlib.suppress(OSError):
                 self.path.unlink()
+        if worst := max(codes):
+            raise InputError(
+                f"to share the update, worker {transport.names[codes.index(worst)]} needs {max(1, size / 1e6):,.0f} MB "
+                f"in {_FOLDER} ({os.strerror(worst)}): mend that, or do not share"
+            )
+        # The map has a copy of the descriptor, and closing that gives up the lock, so it must last as long as this.
+        self.memory = np.frombuffer(mmap.mmap(self._file, start + size), np.uint8)[start:]
         self._peers: list[int] = np.flatnonzero(list(self.marks())).tolist()
 
-    def _sign_in(self) -> None:
-        self._file = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        weakref.finalize(self, os.close, self._file)
-        self.mark(self.me, _FIRST_MARK)
-        fcntl.lockf(self._file, fcntl.LOCK_EX, 1, self.me)
-
-    def _on_all(self, action: Callable[[], object], complaint: str) -> None:
-        """If the system refuses `action` to any worker, all raise."""
-        code = 0
+    def _sign_in(self, size: int) -> int:
+        """Returns the system's code of error, or 0."""
         try:
-            action()
+            self._file = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            weakref.finalize(self, os.close, self._file)
+            os.posix_fallocate(self._file, 0, size)  # A process that touches a page with no room for it is killed.
+            self.mark(self.me, _FIRST_MARK)
+            fcntl.lockf(self._file, fcntl.LOCK_EX, 1, self.me)
         except OSError as error:
-            code = error.errno or 255
-        codes = self._transport.gather(bytes([code]), 1)
-        if worst := max(codes):
-            worker = self._transport.names[codes.index(worst)]
-            raise InputError(
-                f"to share the update, worker {worker} {complaint} ({os.strerror(worst)}): mend that, or do not share"
-            )
-
-    def memory(self, size: int) -> np.ndarray:
-        """It is reserved now, since the system kills a process that touches a page for which it has no room."""
-        start = math.ceil(self._length / mmap.PAGESIZE) * mmap.PAGESIZE
-
-        def reserve() -> None:
-            if self.me == self._peers[0]:
-                os.posix_fallocate(self._file, start, size)
-
-        self._on_all(reserve, f"needs {size / 1e6:,.0f} MB in {_FOLDER}")
-        return np.frombuffer(mmap.mmap(self._file, size, offset=start), np.uint8)
+            return error.errno or 255
+        return 0
 
     def peers(self) -> list[int]:
         """This worker too, but not those that the transport has lost. So all agree on them."""
