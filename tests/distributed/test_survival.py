@@ -91,7 +91,7 @@ def test_a_slow_worker_gets_fewer_chunks_and_an_audit_of_honest_ones_changes_not
     result = train(tmp_path, "slow 0 0", "--workers", 2, "--audit", 0.1)
     assert result.returncode == 0, result.stderr
     rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    header, observations, audit = 21, 160 * (2 * 4 + 1), 12
+    header, observations, audit = 21, 128 * (2 * 4 + 1), 12
     returns = 2 * 2 * 4  # two chunks of eight, not four
     assert min(row["bytes_sent"] for row in rows[10:]) <= header + returns + observations + audit
     assert outcome(tmp_path) == undisturbed

@@ -26,6 +26,8 @@ from es.run import hosting
 from es.run.volunteering import Follower
 from tests.distributed.test_swarm import ADDRESS, SHARED, Host, until
 
+TALLY = 128 * (2 * 6 + 1)  # bytes
+
 
 @pytest.fixture
 def host(tmp_path):
@@ -141,7 +143,7 @@ def test_no_message_stops_a_host_or_changes_its_result(host):
     assert all(credit.name.isprintable() for credit in host.swarm.peers.credits.values())
 
 
-@pytest.mark.parametrize("found", [(bytes(7), b""), (bytes(8), bytes(2080)), (b"\xff" * 8, b"\x7f" * 2080)])
+@pytest.mark.parametrize("found", [(bytes(7), b""), (bytes(8), bytes(TALLY)), (b"\xff" * 8, b"\x7f" * TALLY)])
 def test_returns_of_the_wrong_size_or_of_any_bytes_evict(host, found):
     with dial(host.invitation) as connection:
         connection.send(hello())
@@ -200,7 +202,7 @@ def test_an_impossible_tally_is_always_checked():
     own = Share(np.ones(2), tally.to_digits())
     work = Work(None, None, None, None, as_sums=tally.as_sums)
     assert not outliers({1: own}, {0: own}, work)
-    for place, digit in [(3, -1), (0, 1), (4, 2**62), (7, 1), (12, 1)]:
+    for place, digit in [(15, -1), (0, 1), (16, 2**62), (12, 1), (28, 1)]:
         digits = own.observed.copy()
         digits[place] = digit
         assert outliers({1: own._replace(observed=digits)}, {0: own}, work) == [1], place
