@@ -69,7 +69,8 @@ class Sampler(optuna.samplers.BaseSampler):
             if self._learner is None or not self._learner.follows(identity, usable):
                 self._learner = _Learner(identity, search_space, constraints, maximize)
             self._learner.learn(usable)
-            point = self._learner.draw(self._seed_of(trial, 0))
+            self._learner.strategy.seed = self._seed_of(trial, 0)
+            point = self._learner.strategy.ask()[0]
         return {name: _parameter(search_space[name], value) for name, value in point.items()}
 
 
@@ -80,7 +81,7 @@ class _Learner:
         self._identity, self._distributions, self._constraints = identity, distributions, constraints
         self._sign = -1 if maximize else 1
         self._space = {name: _variable(distribution) for name, distribution in distributions.items()}
-        self._strategy = CMAES(self._space)
+        self.strategy = CMAES(self._space)
         self._lagrangian = Lagrangian(len(self._space))
         self._told: list[tuple[int, Any]] = []
 
@@ -90,20 +91,19 @@ class _Learner:
         return identity == self._identity and self._told == [(one.number, one.datetime_complete) for one in first]
 
     def learn(self, trials: list[FrozenTrial]) -> None:
-        while len(trials) - len(self._told) >= (size := self._strategy.settings()["population"]):
+        while len(trials) - len(self._told) >= (size := self.strategy.settings()["population"]):
             generation = trials[len(self._told) :][:size]
             self._told += [(one.number, one.datetime_complete) for one in generation]
             measures = self._measures(generation)
             if not np.isfinite(measures).any():
                 continue
             for one in generation:
-                self._strategy.inject(
-                    {name: _value(kind, one.params[name]) for name, kind in self._distributions.items()}
-                )
-            self._strategy.tell(self._strategy.ask(), self._lagrangian.costs(measures))
+                point = {name: _value(kind, one.params[name]) for name, kind in self._distributions.items()}
+                self.strategy.inject(point)
+            self.strategy.tell(self.strategy.ask(), self._lagrangian.costs(measures))
             self._lagrangian.adapt(measures)
-            if self._strategy.stop():
-                self._strategy = CMAES(self._space, population=2 * size)
+            if self.strategy.stop():
+                self.strategy = CMAES(self._space, population=2 * size)
                 self._lagrangian = Lagrangian(len(self._space))
 
     def _measures(self, trials: list[FrozenTrial]) -> np.ndarray:
@@ -113,10 +113,6 @@ class _Learner:
         measures = np.column_stack([self._sign * values, np.nan_to_num(limits, posinf=np.inf, neginf=0.0)])
         measures[~np.isfinite(measures).all(1)] = np.inf
         return measures
-
-    def draw(self, seed: int) -> dict[str, Any]:
-        self._strategy.seed = seed
-        return self._strategy.ask()[0]
 
 
 def _constraints(trial: FrozenTrial) -> dict[str, float]:

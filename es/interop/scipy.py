@@ -19,7 +19,6 @@ from es.search.plan import Result
 from es.strategies.methods import SEARCH_METHODS, options_of
 
 __all__ = ["method"]
-Ranged = tuple[Callable[[np.ndarray], Any], Any, Any]  # a function, and the ends that its values must lie between
 _CONVERGED = {"target", "tolfun", "tolx", "noeffect", "flat", "converged"}
 _EQUAL = 1e-6  # An equality holds within this, and within this share of its size around the start.
 _ROUNDING = 1e-12  # But no less than this share is allowed.
@@ -70,7 +69,9 @@ def method(
         options["lower"], options["upper"] = _ends(bounds, len(x0))
         x0 = np.clip(x0, options["lower"], options["upper"])
     if constraints:
-        options["constraints"] = _as_one_function(constraints, _around(x0, options))
+        several = constraints if isinstance(constraints, list | tuple) else [constraints]
+        limits = [_as_limits(constraint, x0, options) for constraint in several]
+        options["constraints"] = lambda x: [limit for one in limits for limit in one(x)] or 0.0
     generations = _limit("maxiter", maxiter, 0)
     if generations == 0:
         options["max_evaluations"] = 1
@@ -125,38 +126,28 @@ def _known(options: dict[str, Any], tol: float | None) -> dict[str, Any]:
     return known
 
 
-def _around(x0: Any, options: dict[str, Any]) -> np.ndarray:
-    """The start, and a first generation."""
-    strategy = es.SepCMAES(x0, sigma=options.get("sigma"), lower=options.get("lower"), upper=options.get("upper"))
-    return np.array([x0, *strategy.ask()], float)
-
-
-def _as_one_function(constraints: Any, samples: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+def _as_limits(constraint: Any, x0: Any, options: dict[str, Any]) -> Callable[[np.ndarray], list[float]]:
     """From any of SciPy's forms to numbers that must be at most 0."""
-    several = constraints if isinstance(constraints, list | tuple) else [constraints]
-    ranged = [_with_slack(*_as_range(constraint), samples) for constraint in several]
+    function, lower, upper = _as_range(constraint)
+    if np.any(is_equality := np.equal(lower, upper)):
+        # Equal ends are moved apart in the function's own units, which the start and a first generation show.
+        strategy = es.SepCMAES(x0, sigma=options.get("sigma"), lower=options.get("lower"), upper=options.get("upper"))
+        samples = np.array([x0, *strategy.ask()], float)
+        sizes = np.nan_to_num([abs(np.ravel(function(x))) for x in samples], posinf=0).max(0)
+        sizes = np.where(sizes > 0, sizes, 1)
+        slack = is_equality * np.clip(_EQUAL, _ROUNDING * sizes, _EQUAL * sizes)
+        lower, upper = lower - slack, upper + slack
 
-    def limits(x: np.ndarray) -> np.ndarray:
-        parts = []
-        for function, lower, upper in ranged:
-            values, low, high = np.broadcast_arrays(np.ravel(function(x.copy())), lower, upper)
-            parts += [low[low > -math.inf] - values[low > -math.inf], values[high < math.inf] - high[high < math.inf]]
-        return np.concatenate(parts) if sum(map(len, parts)) else np.zeros(1)
+    def limits(x: np.ndarray) -> list[float]:
+        values, low, high = np.broadcast_arrays(np.ravel(function(x.copy())), lower, upper)
+        has_low, has_high = low > -math.inf, high < math.inf
+        return [*(low[has_low] - values[has_low]), *(values[has_high] - high[has_high])]
 
     return limits
 
 
-def _with_slack(function: Callable[[np.ndarray], Any], lower: Any, upper: Any, samples: np.ndarray) -> Ranged:
-    """Equal ends are moved apart, in the function's own units."""
-    if not np.any(is_equality := np.equal(lower, upper)):
-        return function, lower, upper
-    sizes = np.nan_to_num([abs(np.ravel(function(x.copy()))) for x in samples], posinf=0).max(0)
-    sizes = np.where(sizes > 0, sizes, 1)
-    slack = is_equality * np.clip(_EQUAL, _ROUNDING * sizes, _EQUAL * sizes)
-    return function, lower - slack, upper + slack
-
-
-def _as_range(constraint: Any) -> Ranged:
+def _as_range(constraint: Any) -> tuple[Callable[[np.ndarray], Any], Any, Any]:
+    """A function, and the ends that its values must lie between."""
     if isinstance(constraint, LinearConstraint | NonlinearConstraint):
         if np.any(constraint.keep_feasible):
             raise InputError("keep_feasible cannot be honoured: only bounds hold at every point that is evaluated")
