@@ -51,7 +51,7 @@ class Outcome(NamedTuple):
 
 
 Outcomes = Generator[tuple[int, Outcome], None, None]  # as they end, each with the place of its first point
-Evaluate = Callable[[Any, range], Outcomes]  # evaluates a span of some rows, or of a population
+Evaluate = Callable[[Any, range], Outcomes]  # for a span of some points. With a folder, an outcome has one.
 
 
 def violation_of(line: Line) -> float:
@@ -89,6 +89,11 @@ def read_search(folder: Path) -> StoredSearch:
     )
     summary = _read_object(folder / SUMMARY)
     return StoredSearch(record["settings"], record.get("files", []), evaluations, generations, summary)
+
+
+def read_checkpoint(folder: Path) -> bytes:
+    """Empty if there is none."""
+    return (folder / CHECKPOINT).read_bytes() if (folder / CHECKPOINT).exists() else b""
 
 
 def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
@@ -153,7 +158,7 @@ class SearchFolder(ExitStack):
         """Cut off the lines of later generations, which the search will record again."""
         numbers = itertools.count(1)
         log = LineLog(self._path / GENERATIONS, keep=lambda _: next(numbers) <= count)
-        self._generations = self.enter_context(closing(log))
+        self.generations = self.enter_context(closing(log))
 
     def record_evaluation(self, index: int, row: np.ndarray, outcome: Outcome) -> None:
         value, *constraints = outcome.numbers[0].tolist()
@@ -167,16 +172,8 @@ class SearchFolder(ExitStack):
         if outcome.seconds > _WORTH_A_SYNC:
             self._evaluations.sync()
 
-    def record_generation(self, line: Line) -> None:
-        self._generations.append(line)
-
     def record_summary(self, summary: dict[str, Any]) -> None:
         write_json(self._path / SUMMARY, {"format": migrate.FORMAT} | summary)
-
-    def read_checkpoint(self) -> bytes:
-        """Empty if there is none."""
-        path = self._path / CHECKPOINT
-        return path.read_bytes() if path.exists() else b""
 
     def write_checkpoint(self, data: bytes) -> None:
         self._evaluations.sync()  # A checkpoint must not count evaluations that a power cut could take away.
@@ -258,12 +255,10 @@ class _FunctionCheck:
 
     def _again(self, places: list[int]) -> np.ndarray:
         """The numbers that these lines' points give now: [places, 1 + constraints]."""
-        found = np.empty((len(places), self._width))
         rows = np.array([self._plan.row_of(self._lines[place]["x"]) for place in places])
-        with closing(one_by_one(self._evaluate, rows)) as outcomes:
-            for number, outcome in outcomes:
-                found[number], self._fresh[places[number]] = self._numbers_of(outcome), outcome
-        return found
+        outcomes = [outcome for _, outcome in sorted(self._evaluate(rows, range(len(rows))))]
+        self._fresh.update(zip(places, outcomes, strict=True))
+        return np.array([self._numbers_of(outcome) for outcome in outcomes])
 
     def _numbers_of(self, outcome: Outcome) -> list[float]:
         numbers = outcome.numbers[0].tolist()
@@ -275,11 +270,3 @@ def _in_words(outcome: Outcome) -> str:
         return f"no value, as the program {outcome.error}"
     value, *constraints = outcome.numbers[0].tolist()
     return f"{value:.10g}" + f" with the constraints {constraints}" * bool(constraints)
-
-
-def one_by_one(evaluate: Evaluate, rows: np.ndarray) -> Outcomes:
-    """An outcome for each row, even if the function takes several at a time."""
-    with closing(evaluate(rows, range(len(rows)))) as outcomes:
-        for start, (numbers, seconds, error, stderr) in outcomes:
-            for at in range(len(numbers)):
-                yield start + at, Outcome(numbers[at : at + 1], seconds, error, stderr)

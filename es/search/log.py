@@ -15,7 +15,7 @@ from es.core.errors import InputError, NonFiniteError
 from es.core.population import spans
 from es.core.protocols import Share, Work
 from es.distributed.transport import Audit, Checks, Transport
-from es.search.folder import Evaluate, Line, Outcome, Outcomes, SearchFolder, one_by_one
+from es.search.folder import Evaluate, Line, Outcome, Outcomes, SearchFolder
 from es.search.plan import Points, SearchPlan, as_rows
 
 _MOST_REPEATS = 20_000  # known points in a row, after which a space counts as exhausted
@@ -35,7 +35,7 @@ class EvaluationLog:
     """
 
     def __init__(self, plan: SearchPlan, evaluate: Evaluate, transport: Transport) -> None:
-        self.budget = plan.budget
+        self.budget = plan.budget - plan.reserved
         self.count = self.failures = self.repeats = 0
         self.best: tuple[float, float, np.ndarray] | None = None  # its violation, its cost and its row
         self.folder: SearchFolder | None = None  # on rank 0, if the plan has one
@@ -49,6 +49,7 @@ class EvaluationLog:
         self._known: dict[bytes, np.ndarray] | None = {} if remembers else None
         self._combinations = math.inf if plan.variables is None else plan.variables.combinations()
         self._first: Outcome | None = None
+        self._width = 1  # of the measures
         self._skipped = 0  # indices that a killed search had begun, and that were never evaluated
 
     def resume(self, lines: list[Line], spent: int) -> None:
@@ -106,13 +107,19 @@ class EvaluationLog:
             self._known.update(zip(new, measures, strict=True))
             if len(new) == len(points):
                 return measures
-        return np.array([self._known[key] for key in keys])
+        return self.stacked([self._known[key] for key in keys])
+
+    def stacked(self, measures: list[np.ndarray]) -> np.ndarray:
+        """Those of single points. One that failed before any had succeeded may have too few."""
+        return np.array([one if len(one) == self._width else np.full(self._width, math.inf) for one in measures])
 
     def _enter(self, points: Points, outcomes: Iterable[tuple[int, Outcome]]) -> np.ndarray:
         """Count these outcomes of some of the points, and return the measures of all."""
         found = list(outcomes)
         self._first = self._first or found[0][1]
-        width = self._first.numbers.shape[1]
+        if self.best is None:  # A point that fails may give a single NaN for all its constraints.
+            self._width = max([self._width, *(outcome.numbers.shape[1] for _, outcome in found)])
+        width = self._width
         measures, count = np.full((len(points), width), math.inf), 0
         for start, (numbers, _, _, _) in found:
             count += len(numbers)
@@ -160,7 +167,7 @@ class EvaluationLog:
         if missing := [place for place in places if place not in found]:
             self.spend_pending()
             missing = missing[: max(0, self.budget - self.count - len(found))]
-        with closing(one_by_one(self._evaluate, points[missing])) as outcomes:
+        with closing(self._evaluate(points[missing], range(len(missing)))) as outcomes:
             for number, outcome in outcomes if missing else ():
                 found[place := missing[number]] = outcome
                 if self.folder is not None:

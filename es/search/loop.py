@@ -20,7 +20,7 @@ from es.core.batches import fingerprint
 from es.core.errors import NonFiniteError, TrainingError, check_choice
 from es.core.noise.philox import MAX_SEED, Key, Stream
 from es.distributed.transport import Transport, differing_ranks
-from es.search.folder import Evaluate, SearchFolder, StoredSearch
+from es.search.folder import Evaluate, SearchFolder, StoredSearch, read_checkpoint
 from es.search.log import EvaluationLog
 from es.search.plan import Callback, Points, Result, SearchPlan, around, as_rows
 from es.strategies.base import Strategy
@@ -134,7 +134,7 @@ class SearchLoop:
         transport, strategy = self._transport, self._strategy
         if self._log.folder is not None:
             line = {"evaluations": result.nfev, "restarts": result.restarts, "step_sizes": self._step_sizes()}
-            self._log.folder.record_generation(line | {"population": strategy.settings()["population"]})
+            self._log.folder.generations.append(line | {"population": strategy.settings()["population"]})
         is_called_off = self._callback is not None and bool(self._callback(result))
         if transport.size > 1:
             mean = strategy.space.tensors if self._generations % _DRIFT_CHECK_EVERY == 0 else None
@@ -203,22 +203,21 @@ class SearchLoop:
 
     def _resume(self, path: Path, stack: ExitStack) -> None:
         """Rank 0 opens the folder, and all workers go on from what it holds."""
-        log, found = self._log, dict[str, Any]()
+        log, transport = self._log, self._transport
 
-        def open_folder() -> bytes:
+        def open_folder() -> dict[str, Any]:
             log.folder = stack.enter_context(SearchFolder(path, self._plan))
-            found.update(vars(log.folder.take_over(self._evaluate)))
-            return log.folder.read_checkpoint()
+            return vars(log.folder.take_over(self._evaluate))
 
-        data = self._transport.from_first(open_folder)
-        stored = StoredSearch(**log.agreed(found))
+        stored = StoredSearch(**transport.value_from_first(open_folder))
+        data = transport.from_first(lambda: read_checkpoint(path))
         state = checkpoint.decode(data) if checkpoint.is_intact(data) else None
         if state is not None and state["evaluations"] <= len(stored.evaluations) < self._plan.budget:
             log.resume(stored.evaluations, state["evaluations"])
             self._load(state)
         elif stored.evaluations:
             if data and len(stored.evaluations) < self._plan.budget:
-                self._transport.notify(f"the checkpoint in {path} is damaged, so the search goes on as a warm start")
+                transport.notify(f"the checkpoint in {path} is damaged, so the search goes on as a warm start")
             self._go_on_from_log(stored)
         if log.folder is not None:
             log.folder.keep_generations(self._generations)

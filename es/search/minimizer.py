@@ -149,7 +149,9 @@ class _Functions:
                 given = self._copy_of(points, span)
                 limits = self._limits(self._g(given if plan.batched else given[0]), len(span))
                 numbers = np.concatenate([numbers, limits], 1)
-            yield span.start, Outcome(numbers, (time.perf_counter() - began) / len(span))
+            seconds = (time.perf_counter() - began) / len(span)
+            for at, part in enumerate([numbers] if plan.out is None else numbers[:, None]):
+                yield span.start + at, Outcome(part, seconds)
 
     def _copy_of(self, points: Points, span: range) -> Any:
         if isinstance(points, np.ndarray):

@@ -13,16 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from es.core.errors import InputError, NonFiniteError
-from es.distributed.transport import Transport
-from es.search.folder import Evaluate, Outcome
+from es.core.errors import NonFiniteError
+from es.search.folder import Outcome
 from es.search.log import violations
 from es.search.loop import SearchLoop
-from es.search.plan import Callback, Result, SearchPlan, as_rows
+from es.search.plan import Result, as_rows
 from es.strategies.base import Strategy
 from es.strategies.cmaes import CMAES
 
-_FEWEST_REPEATS, _MOST_REPEATS = 5, 100  # for the estimate at the end
 _SOME_NOISE, _MUCH_NOISE = 0.3, 0.6  # where 1 is a random ranking
 _MEMORY = 5  # repeated members, over which the level of noise is averaged
 _GROWTH = 0.3
@@ -41,15 +39,8 @@ class NoisySearch(SearchLoop):
 
     _STATE = (*SearchLoop._STATE, "noise", "size", "began", "means", "feasible", "present", "earlier")
     _strategy: CMAES
-
-    def __init__(self, plan: SearchPlan, evaluate: Evaluate, transport: Transport, callback: Callback | None) -> None:
-        if plan.budget < 2 * _FEWEST_REPEATS:
-            raise InputError(f"a noisy function needs at least {2 * _FEWEST_REPEATS} evaluations, not {plan.budget}")
-        self._present: Recommendation | None = None
-        self._earlier: Recommendation | None = None  # the best of the runs that have ended
-        super().__init__(plan, evaluate, transport, callback)
-        self._reserved = min(max(plan.budget // 20, _FEWEST_REPEATS), _MOST_REPEATS)
-        self._log.budget -= self._reserved
+    _present: Recommendation | None = None
+    _earlier: Recommendation | None = None  # the best of the runs that have ended
 
     def _begin_run(self, strategy: Strategy[Any]) -> None:
         super()._begin_run(strategy)
@@ -115,11 +106,12 @@ class NoisySearch(SearchLoop):
         """The value is measured afresh, by evaluations that had no say in the choice of the point."""
         log, plan, result = self._log, self._plan, self._result()
         begun = log.resumed[log.budget :]  # an estimate that the folder already holds, or a part of one
-        log.budget = min(log.count + self._reserved, plan.budget)
+        log.budget = min(log.count + plan.reserved, plan.budget)
         if begun:
             log.spend_pending()
             row = plan.row_of(begun[-1]["x"])
-            measures = np.concatenate([self._measures_in(line) for line in begun if line["x"] == begun[-1]["x"]])
+            measures = log.stacked([Outcome.of_line(line).numbers[0] for line in begun if line["x"] == begun[-1]["x"]])
+            measures[:, 0] *= plan.sign
         else:
             row = log.agreed(self._row)
             measures = log.measure(row[None])
@@ -140,11 +132,6 @@ class NoisySearch(SearchLoop):
             feasible=bool(violations(mean) == 0),
             standard_error=statistics.stdev(measures[:, 0].tolist()) / math.sqrt(len(measures)),
         )
-
-    def _measures_in(self, line: dict[str, Any]) -> np.ndarray:
-        measures = Outcome.of_line(line).numbers
-        measures[:, 0] *= self._plan.sign
-        return measures
 
     def _fallback(self) -> np.ndarray:
         """For a mean that fails or is infeasible: the nearest member that did not."""

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import es
-from es.core.errors import InputError, check_choice, check_integer
+from es.core.errors import InputError, check_choice, check_flag, check_integer
 from es.core.population import Population
 from es.core.space.domains import MixedSpace
 from es.core.space.parameters import Space
@@ -28,6 +28,7 @@ from es.strategies.methods import SEARCH_METHODS, check_options
 
 _CALLS_TO_SHARE = 8  # of a batched function in a generation. Up to so many workers then get the same bits.
 _BEST_SHARE = 0.1  # of an earlier search's points, whose spread gives a warm start its sigma
+_FEWEST_REPEATS, _MOST_REPEATS = 5, 100  # for the estimate at the end of a noisy search
 _NARROWEST = 0.2  # of the default sigma, in a warm start
 
 
@@ -94,12 +95,14 @@ class SearchPlan:
         check_options(self._kind, self.options, lambda name: name, f"method {self.method!r}")
         if self.options.get("confidence") is not None:
             raise InputError("racing needs a batch of examples, and minimize has none: pass confidence=None")
-        if not isinstance(self.noisy, bool | np.bool_):
-            raise InputError(f"noisy must be True or False, not {self.noisy!r}")
+        self.noisy = check_flag("noisy", self.noisy)
         if self.noisy and self.method != "cma":
             raise InputError(f'a noisy function needs the method "cma", not {self.method!r}')
         if self.noisy and self.target is not None:
             raise InputError("a noisy function has no target, as one lucky draw would reach it: set max_evaluations")
+        if self.noisy and self.budget < 2 * _FEWEST_REPEATS:
+            raise InputError(f"a noisy function needs at least {2 * _FEWEST_REPEATS} evaluations, not {self.budget}")
+        self.reserved = min(max(self.budget // 20, _FEWEST_REPEATS), _MOST_REPEATS) if self.noisy else 0
         if self.variables is None:  # Restarts begin at this copy, whatever becomes of the caller's array.
             self.subject = self.space.export(self.space.flat())
         self.sign = -1 if self.maximize else 1  # turns a value into a cost
@@ -154,7 +157,7 @@ class SearchPlan:
             "maximize": bool(self.maximize),
             "seed": int(self.seed),
             "constraints": self.is_constrained,
-            "noisy": bool(self.noisy),
+            "noisy": self.noisy,
             **({"max_evaluations": self.budget} if self.noisy else {}),  # Its last evaluations go to the estimate.
             **({} if self.command is None else {"command": self.command}),
         }

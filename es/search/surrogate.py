@@ -114,7 +114,7 @@ class SurrogateSearch(SearchLoop):
             if has_model:
                 model.fit(costs_of)
             if len(measured) == len(rows):
-                return np.array([measured[place] for place in range(len(rows))])
+                return log.stacked([measured[place] for place in range(len(rows))])
             # The model knows nothing of where the function fails, so after a failure it is not trusted.
             if has_model and not has_failed:
                 latest = max(_LATEST, int(min(1.2 * len(measured), 0.75 * len(rows))))

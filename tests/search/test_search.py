@@ -117,6 +117,27 @@ def test_a_constraint_that_says_only_yes_or_no_is_met_from_far_inside_the_forbid
     assert (result.feasible, result.fun < 9) == (True, True)
 
 
+@pytest.mark.parametrize("method", ["cma", "lq"])
+def test_a_single_nan_for_all_constraints_is_a_failure_even_at_the_start(method):
+    def limits(x):
+        return math.nan if x[0] > 1.9 else 1 - x
+
+    result = es.minimize(bowl, [2, 2], constraints=limits, method=method, max_evaluations=600)
+    assert result.x == pytest.approx([1, 1], abs=0.01)
+
+
+def test_a_batched_function_has_each_point_logged_and_resumes(tmp_path):
+    call = {"x0": [2, 2], "batched": True, "chunk_size": 4, "max_evaluations": 40}
+    whole = es.minimize(lambda x: (x**2).sum(1), **call)
+    for budget in (15, 40):
+        result = es.minimize(lambda x: (x**2).sum(1), **call | {"max_evaluations": budget, "out": tmp_path})
+    logged = lines(tmp_path / "evaluations.jsonl")
+    assert [(one["index"], one["value"]) for one in logged] == [
+        (index, pytest.approx(bowl(np.array(one["x"])))) for index, one in enumerate(logged)
+    ]
+    assert (plain(result), len(logged)) == (plain(whole), 40)
+
+
 def test_batched_constraints_give_the_same_search():
     alone = es.minimize(lambda x: (x**2).sum(), [2, 2], constraints=lambda x: 1 - x, max_evaluations=200)
     options = {"constraints": lambda x: 1 - x, "max_evaluations": 200, "batched": True}
