@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import es
+from es.data.builtin import next_byte_loss
 from es.data.models import for_text
-from es.data.text import next_byte_loss
 
 TRANSFORMER = "transformer:width=256,depth=4"
 TOKENS = 512  # a member
