@@ -43,12 +43,11 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    if os.name == "posix":  # the rename is only safe once the folder is on disk too
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)  # The rename is only safe once the folder is on disk too.
+    finally:
+        os.close(folder)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -6,9 +6,9 @@ CPU, or by torch alone from a chunk's buffers, for a GPU or a traced graph. So i
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple, cast
 
@@ -21,7 +21,7 @@ from es.core.hardware import rounds_products
 from es.core.noise import signs
 from es.core.noise.signs import SignLayout, SignTable, Slot, layout_of, packed_size, upload_together
 from es.core.population import BUFFER_BYTES, Factors, Population, draw_thresholds, spans
-from es.core.space.parameters import Rows, Space, working_dtype
+from es.core.space.parameters import Rows, working_dtype
 
 _BLOCK_SIGNS = {"cpu": 2**20, "accelerator": 2**26}  # unpacked at once
 _BYTE_BLOCK_SIGNS = 2**21
@@ -34,6 +34,7 @@ _KEPT_ELEMENTS = 2**24
 _FLIPS = np.array([0x00, 0xFF], np.uint8).reshape(2, 1, 1)
 
 
+@dataclass(eq=False, repr=False)
 class MirroredPopulation(Population):
     """Members 2k and 2k + 1 are `mean + sigma * direction k` and `mean - sigma * direction k`.
 
@@ -45,24 +46,16 @@ class MirroredPopulation(Population):
     Low-rank members are from Sarkar et al. 2025 (EGGROLL); we use signs where they use Gaussians.
     """
 
-    def __init__(
-        self,
-        space: Space,
-        size: int,
-        seed: int,
-        generation: int,
-        sigma: float,
-        rank: int | None,
-        pairs: bool = True,
-        scales: Sequence[float] | None = None,
-    ) -> None:
-        super().__init__(space, size, seed, generation)
-        self.keeps_mean = space.size <= _KEPT_ELEMENTS
-        self.sigma = sigma
-        self._scales = scales
-        self._rank = rank
-        self._pairs = pairs
-        self._table = SignTable(layout_of(space, rank), seed, generation, size // 2 if pairs else size)
+    sigma: float
+    rank: int | None
+    pairs: bool = True
+    scales: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.keeps_mean = self.space.size <= _KEPT_ELEMENTS
+        directions = self.size // 2 if self.pairs else self.size
+        self._table = SignTable(layout_of(self.space, self.rank), self.seed, self.generation, directions)
         self._uploaded: tuple[range, list[Tensor]] | None = None
         self._last_chunk: tuple[range, _ChunkBuffers] | None = None
         self._only_chunk: _ChunkBuffers | None = None
@@ -71,7 +64,7 @@ class MirroredPopulation(Population):
         self._table.focus(self._directions_of(span))
 
     def _directions_of(self, span: range) -> range:
-        return range(span.start // 2, (span.stop + 1) // 2) if self._pairs else span
+        return range(span.start // 2, (span.stop + 1) // 2) if self.pairs else span
 
     def has_buffers(self, members: int) -> bool:
         return self.space.is_on_one_device and 8 * members * self._table.layout.width <= BUFFER_BYTES
@@ -81,30 +74,29 @@ class MirroredPopulation(Population):
         window = self._table.window_for(directions) or directions
         *of_members, table = self._upload(window)
         packed = table[directions.start - window.start : directions.stop - window.start]
-        if self._pairs and (span.start % 2 or len(span) % 2):  # The chunk splits a pair, so each member gets a row.
+        if self.pairs and (span.start % 2 or len(span) % 2):  # The chunk splits a pair, so each member gets a row.
             packed = packed.unsqueeze(1).expand(-1, 2, -1).flatten(0, 1)[span.start % 2 :][: len(span)]
         first = span.start - self._members_of(window).start
         return [signs.unpack_to_bytes(packed), *(values[first : first + len(span)] for values in of_members)]
 
     def on_buffers(self, buffers: Sequence[Tensor]) -> Population:
-        chunk = copy.copy(self)
+        chunk = replace(self, size=len(buffers[-1]))
         chunk._only_chunk = _ChunkBuffers(self._table.layout, *buffers)
-        chunk._size = len(chunk._only_chunk.thresholds)
         return chunk
 
     def _members_of(self, directions: range) -> range:
-        return range(2 * directions.start, 2 * directions.stop) if self._pairs else directions
+        return range(2 * directions.start, 2 * directions.stop) if self.pairs else directions
 
     def _upload(self, directions: range) -> list[Tensor]:
         """All that these directions' members need on the device. The last is their rows of the table."""
         if self._uploaded is None or self._uploaded[0] != directions:
             members = self._members_of(directions)
-            sides = np.resize([1.0, -1.0] if self._pairs else [1.0], len(members))
-            if self._scales is not None:
-                sides = np.outer(sides, self._scales)
+            sides = np.resize([1.0, -1.0] if self.pairs else [1.0], len(members))
+            if self.scales is not None:
+                sides = np.outer(sides, self.scales)
             arrays = [
                 sides * self.sigma,
-                sides * (self.sigma / math.sqrt(self._rank or 1)),
+                sides * (self.sigma / math.sqrt(self.rank or 1)),
                 draw_thresholds(self.seed, self.generation, members),
                 self._table.rows(directions),
             ]
@@ -142,10 +134,10 @@ class MirroredPopulation(Population):
         if (chunk := self._chunk_of(span)) is not None:
             return chunk.noise(parameter, slot, dtype)
         left, right = slot.split(self._table.of([parameter], self._directions_of(span))[:, 0])
-        if self._pairs:  # An odd member has its pair's a, flipped.
+        if self.pairs:  # An odd member has its pair's a, flipped.
             wanted = slice(span.start % 2, span.start % 2 + len(span))
             left, right = (left[:, None] ^ _FLIPS).reshape(-1, *left.shape[1:])[wanted], right.repeat(2, axis=0)[wanted]
-        sigma = self.sigma if self._scales is None else self.sigma * self._scales[parameter]
+        sigma = self.sigma if self.scales is None else self.sigma * self.scales[parameter]
         a = signs.unpack(left, slot.rows, dtype, mean.device, sigma / math.sqrt(slot.terms))
         return Factors(a, signs.unpack(right, slot.columns, dtype, mean.device)) if slot.columns else a.contiguous()
 

@@ -6,6 +6,7 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,23 +43,25 @@ class Factors(NamedTuple):
         return noise.view(-1, *mean.shape).add_(mean.detach())
 
 
+@dataclass(eq=False, repr=False)
 class Population(ABC):
     """What `ask` returns. It holds seeds, not weights: a member is computed when it is read.
 
     `population[i]` and iteration give vectors if the strategy searches a vector, and else `state_dict(i)`.
     """
 
+    space: Space
+    size: int
+    seed: int
+    generation: int
+    _: KW_ONLY
     confidence: float | None = None  # If given, a pair of members is scored only until one leads with this confidence.
+    team: Team | None = None  # the workers that share its update
     is_quantised = False  # whether members lie on levels of their own, which rounding must keep
     keeps_mean = False  # whether it needs a copy of the mean, so that its members can be read after the update
-    team: Team | None = None  # the workers that share its update
 
-    def __init__(self, space: Space, size: int, seed: int, generation: int) -> None:
-        self.space = space
-        self.seed = seed
-        self.generation = generation
-        self.mean: list[torch.Tensor] | None = space.tensors  # After the update it is that copy, or None.
-        self._size = size
+    def __post_init__(self) -> None:
+        self.mean: list[torch.Tensor] | None = self.space.tensors  # After the update it is that copy, or None.
         self._thresholds = range(0), _NOTHING
 
     def members(self, parameter: int, span: range) -> torch.Tensor:
@@ -121,7 +124,7 @@ class Population(ABC):
         raise NotImplementedError
 
     def __len__(self) -> int:
-        return self._size
+        return self.size
 
     def state_dict(self, member: int) -> dict[str, torch.Tensor]:
         """The searched parameters of one member, by name. Tied parameters appear under their first name."""
@@ -180,9 +183,11 @@ class FlatPopulation(Population):
     Rows are made in fixed blocks, so a member has the same bits whoever asks for it, and beside whichever others.
     """
 
-    def __init__(self, space: Space, size: int, seed: int, generation: int, row_elements: int | None = None) -> None:
-        super().__init__(space, size, seed, generation)
-        self._block_rows = max(2, _BLOCK_ELEMENTS // (row_elements or space.size) // 2 * 2)  # whole pairs
+    _draws = 1  # the random numbers that each searched number takes
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._block_rows = max(2, _BLOCK_ELEMENTS // (self._draws * self.space.size) // 2 * 2)  # whole pairs
         self._last_block = self._last_rows = range(0), _NOTHING
 
     @abstractmethod
@@ -301,6 +306,7 @@ def centred_uniforms(key: Key, directions: range, count: int, device: torch.devi
     return signs.upload(integers, device).double().add_(0.5).mul_(2.0**-31)
 
 
+@dataclass(eq=False, repr=False)
 class GaussianPopulation(FlatPopulation):
     """Member i is `transform(z_i)`, for standard normal z. If `mirrored`, members 2k and 2k + 1 take z_k and -z_k.
 
@@ -308,26 +314,16 @@ class GaussianPopulation(FlatPopulation):
     reads, and the strategy must replace that state, not write to it.
     """
 
+    like: torch.Tensor  # a vector with the size, type and device of a z
+    transform: Transform
+    mirrored: bool
     given: tuple[torch.Tensor, torch.Tensor] | None = None  # the first members, which were not drawn, and their z
     choices: tuple[torch.Tensor, torch.Tensor] | None = None  # columns that are not Gaussian, and each member's values
-
-    def __init__(
-        self,
-        space: Space,
-        size: int,
-        seed: int,
-        generation: int,
-        like: torch.Tensor,
-        transform: Transform,
-        mirrored: bool,
-    ) -> None:
-        super().__init__(space, size, seed, generation)
-        self._like, self._transform, self._mirrored = like, transform, mirrored
-        self._kept: dict[range, torch.Tensor] = {}
+    _kept: dict[range, torch.Tensor] = field(default_factory=dict)  # the z of each block
 
     def _block(self, span: range) -> torch.Tensor:
         z = self._normals(span)
-        rows = self._transform(torch.stack([z, -z], 1).flatten(0, 1) if self._mirrored else z)
+        rows = self.transform(torch.stack([z, -z], 1).flatten(0, 1) if self.mirrored else z)
         if self.choices is not None:
             rows[:, self.choices[0]] = self.choices[1][span.start : span.stop].to(rows)
         return rows if self.given is None else _overwritten(rows, self.given[0], span)
@@ -338,8 +334,8 @@ class GaussianPopulation(FlatPopulation):
 
     def _normals(self, span: range) -> torch.Tensor:
         if (z := self._kept.get(span)) is None:
-            directions = range(span.start // 2, span.stop // 2) if self._mirrored else span
-            key, like = Key(self.seed, Stream.GAUSSIANS, self.generation), self._like
+            directions = range(span.start // 2, span.stop // 2) if self.mirrored else span
+            key, like = Key(self.seed, Stream.GAUSSIANS, self.generation), self.like
             z = centred_uniforms(key, directions, like.numel(), like.device).erfinv_().mul_(_ROOT_2)
             z = z if like.dtype == z.dtype else z.to(like.dtype)
             z = z if self.given is None else _overwritten(z, self.given[1], span)
@@ -353,13 +349,13 @@ class GaussianPopulation(FlatPopulation):
 
     def moments(self, first: Any, second: Any = None) -> tuple[torch.Tensor, torch.Tensor]:
         """`sum of first[i] z_i` and `sum of second[i] z_i^2`, with one weight a member or pair."""
-        first = torch.as_tensor(first).to(self._like)
-        second = None if second is None else torch.as_tensor(second).to(self._like)
-        wanted = len(self) // 2 if self._mirrored else len(self)
+        first = torch.as_tensor(first).to(self.like)
+        second = None if second is None else torch.as_tensor(second).to(self.like)
+        wanted = len(self) // 2 if self.mirrored else len(self)
         if any(weights is not None and weights.shape != (wanted,) for weights in (first, second)):
             raise InputError(f"moments needs {wanted} weights, one for each member or, if they are mirrored, each pair")
-        linear = torch.zeros_like(self._like)
-        square = torch.zeros_like(self._like)
+        linear = torch.zeros_like(self.like)
+        square = torch.zeros_like(self.like)
         start = 0
         for z in self.normals():
             rows = slice(start, start := start + len(z))

@@ -14,16 +14,11 @@ from es.core.errors import InputError, first_line
 
 
 def check_storable(name: str, tensor: torch.Tensor) -> None:
-    if tensor.layout != torch.strided:
-        kind = str(tensor.layout)
-    elif tensor.is_quantized or not _can_hold(tensor.dtype):
-        kind = str(tensor.dtype)
-    else:
-        return
-    raise InputError(
-        f"{name} is {kind}, which a safetensors file cannot hold: "
-        "make it a dense tensor of a usual type, or a buffer with persistent=False"
-    )
+    if tensor.layout != torch.strided or tensor.is_quantized or not _can_hold(tensor.dtype):
+        raise InputError(
+            f"{name} is {tensor.dtype if tensor.layout == torch.strided else tensor.layout}, which a safetensors file "
+            "cannot hold: make it a dense tensor of a usual type, or a buffer with persistent=False"
+        )
 
 
 @cache

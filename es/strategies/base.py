@@ -169,7 +169,7 @@ class Strategy(ABC, Generic[P]):
 
     def renew(self, population: P) -> None:
         """After another replica's state of this same generation is loaded, make `population` current again."""
-        vars(population).update(vars(self._sample()))
+        vars(population).update(vars(self._sample()), team=population.team)
         self._asked.add(population)
 
     def stop(self) -> dict[str, float]:

@@ -21,7 +21,7 @@ from scipy.special import ndtr, ndtri
 from es.core.errors import InputError
 from es.core.noise.philox import Key, Stream
 from es.core.population import GaussianPopulation, Transform, centred_uniforms
-from es.core.space.domains import Domain, MixedDomain, MixedSpace
+from es.core.space.domains import MixedSpace
 from es.core.space.variables import Variables
 from es.strategies.gaussian import GaussianStrategy, lean, tensor
 from es.strategies.shaping import by_rank
@@ -218,15 +218,10 @@ class MixedCMAES(CMAES):
     _STATE = ("categories",)
 
     def __init__(self, subject: Mapping[str, Any], /, *, sigma: Any = None, **options: Any) -> None:
-        if options.get("lower") is not None or options.get("upper") is not None:
-            raise InputError("lower and upper are for a vector: each variable of a space has its own low and high")
         self.variables = variables = Variables(subject)
         self._categories = Categories(variables.counts, variables.favoured) if variables.counts else None
         super().__init__(MixedSpace(variables), sigma=DEFAULT_SIGMA if sigma is None else sigma, **options)
         self._keep_margin()
-
-    def _make_domain(self, lower: Any, upper: Any, sigmas: torch.Tensor, dtype: torch.dtype) -> Domain:
-        return MixedDomain(self.variables, sigmas)
 
     def _default_population(self) -> int:
         return 4 + int(3 * math.log(max(len(self.variables.numeric) + len(self.variables.choices), 2)))

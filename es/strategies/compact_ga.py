@@ -5,6 +5,7 @@ Training a network this way is Paul Chiusano's proposal in "Learning without a g
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,22 +14,23 @@ import torch
 from es.core.errors import InputError, check_integer, check_number
 from es.core.noise.philox import Key, Stream
 from es.core.population import FlatPopulation, centred_uniforms
-from es.core.space.parameters import Space, working_dtype
+from es.core.space.parameters import working_dtype
 from es.strategies.base import MAX_POPULATION, Control, Strategy, check_pairs
 
 _PATIENCE = 20  # in units of 1 / lr members: the population that is simulated
 
 
+@dataclass(eq=False, repr=False)
 class BitPopulation(FlatPopulation):
-    """Quantised weights, each bit drawn with its own probability: [weights, bits]. `limits` are [weights]."""
+    """Quantised weights, each bit drawn with its own probability."""
 
+    probabilities: torch.Tensor  # [weights, bits]
+    limits: torch.Tensor  # [weights]
     is_quantised = True
 
-    def __init__(
-        self, space: Space, size: int, seed: int, generation: int, probabilities: torch.Tensor, limits: torch.Tensor
-    ) -> None:
-        super().__init__(space, size, seed, generation, probabilities.numel())
-        self.probabilities, self.limits = probabilities, limits
+    def __post_init__(self) -> None:
+        self._draws = self.probabilities.shape[1]
+        super().__post_init__()
         self._last: tuple[range, torch.Tensor] | None = None
 
     def bits(self, span: range) -> torch.Tensor:
@@ -115,9 +117,8 @@ class CompactGA(Strategy[BitPopulation]):
         return probabilities[:, None].repeat(1, self._bits), limits
 
     def _sample(self) -> BitPopulation:
-        population = BitPopulation(self.space, self._size, self.seed, self.generation, *self._distribution())
-        population.confidence = self._confidence
-        return population
+        bits = self._distribution()
+        return BitPopulation(self.space, self._size, self.seed, self.generation, *bits, confidence=self._confidence)
 
     def _update(self, population: BitPopulation, costs: np.ndarray) -> None:
         first, second = costs.reshape(-1, 2).T

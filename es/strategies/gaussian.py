@@ -85,7 +85,7 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
             raise InputError("sigma must be finite and above 0 in every coordinate; equal bounds hold one fixed")
         self._seen = space.flat()  # the weights as we last left them
         dtype = torch.float64 if self._ALWAYS_DOUBLE else working_dtype(self._seen.dtype)
-        self._box = self._make_domain(lower, upper, sigmas, dtype)
+        self._box = make_domain(space, lower, upper, sigmas, dtype)
         self._bounds = fingerprint([space.each("a bound", b) for b in (lower, upper) if b is not None])
         self._n = self._box.dimension
         default = self._default_population()
@@ -101,9 +101,6 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         tolfun = None if tolfun is None else check_number("tolfun", tolfun, zero=True)
         self._history = History(self._n, self._size, tolfun)
         self._begin()
-
-    def _make_domain(self, lower: Any, upper: Any, sigmas: torch.Tensor, dtype: torch.dtype) -> Domain:
-        return make_domain(self.space, lower, upper, sigmas, dtype)
 
     def _default_population(self) -> int:
         return 4 + int(3 * math.log(self._n))

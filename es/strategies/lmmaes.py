@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -32,18 +31,15 @@ class LMMAES(GaussianStrategy):
         self._sigma_path = torch.zeros_like(self._centre)
         self._directions = self._centre.new_zeros(memory, self._n)
         self._updates = 0
-        self._composed: tuple[torch.Tensor, Transform] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_composed": None}
+        self._composed: tuple[torch.Tensor, float, torch.Tensor] | None = None  # M, and the keep and T made from it
 
     def _shape(self) -> Transform:
         """The paper's chain `d <- (1 - c_j) d + c_j (m_j . d) m_j`, composed into `keep * z + z M^T T M`.
 
         That is two matrix products, where the chain would be a pass over all members for each direction.
         """
+        directions = self._directions[: self._updates]
         if self._composed is None or self._composed[0] is not self._directions:
-            directions = self._directions[: self._updates]
             gram = (directions @ directions.T).double().cpu().numpy()
             keep, mixing = 1.0, np.zeros_like(gram)
             for j, rate in enumerate(self._c_d[: len(gram)]):
@@ -52,9 +48,9 @@ class LMMAES(GaussianStrategy):
                 mixing *= 1 - rate
                 mixing[:, j] += rate * along
                 keep *= 1 - float(rate)
-            mix = self._tensor(mixing)
-            self._composed = self._directions, lambda z: torch.addmm(z, z @ directions.T @ mix, directions, beta=keep)
-        return self._composed[1]
+            self._composed = self._directions, keep, self._tensor(mixing)
+        _, keep, mix = self._composed
+        return lambda z: torch.addmm(z, z @ directions.T @ mix, directions, beta=keep)
 
     def _adapt(self, population: GaussianPopulation, costs: np.ndarray) -> None:
         positive, _, mu_eff = self._recombination.weights(costs)

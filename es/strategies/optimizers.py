@@ -27,6 +27,7 @@ from es.core.space.parameters import Rows, Space, working_dtype
 
 _SIGN_COST = 28  # To draw and unpack a sign takes as long as to multiply for so many elements.
 _ALIGNMENT = 64  # bytes
+LikeTensors = Sequence[Sequence[int]]  # groups of their numbers
 OptimizerFactory = Callable[[list[Tensor]], torch.optim.Optimizer]
 Gradient = Callable[[Sequence[int], Rows], Tensor]  # of some rows of a group: [parameters, ...], in new memory
 Steps = Callable[[int, Rows], Tensor]  # what to subtract from some rows of the group of this number: read only
@@ -57,17 +58,14 @@ class Optimizer:
     is_exact = True  # If the gradient's bits differ between machines anyway, False allows quicker kernels.
     _is_borrowing = False  # whether the moments lie in a team's memory, which a worker alone must not write to
 
-    def __init__(self, space: Space, weight_decay: float, masters: bool = True) -> None:
+    def __init__(self, space: Space, weight_decay: float, masters: bool = True, groups: LikeTensors = ()) -> None:
         self._tensors = space.tensors
-        self._groups = self._grouped(space)
+        self._groups = groups or space.groups
         self._weight_decay = weight_decay
         self._moments = [[self._zeros(group) for _ in self._MOMENTS] for group in self._groups]
         self._start: list[Tensor] | None = None  # taken at the first step, when the workers are aligned
         halves = {number: group for number, group in enumerate(self._groups) if _is_half(self._tensors[group[0]])}
         self._masters = {number: self._stacked(group).float() for number, group in halves.items() if masters}
-
-    def _grouped(self, space: Space) -> list[list[int]]:
-        return space.groups
 
     def _zeros(self, group: Sequence[int]) -> Tensor:
         like = self._tensors[group[0]]
@@ -265,14 +263,11 @@ class Muon(Adam):
 
     def __init__(self, space: Space, weight_decay: float, masters: bool) -> None:
         self._roles = muon.roles_of(space.module, space.tensors)
-        super().__init__(space, weight_decay, masters)
+        parts = ([index for index in group if self._roles[index] is role] for group in space.groups for role in Role)
+        super().__init__(space, weight_decay, masters, [part for part in parts if part])
         for number, group in enumerate(self._groups):
             if self._roles[group[0]] is Role.MATRIX:
                 self._moments[number][1] = self._moments[number][1].new_empty(len(group), 0)
-
-    def _grouped(self, space: Space) -> list[list[int]]:
-        parts = ([index for index in group if self._roles[index] is role] for group in space.groups for role in Role)
-        return [part for part in parts if part]
 
     def _alone(self, gradient: Gradient) -> Steps:
         adams = super()._alone(gradient)
@@ -362,7 +357,7 @@ class Sharing:
     For each group of like tensors, that memory has `copies` tensors [parameters, *shape]: the steps, and the moments.
     """
 
-    def __init__(self, tensors: list[Tensor], groups: list[list[int]], copies: int) -> None:
+    def __init__(self, tensors: list[Tensor], groups: LikeTensors, copies: int) -> None:
         self._forms = [((len(group), *tensors[group[0]].shape), tensors[group[0]].dtype) for group in groups]
         self._copies = copies
         self._sizes = [math.prod(shape) * working_dtype(dtype).itemsize for shape, dtype in self._forms]

@@ -68,11 +68,7 @@ class SteppingStrategy(Strategy[P]):
 
     @sigma.setter
     def sigma(self, value: float | str) -> None:
-        if isinstance(value, str) and value == AUTO:
-            self._check_automatic('sigma="auto"', sets_steps=False)
-            self._sigma: Any = AUTO
-        else:
-            self._sigma = check_number("sigma", value)
+        self._sigma = self._number_or_auto("sigma", value, sets_steps=False)
 
     @property
     def lr(self) -> Any:
@@ -81,11 +77,13 @@ class SteppingStrategy(Strategy[P]):
 
     @lr.setter
     def lr(self, value: Any) -> None:
+        self._optimizer.lr = self._number_or_auto("lr", value, sets_steps=True)
+
+    def _number_or_auto(self, name: str, value: Any, sets_steps: bool) -> Any:
         if isinstance(value, str) and value == AUTO:
-            self._check_automatic('lr="auto"', sets_steps=True)
-            self._optimizer.lr = value  # type: ignore[assignment]
-        else:
-            self._optimizer.lr = check_number("lr", value, zero=True)
+            self._check_automatic(f'{name}="auto"', sets_steps)
+            return AUTO
+        return check_number(name, value, zero=sets_steps)
 
     @property
     def unmeasured(self) -> list[str]:

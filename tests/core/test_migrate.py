@@ -65,6 +65,20 @@ def test_a_strategy_alone_loads_its_state_of_format_1():
     assert (strategy.generation, strategy.mean.tolist()) == (library.SAVED_AT, saved["mean"]["x"].tolist())
 
 
+def test_a_search_of_variables_in_format_1_keeps_its_margins_and_its_first_range():
+    space = {"x": es.Float(0, 1), "n": es.Int(0, 5), "kind": es.Choice(["a", "b"])}
+    first, second = es.CMAES(space, sigma=0.01), es.CMAES(space)
+    first.tell(population := first.ask(), [point["x"] for point in population])
+    saved = first.state_dict()
+    del saved["format"]
+    learnt = saved["state"]
+    learnt["box"] = learnt["box"]["unit"]
+    learnt["history"]["first range"] = learnt["history"].pop("first_range")
+    learnt["waiting points"] = learnt.pop("waiting_points")
+    second.load_state_dict(saved)
+    assert checkpoint.encode(second.state_dict()) == checkpoint.encode(first.state_dict())
+
+
 def test_a_checkpoint_of_the_first_release_goes_on_with_no_noise_in_its_padding_row():
     program = library.PROGRAMS["faulty-padding-openes"]()
     program.trainer.load(FIRST / "checkpoints" / "faulty-padding-openes")

@@ -133,6 +133,15 @@ def test_members_of_a_large_model_must_be_read_before_tell(monkeypatch):
         population.state_dict(0)
 
 
+def test_members_of_a_large_model_outlast_a_tell_that_fails(monkeypatch):
+    monkeypatch.setattr("es.core.mirrored._KEPT_ELEMENTS", 10)
+    strategy = es.OpenES(mlp(), population=2, shaping="raw")
+    member = (population := strategy.ask()).state_dict(0)
+    with pytest.raises(es.TrainingError, match="overflow"):
+        strategy.tell(population, [1e30, 3e30])
+    assert same(population.state_dict(0), member)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -115,6 +115,10 @@ def _inward(space: Space, low: torch.Tensor, high: torch.Tensor) -> tuple[torch.
 
 def make_domain(space: Space, lower: Any, upper: Any, sigma: torch.Tensor, dtype: torch.dtype) -> Domain:
     """`sigma` is float64 on the host, and `dtype` is that of the search."""
+    if isinstance(space, MixedSpace):
+        if lower is not None or upper is not None:
+            raise InputError("lower and upper are for a vector: each variable of a space has its own low and high")
+        return MixedDomain(space.variables, sigma)
     low = space.each("lower", -math.inf if lower is None else lower)
     high = space.each("upper", math.inf if upper is None else upper)
     is_unbounded = ((low == -math.inf) & (high == math.inf)).all()
