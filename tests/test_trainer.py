@@ -15,7 +15,7 @@ from es.core.batches import fingerprint
 from es.core.population import Candidates
 from es.core.protocols import Options, as_objective
 from es.core.space.parameters import Space
-from es.distributed.collective import deal, updated_speeds
+from es.distributed.transport import deal, updated_speeds
 from es.evaluation.engine import scorer
 from es.evaluation.vmap.backend import default_chunk_size, size_for_enough_chunks
 from tests.support import classification, cross_entropy, mlp, same

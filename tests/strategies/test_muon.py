@@ -12,8 +12,8 @@ import es
 from es.cli import main
 from es.core import muon
 from es.core.muon import Role
+from es.data.builtin import next_byte_loss
 from es.data.models import for_text
-from es.data.text import next_byte_loss
 from es.strategies import optimizers
 from tests.activity.test_activity import errors
 from tests.support import classification, mlp, same
