@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from es.core.protocols import Checks
 from es.distributed.mpi.launch import is_launched
 from es.distributed.mpi.transport import join
+from es.distributed.transport import Checks
 from es.run.config import ES
 from es.run.evolution import make_strategy
 from es.run.kinds import load_task

@@ -40,6 +40,14 @@ _BANNER = re.compile(
     rb".*?-{70,}\n|\0|NBC_Progress: an error [^\n]*\n+",
     re.DOTALL,
 )
+# SLURM_NTASKS is no use: a batch script has it too, with no srun.
+_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
+_CLAIM = 32767  # a message tag: "I will report"
+_GRACE_SECONDS = 0.5  # how long a rank leaves for a lower one to claim
+_START_GRACE_SECONDS = 3.0
+_FLUSH_SECONDS = 0.1  # MPICH's launcher drops output that it has not passed on when the abort arrives
+_PATIENCE_SECONDS = 10.0
 
 
 def find_mpirun() -> str:
@@ -190,16 +198,6 @@ def _relay_without_banners(stderr: IO[bytes]) -> None:
 
 def _end_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-
-
-# SLURM_NTASKS is no use: a batch script has it too, with no srun.
-_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
-_CLAIM = 32767  # a message tag: "I will report"
-_GRACE_SECONDS = 0.5  # how long a rank leaves for a lower one to claim
-_START_GRACE_SECONDS = 3.0
-_FLUSH_SECONDS = 0.1  # MPICH's launcher drops output that it has not passed on when the abort arrives
-_PATIENCE_SECONDS = 10.0
 
 
 def _first_number(names: tuple[str, ...]) -> int | None:
