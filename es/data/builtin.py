@@ -37,9 +37,10 @@ def load_arrays(settings: DataSettings) -> LoadedTask:
 
 
 def load_table(settings: DataSettings) -> LoadedTask:
-    from es.data.tables import features
+    from es.data.tables import features, stored
 
-    return supervised.build(features.read(settings), str(settings.model), settings.seed)
+    examples = features.read(settings) if settings.splits_by_content else stored.read(settings)
+    return supervised.build(examples, str(settings.model), settings.seed)
 
 
 def load_images(settings: DataSettings) -> LoadedTask:

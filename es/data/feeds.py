@@ -191,7 +191,7 @@ def _tensor_loader(data: Any, name: str, dtype: torch.dtype) -> DataLoader[Any]:
         if isinstance(column, np.ndarray) and column.dtype.kind in "buif":
             column = torch.tensor(np.ascontiguousarray(column), dtype=dtype if column.dtype.kind == "f" else None)
         if not isinstance(column, torch.Tensor) or column.ndim == 0:
-            raise InputError(f"each part of {name} must be a tensor or an array with rows, not {column!r:.60}")
+            raise InputError(f"each part of {name} must be a tensor or an array of numbers, not {column!r:.60}")
         return column.detach()
 
     def take(rows: list[int]) -> Any:

@@ -482,7 +482,7 @@ def test_a_released_run_keeps_its_recipe_and_its_split(name, capsys):
     assert main(["eval", name]) == (2 if name == "table" else 0)
 
 
-def test_a_stored_recipe_gives_its_checksum_and_a_run_without_one_must_begin_again():
+def test_a_released_run_with_no_weights_yet_resumes():
     """A baseline run, killed before its first validation. Its table shows a decimal comma only after 5,000 rows."""
     shutil.copytree(Path(__file__).parents[1] / "stored" / "release_0_2_0" / "tables2", ".", dirs_exist_ok=True)
     for path in Path("run/config.toml"), Path("run/provenance.json"):
@@ -498,10 +498,7 @@ def test_a_stored_recipe_gives_its_checksum_and_a_run_without_one_must_begin_aga
         for n in range(5100)
     ]
     save(rows=rows, header=["CustomerID", "size", "zip", "gene", "y"])
-    recipe = Path(__file__).with_name("late_comma_recipe.json").read_text()
-    assert read("t.csv", "y", recipe=recipe).checksum == json.loads(Path("run/provenance.json").read_text())["data"]
-    assert backprop_baseline.cli.main(["train", "--resume", "--steps=2", "--out=run"]) == 2
-    assert backprop_baseline.cli.main(["train", "t.csv", "--label=y", "--steps=2", "--out=run", "--overwrite"]) == 0
+    assert backprop_baseline.cli.main(["train", "--resume", "--steps=2", "--out=run"]) == 0
     assert main(["eval", "run"]) == 0
     assert main(["predict", "run", "t.csv", "--out=out.csv"]) == 0
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import math
 import re
 from collections import Counter
@@ -24,7 +23,7 @@ from es.data.tables.parsing import CATEGORY, DATE, NUMBER, Column, Numbers, read
 from es.data.tables.sheets import folded, listed, open_sheet
 
 _MAX_CATEGORIES = 100  # of a column. The rarer ones get no input.
-_MOMENT_ROWS = 100_000  # the most that a mean and a deviation are taken from
+MOMENT_ROWS = 100_000  # the most that a mean and a deviation are taken from
 _PREDICTED_AT_ONCE = 2**14
 _ID = re.compile(r"(?i:(.*[-_ ])?id|index|unnamed: \d+|__index_level_\d+__)|.*[a-z]I[dD]")
 _SUM = re.compile(r"(grand )?totals?:?|sum:?")
@@ -48,7 +47,9 @@ class Feature:
 
     def values(self, column: Column) -> np.ndarray:
         """Each row's number, date, or index among the categories. A gap is NaN."""
-        return _indices(column, self.categories, self.has_gaps) if self.kind == CATEGORY else column.quantities()
+        return (
+            category_indices(column, self.categories, self.has_gaps) if self.kind == CATEGORY else column.quantities()
+        )
 
     def standardised(self, values: np.ndarray, origin: float = 0.0) -> np.ndarray:
         """The `values` count from `origin`."""
@@ -57,7 +58,7 @@ class Feature:
         return (values.astype(np.float64) - (self.mean - origin)) * (self.deviation and 1 / self.deviation)
 
 
-def _widener(features: Sequence[Feature], table: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+def widener(features: Sequence[Feature], table: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """A function from the indices of rows to the model's inputs. `table` is [features, rows], standardised.
 
     Only a batch is widened by the inputs for gaps, categories and cycles, so a table needs four bytes a cell.
@@ -82,25 +83,23 @@ def _widener(features: Sequence[Feature], table: np.ndarray) -> Callable[[np.nda
     return inputs
 
 
-def _loosely(text: str) -> str:
+def loosely(text: str) -> str:
     """Without case, spacing, a final full stop or a fraction of zero."""
     return _ENDING.sub(r"\1", folded(text))
 
 
-def _indices(column: Column, categories: list[str], has_gaps: bool = False) -> np.ndarray:
+def category_indices(column: Column, categories: list[str], has_gaps: bool = False) -> np.ndarray:
     """Each row's index among the `categories`. Any other text is -1, unless it is one spelt otherwise, or a gap."""
     exact: dict[str, float] = {text: index for index, text in enumerate(categories)}
-    spellings = Counter(map(_loosely, categories))
+    spellings = Counter(map(loosely, categories))
     loose = dict.fromkeys(parsing.MISSING * has_gaps, np.nan)
-    loose |= {_loosely(text): index for text, index in exact.items() if spellings[_loosely(text)] == 1}
-    indices = [exact[text] if text in exact else loose.get(_loosely(text), -1) for text in column.texts.to_pylist()]
+    loose |= {loosely(text): index for text, index in exact.items() if spellings[loosely(text)] == 1}
+    indices = [exact[text] if text in exact else loose.get(loosely(text), -1) for text in column.texts.to_pylist()]
     return np.array([*indices, np.nan], np.float32)[column.codes]
 
 
 def read(settings: DataSettings) -> Examples:
     """A table with a column of labels, as examples to train on."""
-    if settings.recipe:
-        return _read_by_recipe(settings, Recipe(**json.loads(settings.recipe)))
     label, columns, unlabelled = _usable_columns(settings)
     notations = settle_notations([*columns, label], settings)
     kept, y, classes = _targets(label, settings.kind)
@@ -115,20 +114,20 @@ def read(settings: DataSettings) -> Examples:
         keys = _row_keys(values.values())
     keys, spread = examples.spread_usual(keys[kept], y, (own[kept] for own in values.values()))
     splits = examples.split(len(y), keys=keys)
-    train = np.sort(np.flatnonzero(kept)[splits["train"][:_MOMENT_ROWS]])
+    train = np.sort(np.flatnonzero(kept)[splits["train"][:MOMENT_ROWS]])
 
     columns = list(values)
     features, table = [], np.empty((len(columns), len(y)), np.float32)
     for row in table:  # Each column is let go as the table grows, so that the data are never held twice.
         column = columns.pop(0)
-        features.append(_feature(column, values[column], train))
+        features.append(feature_of(column, values[column], train))
         row[:] = features[-1].standardised(values.pop(column))[kept]
         pa.default_memory_pool().release_unused()
-    inputs = _widener(features, table)
+    inputs = widener(features, table)
     saved = {"label": label.name, **notations, "features": list(map(dataclasses.asdict, features))}
     recipe = Recipe("table", list(inputs(np.arange(1)).shape[1:]), classes, table=saved)
     checksum = fingerprint((table, y, classes, [feature.categories for feature in features]))
-    notes = _notes(label, features, classes, unlabelled + len(kept) - len(y))
+    notes = describe(label, features, classes, unlabelled + len(kept) - len(y))
     return Examples(inputs, y, splits, recipe, checksum, notes + spread)
 
 
@@ -142,21 +141,21 @@ def _usable_columns(settings: DataSettings) -> tuple[Column, list[Column], int]:
     first = next((column for column in every if column.text(-1)), every[place])
     if _SUM.fullmatch(folded(text := first.text(-1))) and first.counts[first.codes[-1]] == 1:
         raise InputError(f"{sheet.path}: row {first.rows[-1]} begins with {text!r}, so is no example: remove it")
-    columns = [column for place, column in enumerate(every) if place not in unwanted and _is_usable(column)]
+    columns = [column for place, column in enumerate(every) if place not in unwanted and is_usable(column)]
     for column in columns:
         sheet.place(column.name)  # refuses a name that stands twice
         if column.kind == DATE:
             column.choose_century()
-    return _as_label(every[place], settings.kind), columns, unlabelled
+    return as_label(every[place], settings.kind), columns, unlabelled
 
 
-def _is_usable(column: Column) -> bool:
-    if not column.name or (_ID.fullmatch(column.name) and column.count_distinct() >= DISTINCT * len(column.rows)):
+def is_usable(column: Column, ids: re.Pattern[str] = _ID) -> bool:
+    if not column.name or (ids.fullmatch(column.name) and column.count_distinct() >= DISTINCT * len(column.rows)):
         return False
     return column.kind != CATEGORY or len(column.texts) <= max(MIN_EXAMPLES, column.counts.sum() / 2)
 
 
-def _as_label(column: Column, kind: str | None) -> Column:
+def as_label(column: Column, kind: str | None) -> Column:
     """Dates are classes, and so are whole numbers that are too long for a float to tell apart."""
     if kind is not None:
         column.kind = NUMBER if kind == REGRESSION else CATEGORY
@@ -197,9 +196,9 @@ def _targets(column: Column, kind: str | None) -> tuple[np.ndarray, np.ndarray, 
 
 def _without_typos(column: Column) -> np.ndarray:
     """The codes, with a spelling that occurs once taken as a typo of a commoner one. A rare one is refused."""
-    counts, keys = column.counts, list(map(_loosely, column.texts.to_pylist()))
-    commonest = {keys[code]: code for code in counts.argsort(kind="stable")}
-    usual = np.array([commonest[key] for key in keys])
+    counts, keys = column.counts, list(map(loosely, column.texts.to_pylist()))
+    usual_of = {keys[code]: code for code in counts.argsort(kind="stable")}
+    usual = np.array([usual_of[key] for key in keys])
     if (are_rare := (counts > 1) & (counts < parsing.TYPOS * counts[usual])).any():
         raise InputError(
             f"{column.cell(are_rare)}, which is nearly {str(column.texts[usual[are_rare][0]])!r:.40}: "
@@ -208,9 +207,8 @@ def _without_typos(column: Column) -> np.ndarray:
     return np.where(counts == 1, usual, np.arange(len(keys)))[column.codes]
 
 
-def _categories(column: Column) -> list[str]:
-    counted = zip(column.counts.tolist(), column.texts.to_pylist(), strict=True)
-    repeated = sorted((-count, text) for count, text in counted if count > 1)
+def commonest(counts: dict[str, int]) -> list[str]:
+    repeated = sorted((-count, text) for text, count in counts.items() if count > 1)
     return sorted((text for _, text in repeated[:_MAX_CATEGORIES]), key=folded)
 
 
@@ -219,7 +217,7 @@ def _varying(columns: list[Column]) -> dict[Column, np.ndarray]:
     found = {}
     for column in columns:
         if column.kind == CATEGORY:
-            values = _indices(column, _categories(column), bool((column.codes < 0).any()))
+            values = category_indices(column, commonest(column.counted()), bool((column.codes < 0).any()))
         else:
             values = column.quantities()
         if not (values == values[0]).all() and not np.isnan(values).all():
@@ -243,10 +241,10 @@ def _row_keys(columns: Iterable[np.ndarray]) -> np.ndarray:
     return keys
 
 
-def _feature(column: Column, values: np.ndarray, train: np.ndarray) -> Feature:
+def feature_of(column: Column, values: np.ndarray, train: np.ndarray) -> Feature:
     gaps = np.isnan(values)
     if column.kind == CATEGORY:
-        return Feature(column.name, CATEGORY, bool(gaps.any()), categories=_categories(column))
+        return Feature(column.name, CATEGORY, bool(gaps.any()), categories=commonest(column.counted()))
     known = values[train][~gaps[train]].astype(np.float64)
     if not len(known) or np.ptp(known) == 0:  # It still varies in a few rows.
         known = values[~gaps].astype(np.float64)
@@ -261,7 +259,7 @@ def _feature(column: Column, values: np.ndarray, train: np.ndarray) -> Feature:
     return Feature(column.name, column.kind, bool(gaps.any()), mean, deviation, periods, [], *written)
 
 
-def _notes(label: Column, features: list[Feature], classes: list[str] | None, unlabelled: int) -> list[str]:
+def describe(label: Column, features: list[Feature], classes: list[str] | None, unlabelled: int) -> list[str]:
     """How the table was understood."""
     used = {label.name, *(feature.name for feature in features)}
     lists = {
@@ -275,7 +273,7 @@ def _notes(label: Column, features: list[Feature], classes: list[str] | None, un
     return [f"{title}: {listed(names)}" for title, names in lists.items() if names]
 
 
-def _column_for(feature: Feature, every: list[Column], saved: dict[str, Any]) -> Column:
+def column_for(feature: Feature, every: list[Column], saved: dict[str, Any]) -> Column:
     """The column of that name, to be read as in training."""
     column = every[every[0].sheet.place(feature.name)]
     column.kind, column.first_year = feature.kind, feature.first_year
@@ -289,7 +287,7 @@ def inputs(path: Path, saved: dict[str, Any], given: DataSettings, notify: Calla
     sheet = open_sheet(path, [feature.name for feature in features], given.encoding)
     numeric = {sheet.place(feature.name) for feature in features if feature.kind == NUMBER}
     every, _ = read_columns(sheet, set(range(len(sheet.names))) - numeric, given.decimal)
-    columns = [_column_for(feature, every, saved) for feature in features]
+    columns = [column_for(feature, every, saved) for feature in features]
     uses = Counter(columns)
     if twice := [feature.name for feature, column in zip(features, columns, strict=True) if uses[column] > 1]:
         raise InputError(f"{path} has one column for {listed(twice)}, and the model needs each")
@@ -304,51 +302,9 @@ def inputs(path: Path, saved: dict[str, Any], given: DataSettings, notify: Calla
             notify(f"{feature.name!r} has values that training saw too rarely or never: {listed(unknown)}")
     if new_gaps:
         notify(f"no training row had an empty cell for {listed(new_gaps)}: such cells count as average")
-    widened, others = _widener(features, table), [column for column in every if column.name and column not in uses]
+    widened, others = widener(features, table), [column for column in every if column.name and column not in uses]
     for start in range(0, len(rows), _PREDICTED_AT_ONCE):
         part = np.arange(start, min(start + _PREDICTED_AT_ONCE, len(rows)))
         codes = {other: pa.array(other.codes[part], mask=other.codes[part] < 0) for other in others}
         passed = [(other.name, other.texts.take(own).to_pylist()) for other, own in codes.items()]
         yield Inputs(widened(part), [("row", rows[part].tolist()), *passed])
-
-
-def _read_by_recipe(settings: DataSettings, recipe: Recipe) -> Examples:
-    """The examples of a stored run that was split by position, with the checksum that such a run has."""
-    sheet = open_sheet(Path(settings.task), [str(settings.label)], settings.encoding, first_of_alike=True)
-    place = sheet.place(str(settings.label))
-    saved, classes = recipe.table or {}, recipe.classes
-    features = [Feature(**feature) for feature in saved["features"]]
-    as_text = {place, *(sheet.place(feature.name) for feature in features if feature.kind != NUMBER)}
-    every, unlabelled = read_columns(sheet, as_text, settings.decimal, place, parsing.MISSING, exact=True)
-    label = _as_label(every[place], None if classes else REGRESSION)
-    used = {_column_for(feature, every, saved): feature for feature in features}
-    settle_notations([*used, label], settings)
-    labels = label.quantities() if label.kind == NUMBER else _indices(label, classes or [])
-    kept = ~np.isnan(labels)
-    y = np.unique(labels[kept], return_inverse=True)[1] if classes else labels[kept].astype(np.float32)[:, None]
-
-    unwanted = {place, *map(sheet.place, settings.ignore or ())}
-    others = [column for place, column in enumerate(every) if column.name and place not in unwanted]
-    checked = [column for column in others if column in used or column.count_distinct() < parsing.FEW]
-    table = np.array([_as_stored(column, used.get(column))[kept].astype(np.float32) for column in checked])
-    checksum = fingerprint((table.T, y, classes, [feature.categories for feature in features]))
-    notes = _notes(label, features, classes, unlabelled + len(kept) - len(y))
-    inputs = _widener(features, table[list(map(checked.index, used))])
-    return Examples(inputs, y, examples.split(len(y)), recipe, checksum, notes)
-
-
-def _as_stored(column: Column, feature: Feature | None) -> np.ndarray:
-    """Such a run rounded quantities to float32 about the median of the first rows. It kept constant columns too."""
-    if feature is None:
-        return np.full(len(column.rows), 0.0 if column.count_distinct() else np.nan)
-    values = feature.values(column)
-    if feature.kind == CATEGORY:
-        return values
-    count = min(5000, 100 + 2**20 // len(column.sheet.names))
-    first = values[:count]
-    if column.notation == parsing.COMMA and not isinstance(column, Numbers):
-        is_late = np.isinf(np.append(parsing.parse_numbers(column.texts, parsing.POINT), np.nan))[column.codes]
-        if not is_late[:count].any():  # The cells that showed the notation counted among the first.
-            first = np.append(first, values[is_late])
-    origin = 0.0 if np.isnan(first).all() else float(np.nanmedian(first))
-    return feature.standardised((values - origin).astype(np.float32), origin)

@@ -145,6 +145,9 @@ class Column:
         first = int(np.append(wanted, False)[self.codes].argmax())
         return f"{self.sheet.path}: row {self.rows[first]} has {self.text(first)!r:.40} for {self.name!r}"
 
+    def counted(self) -> dict[str, int]:
+        return dict(zip(self.texts.to_pylist(), self.counts.tolist(), strict=True))
+
     def count_distinct(self) -> int:
         return int(are_filled(self.texts, NO_QUANTITY).sum())
 
