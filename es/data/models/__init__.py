@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from es.core.errors import InputError, check_choice, check_integer
-from es.data.models.transformer import ByteTransformer, PatchTransformer, nearest
 
 MAX_PARAMETERS = 2**31
 _MAX_SIZES = {"depth": 256, "width": 2**16, "heads": 2**10, "patch": 2**10, "context": 2**16, "experts": 256}
@@ -96,10 +96,10 @@ class _Spread(nn.Flatten):
         super().__init__()
         self._size = tuple(size)
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         if input.shape[2:] == self._size:
             return super().forward(input)
-        places = nearest(self._size, input.shape[2:])
+        places = _nearest(self._size, input.shape[2:])
         return input.flatten(2).index_select(2, torch.tensor(places, device=input.device)).flatten(1)
 
 
@@ -117,3 +117,135 @@ def cnn(shape: tuple[int, ...], outputs: int, *, width: int, depth: int) -> nn.S
         if parameter.ndim == 4:  # On a CPU, pooling is over ten times as fast in this layout.
             parameter.data = parameter.data.to(memory_format=torch.channels_last)
     return model
+
+
+def _feedforward(width: int) -> list[nn.Module]:
+    return [nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)]
+
+
+class Experts(nn.Module):
+    """A mixture that sends each token to one expert (Fedus et al. 2021), with no capacity limit or balancing loss."""
+
+    def __init__(self, width: int, count: int) -> None:
+        super().__init__()
+        self.router = nn.Linear(width, count)
+        self.experts = nn.ModuleList(nn.Sequential(*_feedforward(width)) for _ in range(count))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Without autograd every expert sees every token: members route differently, and vmap needs fixed shapes."""
+        gate, choice = self.router(x).softmax(-1).max(-1, keepdim=True)
+        if not torch.is_grad_enabled():
+            outputs = [torch.where(choice == index, expert(x), 0.0) for index, expert in enumerate(self.experts)]
+            return gate * sum(outputs[1:], outputs[0])
+        order = choice.flatten().argsort(stable=True)
+        results = self.dispatch(x.flatten(0, -2)[order], choice.flatten().bincount(minlength=len(self.experts)))
+        return gate * results[order.argsort()].view(x.shape)
+
+    def dispatch(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """The experts' outputs for rows that are sorted by expert."""
+        return torch.cat([expert(part) for expert, part in zip(self.experts, rows.split(counts.tolist()), strict=True)])
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, causal: bool, experts: int) -> None:
+        super().__init__()
+        if width % heads:
+            raise InputError(f"the transformer's width, {width}, must be a multiple of its {heads} heads")
+        self.heads, self.head_width, self.causal = heads, width // heads, causal
+        self.attention_norm = nn.LayerNorm(width)
+        self.query_key_value = nn.Linear(width, 3 * width)
+        self.mix = nn.Linear(width, width)
+        inner = [Experts(width, experts)] if experts else _feedforward(width)
+        self.feedforward = nn.Sequential(nn.LayerNorm(width), *inner)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[batch, tokens, width] in and out."""
+        # By head first, so that a slice of the projection's outputs is some whole heads.
+        packed = self.query_key_value(self.attention_norm(x)).unflatten(2, (-1, 3, self.head_width))
+        query, key, value = packed.permute(3, 0, 2, 1, 4).unbind()
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
+        x = x + self.mix(attended.transpose(1, 2).flatten(2))
+        return torch.add(x, self.feedforward(x))
+
+
+class _Piece(nn.Module):
+    """A function of some of a model's modules, as a module."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor], *parts: nn.Module) -> None:
+        super().__init__()
+        self._function, self.parts = function, nn.ModuleList(parts)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._function(x)
+
+
+class _Transformer(nn.Module):
+    """A small pre-norm transformer. A subclass says how its inputs are embedded."""
+
+    embed: nn.Module
+
+    def __init__(
+        self, tokens: int, outputs: int, causal: bool, *, width: int, depth: int, heads: int, experts: int = 0
+    ):
+        super().__init__()
+        self.positions = nn.Embedding(tokens, width)
+        self.blocks = nn.Sequential(*(Block(width, heads, causal, experts) for _ in range(depth)))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
+
+    def enter(self, x: Tensor) -> Tensor:
+        return self.embed(x) + self.positions(torch.arange(x.shape[1], device=x.device))
+
+    def leave(self, x: Tensor) -> Tensor:
+        return self.head(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.leave(self.blocks(self.enter(x)))
+
+    def layers_in_order(self) -> list[nn.Module]:
+        """For a pipeline: a module a block, the first with the embedding and the last with the head."""
+        layers: list[list[nn.Module]] = [[block] for block in self.blocks]
+        layers[0].insert(0, _Piece(self.enter, self.embed, self.positions))
+        layers[-1].append(_Piece(self.leave, self.head))
+        return [nn.Sequential(*layer) for layer in layers]
+
+
+class ByteTransformer(_Transformer):
+    """Bytes [batch, tokens] to the logits of each next byte [batch, tokens, 256]."""
+
+    def __init__(self, *, context: int, **sizes: int) -> None:
+        super().__init__(context, 256, True, **sizes)
+        self.embed = embed = nn.Embedding(256, sizes["width"])
+        nn.init.uniform_(embed.weight, -0.5, 0.5)
+        nn.init.uniform_(self.positions.weight, -0.2, 0.2)
+
+
+def _nearest(grid: Sequence[int], among: Sequence[int]) -> list[int]:
+    """For each cell of a `grid` of [rows, columns], the nearest cell of another over the same image, row by row."""
+    rows, columns = (
+        [(2 * place + 1) * other // (2 * own) for place in range(own)] for own, other in zip(grid, among, strict=True)
+    )
+    return [row * among[1] + column for row in rows for column in columns]
+
+
+class PatchTransformer(_Transformer):
+    """Images [batch, channels, height, width] to [batch, outputs]. Sides are padded to a multiple of `patch`."""
+
+    def __init__(self, shape: tuple[int, ...], outputs: int, *, patch: int, **sizes: int) -> None:
+        super().__init__(math.prod(math.ceil(side / patch) for side in shape[1:]), outputs, False, **sizes)
+        self._patch = patch
+        self._grid = [math.ceil(side / patch) for side in shape[1:]]
+        self.embed = nn.Conv2d(shape[0], sizes["width"], patch, stride=patch)
+
+    def enter(self, x: Tensor) -> Tensor:
+        """The patches of a smaller image take the nearest positions."""
+        patches = self.embed(F.pad(x, (0, -x.shape[3] % self._patch, 0, -x.shape[2] % self._patch)))
+        if (grid := list(patches.shape[2:])) == self._grid:
+            places = torch.arange(math.prod(grid), device=x.device)
+        else:
+            places = torch.tensor(_nearest(grid, self._grid), device=x.device)
+        return patches.flatten(2).transpose(1, 2).contiguous() + self.positions(places)
+
+    def leave(self, x: Tensor) -> Tensor:
+        return self.head(x.mean(1))
+
+

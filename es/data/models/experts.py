@@ -1,9 +1,9 @@
-"""SHIM es/data/models/transformer.py"""
+"""SHIM es/data/models/__init__.py"""
 
 # ruff: noqa
 import sys
 
-import es.data.models.transformer
-from es.data.models.transformer import *
+import es.data.models
+from es.data.models import *
 
-sys.modules[__name__] = sys.modules["es.data.models.transformer"]
+sys.modules[__name__] = sys.modules["es.data.models"]
