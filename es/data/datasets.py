@@ -174,7 +174,7 @@ def as_examples(arrays: Arrays, kind: str | None = None, by_content: bool = True
             notes.append(f"columns of x that count the rows, and are not used: {', '.join(map(str, counters))}")
             used = np.delete(x, counters, 1)
             keys = _row_keys(used)
-        keys, spread = examples.spread_usual(keys, y, used.T)
+        keys, spread = examples.spread_common(keys, y, used.T)
         notes += spread
     recipe = Recipe("arrays", list(x.shape[1:]), classes, 1 if classes else y.shape[1], counters=counters)
     splits = examples.split(given, test=len(x) - given, keys=keys)

@@ -92,11 +92,11 @@ def _first_copies(keys: np.ndarray) -> np.ndarray:
     return firsts[groups]
 
 
-def spread_usual(keys: np.ndarray, y: np.ndarray, columns: Iterable[np.ndarray]) -> tuple[np.ndarray, list[str]]:
-    """The keys with a new one for each row of a usual input, and a note if held-out inputs are then trained on.
+def spread_common(keys: np.ndarray, y: np.ndarray, columns: Iterable[np.ndarray]) -> tuple[np.ndarray, list[str]]:
+    """Give each row of a very common input a key of its own, so that it is in every split. Also returns a note.
 
-    New data will have such an input too, so the model has to see it. It is common, and its rows are no copies: their
-    labels differ, or its values in the `columns` would meet about so often by chance.
+    New data will have such an input too, so the model has to see it. Its rows must not be mere copies: either their
+    labels differ, or its values in the `columns` would occur together about so often by chance.
     """
     distinct, counts = np.unique(keys, return_counts=True)
     common = [np.flatnonzero(keys == key) for key in distinct[counts > max(_COMMON_ROWS, _COMMON_SHARE * len(keys))]]
@@ -104,13 +104,13 @@ def spread_usual(keys: np.ndarray, y: np.ndarray, columns: Iterable[np.ndarray])
     for values in columns if common else ():
         _, places, repeats = np.unique(values, return_inverse=True, return_counts=True)
         likely *= [repeats[places[rows[0]]] / len(keys) for rows in common]
-    is_usual = np.full(len(keys), len(distinct) < MIN_EXAMPLES)
+    is_spread = np.full(len(keys), len(distinct) < MIN_EXAMPLES)
     for rows, expected in zip(common, likely, strict=True):
-        is_usual[rows] |= (y[rows] != y[rows[0]]).any() or len(rows) < _OVER_CHANCE * expected
-    if not is_usual.any():
+        is_spread[rows] |= (y[rows] != y[rows[0]]).any() or len(rows) < _OVER_CHANCE * expected
+    if not is_spread.any():
         return keys, []
-    groups = np.where(is_usual, -1 - np.arange(len(keys)), np.searchsorted(distinct, keys))
-    return groups, [f"examples with a usual input, which is both trained on and held out: {is_usual.sum():,}"]
+    groups = np.where(is_spread, -1 - np.arange(len(keys)), np.searchsorted(distinct, keys))
+    return groups, [f"examples with a common input, which is both trained on and held out: {is_spread.sum():,}"]
 
 
 def originals(keys: np.ndarray) -> np.ndarray | None:

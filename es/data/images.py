@@ -91,16 +91,8 @@ def read_folder(root: Path, side: int | None, megabytes: float, by_content: bool
         held[number : number + 1] = image
 
     sound = np.flatnonzero([path not in unreadable for path in paths])
-    if by_content:
-        train, test, validation = (sum(parts[number] == part for number in sound) for part in _SPLITS)
-        splits = {part: sound[rows] for part, rows in split(train, test, validation, keys[sound]).items()}
-    else:
-        given = split(counts["train"], counts["test"], counts["validation"])
-        splits = {part: rows[np.isin(rows, sound)] for part, rows in given.items()}
-    levels: dict[str, list[float]] = {}  # Each depth gets the range that it has in the first split that holds it.
-    for rows, depth in product(splits.values(), _USUAL_WHITE):
-        if (own := extremes[[row for row in rows if depths[row] == depth]]).size:
-            levels.setdefault(depth, [float(own.min()), float(own.max())])
+    splits = _split(parts, sound, keys if by_content else None)
+    levels = _levels(splits, depths, extremes)
 
     def one(number: int) -> np.ndarray:
         image = held[number] if number < len(held) else decoded(number)
@@ -119,6 +111,23 @@ def read_folder(root: Path, side: int | None, megabytes: float, by_content: bool
         checksum = zlib.crc32(path.stat().st_size.to_bytes(8) + first_bytes(path, _CHECKED_BYTES), checksum)
     recipe = Recipe("images", shape, classes, levels=levels if by_content else None)
     return Examples(images, y, splits, recipe, fingerprint((checksum, y, classes, counts)), notes)
+
+
+def _split(parts: Sequence[str], sound: np.ndarray, keys: np.ndarray | None) -> dict[str, np.ndarray]:
+    """Of the `sound` images. `parts` names each image's given split. With no `keys`, damaged ones keep a place."""
+    counted = np.arange(len(parts)) if keys is None else sound
+    train, test, validation = (sum(parts[number] == part for number in counted) for part in _SPLITS)
+    splits = split(train, test, validation, None if keys is None else keys[sound])
+    return {part: counted[rows][np.isin(counted[rows], sound)] for part, rows in splits.items()}
+
+
+def _levels(splits: dict[str, np.ndarray], depths: list[str | None], extremes: np.ndarray) -> dict[str, list[float]]:
+    """Black and white for each depth: the range that it has in the first split that holds it."""
+    levels: dict[str, list[float]] = {}
+    for rows, depth in product(splits.values(), _USUAL_WHITE):
+        if (own := extremes[[row for row in rows if depths[row] == depth]]).size:
+            levels.setdefault(depth, [float(own.min()), float(own.max())])
+    return levels
 
 
 def _shape(outlines: list[Outline], side: int | None) -> list[int]:

@@ -227,6 +227,14 @@ def test_an_open_quote_is_refused_by_its_row(separator, place, later):
         read("t.csv", "y")
 
 
+def test_a_quoted_line_end_is_kept_wherever_a_block_ends(monkeypatch):
+    rows = [[n % 2, n % 7, "two\nlines" if n >= 38 else "one"] for n in range(60)]
+    whole = contents(read(save(rows=rows, header=[*"yab"]), "y"))
+    for size in range(300, 330, 3):
+        monkeypatch.setattr(sheets, "_BLOCK_CHARACTERS", size)
+        assert contents(read("t.csv", "y")) == whole
+
+
 def test_quoted_line_ends_are_kept():
     examples = read(table(**{"a\nnote": ["one,\ntwo", '5" nail'] * 20}))
     assert (len(examples.y), feature(examples, "a\nnote")["categories"]) == (40, ['5" nail', "one,\ntwo"])

@@ -247,5 +247,3 @@ class PatchTransformer(_Transformer):
 
     def leave(self, x: Tensor) -> Tensor:
         return self.head(x.mean(1))
-
-

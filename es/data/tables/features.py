@@ -47,9 +47,9 @@ class Feature:
 
     def values(self, column: Column) -> np.ndarray:
         """Each row's number, date, or index among the categories. A gap is NaN."""
-        return (
-            category_indices(column, self.categories, self.has_gaps) if self.kind == CATEGORY else column.quantities()
-        )
+        if self.kind == CATEGORY:
+            return category_indices(column, self.categories, self.has_gaps)
+        return column.quantities()
 
     def standardised(self, values: np.ndarray, origin: float = 0.0) -> np.ndarray:
         """The `values` count from `origin`."""
@@ -112,7 +112,7 @@ def read(settings: DataSettings) -> Examples:
     if (rows := examples.originals(keys)) is not None:  # A counter may have been copied with its rows.
         values = _without_counters(values, rows)
         keys = _row_keys(values.values())
-    keys, spread = examples.spread_usual(keys[kept], y, (own[kept] for own in values.values()))
+    keys, spread = examples.spread_common(keys[kept], y, (own[kept] for own in values.values()))
     splits = examples.split(len(y), keys=keys)
     train = np.sort(np.flatnonzero(kept)[splits["train"][:MOMENT_ROWS]])
 
