@@ -116,7 +116,7 @@ def read_folder(root: Path, side: int | None, megabytes: float, by_content: bool
 def _split(parts: Sequence[str], sound: np.ndarray, keys: np.ndarray | None) -> dict[str, np.ndarray]:
     """Of the `sound` images. `parts` names each image's given split. With no `keys`, damaged ones keep a place."""
     counted = np.arange(len(parts)) if keys is None else sound
-    train, test, validation = (sum(parts[number] == part for number in counted) for part in _SPLITS)
+    train, test, validation = (sum(parts[number] == part for number in counted.tolist()) for part in _SPLITS)
     splits = split(train, test, validation, None if keys is None else keys[sound])
     return {part: counted[rows][np.isin(counted[rows], sound)] for part, rows in splits.items()}
 
