@@ -17,11 +17,11 @@ from es.activity.full import FullProbes
 from es.activity.layers import Estimate, Layer, ParameterView
 from es.activity.plan import ProbePlan
 from es.activity.probes import MOST_PROBES, Probes
-from es.activity.record import Trace, record
 from es.activity.replay import Passes, in_float32
 from es.activity.scores import Scorer
 from es.activity.strategy import ActivityES
 from es.activity.sweep import BackwardSweep
+from es.activity.tape import Tape
 from es.core.batches import row_count
 from es.core.errors import InputError, NonFiniteError
 from es.core.mirrored import MirroredPopulation
@@ -62,7 +62,6 @@ class ActivityEngine(Engine[Probes]):
 
     def _forget_the_last_pass(self) -> None:
         """Or two passes would be in memory at once."""
-        self._trace = Trace(None)
         self._sweep: BackwardSweep | None = None
         self._full: list[FullProbes] = []
 
@@ -77,13 +76,15 @@ class ActivityEngine(Engine[Probes]):
         with self._caller.isolated(trials) as calls:
             self._tally = calls.tally
             with calls.tally.counting():
-                self._trace = record(self._space, calls.fresh(batch), taped=trials.is_local)
-            self._clean = self._by_example(self._trace.value, batch)
-            plan = self._settle_plan(Passes(self._space, self._trace, self._clean, partial(calls.fresh, batch)), trials)
+                tape = Tape(self._space, calls.fresh(batch), decomposes=trials.is_local)
+            self._clean = self._by_example(tape.value, batch)
+            passes = Passes(tape, self._clean, partial(calls.fresh, batch))
+            plan = self._settle_plan(passes, trials)
         self._losses = self._clean.mean(1).cpu().numpy()
 
-        costs, largest = _remaining_costs(self._trace, self._clean.numel())
-        chunks = list(self._probe_chunks(plan, trials, costs, largest))
+        costs, largest = _remaining_costs(tape, self._clean.numel())
+        self._full = [FullProbes(tape.layers[index], own, trials, passes) for index, own in plan.layers.items()]
+        chunks = list(self._probe_chunks(trials, costs, largest))
         if self._weight_noise is not None:
             chunks += self._weight_noise.chunks(trials, batch, costs[0])
 
@@ -92,7 +93,7 @@ class ActivityEngine(Engine[Probes]):
                 return Share(self._losses[:0])
             with self._caller.isolated(trials) as calls:
                 calls.reset()  # The module's state must be saved in its own precision, before any pass widens it.
-                passes = Passes(self._space, self._trace, self._clean, partial(calls.fresh, batch))
+                passes = Passes(tape, self._clean, partial(calls.fresh, batch))
                 found = [chunks[job].run(passes).flatten().to(self._clean.device) for job in jobs]
                 return Share(torch.cat(found).cpu().numpy())
 
@@ -139,13 +140,9 @@ class ActivityEngine(Engine[Probes]):
         elif self._weight_noise is None or self._weight_noise.parameters != sorted(plan.weight_noise):
             self._weight_noise = _WeightNoise(self._caller, sorted(plan.weight_noise))
 
-    def _probe_chunks(
-        self, plan: ProbePlan, probes: Probes, costs: list[float], largest: list[int]
-    ) -> Iterator[_ProbeChunk]:
+    def _probe_chunks(self, probes: Probes, costs: list[float], largest: list[int]) -> Iterator[_ProbeChunk]:
         """A layer whose probes are cheaper gets more: variance for a given time is least at 1 / sqrt(cost)."""
-        for index, (layout, shortcut, _) in plan.layers.items():
-            self._full.append(FullProbes(self._trace.layers[index], layout, shortcut, probes, self._clean))
-        own_costs = [costs[full.entry.index] for full in self._full]
+        own_costs = [costs[full.entry.place] for full in self._full]
         dearest = costs[0] if probes.is_local else max(own_costs, default=0)
         budget = _CHUNK_BYTES["cpu" if self._space.device.type == "cpu" else "accelerator"]
         sizes = []
@@ -153,11 +150,11 @@ class ActivityEngine(Engine[Probes]):
             factor = min(2 ** round(math.log2(dearest / cost) / 2), MOST_PROBES)
             has_matrix = full.layer.weight_view is not None and len(full.layer.weight_view.shape) > 1
             full.allot(probes.number * factor if has_matrix or probes.is_local else max(1, probes.number // 4))
-            size = self._caller.options.chunk_size or max(1, budget // largest[full.entry.index])
+            size = self._caller.options.chunk_size or max(1, budget // largest[full.entry.place])
             sizes.append(min(size, full.groups.number))
         for full, cost, size in zip(self._full, own_costs, self._for_enough_chunks(sizes, own_costs), strict=True):
             for round_, groups in itertools.product(range(full.rounds), spans(range(full.groups.number), size)):
-                run = partial(_changes, full, plan.layers[full.layer.index].way, round_, groups)
+                run = partial(full.changes, round_, groups)
                 yield _ProbeChunk(run, len(groups) * full.shape[2:].numel(), len(groups) * cost)
 
     def _for_enough_chunks(self, usual: list[int], costs: list[float]) -> list[int]:
@@ -187,7 +184,7 @@ class ActivityEngine(Engine[Probes]):
             if self._sweep is None:
                 found = [each for layer, gradient in gradients for each in layer.estimates(gradient, is_finite)]
             else:
-                found = list(self._sweep.estimates(self._space, dict(gradients), scorer, is_finite))
+                found = list(self._sweep.estimates(dict(gradients), scorer, is_finite))
         self._estimates = [each for each in found if each.view.parameter not in self._plan.weight_noise]
         self._evaluations = scorer.probes + sum(full.shape[:2].numel() for full in self._full)
         if self._weight_noise is not None:
@@ -249,7 +246,7 @@ class _WeightNoise:
         def losses(span: range, passes: Passes) -> Tensor:
             with evaluator.sharing(members) as calls:
                 calls.reset()  # as for probes
-                with in_float32(passes.space, passes.trace):
+                with in_float32(passes.tape):
                     return evaluator.losses(calls, members, span, batch, evaluator.caller.mean)
 
         for span in spans(range(size), max(evaluator.prepare(members, batch).chunk_size, 1)):
@@ -263,20 +260,12 @@ class _WeightNoise:
             yield Estimate(ParameterView.whole(index, self._members.space.tensors[place]), gradient)
 
 
-def _changes(full: FullProbes, way: str, round: int, groups: range, passes: Passes) -> Tensor:
-    """In the losses, under some probes. This batch may take the loss down a path that only the loop can run."""
-    found = passes.attempt(full.entry, full.probed(round, groups), way)
-    if found is None:
-        found = passes.losses(full.entry, full.probed(round, groups))
-    changes = found - passes.clean
-    return changes.sum(2) if full.layout.tokens == "all" else changes
-
-
-def _remaining_costs(trace: Trace, losses: int) -> tuple[list[float], list[int]]:
-    """For a probe that enters at each step: the multiplications after it, and the bytes of its largest activation."""
+def _remaining_costs(tape: Tape, losses: int) -> tuple[list[float], list[int]]:
+    """For a probe that enters at each node: the multiplications after it, and the bytes of its largest activation."""
     costs, largest, later = [float(_ELEMENT_COST * losses)], [1], 0
-    for step in reversed(trace.steps):
-        costs.append(costs[-1] + later + _ELEMENT_COST * step.output.numel())
-        largest.append(max(largest[-1], step.output.nbytes))
-        later = step.output.numel() * step.fan_in if isinstance(step, Layer) else 0
+    for node in reversed(tape.nodes):
+        elements = 0 if node.is_view or not node.outputs else node.output.numel()
+        costs.append(costs[-1] + later + _ELEMENT_COST * elements)
+        largest.append(max(largest[-1], elements and elements * node.output.itemsize))
+        later = elements * node.fan_in if isinstance(node, Layer) else 0
     return costs[::-1], largest[::-1]

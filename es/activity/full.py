@@ -14,8 +14,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from es.activity.layers import POOLS, Activation, Layer, Step
+from es.activity.layers import Layer, Node
 from es.activity.probes import Groups, Probes
+from es.activity.replay import Passes
+from es.activity.rules import POOLS, ElementwiseRule
+from es.activity.tape import Tape, aten
 from es.evaluation.precision import widened
 
 _LAG_COST = 4.0  # see `RowLayout.spread`
@@ -59,40 +62,35 @@ class RowLayout(NamedTuple):
         return changes @ ((lag >= 0) * probes / (probes + _LAG_COST * lag.square())).to(changes)
 
 
+class LayerPlan(NamedTuple):
+    """How a layer's probes are run and scored."""
+
+    layout: RowLayout
+    shortcut: bool  # whether they skip the calls that alone read the layer, which then run once for all probes
+    is_loop: bool  # whether the tape cannot be rerun for them
+
+
 class FullProbes:
-    """One generation's probes of a layer. They enter the pass at the output of the step `entry`.
+    """One generation's probes of a layer. They enter the pass at the output of the call `entry`."""
 
-    With `shortcut`, that is after the activation functions that alone read the layer, and a dense layer after those.
-    These are then run once for all probes.
-    """
-
-    def __init__(self, layer: Layer, layout: RowLayout, shortcut: bool, probes: Probes, clean: Tensor) -> None:
+    def __init__(self, layer: Layer, plan: LayerPlan, probes: Probes, passes: Passes) -> None:
+        clean = passes.clean
         self.layer = layer
-        self.layout = layout
-        self.entry: Step = layer
+        self.plan = plan
         self._probes = probes
-        self._examples, self._tokens = len(clean), 1 if layout.tokens == "all" else clean.shape[1]
+        self._examples, self._tokens = len(clean), 1 if plan.layout.tokens == "all" else clean.shape[1]
         self._losses = clean.numel()
         self._output = widened(layer.output)
-        self._activations: list[Activation] = []
-        self._dense: Layer | None = None
+        self._activations, self._dense = _skippable(layer, passes.tape) if plan.shortcut else ([], None)
+        self.entry = self._dense or [layer, *self._activations][-1]
         self._directions: dict[int, Tensor] = {}  # of the latest round
         self._changes: dict[int, Tensor] = {}  # likewise
-        while shortcut and self._dense is None:
-            reader = self.entry.only_reader
-            if isinstance(reader, Activation) and (reader.function not in POOLS or layer.channel == 1):
-                self._activations.append(reader)
-            elif isinstance(reader, Layer) and reader.dense and (layer.channel == -1 or reader.input.ndim == 2):
-                self._dense = reader
-            else:
-                break
-            self.entry = reader
         self.allot(1)
 
     def allot(self, count: int) -> None:
         """Use about `count` probes: as many groups as that allows, and then more rounds if they can add anything."""
         self.groups = Groups.of(self.layer.units, count)
-        has_one_row = self._output.numel() == self._examples * self.layer.units or self.layout.tokens == "own"
+        has_one_row = self._output.numel() == self._examples * self.layer.units or self.plan.layout.tokens == "own"
         self.rounds = 1 if has_one_row else max(1, count // self.groups.number)
         self.shape = torch.Size((self.rounds, self.groups.number, self._examples, self._tokens))  # of all their scores
 
@@ -100,12 +98,23 @@ class FullProbes:
         """The layer's own output, with every unit moved at once."""
         return torch.add(self._output, self._direction(round), alpha=self._probes.sigma)
 
-    def probed(self, round: int, groups: range) -> Tensor:
-        """The output of `entry` under each of some probes: [len(groups), *shape]."""
+    def changes(self, round: int, groups: range, passes: Passes) -> Tensor:
+        """In the losses, under some probes. This batch may take the loss down a path that only the loop can run."""
+        found = None if self.plan.is_loop else passes.rerun(self.entry, self.probed(round, groups, self.entry))
+        changes = (self.looped(round, groups, passes) if found is None else found) - passes.clean
+        return changes.sum(2) if self.plan.layout.tokens == "all" else changes
+
+    def looped(self, round: int, groups: range, passes: Passes) -> Tensor:
+        """The losses under some probes, from a call of the loss for each."""
+        entry = self._dense or self.layer
+        return passes.loop(entry, self.probed(round, groups, entry))
+
+    def probed(self, round: int, groups: range, entry: Node) -> Tensor:
+        """The output of `entry`, which is that of the probes or else the layer, under each: [len(groups), *shape]."""
         if round not in self._changes:
             self._changes = {round: self._change(round)}
-        change, picked = self._changes[round], slice(groups.start, groups.stop)
-        clean = widened(self.entry.output)
+        change = self._changes[round] if entry is self.entry else self._direction(round) * self._probes.sigma
+        clean, picked = widened(entry.output), slice(groups.start, groups.stop)
         if self._dense is not None:  # Each probe touches only its own columns, so together they cost one product.
             columns = self._grouped(self._dense.matrix)[picked].mT.to(clean.dtype)
             with torch.autocast(clean.device.type, enabled=False):
@@ -120,7 +129,7 @@ class FullProbes:
 
     def gradient(self, changes: Tensor) -> Tensor:
         """Of the mean loss at the layer's output, from the probes' `changes` in the losses, which have `shape`."""
-        layer, layout = self.layer, self.layout
+        layer, layout = self.layer, self.plan.layout
         rows = self._output.numel() // (self._examples * layer.units)
         slopes = changes.to(self._output) / (self._probes.sigma * self.rounds * self._losses)
         scores = layout.spread(slopes, rows, self._probes.number)
@@ -149,21 +158,24 @@ class FullProbes:
         winners, high, low = [], z + sigma, z - sigma
         for place, activation in enumerate(self._activations):
             if activation.function in POOLS:
-                pooled, index = activation(_through(self._activations[:place], z), return_indices=True)
+                pooled, index = activation.moved(activation.operands[0], _through(self._activations[:place], z))
                 winners.append((high, index.flatten(2)))
                 high, low = (side.flatten(2).gather(2, winners[-1][1]).view(pooled.shape) for side in (high, low))
             else:
-                high, low = activation(high), activation(low)
+                high, low = _through([activation], high), _through([activation], low)
         mask = high.sub_(low).abs_().sign_()
         for like, index in reversed(winners):
             mask = torch.zeros_like(like).flatten(2).scatter_(2, index, mask.flatten(2)).view(like.shape)
-        return mask
+        return mask.view(z.shape)
 
     def _change(self, round: int) -> Tensor:
         """What moving every unit at once does to the last activation's output."""
         if self._activations:
-            clean = self._activations[-1].output
-            if clean.dtype != self._output.dtype:  # Its rounding would hide the change.
+            last = self._activations[-1]
+            clean = last.output
+            if (
+                clean.dtype != self._output.dtype or last.is_view
+            ):  # Its rounding would hide the change, or it is not kept.
                 clean = _through(self._activations, self._output)
             change = _through(self._activations, self.moved(round)).sub_(clean)
         else:
@@ -175,7 +187,33 @@ class FullProbes:
         return self.groups.split(values).reshape(-1, *self.groups).transpose(0, 1)
 
 
-def _through(activations: Sequence[Activation], x: Tensor) -> Tensor:
-    for activation in activations:
-        x = activation(x)
+def _skippable(layer: Layer, tape: Tape) -> tuple[list[Node], Layer | None]:
+    """The activation functions and max-pools that alone read the layer, and the dense layer after those, if any."""
+    activations: list[Node] = []
+    last: Node = layer
+    while len(tape.readers[last]) == 1:
+        reader, x = tape.readers[last][0], last.outputs[0].tensor
+        if isinstance(reader, Layer) and reader.dense and reader.input is x and (layer.channel == -1 or x.ndim == 2):
+            return activations, reader
+        if [operand.tensor is x for operand in reader.operands] != [True] or not _keeps_units_apart(reader, layer):
+            break
+        activations.append(last := reader)
+    while activations and activations[-1].is_view:  # The tape keeps no view's values.
+        activations.pop()
+    return activations, None
+
+
+def _keeps_units_apart(node: Node, layer: Layer) -> bool:
+    if not node.outputs or not node.output.is_floating_point():
+        return False
+    x = node.operands[0].tensor
+    if node.function in POOLS or node.function in (aten.unsqueeze.default, aten.squeeze.dim):  # as around a 1-d pool
+        return layer.channel == 1 and node.output.shape[:2] == x.shape[:2]
+    return node.output.is_set_to(x) if node.is_view else ElementwiseRule.suits(node)
+
+
+def _through(activations: Sequence[Node], x: Tensor) -> Tensor:
+    for node in activations:
+        found = node.moved(node.operands[0], x.clone() if node.writes else x)
+        x = found[0] if node.function in POOLS else found
     return x

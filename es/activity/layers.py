@@ -1,4 +1,4 @@
-"""The calls that a recorded pass is made of: layers, and the activation functions that follow them.
+"""The calls that a recorded pass is made of.
 
 A layer is linear in its weight, so the weight's gradient is a product of its output's gradient G with its input X.
 Each function in `LAYERS` takes the arguments of a function of torch's, and gives None for a call that is no layer.
@@ -15,8 +15,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.node import map_aggregate
 
 from es.evaluation.precision import widened
+from es.evaluation.vmap.batched import memory_of
+from es.evaluation.vmap.rules.convolution import for_each_axis
 
 _SAMPLED_IMAGES = 8  # whose patches stand for a convolution's input in whitening
 
@@ -65,34 +68,59 @@ class Windows(NamedTuple):
         return padded.movedim(1, 1 + len(self.kernel))
 
 
-@dataclass(eq=False)
-class Step:
-    """A call whose output is kept, so that a later pass can begin after it."""
+class Operand:
+    """A tensor as one call met it. `value` becomes a copy before anything overwrites the tensor."""
 
-    index: int = field(init=False)  # in the pass
-    output: Tensor = field(init=False)  # as it was before any later write
-    readers: list[Step | None] = field(init=False, default_factory=list)  # of the output. None is any other call.
-    in_place: bool = field(init=False, default=False)  # whether it overwrote its input
-
-    @property
-    def only_reader(self) -> Step | None:
-        return self.readers[0] if len(self.readers) == 1 else None
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor  # It is held so that no other can take its memory or its id.
+        self.value = tensor
+        self.memory = memory_of(tensor)
 
 
-@dataclass(eq=False)
-class Activation(Step):
-    """An activation function or max-pool on the output of a step. All that is assumed is that it keeps units apart."""
+class Node:
+    """One call: a kernel, or the whole of a layer or an attention. The tape fills it in."""
 
     function: Any
-    args: tuple[Any, ...]  # after the input
+    args: tuple[Any, ...]  # with operands for tensors
     kwargs: dict[str, Any]
+    operands: list[Operand]
+    sources: list[Operand]  # the operands that need a gradient
+    outputs: list[Operand]  # none if it hands values to Python
+    place: int  # among the tape's nodes
+    is_view = False
+    writes = False  # whether its output is an operand, overwritten
+    random_state: Tensor | None = None  # of torch's generator before an attention, which may have dropout
 
-    def __call__(self, x: Tensor, **more: Any) -> Any:
-        return self.function(x.clone() if self.in_place else x, *self.args, **self.kwargs | more)
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0].value
+
+    @property
+    def name(self) -> str:
+        """The same for all forms of a kernel, such as the one that works in place."""
+        return self.function.__name__.partition(".")[0].strip("_")
+
+    def again(self, value_of: Callable[[Operand], Tensor], function: Any = None) -> Any:
+        """Make the call on other values, and with another function if one is given."""
+        args, kwargs = map_aggregate((self.args, self.kwargs), lambda x: value_of(x) if isinstance(x, Operand) else x)
+        return (function or self.function)(*args, **kwargs)
+
+    def moved(self, source: Operand, value: Tensor) -> Any:
+        """The call's result with `value` for one operand, in at least its precision. It may overwrite `value`."""
+
+        def value_of(operand: Operand) -> Tensor:
+            if operand is source:
+                return value
+            clean = operand.value
+            if clean.is_floating_point():
+                clean = clean.to(torch.promote_types(clean.dtype, value.dtype))
+            return clean.clone() if self.writes and operand is self.args[0] else clean
+
+        return self.again(value_of)
 
 
 @dataclass(eq=False)
-class Layer(Step):
+class Layer(Node):
     input: Tensor
     weight: Tensor | None
     bias: Tensor | None
@@ -105,6 +133,9 @@ class Layer(Step):
     windows: Windows | None = None  # of a convolution that is a dense layer on patches
     weight_view: ParameterView | None = None  # of `matrix`, if that is searched
     bias_view: ParameterView | None = None
+    index: int = field(init=False)  # among the tape's layers
+    operand: Operand = field(init=False)  # that of `input`
+    after: Node | None = None  # the call that made its first source
 
     @property
     def matrix(self) -> Tensor:
@@ -123,7 +154,7 @@ class Layer(Step):
 
     def estimates(self, gradient: Tensor, is_finite: bool) -> Iterator[Estimate]:
         """For its searched parameters, from the gradient of its output."""
-        x = self.input
+        x = self.operand.value
         if not is_finite:  # An example that failed counts for nothing, and must not spoil the others.
             gradient, x = gradient.nan_to_num(0, 0, 0), x.nan_to_num(0, 0, 0)
         if self.weight_view is not None:
@@ -185,11 +216,7 @@ def convolution(
     if input.ndim != weight.ndim:
         return None
     kernel, transposed = weight.shape[2:], output_padding is not None
-
-    def each(value: int | Sequence[int]) -> list[int]:
-        values = list(value) if isinstance(value, Sequence) else [value]
-        return values * (len(kernel) // len(values))
-
+    each = partial(for_each_axis, dimensions=len(kernel))
     if padding == "same":
         reaches = [gap * (size - 1) for gap, size in zip(each(dilation), kernel, strict=True)]
         sides = [(reach // 2, reach - reach // 2) for reach in reaches]
@@ -223,17 +250,15 @@ def norm(function: Callable[..., Tensor], channel: int, input: Tensor, *args: An
     if "weight" not in options:
         return None
     weight, bias = options["weight"], options.get("bias")
-    args, options = without_running_statistics(args, options)
+    (_, *rest), options = without_running_statistics((input, *args), options)
     plain = options | dict.fromkeys({"weight", "bias"} & set(options))
-    return Layer(input, weight, bias, channel, lambda x, g: _sum_to(g * function(x, *args, **plain), channel, weight))
+    return Layer(input, weight, bias, channel, lambda x, g: _sum_to(g * function(x, *rest, **plain), channel, weight))
 
 
-def without_running_statistics(
-    args: tuple[Any, ...], options: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A norm's arguments after its input, for a second call. The statistics must not move again."""
+def without_running_statistics(args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A norm's arguments for a second call. The statistics must not move again."""
     if options.get("training") or options.get("use_input_stats"):
-        return (), options | {"running_mean": None, "running_var": None}
+        return args[:1], options | {"running_mean": None, "running_var": None}
     return args, options
 
 
@@ -262,10 +287,3 @@ LAYERS: dict[Any, Callable[..., Layer | None]] = {
     **dict.fromkeys(SCALINGS, partial(elementwise, True)),
     **dict.fromkeys(SHIFTS, partial(elementwise, False)),
 }
-
-_ELEMENTWISE = (
-    *("relu", "relu_", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "softplus", "hardswish"),
-    *("tanh", "sigmoid", "hardtanh", "hardsigmoid", "clamp", "abs", "sign", "round", "floor", "ceil"),
-)
-POOLS = {F.max_pool1d, F.max_pool2d, F.max_pool3d}
-ACTIVATIONS = POOLS | {getattr(home, name, None) for home in (torch, F, Tensor) for name in _ELEMENTWISE} - {None}

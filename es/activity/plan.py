@@ -5,24 +5,22 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from es.activity.full import FullProbes, RowLayout
+from es.activity.full import FullProbes, LayerPlan, RowLayout
 from es.activity.layers import Layer
 from es.activity.probes import Probes
 from es.activity.replay import Passes
 from es.activity.sweep import BackwardSweep
-from es.activity.tape import memory_of
-from es.core.errors import first_line
 from es.core.noise.philox import Key, Stream
 from es.core.space.parameters import Space
 from es.evaluation.precision import widened
-from es.evaluation.vmap.batched import audit
-from es.evaluation.vmap.chunk import Unbatchable
+from es.evaluation.vmap.batched import memory_of
 
 _MIXED = "its output reaches other examples' losses, being shared by all or mixed by a batch norm"
 _AGREEMENT = 0.02  # of the largest change, between a fast way and the loop
@@ -30,15 +28,9 @@ _UNMOVED = 1e-4  # of the largest change
 _NAMED = 4  # parameters in a notice
 
 
-class LayerPlan(NamedTuple):
-    layout: RowLayout
-    shortcut: bool  # as for `FullProbes`
-    way: str  # as for `Passes`
-
-
 @dataclass
 class ProbePlan:
-    """It decides the estimate, so workers share it and checkpoints keep it. Layers go by their index in the pass."""
+    """It decides the estimate, so workers share it and checkpoints keep it. Layers go by their index on the tape."""
 
     calls: dict[int, list[int]]  # the parameters of each layer, in the pass that it was made for
     length: int  # of that pass
@@ -49,8 +41,8 @@ class ProbePlan:
 
     @classmethod
     def make(cls, passes: Passes, probes: Probes) -> ProbePlan:
-        space, trace = passes.space, passes.trace
-        plan = cls(_calls(passes), trace.length, len(passes.clean))
+        tape = passes.tape
+        plan = cls(_calls(passes), tape.length, len(passes.clean))
         layouts: dict[int, RowLayout] = {}
         while True:  # A layer that proves to be mixed changes which others need full probes.
             sweep = plan.sweep(passes, probes)
@@ -58,55 +50,50 @@ class ProbePlan:
             if not (untried := sorted(plan._wanted(passes, sweep) - layouts.keys() - set(plan.mixed))):
                 break
             for index in untried:
-                if (layout := _layout(passes, trace.layers[index], probes.generation)) is None:
+                if (layout := _layout(passes, tape.layers[index], probes.generation)) is None:
                     plan.mixed.append(index)
                 else:
                     layouts[index] = layout
 
-        used = {*itertools.chain(*plan.calls.values()), *trace.other_uses}
-        unused = [index for index in range(len(space.tensors)) if index not in used]
+        used = {*itertools.chain(*plan.calls.values()), *tape.other_uses}
+        unused = [index for index in range(len(tape.space.tensors)) if index not in used]
         plan.weight_noise |= dict.fromkeys(unused, "no layer was seen to use it")
-        if watched := sorted(used - plan.weight_noise.keys()):
-            try:  # The record does not show what TorchScript or an extension reads.
-                audit(space.subset(watched), passes.loss())
-            except Unbatchable as error:
-                plan.weight_noise |= dict.fromkeys(watched, first_line(error))
         for index in sorted(plan._wanted(passes, sweep)):
-            plan.layers[index] = _fastest(passes, trace.layers[index], layouts[index], probes)
+            plan.layers[index] = _fastest(passes, tape.layers[index], layouts[index], probes)
         return plan
 
     def sweep(self, passes: Passes, probes: Probes) -> BackwardSweep | None:
         """The local estimator's walk down this pass."""
-        return BackwardSweep(passes.trace, probes, passes.clean.numel(), self.mixed) if probes.is_local else None
+        return BackwardSweep(passes.tape, probes, passes.clean.numel(), self.mixed) if probes.is_local else None
 
     def fits(self, passes: Passes, sweep: BackwardSweep | None, generation: int) -> bool:
         """Whether it holds for another pass. The same layers may come to reach other losses, so they are tried in turn.
 
         That takes a pass. It is done in every second generation, and in any whose pass has another length.
         """
-        trace = passes.trace
+        tape = passes.tape
         if self.calls != _calls(passes) or len(passes.clean) >= 2 * self.examples:
             return False
         if self._wanted(passes, sweep) != self.layers.keys():
             return False
         if not self._unreached(passes, sweep).keys() <= self.weight_noise.keys():
             return False
-        if not all(plan.layout.suits(trace.layers[index], passes.clean) for index, plan in self.layers.items()):
+        if not all(plan.layout.suits(tape.layers[index], passes.clean) for index, plan in self.layers.items()):
             return False
-        if not self.layers or (generation % 2 and trace.length == self.length):
+        if not self.layers or (generation % 2 and tape.length == self.length):
             return True
         index = sorted(self.layers)[generation // 2 % len(self.layers)]
-        return _holds(passes, trace.layers[index], self.layers[index].layout, generation)
+        return _holds(passes, tape.layers[index], self.layers[index].layout, generation)
 
     def notices(self, passes: Passes, sweep: BackwardSweep | None) -> Iterator[str]:
         """About the parts of the model that learn in a slower way."""
         for why in dict.fromkeys(self.weight_noise.values()):
-            names = _listed(passes.space, sorted(index for index, own in self.weight_noise.items() if own == why))
+            names = _listed(passes.tape.space, sorted(index for index, own in self.weight_noise.items() if own == why))
             yield f"weight noise, which learns more slowly, is used for {names}: {why}"
-        if any(plan.way == "loop" for plan in self.layers.values()):
+        if any(plan.is_loop for plan in self.layers.values()):
             yield "some layers are probed one probe at a time, as vmap cannot run what follows them"
         for box, parameters in sweep.before_black_boxes().items() if sweep else ():
-            names = _listed(passes.space, dict.fromkeys(parameters)) or "a frozen layer"
+            names = _listed(passes.tape.space, dict.fromkeys(parameters)) or "a frozen layer"
             yield f"slower probes that run on to the loss are used for {names}, as there is no local rule for {box}"
 
     def to_state(self) -> dict[str, Any]:
@@ -122,20 +109,20 @@ class ProbePlan:
         """The layers that need full probes."""
         if sweep is not None:
             return set(sweep.full)
-        layers = passes.trace.layers.values()
+        layers = passes.tape.layers
         return {each.index for each in layers if each.output.numel() and each.parameters - self.weight_noise.keys()}
 
     def _unreached(self, passes: Passes, sweep: BackwardSweep | None) -> dict[int, str]:
         """The parameters for some of whose uses there is no gradient, and why."""
-        found = {index: f"read by {name}" for index, name in passes.trace.other_uses.items()}
+        found = {index: f"read by {name}" for index, name in passes.tape.other_uses.items()}
         if sweep is not None:
-            found = {i: why for i, why in found.items() if memory_of(passes.space.tensors[i]) not in sweep.reached}
+            found = {i: why for i, why in found.items() if memory_of(passes.tape.space.tensors[i]) not in sweep.reached}
         layers = self.mixed if sweep is None else sweep.unreached
         return {parameter: _MIXED for index in layers for parameter in self.calls[index]} | found
 
 
 def _calls(passes: Passes) -> dict[int, list[int]]:
-    return {index: layer.parameters for index, layer in passes.trace.layers.items()}
+    return {layer.index: layer.parameters for layer in passes.tape.layers}
 
 
 def _listed(space: Space, parameters: Iterable[int]) -> str:
@@ -181,22 +168,21 @@ def _shake(passes: Passes, layer: Layer, layout: RowLayout, generation: int) -> 
     if layout.tokens != "all":
         by_unit[np.arange(len(by_unit)) != clean.shape[1] // 2] = 0
     noise = shaken[:, None, None].to(z) * torch.from_numpy(2 * size * by_unit).to(z)
-    (losses,) = passes.losses(layer, z.clone().add_(layout.scatter(noise, layer))[None])
+    (losses,) = passes.loop(layer, z.clone().add_(layout.scatter(noise, layer))[None])
     change = (losses - clean).abs().nan_to_num(1e30, 1e30) * clean.isfinite()
     return shaken, change > _UNMOVED * change.max()
 
 
 def _fastest(passes: Passes, layer: Layer, layout: RowLayout, probes: Probes) -> LayerPlan:
     """The first plan whose losses are those of writing the same probe into the layer's own output, in the loop."""
-    tape = passes.trace.tape
-    ways = ("vmap", "loop") if tape is None or tape.escaped else ("tape", "vmap", "loop")
     probes = probes._replace(sigma=max(probes.sigma, 0.1))  # well clear of rounding
     for shortcut in (True, False):
-        full = FullProbes(layer, layout, shortcut, probes, passes.clean)
-        expected = passes.losses(layer, full.moved(0)[None])
+        full = FullProbes(layer, LayerPlan(layout, shortcut, False), probes, passes)
+        expected = passes.loop(layer, full.moved(0)[None])
         bound = _AGREEMENT * float((expected - passes.clean).nan_to_num(0, 0, 0).abs().max())
-        for way in ways:
-            found = passes.attempt(full.entry, full.probed(0, range(1)), way)
-            if found is not None and torch.allclose(found, expected, 1e-5, bound, equal_nan=True):
-                return LayerPlan(layout, shortcut, way)
-    return LayerPlan(layout, False, "loop")
+        agrees = partial(torch.allclose, other=expected, rtol=1e-5, atol=bound, equal_nan=True)
+        if (found := passes.rerun(full.entry, full.probed(0, range(1), full.entry))) is not None and agrees(found):
+            return full.plan
+        if agrees(full.looped(0, range(1), passes)):
+            return LayerPlan(layout, shortcut, True)
+    return LayerPlan(layout, False, True)

@@ -14,10 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from es.activity.layers import Layer, Node, Operand
 from es.activity.probes import MOST_PROBES, Groups, Probes
 from es.activity.rules import SMOOTH_STEP, ElementwiseRule, Gradients, LocalRule
 from es.activity.scores import Scorer, stacked_scores
-from es.activity.tape import Node, Operand, aten
+from es.activity.tape import aten
 from es.evaluation.precision import widened
 
 _PROBES_FOR_ALL = 16  # With this many, every unit has a probe of its own.
@@ -30,24 +31,24 @@ def _groups(units: int, probes: Probes, more: float = 1) -> Groups:
 
 
 def _signs(rule: LocalRule, like: Tensor, operand: int = 0, round: int = 0) -> Tensor:
-    return rule.probes.signs(_FIRST_SIGNS + 4 * rule.place + operand, round, like)
+    return rule.probes.signs(_FIRST_SIGNS + 4 * rule.node.place + operand, round, like)
 
 
 class DenseRule(LocalRule):
-    def __init__(self, node: Node, place: int, probes: Probes) -> None:
-        super().__init__(node, place, probes)
-        assert node.layer is not None
-        self._layer = layer = node.layer
+    def __init__(self, node: Node, probes: Probes) -> None:
+        super().__init__(node, probes)
+        assert isinstance(node, Layer)
+        self._layer = layer = node
         # A probe costs as much as the layer has outputs, so one that narrows can have more.
         self._groups = _groups(layer.fan_in, probes, more=max(1, layer.fan_in / layer.units))
         self.signal = 1 / self._groups.width
 
     @staticmethod
     def suits(node: Node) -> bool:
-        return node.layer is not None and node.layer.dense and node.layer.matrix.numel() > 0
+        return isinstance(node, Layer) and node.dense and node.matrix.numel() > 0
 
     def reaches(self, source: Operand) -> bool:
-        return source is self.node.input
+        return source is self._layer.operand
 
     def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
         (source,) = wanted
@@ -58,12 +59,12 @@ class DenseRule(LocalRule):
 
     def _live(self, source: Operand) -> Tensor | None:
         """0 for the inputs that the call before does not pass on, as behind a ReLU. They would only add noise."""
-        before = self.node.after
-        if self._groups.width == 1 or before is None or before.layer is not None or len(before.sources) != 1:
+        before = self._layer.after
+        if self._groups.width == 1 or before is None or isinstance(before, Layer) or len(before.sources) != 1:
             return None
         if not (ElementwiseRule.suits(before) and before.outputs[0].tensor.is_set_to(source.tensor)):
             return None
-        return ElementwiseRule(before, self.place, self.probes).slopes(before.sources[0]).sign_().abs_()
+        return ElementwiseRule(before, self.probes).slopes(before.sources[0]).sign_().abs_()
 
     def _probe(self, signs: Tensor, gradient: Tensor, scorer: Scorer) -> Tensor:
         """From the `gradient` [..., outputs] to that of the inputs, which has the shape of their `signs`."""
@@ -81,7 +82,7 @@ class ConvolutionRule(DenseRule):
 
     @staticmethod
     def suits(node: Node) -> bool:
-        return node.layer is not None and node.layer.windows is not None
+        return isinstance(node, Layer) and node.windows is not None
 
     def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
         (source,) = wanted
@@ -111,8 +112,8 @@ class ConvolutionRule(DenseRule):
 class ProductRule(LocalRule):
     """Any other product, as in attention that is written by hand. To each factor, the other is a dense layer."""
 
-    def __init__(self, node: Node, place: int, probes: Probes) -> None:
-        super().__init__(node, place, probes)
+    def __init__(self, node: Node, probes: Probes) -> None:
+        super().__init__(node, probes)
         self._groups = _groups(node.args[0].tensor.shape[-1], probes)
         self.signal = 1 / self._groups.width
 
@@ -165,8 +166,8 @@ class AttentionRule(LocalRule):
     So no layer's attention to all its tokens is kept, and workers send only the scores of queries, keys and values.
     """
 
-    def __init__(self, node: Node, place: int, probes: Probes) -> None:
-        super().__init__(node, place, probes)
+    def __init__(self, node: Node, probes: Probes) -> None:
+        super().__init__(node, probes)
         self._call = call = _AttentionCall(*node.args, **node.kwargs)
         tokens, channels = call.key.tensor.shape[-2:]
         self._scale = channels**-0.5 if call.scale is None else call.scale

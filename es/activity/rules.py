@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from es.activity.layers import NORMS, SCALINGS, SHIFTS
+from es.activity.layers import NORMS, SCALINGS, SHIFTS, Layer, Node, Operand
 from es.activity.probes import Probes
 from es.activity.scores import Scorer
-from es.activity.tape import Node, Operand, aten, plain_name
+from es.activity.tape import aten
 from es.evaluation.precision import in_a_fixed_order, widened
 
 Gradients = Iterator[tuple[Operand, Tensor]]
@@ -26,9 +26,9 @@ _DIFFERENCES = {aten.sub.Tensor, aten.sub_.Tensor, aten.neg.default}  # They neg
 _COPIES = {aten.clone.default, aten._to_copy.default, aten.copy_.default}
 _SUMS_AND_COPIES = {aten.add.Tensor, aten.add_.Tensor, *SHIFTS, *_DIFFERENCES, *_COPIES}
 _REDUCTIONS = {aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim}
-_POOLS = {aten.max_pool2d_with_indices.default: 2, aten.max_pool3d_with_indices.default: 3}  # and their dimensions
+POOLS = {aten.max_pool2d_with_indices.default: 2, aten.max_pool3d_with_indices.default: 3}  # and their dimensions
 _INDEXING = {aten.cat, aten.stack, aten.index, aten.index_select, aten.gather, aten.roll, aten.flip, aten.repeat}
-_UNTAGGED = {"hardswish", "hardsigmoid", "mish", "softplus", "elu", "leaky_relu", "hardtanh", "fill", "zero"}
+_UNTAGGED = {"hardswish", "hardsigmoid", "mish", "softplus", "elu", "leaky_relu", "hardtanh", "fill", "zero", "where"}
 _UNREDUCED_LOSSES = {aten.mse_loss.default, aten.smooth_l1_loss.default, aten.huber_loss.default}
 
 _STEPPED = {  # Only a move as long as sigma crosses their steps.
@@ -49,13 +49,12 @@ _SMALL_SET = 32  # units of a norm
 
 
 class LocalRule(ABC):
-    """For the call `node`, which is at `place` on its tape. A rule runs the call forward, and uses no autograd."""
+    """For the call `node`. A rule runs the call forward, and uses no autograd."""
 
     signal = 1.0  # the share of its result's variance that is not noise: about 1 / n if n units share a probe
 
-    def __init__(self, node: Node, place: int, probes: Probes) -> None:
+    def __init__(self, node: Node, probes: Probes) -> None:
         self.node = node
-        self.place = place
         self.probes = probes
 
     @staticmethod
@@ -111,14 +110,14 @@ class IndexRule(LocalRule):
         if node.function is aten.constant_pad_nd.default:
             return not any(node.args[2:])
         is_indexing = getattr(node.function, "overloadpacket", None) in _INDEXING and "out" not in node.kwargs
-        return is_indexing or node.function in _POOLS
+        return is_indexing or node.function in POOLS
 
     def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
         node, first = self.node, self.node.args[0]
         if node.function is aten.gather.default:
             yield first, _scattered(gradient, node.args[2].value, node.args[1], first.tensor.shape)
-        elif node.function in _POOLS:
-            axis, shape = -_POOLS[node.function], first.tensor.shape
+        elif node.function in POOLS:
+            axis, shape = -POOLS[node.function], first.tensor.shape
             origins, planes = node.outputs[1].tensor.flatten(axis), (*shape[:axis], shape[axis:].numel())
             yield first, _scattered(gradient.flatten(axis), origins, -1, planes).view(shape)
         else:  # The call is run on its units' numbers. Padding has the number 0.
@@ -144,7 +143,7 @@ class ElementwiseRule(LocalRule):
     def suits(node: Node) -> bool:
         if node.function in _UNREDUCED_LOSSES:
             return node.args[2:3] == (0,)
-        return "out" not in node.kwargs and len(node.outputs) == 1 and _is_elementwise(node.function)
+        return "out" not in node.kwargs and len(node.outputs) == 1 and _is_elementwise(node.function, node.name)
 
     def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
         for source in wanted:
@@ -157,7 +156,7 @@ class ElementwiseRule(LocalRule):
         return self._differences(source, x).to(x.dtype).nan_to_num_(0, 0, 0)
 
     def _differences(self, source: Operand, x: Tensor) -> Tensor:
-        node, name, short = self.node, plain_name(self.node.function), min(self.probes.sigma, SMOOTH_STEP)
+        node, name, short = self.node, self.node.name, min(self.probes.sigma, SMOOTH_STEP)
         is_low_power = node.function is aten.pow.Tensor_Scalar and abs(node.args[1]) <= _MOST_POWER
         if name in _STEPPED or node.kwargs.get("rounding_mode"):
             step = _step_of_at_least(self.probes.sigma, x)
@@ -198,14 +197,14 @@ def _step_of_at_least(least: float, x: Tensor) -> Tensor:
 
 
 @cache
-def _is_elementwise(function: Any) -> bool:
+def _is_elementwise(function: Any, name: str) -> bool:
     """Torch has not tagged every form of a kernel, such as the one that works in place."""
     if function in SCALINGS:
         return True
     if not isinstance(function, torch._ops.OpOverload) or torch.Tag.nondeterministic_seeded in function.tags:
         return False
-    plain = getattr(getattr(aten, plain_name(function), None), function._overloadname, function)
-    return any(torch.Tag.pointwise in form.tags for form in (function, plain)) or plain_name(function) in _UNTAGGED
+    plain = getattr(getattr(aten, name, None), function._overloadname, function)
+    return any(torch.Tag.pointwise in form.tags for form in (function, plain)) or name in _UNTAGGED
 
 
 class NormRule(LocalRule):
@@ -217,10 +216,10 @@ class NormRule(LocalRule):
 
     @staticmethod
     def suits(node: Node) -> bool:
-        return node.layer is not None and node.function in NORMS
+        return isinstance(node, Layer) and node.function in NORMS
 
     def reaches(self, source: Operand) -> bool:
-        return source is self.node.input
+        return source is self.node.args[0]
 
     def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
         (source,) = wanted

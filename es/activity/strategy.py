@@ -11,7 +11,7 @@ import torch
 
 from es.activity.layers import Estimate, ParameterView
 from es.activity.probes import Probes
-from es.activity.record import record
+from es.activity.tape import Tape
 from es.core import migrate
 from es.core.errors import AUTO, InputError, NonFiniteError, check_choice, check_integer, check_number
 from es.core.noise.philox import Key, Stream
@@ -125,8 +125,8 @@ class ActivityES(SteppingStrategy[Population]):
         model = self.space.module
         with torch.no_grad(), seeded(Key(self.seed, Stream.HELD_OUT), self.space.device):
             prepared = objective.precompute(model, objective.prepare(batch), StepContext(self.seed, 0, is_probed=True))
-            trace = record(self.space, lambda: objective(model, prepared))
-        sizes = [root_mean_square([layer.output]) for layer in trace.layers.values()]
+            tape = Tape(self.space, lambda: objective(model, prepared))
+        sizes = [root_mean_square([layer.output]) for layer in tape.layers if layer.parameters]
         return statistics.median([size for size in sizes if 0 < size < math.inf] or [1.0])
 
     def descend(self, estimates: Iterable[Estimate]) -> None:

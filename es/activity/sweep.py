@@ -11,14 +11,14 @@ from collections.abc import Container, Iterator
 import torch
 from torch import Tensor
 
-from es.activity.layers import Estimate, Layer, ParameterView
+from es.activity.layers import Estimate, Layer, Node, Operand, ParameterView
 from es.activity.probes import MOST_PROBES, Probes
 from es.activity.products import AttentionRule, ConvolutionRule, DenseRule, ProductRule
-from es.activity.record import Trace
 from es.activity.rules import CopyRule, ElementwiseRule, IndexRule, LocalRule, NormRule, ReductionRule
 from es.activity.scores import Scorer
-from es.activity.tape import Node, Operand, memory_of, plain_name
-from es.core.space.parameters import Space, working_dtype
+from es.activity.tape import Tape, aten
+from es.core.space.parameters import working_dtype
+from es.evaluation.vmap.batched import memory_of
 
 _RULES = (
     CopyRule,
@@ -31,6 +31,7 @@ _RULES = (
     IndexRule,
     ProductRule,
 )
+_OVERLAPPING_VIEWS = {aten.unfold.default, aten.as_strided.default}
 _NOISE_MARGIN = 2.0  # Full probes cost more than a rule, so they must be this much less noisy.
 
 
@@ -38,37 +39,40 @@ class BackwardSweep:
     """Plans the walk. `losses` is their number, and the layers in `mixed` cannot have full probes.
 
     A gradient's *signal* is roughly the share of its variance that is not noise. Tensors go by their memory, and
-    layers by their index in the pass.
+    layers by their index.
     """
 
-    def __init__(self, trace: Trace, probes: Probes, losses: int, mixed: Container[int]) -> None:
-        assert trace.tape is not None
+    def __init__(self, tape: Tape, probes: Probes, losses: int, mixed: Container[int]) -> None:
         self.full: dict[int, str | None] = {}  # the layers that need full probes, and the black box after each, if any
         self.unreached: set[int] = set()  # the layers that get no gradient
-        self._trace = trace
-        self._tape = tape = trace.tape
+        self._tape = tape
         self._probes = probes
         self._losses = losses
         self._mixed = mixed
-        self._blocked: dict[int, str | None] = dict(tape.escaped)  # with the black box, if there is one to name
+        self._blocked: dict[int, str | None] = {}  # with the black box, if there is one to name
         self._signals = {} if tape.result is None else {tape.result.memory: 1.0}  # of each tensor's least noisy path
         self._waiting: set[int] = set()  # tensors that have a gradient, and whose makers are still to come
         # From the loss down: a call, its rule, and the signal of what it passes to each operand.
         self._path: list[tuple[Node, LocalRule | None, dict[Operand, float]]] = []
-        for place in reversed(range(len(tape.nodes))):
-            node = tape.nodes[place]
+        for node in tape.nodes:
+            if not node.outputs or (node.is_view and _confuses_elements(node)):
+                self._block(node.sources, node.name)
+        if tape.result is not None and not tape.result.tensor.is_floating_point():
+            self._block([tape.result], "the loss")
+        for node in reversed(tape.nodes):
             if not node.is_view and any(output.tensor.numel() for output in node.outputs):
-                self._visit(node, place)
-        self.reached = (self._signals.keys() & tape.parameters) - self._blocked.keys()  # parameters, by rules alone
+                self._visit(node)
+        # The parameters that rules alone lead to.
+        self.reached = (self._signals.keys() & tape.parameters) - self._blocked.keys() - tape.written
 
-    def _visit(self, node: Node, place: int) -> None:
-        layer, memory = node.layer, node.outputs[0].memory
+    def _visit(self, node: Node) -> None:
+        layer, memory = node if isinstance(node, Layer) else None, node.outputs[0].memory
         if not node.writes:
             self._waiting.discard(memory)
         blocked = [output for output in node.outputs if output.memory in self._blocked]
         box = self._blocked[blocked[0].memory] if blocked else None
         if layer is not None and layer.index not in self._mixed and (blocked or self._needs_full_probes(layer, memory)):
-            if self._is_a_wide_head(layer, node.after):
+            if self._is_a_wide_head(layer):
                 self._block(node.sources, box)
                 if layer.parameters:
                     self.full[layer.index] = box
@@ -79,22 +83,22 @@ class BackwardSweep:
         elif blocked or not any(output.memory in self._signals for output in node.outputs):
             if blocked:  # A call that makes whole numbers or truth values is itself the black box.
                 is_real = any(output.tensor.is_floating_point() for output in blocked)
-                self._block(node.sources, box if is_real else _name(node))
+                self._block(node.sources, box if is_real else node.name)
             if layer is not None:
                 self.unreached.add(layer.index)
             return
-        self._cross(node, place)
+        self._cross(node)
 
-    def _cross(self, node: Node, place: int) -> None:
-        rule = next((kind(node, place, self._probes) for kind in _RULES if node.sources and kind.suits(node)), None)
+    def _cross(self, node: Node) -> None:
+        rule = next((kind(node, self._probes) for kind in _RULES if node.sources and kind.suits(node)), None)
         above = self._signals.get(node.outputs[0].memory, 1)
         signals = {source: rule.signal * above for source in node.sources if rule and rule.reaches(source)}
-        self._block([source for source in node.sources if source not in signals], _name(node))
+        self._block([source for source in node.sources if source not in signals], node.name)
         for source, signal in signals.items():
             self._signals[source.memory] = max(signal, self._signals.get(source.memory, 0))
             if source.memory not in self._tape.parameters:
                 self._waiting.add(source.memory)
-        if rule is not None or node.layer is not None:
+        if rule is not None or isinstance(node, Layer):
             self._path.append((node, rule, signals))
 
     def _block(self, operands: list[Operand], box: str | None) -> None:
@@ -111,40 +115,39 @@ class BackwardSweep:
         units = max(layer.units, layer.output.numel() // self._losses, 1)
         return min(1.0, MOST_PROBES * self._probes.number / units)
 
-    def _is_a_wide_head(self, layer: Layer, before: Node | None) -> bool:
+    def _is_a_wide_head(self, layer: Layer) -> bool:
         """Whether full probes do better on the layer before, as on the final norm of a language model."""
-        if not layer.dense or before is None or before.layer is None or before.layer.index in self._mixed:
+        if not layer.dense or not isinstance(layer.after, Layer) or layer.after.index in self._mixed:
             return False
         return layer.units > max(layer.fan_in, MOST_PROBES * self._probes.number)
 
     def before_black_boxes(self) -> dict[str, list[int]]:
         """The parameters that get full probes because of each. Those of the last layers are cheap, and are left out."""
-        layers = self._trace.layers
-        last = layers.get(max(layers, default=0))
+        layers = self._tape.layers
         found: dict[str, list[int]] = {}
         for index, box in sorted(self.full.items()):
-            if box is not None and last not in (layers[index], layers[index].only_reader):
+            if box is not None and layers[-1:] not in ([layers[index]], self._tape.readers[layers[index]]):
                 found.setdefault(box, []).extend(layers[index].parameters)
         return found
 
-    def estimates(self, space: Space, full: dict[Layer, Tensor], scorer: Scorer, is_finite: bool) -> Iterator[Estimate]:
+    def estimates(self, full: dict[Node, Tensor], scorer: Scorer, is_finite: bool) -> Iterator[Estimate]:
         """Makes the walk, given the gradients from `full` probes. Every worker must call."""
         gradients = _Gradients()
         if (result := self._tape.result) is not None:
             losses = result.tensor
             gradients.add(result, torch.full_like(losses, 1 / losses.numel(), dtype=working_dtype(losses.dtype)), 1)
         for node, rule, signals in self._path:
-            gradient = full.pop(node.layer) if node.layer in full else gradients.take(node)
-            if node.layer is not None:
-                yield from node.layer.estimates(gradient, is_finite)
+            gradient = full.pop(node) if node in full else gradients.take(node)
+            if isinstance(node, Layer):
+                yield from node.estimates(gradient, is_finite)
             wanted = [each for each in signals if each.memory not in self._blocked or each.memory in self._tape.written]
             if rule is not None and wanted:
                 for source, found in rule.backward(gradient, wanted, scorer):
                     # Where paths meet, a noisier one counts for less.
                     weight = signals[source] / self._signals[source.memory]
                     gradients.add(source, found if is_finite else found.nan_to_num(0, 0, 0), weight)
-        for index in self._trace.other_uses:
-            parameter = space.tensors[index]
+        for index in self._tape.other_uses:
+            parameter = self._tape.space.tensors[index]
             if memory_of(parameter) in self.reached:
                 yield Estimate(ParameterView.whole(index, parameter), gradients.of(Operand(parameter)).clone())
 
@@ -180,5 +183,7 @@ class _Gradients:
         return taken
 
 
-def _name(node: Node) -> str:
-    return plain_name(node.function).lstrip("_")
+def _confuses_elements(view: Node) -> bool:
+    """Whether a view's elements overlap, or are of another type than its memory's."""
+    dtype = view.operands[0].tensor.dtype
+    return view.function in _OVERLAPPING_VIEWS or any(output.tensor.dtype != dtype for output in view.outputs)

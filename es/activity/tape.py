@@ -1,4 +1,4 @@
-"""Which call made which tensor from which, in the clean pass. Only what follows from searched parameters is kept.
+"""The record of the clean pass: which call made which tensor from which.
 
 Tensors are told apart by their memory, so a write in place reaches all views, and a view needs no rule.
 """
@@ -6,213 +6,204 @@ Tensors are told apart by their memory, so a write in place reaches all views, a
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch._decomp import get_decompositions
 from torch.fx.node import map_aggregate
 
-from es.activity.layers import NORMS, Layer, Step, without_running_statistics
+from es.activity.layers import LAYERS, NORMS, Layer, Node, Operand, ParameterView, without_running_statistics
 from es.core.batches import tensors_in
 from es.core.members import KernelMode, written_by
-from es.core.space.parameters import working_dtype
+from es.core.space.parameters import Space, working_dtype
+from es.evaluation.compile.recorder import HIDDEN_READS
+from es.evaluation.precision import HALVES
+from es.evaluation.vmap.batched import CallMode, memory_of, name_of
+from es.evaluation.vmap.chunk import eagerly
 
 aten = torch.ops.aten
-unseen = torch._C._DisableTorchDispatch  # A tape records no kernel in this context.
+_unseen = torch._C._DisableTorchDispatch  # A tape records no kernel in this context.
 _CHECKS_OF_SHAPES = {"is_same_size", "_fused_sdp_choice", "_nested_tensor_from_mask_left_aligned"}
-_OVERLAPPING_VIEWS = {aten.unfold.default, aten.as_strided.default}
-_UNREDUCED = 0  # as the `reduction` of a kernel
-
-
-def memory_of(tensor: Tensor) -> int:
-    """A sparse or nested tensor is a memory of its own."""
-    is_plain = tensor.layout == torch.strided and not tensor.is_nested
-    return tensor.untyped_storage()._cdata if is_plain else id(tensor)
-
-
-def plain_name(function: Any) -> str:
-    """The same for all forms of a kernel, such as the one that works in place."""
-    return function.__name__.partition(".")[0].rstrip("_")
-
-
-class Operand:
-    """A tensor as one call met it. `value` becomes a copy before anything overwrites the tensor."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor  # It is held so that no other can take its memory or its id.
-        self.value = tensor
-        self.memory = memory_of(tensor)
-
-    def copy(self) -> None:
-        self.value = self.value.clone()
-
-
-@dataclass(eq=False)
-class Node:
-    """One call: a kernel, or the whole of a layer or an attention."""
-
-    function: Any
-    args: tuple[Any, ...]  # with operands for tensors
-    kwargs: dict[str, Any]
-    operands: list[Operand]
-    sources: list[Operand]  # the operands that need a gradient
-    outputs: list[Operand] = field(default_factory=list)
-    is_view: bool = False
-    writes: bool = False  # whether its output is an operand, overwritten
-    layer: Layer | None = None
-    input: Operand | None = None  # what the layer was applied to
-    after: Node | None = None  # the call that made the layer's first source
-
-    def again(self, value_of: Callable[[Operand], Tensor]) -> Any:
-        def argument(item: Any) -> Any:
-            return value_of(item) if isinstance(item, Operand) else item
-
-        args, kwargs = map_aggregate((self.args, self.kwargs), argument)
-        return self.function(*args, **kwargs)
-
-    def moved(self, source: Operand, value: Tensor) -> Any:
-        """The call's result with `value` for one operand, in at least its precision. It may overwrite `value`."""
-
-        def value_of(operand: Operand) -> Tensor:
-            if operand is source:
-                return value
-            clean = operand.value
-            if clean.is_floating_point():
-                clean = clean.to(torch.promote_types(clean.dtype, value.dtype))
-            return clean.clone() if self.writes and operand is self.args[0] else clean
-
-        return self.again(value_of)
 
 
 class Tape(KernelMode):
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
+    """Calls `loss`, and records all its `layers`, and as `nodes` the calls that follow from searched parameters.
+
+    If it `decomposes`, some kernels that have no local rule run as their parts, which have one.
+    """
+
+    def __init__(self, space: Space, loss: Callable[[], Any], decomposes: bool = False) -> None:
         super().__init__()
+        self.space = space
         self.nodes: list[Node] = []
-        self.step_ends: list[tuple[int, Tensor]] = []  # for each step: the nodes up to its end, and its output
-        self.result: Operand | None = None
-        self.parameters = {memory_of(parameter) for parameter in parameters}
-        self.escaped: dict[int, str] = {}  # memory that was read where the tape cannot follow, and by what
-        self.written: set[int] = set()
+        self.layers: list[Layer] = []  # frozen ones too
+        self.readers: dict[Node, list[Node]] = defaultdict(list)  # of each node's outputs
+        self.parameters: dict[int, list[int]] = {}  # the numbers of the searched ones, by their memory
+        self.other_uses: dict[int, str] = {}  # those that a call read, but not as a layer's own, and the call's name
+        self.written: set[int] = set()  # the memories that nodes have overwritten
+        self.length = 0  # how many calls of torch the pass made
+        self.has_halves = False  # whether any gave half precision
         self.has_decomposed = False
-        self._makers: dict[int, Node | None] = dict.fromkeys(self.parameters)  # of all memory that needs a gradient
-        self._copiers: dict[int, list[Callable[[], None]]] = defaultdict(list)
+        for index, parameter in enumerate(space.tensors):
+            self.parameters.setdefault(memory_of(parameter), []).append(index)
+        self._decomposes = decomposes
+        self._call: Any = None  # the function of torch's that is under way
+        self._writers: dict[int, Node | None] = dict.fromkeys(self.parameters)  # of all memory that needs a gradient
+        self._makers: dict[int, Node] = {}  # of each tensor, by its id
+        self._uncopied: dict[int, list[Operand]] = defaultdict(list)  # by their memory
+        with eagerly(), self, CallMode(self._on_call):
+            self.value = loss()
+        self.result = Operand(self.value) if isinstance(self.value, Tensor) else None
+        if self.result is not None:
+            self._note_use(self.value, "the loss")
+
+    def as_layer(self, func: Any, args: Any, kwargs: Any) -> Layer | None:
+        if func not in LAYERS or _is_transformed():
+            return None
+        layer = LAYERS[func](*args, **kwargs)
+        return None if layer is None or memory_of(layer.input) in self.parameters else layer
+
+    def _on_call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        self._call = func
+        node: Node | None = self.as_layer(func, args, kwargs)
+        if func in HIDDEN_READS or (func is F.scaled_dot_product_attention and not _is_transformed()):
+            node = Node()
+        result = func(*args, **kwargs) if node is None else self._as_one_node(node, func, args, kwargs)
+        self._call = None
+        self.length += 1
+        self.has_halves |= isinstance(result, Tensor) and result.dtype in HALVES
+        return result
+
+    def _as_one_node(self, node: Node, func: Any, args: Any, kwargs: Any) -> Any:
+        """Make the call, whose kernels do not go on the tape."""
+        with _unseen():
+            if func is F.scaled_dot_product_attention:
+                node.random_state = torch.get_rng_state()
+            result = func(*args, **kwargs)
+            self._begin(node, func, *(without_running_statistics(args, kwargs) if func in NORMS else (args, kwargs)))
+            is_followed = bool(node.sources)
+            if isinstance(node, Layer):
+                self._add_layer(node)
+            self._end(node, None if func in HIDDEN_READS else result, is_followed)
+            if func in HIDDEN_READS:  # Whoever gets the tensor's memory may write to it.
+                self._copy_operands(args[0])
+        return result
+
+    def _add_layer(self, layer: Layer) -> None:
+        """Its own parameters are not among its sources, as `Layer.estimates` gives their gradients."""
+        layer.index = len(self.layers)
+        self.layers.append(layer)
+        layer.weight_view = None if layer.weight is None else self._view(layer.weight, layer.matrix)
+        layer.bias_view = None if layer.bias is None else self._view(layer.bias, layer.bias)
+        own = {id(layer.weight_view and layer.weight), id(layer.bias_view and layer.bias)}
+        layer.sources = [source for source in layer.sources if id(source.tensor) not in own]
+        layer.operand = next(operand for operand in layer.operands if operand.tensor is layer.input)
+        layer.after = self._writers[layer.sources[0].memory] if layer.sources else None
+
+    def _view(self, given: Tensor, arranged: Tensor) -> ParameterView | None:
+        """Where `arranged`, which is `given` or its transpose, lies in a searched parameter."""
+        for index in self.parameters.get(memory_of(given), ()):
+            parameter = self.space.tensors[index]
+            part, whole = _extent(given), _extent(parameter)
+            is_inside = parameter.is_contiguous() and whole.start <= part.start and part.stop <= whole.stop
+            if given is parameter or (is_inside and 0 not in given.stride()):
+                return ParameterView(index, tuple(arranged.shape), arranged.stride(), part.start - whole.start)
+        return None
+
+    def _note_use(self, tensor: Tensor, name: str) -> None:
+        for index in self.parameters.get(memory_of(tensor), ()):
+            part, whole = _extent(tensor), _extent(self.space.tensors[index])
+            if part.start < whole.stop and whole.start < part.stop:
+                self.other_uses.setdefault(index, name)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
-            is_followed = not _reads_only_shapes(func) and self._follows(args, kwargs)
-            if is_followed and func in _DECOMPOSITIONS:
+            memories = map(memory_of, tensors_in((*args, *kwargs.values())))
+            is_followed = not _reads_only_shapes(func) and not self._writers.keys().isdisjoint(memories)
+            if is_followed and self._decomposes and func in _DECOMPOSITIONS:
                 with self:
                     if (result := _DECOMPOSITIONS[func](*args, **kwargs)) is not NotImplemented:
                         self.has_decomposed = True
                         return result
-            node = self._begin(func, args, kwargs) if is_followed else None
+            node = self._begin(Node(), func, args, kwargs) if is_followed else None
             targets = written_by(func, args, kwargs)
             for target in targets:
-                self._copy_all(memory_of(target))
+                self._copy_operands(target)
             result = func(*args, **kwargs)
-            if node is None:
-                return result
-            node.writes = bool(targets)
-            self.written.update(map(memory_of, targets))
-            if func is aten.native_dropout.default:
-                _as_a_product(node, result[1], args[1])
-            self._end(node, targets or result)
-            if not node.outputs or (node.is_view and _confuses_elements(node)):
-                self.escape([source.tensor for source in node.sources], func.overloadpacket.__name__)
+            if node is not None:
+                node.writes = bool(targets)
+                self.written.update(map(memory_of, targets))
+                if func is aten.native_dropout.default:
+                    _as_a_product(node, result[1], args[1])
+                self._end(node, targets or result)
             return result
 
-    def add(self, func: Any, args: Any, kwargs: Any, result: Tensor, layer: Layer | None = None) -> None:
-        """Record a call that has run unseen, and has written nothing."""
-        if not self._follows(args, kwargs):
-            return
-        if func in NORMS:
-            rest, kwargs = without_running_statistics(args[1:], kwargs)
-            args = (args[0], *rest)
-        node = self._begin(func, args, kwargs)
-        if layer is not None:  # Its own parameters get their gradients from `Layer.estimates`.
-            own = {id(layer.weight_view and layer.weight), id(layer.bias_view and layer.bias)}
-            node.sources = [source for source in node.sources if id(source.tensor) not in own]
-            node.layer = layer
-            node.input = next(operand for operand in node.operands if operand.tensor is layer.input)
-            node.after = self._makers[node.sources[0].memory] if node.sources else None
-        self._end(node, result)
-
-    def before_a_write(self, tensor: Tensor, copy: Callable[[], None]) -> None:
-        self._copiers[memory_of(tensor)].append(copy)
-
-    def escape(self, tensors: Iterable[Tensor], reader: str) -> None:
-        """The tensors are read where the tape cannot follow. Whoever reads them may write to them too."""
-        for memory in map(memory_of, tensors):
-            self._copy_all(memory)
-            if memory in self._makers:
-                self.escaped.setdefault(memory, reader)
-
-    def rerun(self, step: Step, output: Tensor) -> Tensor:
-        """What the loss returns if a step gives `output`. Only the calls that follow from it are made."""
-        assert self.result is not None
-        start, clean = self.step_ends[step.index]
-        moved = {id(clean): output}
-        last_reads = {id(operand.tensor): node for node in self.nodes[start:] for operand in node.operands}
-        last_reads.pop(id(self.result.tensor), None)
-        for node in self.nodes[start:]:
-            keys = [id(operand.tensor) for operand in node.operands]
-            if moved.keys().isdisjoint(keys):
-                continue
-            result = node.again(lambda operand: moved.get(id(operand.tensor), operand.value))
-            moved.update(zip((id(output.tensor) for output in node.outputs), tensors_in(result), strict=False))
-            for key in keys:
-                if last_reads.get(key) is node:
-                    moved.pop(key, None)
-        return moved.get(id(self.result.tensor), self.result.value)
-
-    def _follows(self, args: Any, kwargs: Any) -> bool:
-        """Whether any argument follows from a searched parameter."""
-        return any(memory_of(tensor) in self._makers for tensor in tensors_in((*args, *kwargs.values())))
-
-    def _copy_all(self, memory: int) -> None:
-        with unseen():
-            for copy in self._copiers.pop(memory, ()):
-                copy()
-
-    def _begin(self, func: Any, args: Any, kwargs: Any) -> Node:
-        operands: list[Operand] = []
-
+    def _begin(self, node: Node, func: Any, args: Any, kwargs: Any) -> Node:
         def argument(item: Any) -> Any:
             if not isinstance(item, Tensor):
                 return item
-            operands.append(operand := Operand(item))
-            self._copiers[operand.memory].append(operand.copy)
-            return operand
+            node.operands.append(self._held(item))
+            return node.operands[-1]
 
-        args, kwargs = map_aggregate((args, kwargs), argument)
-        return Node(func, args, kwargs, operands, [operand for operand in operands if operand.memory in self._makers])
+        node.function, node.operands = func, []
+        node.args, node.kwargs = map_aggregate((args, kwargs), argument)
+        node.sources = [operand for operand in node.operands if operand.memory in self._writers]
+        return node
 
-    def _end(self, node: Node, result: Any) -> None:
-        node.outputs = [Operand(tensor) for tensor in tensors_in(result)]
-        read = {operand.memory for operand in node.operands}
-        node.is_view = not node.writes and all(output.memory in read for output in node.outputs)
-        if node.is_view:
-            for operand in node.operands:  # No value of a view's is needed, so none is copied.
-                self._copiers[operand.memory].remove(operand.copy)
-        else:
-            self._makers.update((output.memory, node) for output in node.outputs)
+    def _end(self, node: Node, result: Any, is_followed: bool = True) -> None:
+        node.outputs = [self._held(tensor) for tensor in tensors_in(result)]
+        if not is_followed:
+            return
+        node.place = len(self.nodes)
         self.nodes.append(node)
+        for operand in node.operands:
+            if id(operand.tensor) in self._makers:
+                self.readers[self._makers[id(operand.tensor)]].append(node)
+        self._makers.update((id(output.tensor), node) for output in node.outputs)
+        made, read = ({operand.memory for operand in each} for each in (node.outputs, node.operands))
+        node.is_view = bool(made) and made <= read and not node.writes
+        if node.is_view:
+            for operand in node.operands + node.outputs:  # No value of a view's is needed, so none is copied.
+                self._uncopied[operand.memory].remove(operand)
+            return
+        self._writers.update(dict.fromkeys(made, node))
+        for source in node.sources:
+            if source.memory in self.parameters:
+                self._note_use(source.tensor, name_of(self._call or node.function))
+
+    def _held(self, tensor: Tensor) -> Operand:
+        operand = Operand(tensor)
+        self._uncopied[operand.memory].append(operand)
+        return operand
+
+    def _copy_operands(self, target: Tensor) -> None:
+        """Save the values that a write to `target` may destroy."""
+        copy = cache(Tensor.clone)  # A tensor may be the operand of many calls.
+        for operand in self._uncopied.pop(memory_of(target), ()):
+            operand.value = copy(operand.tensor)
+
+
+def _is_transformed() -> bool:
+    """Whether the loss is inside autograd or a transform of its own. Only kernels are recorded there."""
+    return torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+
+
+def _extent(tensor: Tensor) -> range:
+    """The places in its memory from its first element to its last."""
+    first = int(tensor.storage_offset())
+    last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(first, last + 1)
 
 
 @cache
 def _reads_only_shapes(func: Any) -> bool:
     name = func.overloadpacket.__name__
     return name.endswith("_like") or name.startswith("new_") or name in _CHECKS_OF_SHAPES
-
-
-def _confuses_elements(view: Node) -> bool:
-    """Whether a view's elements overlap, or are of another type than its memory's."""
-    dtype = view.operands[0].tensor.dtype
-    return view.function in _OVERLAPPING_VIEWS or any(output.tensor.dtype != dtype for output in view.outputs)
 
 
 def _as_a_product(dropout: Node, kept: Tensor, chance: float) -> None:
@@ -226,31 +217,13 @@ def _as_a_product(dropout: Node, kept: Tensor, chance: float) -> None:
 def _softmax(is_log: bool, x: Tensor, dim: int, half_to_float: bool) -> Any:
     if not (x.ndim and x.numel()):
         return NotImplemented
-    with unseen():  # A softmax is the same under any shift, so this one is a constant to the tape.
+    with _unseen():  # A softmax is the same under any shift, so this one is a constant to the tape.
         largest = x.amax(dim, keepdim=True).to(working_dtype(x.dtype))
     lowered = x - largest
     weights = lowered.exp()
     total = weights.sum(dim, keepdim=True)
     result = lowered - total.log() if is_log else weights / total
     return result if half_to_float else result.to(x.dtype)
-
-
-def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
-    if reduction != _UNREDUCED or x.ndim < 2 or target.shape != (len(x), *x.shape[2:]):
-        return NotImplemented
-    is_ignored = target == ignored
-    classes = target.long().masked_fill(is_ignored, 0)
-    losses = x.gather(1, classes.unsqueeze(1)).squeeze(1).neg()
-    if weight is not None:
-        losses = losses * weight[classes]
-    return losses.masked_fill(is_ignored, 0), x.new_zeros(())  # The second is the total weight, which nothing reads.
-
-
-def _added_product(added: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    product = left.bmm(right) if alpha == 1 else left.bmm(right) * alpha
-    if beta == 0:  # Torch then ignores even a NaN.
-        return product
-    return product + (added if beta == 1 else added * beta)
 
 
 def _average_pool(x: Tensor, kernel: list[int], stride: list[int] | None = None, *unusual: Any) -> Any:
@@ -268,13 +241,10 @@ def _adaptive_average_pool(x: Tensor, size: list[int]) -> Any:
     return _average_pool(x, [x.shape[-2] // size[0], x.shape[-1] // size[1]])
 
 
-# Kernels that a tape runs as their definitions, because there is a rule for each part of those.
 _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._softmax.default: partial(_softmax, False),
     aten._log_softmax.default: partial(_softmax, True),
-    aten.nll_loss_forward.default: _nll_loss,
-    aten.nll_loss2d_forward.default: _nll_loss,
-    aten.baddbmm.default: _added_product,
     aten.avg_pool2d.default: _average_pool,
     aten._adaptive_avg_pool2d.default: _adaptive_average_pool,
+    **get_decompositions([aten.nll_loss_forward.default, aten.nll_loss2d_forward.default, aten.baddbmm.default]),
 }

@@ -1,8 +1,10 @@
 """ActivityES: its estimate against autograd, and what it does with awkward modules."""
 
 import copy
+import gc
 import itertools
 import json
+import weakref
 
 import pytest
 import torch
@@ -280,6 +282,66 @@ def test_it_trains_the_layer_before_any_function(layer, estimator):
     with torch.no_grad():
         assert (model.eval()(x).argmax(1) == y).float().mean() > 0.8
     assert all(p.grad is None for p in model.parameters())
+
+
+def normalised_and_pooled(m, x):
+    z = F.linear(F.layer_norm(x, (4,), m.gain), m.a).relu_()
+    return F.linear(F.max_pool1d(F.conv1d(z, m.b).tanh(), 2), m.c.view(2, 2))
+
+
+def test_full_probes_skip_the_calls_that_alone_read_a_layer():
+    model = Function(normalised_and_pooled, gain=(4,), a=(5, 4), b=(3, 3, 2), c=(4,))
+    trainer = es.Trainer(es.ActivityES(model, estimator="full"), each_example)
+    trainer.prepare(torch.randn(TOKENS))
+    assert [full.entry.name for full in trainer.engine._full] == ["linear", "relu", "max_pool2d_with_indices", "linear"]
+    assert not trainer._notified
+
+
+def test_attention_with_dropout_is_rerun_with_its_mask():
+    trainer = es.Trainer(
+        es.ActivityES(nn.TransformerEncoderLayer(4, 2, 6, batch_first=True), estimator="full"), each_example
+    )
+    trainer.step(torch.randn(TOKENS))
+    assert not trainer._notified
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("estimator", ["local", "full"])
+def test_only_what_torchscript_reads_gets_weight_noise(estimator):
+    model = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 2))
+    scripted = torch.jit.script(model[2])
+    trainer = es.Trainer(es.ActivityES(model, estimator=estimator), lambda m, x: scripted(m[:2](x)).square().sum(1))
+    trainer.step(torch.randn(VECTORS))
+    assert trainer.engine._plan.weight_noise.keys() == {2, 3}
+
+
+def test_a_parameter_that_the_loss_writes_to_gets_weight_noise():
+    model = Function(lambda m, x: F.linear(F.linear(x, m.a.clamp_(-1, 1)), m.b), a=(3, 4), b=(2, 3))
+    assert "used for a: read by clamp_" in estimate(model, each_example, torch.randn(VECTORS), 4)[1]
+
+
+def test_layers_whose_parameters_lie_side_by_side_are_told_apart():
+    model = CASES["matmul"][0]().double()
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(model.parameters()).detach(), model.parameters())
+    x = torch.randn(VECTORS).double()
+    found = gradients(model, each_example, x, estimator="full", sigma=1e-6)
+    each_example(model, x).mean().backward()
+    for index, parameter in enumerate(model.parameters()):
+        torch.testing.assert_close(found[index], parameter.grad, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("estimator", ["local", "full"])
+def test_a_pass_is_freed_without_the_garbage_collector(estimator):
+    model, outputs = mlp(), []
+    model[0].register_forward_hook(lambda _, inputs, output: outputs.append(weakref.ref(output)))
+    trainer = es.Trainer(es.ActivityES(model, estimator=estimator), errors)
+    gc.disable()
+    try:
+        for _ in range(2):
+            trainer.step(classification())
+        assert outputs[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_traffic_does_not_grow_with_width():

@@ -269,8 +269,8 @@ def test_a_black_box_loss_reruns_only_the_final_norm_and_the_head():
     trainer = es.Trainer(es.ActivityES(model, probes=4), loss)
     trainer.prepare(batch)
     (full,) = trainer.engine._full
-    assert [full.layer, full.entry] == trainer.engine._trace.steps[-2:]
-    assert trainer.engine._plan.layers[full.layer.index].way == "tape"
+    assert [full.layer, full.entry] == trainer.engine._sweep._tape.layers[-2:]
+    assert not full.plan.is_loop
     found, _ = misses(model, loss, batch, 16)
     assert found["blocks.0.feedforward.1.weight"] < 0.3
 
@@ -279,7 +279,7 @@ def test_a_long_chain_of_wide_layers_gets_full_probes_on_the_way():
     layers = [part for _ in range(8) for part in (nn.Linear(64, 64), nn.Tanh())]
     trainer = es.Trainer(es.ActivityES(nn.Sequential(*layers), probes=2), each_example)
     trainer.prepare(torch.randn(8, 64))
-    assert [index // 2 for index in trainer.engine._plan.layers] == [0, 1, 2, 3, 4, 5]
+    assert list(trainer.engine._plan.layers) == [0, 1, 2, 3, 4, 5]
 
 
 class Counter(TorchDispatchMode):

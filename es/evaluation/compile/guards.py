@@ -26,7 +26,7 @@ from es.core.batches import copy_of, outline, raw_bytes, tensors_in
 from es.core.members import KernelMode, written_by
 from es.core.population import Population
 from es.evaluation.calls import Caller
-from es.evaluation.vmap.batched import interceptable, storage_of
+from es.evaluation.vmap.batched import interceptable, memory_of
 from es.evaluation.vmap.chunk import Unbatchable
 
 _LIBRARIES = {"builtins", "math", "typing", "torch", "transformers", "peft", "es"}  # Their code keeps no state.
@@ -64,7 +64,7 @@ class DryRun(KernelMode):
         self.kernels: list[object] = []
         self._made: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by id, each with the kernel that made it
         self._outside: list[Tensor] = []  # They stay alive, so that no others can take their ids.
-        self._weights = {storage_of(tensor) for tensor in space.tensors}
+        self._weights = {memory_of(tensor) for tensor in space.tensors}
         with caller.isolated(population) as calls, interceptable(space):
             calls.reset()
             batch = copy_of(batch)
@@ -80,7 +80,7 @@ class DryRun(KernelMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(storage_of(tensor) in self._weights for tensor in written_by(func, args, kwargs)):
+        if any(memory_of(tensor) in self._weights for tensor in written_by(func, args, kwargs)):
             raise Unbatchable("the loss writes to a parameter")
         if func is torch.ops.aten.lift_fresh.default:  # a tensor made from Python's numbers, or from an array
             fresh = args[0]

@@ -71,7 +71,23 @@ def _opened(function: Any) -> Callable[..., Any]:
     return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
 
 
-OPENED = {F.multi_head_attention_forward: _opened(F.multi_head_attention_forward)}
+_OPENED = {F.multi_head_attention_forward: _opened(F.multi_head_attention_forward)}
+
+
+class CallMode(TorchFunctionMode):
+    """Hands each call of torch to `handle(func, args, kwargs)`, which makes it."""
+
+    def __init__(self, handle: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in DESCRIPTIONS and len(args) == 1 and not kwargs:
+            return func(args[0])
+        if func in _OPENED:
+            with self:
+                return _OPENED[func](*args, **(kwargs or {}))
+        return self._handle(func, args, kwargs or {})
 
 
 def name_of(function: Any) -> str:
@@ -92,9 +108,9 @@ class _Intercept(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in DESCRIPTIONS and len(args) == 1 and not kwargs:
             return func(args[0])
-        if func in OPENED:
+        if func in _OPENED:
             with self:
-                return OPENED[func](*args, **(kwargs or {}))
+                return _OPENED[func](*args, **(kwargs or {}))
         guard = self._guard
         innermost = _pop_torch_dispatch_stack(None)
         if innermost is not guard:  # The loss has a mode of its own, which must stay on.
@@ -158,8 +174,10 @@ class _Intercept(TorchFunctionMode):
         return result
 
 
-def storage_of(tensor: Tensor) -> int | None:
-    return torch._C._storage_id(tensor) if _has_storage(tensor) else None  # type: ignore[attr-defined]
+def memory_of(tensor: Tensor) -> int:
+    """The same for all views of a storage. A sparse, nested or batched tensor is a memory of its own."""
+    is_plain = _has_storage(tensor) and not tensor.is_nested
+    return torch._C._storage_id(tensor) if is_plain else id(tensor)  # type: ignore[attr-defined]
 
 
 class _WeightGuard(KernelMode):
@@ -167,8 +185,8 @@ class _WeightGuard(KernelMode):
 
     def __init__(self, space: Space) -> None:
         super().__init__()
-        self._names = {storage_of(tensor): name for name, tensor in zip(space.names, space.tensors, strict=True)}
-        self.given: set[int | None] = set()  # the storages that the Python call under way may read
+        self._names = {memory_of(tensor): name for name, tensor in zip(space.names, space.tensors, strict=True)}
+        self.given: set[int] = set()  # the storages that the Python call under way may read
         self.is_paused = False
         self.error: Unbatchable | None = None  # kept, since the loss may catch it
 
@@ -177,7 +195,7 @@ class _WeightGuard(KernelMode):
         raise self.error
 
     def check_is_no_weight(self, tensor: Tensor) -> None:
-        if (name := self._names.get(storage_of(tensor))) is not None:
+        if (name := self._names.get(memory_of(tensor))) is not None:
             self.fail(f"{name} is read by TorchScript, an extension or an older view of it")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -188,10 +206,10 @@ class _WeightGuard(KernelMode):
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             for tensor in written_by(func, args, kwargs):
-                if storage_of(tensor) in self._names:
-                    self.fail(f"the loss writes to {self._names[storage_of(tensor)]}")
+                if memory_of(tensor) in self._names:
+                    self.fail(f"the loss writes to {self._names[memory_of(tensor)]}")
             for tensor in tensors_in((args, kwargs)):
-                if storage_of(tensor) not in self.given:
+                if memory_of(tensor) not in self.given:
                     self.check_is_no_weight(tensor)
             return func(*args, **kwargs)
 
@@ -205,7 +223,7 @@ class _PythonCalls(TorchFunctionMode):
         self._known = {id(tensor): tensor for tensor in space.tensors}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = {storage_of(tensor) for tensor in tensors_in((args, kwargs)) if id(tensor) in self._known}
+        given = {memory_of(tensor) for tensor in tensors_in((args, kwargs)) if id(tensor) in self._known}
         if given and getattr(func, "__name__", "") == "__set__":
             self._guard.fail("the loss assigns to a parameter")
         self._guard.given = given
@@ -214,7 +232,7 @@ class _PythonCalls(TorchFunctionMode):
         finally:
             self._guard.given = set()
         if given:
-            self._known.update((id(view), view) for view in tensors_in(result) if storage_of(view) in given)
+            self._known.update((id(view), view) for view in tensors_in(result) if memory_of(view) in given)
         return result
 
 

@@ -111,7 +111,7 @@ def _by_taps(x: Tensor, filters: Tensor, size: Sequence[int], stride: Sizes, pad
     On a CPU that is about ten times as fast as a grouped convolution with one output channel a group.
     """
     rank, kernel = filters.shape[1], filters.shape[3:]
-    strides, pads, gaps = (_each(value, len(kernel)) for value in (stride, padding, dilation))
+    strides, pads, gaps = (for_each_axis(value, len(kernel)) for value in (stride, padding, dilation))
     taps = filters.flatten(3).mT.flatten(1, 2).unsqueeze(1) @ x.flatten(3)
     taps = taps.view(*x.shape[:2], rank, math.prod(kernel), *x.shape[3:])
     if any(pads):
@@ -127,7 +127,7 @@ def _by_taps(x: Tensor, filters: Tensor, size: Sequence[int], stride: Sizes, pad
     return total.to(taps.dtype)
 
 
-def _each(value: Sizes, dimensions: int) -> list[int]:
+def for_each_axis(value: Sizes, dimensions: int) -> list[int]:
     values = list(value) if isinstance(value, Sequence) else [value]
     return values * dimensions if len(values) == 1 else values
 
