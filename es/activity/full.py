@@ -173,9 +173,8 @@ class FullProbes:
         if self._activations:
             last = self._activations[-1]
             clean = last.output
-            if (
-                clean.dtype != self._output.dtype or last.is_view
-            ):  # Its rounding would hide the change, or it is not kept.
+            # Its rounding would hide the change, and the tape keeps no values of a view.
+            if clean.dtype != self._output.dtype or last.is_view:
                 clean = _through(self._activations, self._output)
             change = _through(self._activations, self.moved(round)).sub_(clean)
         else:

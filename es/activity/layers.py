@@ -105,7 +105,7 @@ class Node:
         args, kwargs = map_aggregate((self.args, self.kwargs), lambda x: value_of(x) if isinstance(x, Operand) else x)
         return (function or self.function)(*args, **kwargs)
 
-    def moved(self, source: Operand, value: Tensor) -> Any:
+    def moved(self, source: Operand, value: Tensor, function: Any = None) -> Any:
         """The call's result with `value` for one operand, in at least its precision. It may overwrite `value`."""
 
         def value_of(operand: Operand) -> Tensor:
@@ -116,7 +116,7 @@ class Node:
                 clean = clean.to(torch.promote_types(clean.dtype, value.dtype))
             return clean.clone() if self.writes and operand is self.args[0] else clean
 
-        return self.again(value_of)
+        return self.again(value_of, function)
 
 
 @dataclass(eq=False)

@@ -35,10 +35,10 @@ def _signs(rule: LocalRule, like: Tensor, operand: int = 0, round: int = 0) -> T
 
 
 class DenseRule(LocalRule):
-    def __init__(self, node: Node, probes: Probes) -> None:
-        super().__init__(node, probes)
-        assert isinstance(node, Layer)
-        self._layer = layer = node
+    node: Layer
+
+    def __init__(self, layer: Layer, probes: Probes) -> None:
+        super().__init__(layer, probes)
         # A probe costs as much as the layer has outputs, so one that narrows can have more.
         self._groups = _groups(layer.fan_in, probes, more=max(1, layer.fan_in / layer.units))
         self.signal = 1 / self._groups.width
@@ -48,7 +48,7 @@ class DenseRule(LocalRule):
         return isinstance(node, Layer) and node.dense and node.matrix.numel() > 0
 
     def reaches(self, source: Operand) -> bool:
-        return source is self._layer.operand
+        return source is self.node.operand
 
     def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
         (source,) = wanted
@@ -59,7 +59,7 @@ class DenseRule(LocalRule):
 
     def _live(self, source: Operand) -> Tensor | None:
         """0 for the inputs that the call before does not pass on, as behind a ReLU. They would only add noise."""
-        before = self._layer.after
+        before = self.node.after
         if self._groups.width == 1 or before is None or isinstance(before, Layer) or len(before.sources) != 1:
             return None
         if not (ElementwiseRule.suits(before) and before.outputs[0].tensor.is_set_to(source.tensor)):
@@ -68,7 +68,7 @@ class DenseRule(LocalRule):
 
     def _probe(self, signs: Tensor, gradient: Tensor, scorer: Scorer) -> Tensor:
         """From the `gradient` [..., outputs] to that of the inputs, which has the shape of their `signs`."""
-        layer = self._layer
+        layer = self.node
         moves = self._groups.split(signs.reshape(-1, layer.fan_in))
         matrix = layer.matrix.movedim(1, -1).flatten(1)  # A convolution's channels come last.
         weights = self._groups.split(matrix).permute(1, 2, 0)
@@ -86,7 +86,7 @@ class ConvolutionRule(DenseRule):
 
     def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
         (source,) = wanted
-        windows = self._layer.windows
+        windows = self.node.windows
         assert windows is not None
 
         def padded(images: Tensor) -> Tensor:

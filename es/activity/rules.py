@@ -6,7 +6,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import cache, reduce
+from functools import cache
 from typing import Any
 
 import torch
@@ -43,9 +43,7 @@ _MOST_POWER = 8  # of a power that counts as bending only at zero
 _LEAST_STEP = 2**10  # in a value's last places, so that a large one is moved at all
 _MOST_BEND = 0.01  # of the change over a move, for that move to be short enough
 _SHORTENINGS, _SHORTER = 6, 1 / 64
-
-_LEAST_MOVE = 1e-2  # A norm's unit that the probe moved by less than this share of its step is not judged by it.
-_SMALL_SET = 32  # units of a norm
+_NORM_STEP = 1e-8  # of the largest input: about the root of float64's resolution
 
 
 class LocalRule(ABC):
@@ -208,68 +206,37 @@ def _is_elementwise(function: Any, name: str) -> bool:
 
 
 class NormRule(LocalRule):
-    """A norm ties a set of units together only by their mean and their spread. In a batch norm the set is a channel.
+    """Without its gain and bias, a norm has a symmetric Jacobian. So two probes, along the gradient itself, give all.
 
-    One probe moves all units and keeps both of those, so each unit is scored by its own output. One shifts each set,
-    and one stretches it: these two are scored by the whole set.
+    They run in float64, where one step can be short for every set of units that is normalised, whatever its spread.
     """
+
+    node: Layer
 
     @staticmethod
     def suits(node: Node) -> bool:
         return isinstance(node, Layer) and node.function in NORMS
 
     def reaches(self, source: Operand) -> bool:
-        return source is self.node.args[0]
+        return source is self.node.operand
 
     def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
-        (source,) = wanted
-        shape, axes = self._sets(source.tensor.shape)
-        x = widened(source.value).reshape(shape)
-        gradient = gradient.reshape(shape)
+        (source,), layer = wanted, self.node
+        x, direction = source.value.double(), gradient.double()
+        if (gain := layer.weight) is not None:
+            direction = direction * (gain.view(-1, *[1] * (x.ndim - 2)) if layer.channel == 1 else gain)
+        step = _NORM_STEP * _largest(x).clamp(min=_NORM_STEP) / _largest(direction).clamp(min=1e-100)
+        options: dict[str, Any] = dict.fromkeys({"weight", "bias"} & layer.kwargs.keys())
+        if layer.function is F.rms_norm and layer.kwargs["eps"] is None:  # It would follow the type.
+            options["eps"] = torch.finfo(gradient.dtype).eps
 
-        def mean(values: Tensor) -> Tensor:
-            return values.mean(axes, keepdim=True)
+        def normalise(*args: Any, **kwargs: Any) -> Tensor:
+            return layer.function(*args, **kwargs | options)
 
-        def output(x: Tensor) -> Tensor:
-            return self.node.moved(source, x.reshape(source.tensor.shape)).reshape(shape)
-
-        centred = x - mean(x)
-        spread = mean(centred.square()).sqrt_()
-        stretch = centred.div_(spread).nan_to_num_(0, 0, 0)
-        step = torch.where(spread > 0, spread, 1).mul_(min(self.probes.sigma, SMOOTH_STEP))
-        clean = output(x)
-
-        def scores(direction: Tensor) -> Tensor:
-            scorer.probes += 1
-            return output(torch.addcmul(x, direction, step)).sub_(clean).mul_(gradient)
-
-        def neither_shifting_nor_stretching(values: Tensor) -> Tensor:
-            return torch.addcmul(values - mean(values), stretch, mean(values * stretch), value=-1)
-
-        # In a small set, one pattern may be little but a stretch.
-        periods = (1, 2) if x.numel() < _SMALL_SET * step.numel() else (1,)
-        moves = [neither_shifting_nor_stretching(_chequered(x, axes, period)) for period in periods]
-        fits = reduce(torch.add, (scores(move).mul_(move) for move in moves))
-        each = fits.div_(reduce(torch.add, map(torch.square, moves)).clamp_(min=_LEAST_MOVE**2))
-        found = neither_shifting_nor_stretching(each)
-        found.add_(mean(scores(torch.ones_like(step)))).addcmul_(stretch, mean(scores(stretch)))
-        yield source, found.div_(step).reshape(source.tensor.shape)
-
-    def _sets(self, shape: torch.Size) -> tuple[list[int], list[int]]:
-        """A shape for the input, and the axes of it along which a set lies."""
-        function, args = self.node.function, self.node.args
-        if function is F.group_norm:
-            return [shape[0], args[1], -1], [2]
-        if function is F.batch_norm:
-            return list(shape), [0, *range(2, len(shape))]
-        first = 2 if function is F.instance_norm else len(shape) - len(args[1])
-        return list(shape), list(range(first, len(shape)))
+        up, down = (layer.moved(source, torch.addcmul(x, direction, move), normalise) for move in (step, -step))
+        scorer.probes += 2
+        yield source, up.sub_(down).div_(2 * step).to(gradient.dtype)
 
 
-def _chequered(like: Tensor, axes: list[int], period: int) -> Tensor:
-    """Signs that change after `period` units, along each of the axes."""
-    signs = like.new_ones([1] * like.ndim)
-    for axis in axes:
-        alternating = 1 - 2 * (torch.arange(like.shape[axis], device=like.device) // period % 2)
-        signs = signs * alternating.view(-1, *[1] * (like.ndim - 1 - axis))
-    return signs
+def _largest(values: Tensor) -> Tensor:
+    return values.abs().nan_to_num_(0, 0, 0).max()

@@ -20,7 +20,7 @@ from es.activity.tape import Tape, aten
 from es.core.space.parameters import working_dtype
 from es.evaluation.vmap.batched import memory_of
 
-_RULES = (
+_RULES: tuple[type[LocalRule], ...] = (
     CopyRule,
     DenseRule,
     ConvolutionRule,

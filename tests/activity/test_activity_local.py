@@ -213,6 +213,19 @@ def test_the_gradient_is_right_where_a_function_bends_within_sigma(name, z):
     assert found[1].item() == pytest.approx(model.bias.grad.item(), rel=0.02)
 
 
+@pytest.mark.parametrize("size", [1e-5, 1, 1e5])
+@pytest.mark.parametrize("norm", [nn.LayerNorm((3, 2)), nn.RMSNorm(2), nn.BatchNorm1d(3), nn.GroupNorm(1, 3)], ids=str)
+def test_a_norm_passes_the_gradient_on_whatever_the_sizes_of_its_rows(norm, size):
+    def loss(model, x):
+        return (norm(model(x).view(-1, 3, 2) * scales) * x.view(-1, 3, 2)).sum((1, 2))
+
+    norm.requires_grad_(False).weight.normal_()
+    model, x, scales = nn.Linear(6, 6), torch.randn(4, 6), size * torch.tensor([1e-2, 1, 1, 1e2]).view(4, 1, 1)
+    found = gradients(model, loss, x)[0]
+    loss(model, x).mean().backward()
+    assert (found - model.weight.grad).norm() < 0.01 * model.weight.grad.norm()
+
+
 def test_a_scale_that_starts_at_zero_is_not_taken_for_a_dead_unit():
     model = Function(lambda m, x: F.linear(F.linear(x, m.a) * m.scale, m.b), a=(16, 4), scale=(16,), b=(16, 16))
     model.scale.detach().zero_()
