@@ -59,7 +59,7 @@ class Calls:
             self.state.restore()
         self.rewind()
 
-    def fresh(self, batch: Any, vector: Any = None) -> Callable[[], Any]:
+    def fresh(self, batch: Any, vector: Any = None) -> partial[Any]:
         """The next call, on a copy of the batch. The loss gets the module, or else the searched `vector`."""
         self.reset()
         return partial(self.caller.objective, self.caller.space.module if vector is None else vector, copy_of(batch))

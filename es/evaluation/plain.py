@@ -6,7 +6,7 @@ It is also the reference that the fast paths are compared with.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +20,8 @@ from es.core.population import Factors, Population, spans
 from es.core.scopes import Uninterrupted
 from es.core.space.parameters import Space, working_dtype
 from es.evaluation.calls import Calls, Reduce
-from es.evaluation.precision import float32_losses
+from es.evaluation.precision import LOSSES, is_autocasting, widened
+from es.evaluation.vmap.batched import CallMode
 
 _BLOCK_ELEMENTS = 2**18  # on a CPU. Larger temporaries scatter over the heap, and raise the peak by a third.
 _WOBBLES = 4  # how many times its own unsteadiness a loss may be off by
@@ -34,7 +35,7 @@ def plain_losses(calls: Calls, population: Population, span: range, batch: Any, 
 
     def loss(vector: Any = None) -> Tensor:
         call = calls.fresh(batch, vector)
-        with calls.tally.counting(), float32_losses():
+        with calls.tally.counting(), CallMode(_widen_losses) if torch.is_autocast_enabled("cuda") else nullcontext():
             return reduce(call())
 
     space = population.space
@@ -55,6 +56,11 @@ def plain_losses(calls: Calls, population: Population, span: range, batch: Any, 
                 space.assign(mean)
     torch.clear_autocast_cache()
     return torch.stack(losses)
+
+
+def _widen_losses(func: Any, args: Any, kwargs: Any) -> Any:
+    """A CPU's autocast needs no such help."""
+    return func(*(map(widened, args) if func in LOSSES and is_autocasting() else args), **kwargs)
 
 
 class Tolerance(NamedTuple):

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from es.core.members import KernelMode
@@ -51,18 +50,6 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
     kind = tensor.device.type
     is_cast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and tensor.dtype in (torch.float32, *HALVES)
     return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
-
-
-class _Float32Losses(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in LOSSES and is_autocasting():
-            args = map(widened, args)
-        return func(*args, **(kwargs or {}))
-
-
-def float32_losses() -> AbstractContextManager[Any]:
-    """Around a plain call of the loss. A CPU's autocast needs no help."""
-    return _Float32Losses() if torch.is_autocast_enabled("cuda") else nullcontext()
 
 
 def widened(item: Any) -> Any:

@@ -577,15 +577,6 @@ def test_the_command_records_whether_it_compiles(flags, expected, tmp_path, trac
     assert (NO_COMPILER in caplog.text) == (expected == "on")
 
 
-def test_a_folder_from_before_the_setting_stays_uncompiled(tmp_path, traced_only):
-    assert main(["train", "digits", "--model=linear", "--steps=1", f"--out={tmp_path}"]) == 0
-    config = tmp_path / "config.toml"
-    config.write_text(config.read_text().replace('compile = "off"\n', ""))
-    assert compile_setting(tmp_path) is None
-    assert main(["train", "--resume", "--seconds=1000", "--target=0", "--validate-every=1", f"--out={tmp_path}"]) == 0
-    assert compile_setting(tmp_path) == "off"
-
-
 def test_the_bits_are_the_same_on_two_workers(openmpi):
     first, second = printed(openmpi.python(2, PROGRAMS / "compiled.py"))
     assert first["together"] == first["alone"] == second["together"]

@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations, rnn
 
 import es
 from es.core.batches import tensors_in
-from es.evaluation.vmap.batched import audit
+from es.evaluation.vmap.batched import WriteGuard
 from tests.support import against_members
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:LSTM with projections is not supported with oneDNN")
@@ -148,7 +148,7 @@ def test_the_trial_call_does_not_move_the_weights_for_cudnn(monkeypatch):
     space = es.OpenES(layer).space
     calls = []
     monkeypatch.setattr(nn.RNNBase, "flatten_parameters", lambda self: calls.append(self))
-    audit(space, lambda: layer.flatten_parameters())
+    WriteGuard(space).audit(lambda: layer.flatten_parameters())
     assert not calls
     layer.flatten_parameters()
     assert calls == [layer]

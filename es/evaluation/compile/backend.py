@@ -50,6 +50,11 @@ def _can_trace(caller: Caller, population: Population) -> bool:
     return False
 
 
+def _changes_by_itself(caller: Caller, population: Population, batch: Any) -> bool:
+    first, second = (DryRun(caller, population, batch) for _ in range(2))
+    return first.kernels != second.kernels
+
+
 class _TracedChunk:
     """A whole call of the loss, traced on a fixed copy of the batch, with its guards."""
 
@@ -61,12 +66,9 @@ class _TracedChunk:
         # Made before the call, so that it sees the side effects of the loss as changes.
         self._watch = ValueWatch([caller.objective, caller.space.module, self._batch])
         with caller.isolated(population) as calls:
-            self.trace = self.record(calls, population, span)
-
-    def record(self, calls: Calls, population: Population, span: range) -> TracedPass:
-        calls.reset()
-        caller = calls.caller
-        return TracedPass(caller, population, span, partial(caller.objective, caller.space.module), self._batch)
+            calls.reset()
+            loss = partial(caller.objective, caller.space.module)
+            self.trace = TracedPass(caller, population, span, loss, self._batch)
 
     def serves(self, batch: Any, generation: int, dry_run: Callable[[], DryRun]) -> bool:
         """Load a batch that has the same key, and see whether the loss still does what was traced."""
@@ -135,11 +137,12 @@ class CompiledChunks(VmapBackend):
         if chunk.trace.fallback_reason is None:
             with caller.isolated(population) as calls:
                 self._check_uses(calls, population, batch, len(span), chunk.trace.survey)
-                self._compile(chunk, calls, population, span, batch)
+                calls.reset()
+                self._compile(chunk, calls, population, batch)
         self._traced = [(key, chunk), *self._traced[: _KEPT - 1]]
         return chunk
 
-    def _compile(self, chunk: _TracedChunk, calls: Calls, population: Population, span: range, batch: Any) -> None:
+    def _compile(self, chunk: _TracedChunk, calls: Calls, population: Population, batch: Any) -> None:
         """If this loss should never be compiled, the trace gets a fallback reason."""
         trace = chunk.trace
         is_new = trace.signature not in self.signatures
@@ -148,7 +151,7 @@ class CompiledChunks(VmapBackend):
                 f"the loss runs uncompiled, as it has taken over {MOST_COMPILED} forms, and each would be compiled "
                 "anew: pad batches to one shape"
             )
-        elif is_new and not chunk.record(calls, population, span).is_like(trace):
+        elif is_new and _changes_by_itself(self.caller, population, batch):
             trace.fallback_reason = "two calls of it differ, so it reads something that changes by itself"
         elif (values := trace.compile(before_each_run=calls.rewind)) is not None:
             if (fault := self._miscompiled(calls, population, batch, values, trace.values)) is not None:

@@ -22,12 +22,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from es.core.batches import copy_of, outline, raw_bytes, tensors_in
-from es.core.members import KernelMode, written_by
+from es.core.batches import outline, raw_bytes, tensors_in
 from es.core.population import Population
 from es.evaluation.calls import Caller
-from es.evaluation.vmap.batched import interceptable, memory_of
-from es.evaluation.vmap.chunk import Unbatchable
+from es.evaluation.vmap.batched import WriteGuard
 
 _LIBRARIES = {"builtins", "math", "typing", "torch", "transformers", "peft", "es"}  # Their code keeps no state.
 _UNSEEN = {  # Names in users' code, by which Python or torch gives it values that nothing holds.
@@ -52,42 +50,29 @@ def batch_key(batch: Any) -> object:
     return outline(batch, describe)
 
 
-class DryRun(KernelMode):
+class DryRun(WriteGuard):
     """One plain call of the loss on the mean weights, as the list of its `kernels` with all their Python arguments.
 
     Two calls with equal lists compute the same function of the weights, the batch and the tensors from outside.
     """
 
     def __init__(self, caller: Caller, population: Population, batch: Any) -> None:
-        super().__init__()
-        space = caller.space
+        super().__init__(caller.space)
         self.kernels: list[object] = []
         self._made: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by id, each with the kernel that made it
         self._outside: list[Tensor] = []  # They stay alive, so that no others can take their ids.
-        self._weights = {memory_of(tensor) for tensor in space.tensors}
-        with caller.isolated(population) as calls, interceptable(space):
-            calls.reset()
-            batch = copy_of(batch)
-            self._note(batch)
-            weights = [tensor.detach() for tensor in space.tensors]
-            try:
-                with self:
-                    result = caller.objective(space.module, batch)
-                self.kernels.append(self._describe(result))
-            finally:
-                for tensor, values in zip(space.tensors, weights, strict=True):
-                    tensor.data = values  # An assignment to a parameter launches no kernel.
+        with caller.isolated(population) as calls:
+            loss = calls.fresh(batch)
+            self._note(loss.args[1])
+            self.kernels.append(self._describe(self.audit(loss)))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if any(memory_of(tensor) in self._weights for tensor in written_by(func, args, kwargs)):
-            raise Unbatchable("the loss writes to a parameter")
         if func is torch.ops.aten.lift_fresh.default:  # a tensor made from Python's numbers, or from an array
             fresh = args[0]
             self.kernels.append((fresh.shape, fresh.dtype, fresh.is_meta or raw_bytes(fresh).tobytes()))
         else:
             self.kernels.append((func, self._describe(args), kwargs and self._describe(list(kwargs.items()))))
-        result = func(*args, **kwargs)
+        result = super().__torch_dispatch__(func, types, args, kwargs)
         self._note(result)
         return result
 
@@ -265,6 +250,3 @@ def held_by(function: Any) -> list[Any]:
         *(function.__defaults__ or ()),
         *(function.__kwdefaults__ or {}).values(),
     ]
-
-
-Watch = ValueWatch  # ALIAS

@@ -22,11 +22,11 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from es.core.batches import tensors_in
 from es.core.members import KernelMode, written_by
+from es.evaluation.vmap.batched import CallMode
 
 aten = torch.ops.aten
 _LEAST_REPEATS = 3  # Fewer blocks than this are compiled sooner as one graph.
@@ -78,7 +78,6 @@ class Recorder(KernelMode):
         super().__init__()
         self.graph = fx.Graph()
         self.inputs: dict[fx.Node, Tensor] = {}  # No other node keeps its tensor.
-        self.constants: list[Tensor] = []  # the inputs that were made from Python's numbers
         self.readings: dict[fx.Node, Any] = {}  # numbers that went to Python, and may have steered it
         self.results: list[fx.Node] = []
         self.fallback_reason: str | None = None  # why the call cannot be replayed
@@ -94,7 +93,7 @@ class Recorder(KernelMode):
             for block in _repeated_blocks(module):
                 hooks.enter_context(block.register_forward_pre_hook(self._cross_border))
                 hooks.enter_context(block.register_forward_hook(self._cross_border))
-            with _HiddenReads(self), self:
+            with CallMode(self._refuse_hidden_reads), self:
                 result = call()
             self.results = [self._node_of(result)]
             self._protect_inputs()
@@ -121,6 +120,14 @@ class Recorder(KernelMode):
 
     def _cross_border(self, *_: object) -> None:
         self._block += 1
+
+    def _refuse_hidden_reads(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Some ways for a tensor's values to reach Python launch no kernel."""
+        if func in HIDDEN_READS:
+            self.fall_back(f"it reads a tensor in Python, with {func.__name__}")
+        if _reads_a_list(func, args, kwargs):
+            self.fall_back("it makes a tensor from a list of tensors: use torch.stack")
+        return func(*args, **kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
@@ -172,7 +179,7 @@ class Recorder(KernelMode):
         return self._nodes[tensor]
 
     def _constant(self, tensor: Tensor) -> fx.Node:
-        self.constants.append(tensor)
+        """An input that was made from Python's numbers."""
         return self._input(tensor, Memory(Origin.CONSTANT))
 
     def _input(self, tensor: Tensor, memory: Memory) -> fx.Node:
@@ -227,21 +234,6 @@ class Recorder(KernelMode):
                 user.replace_input_with(node, copy)
 
 
-class _HiddenReads(TorchFunctionMode):
-    """Some ways for a tensor's values to reach Python launch no kernel."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in HIDDEN_READS:
-            self._recorder.fall_back(f"it reads a tensor in Python, with {func.__name__}")
-        if _reads_a_list(func, args, kwargs or {}):
-            self._recorder.fall_back("it makes a tensor from a list of tensors: use torch.stack")
-        return func(*args, **(kwargs or {}))
-
-
 def _reads_a_list(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Torch reads the numbers of listed tensors with dispatch modes off."""
     if func in _TO_A_NUMBER:  # as `torch.Tensor([...])` calls them, which is itself no torch function
@@ -289,11 +281,3 @@ def _repeated_blocks(module: nn.Module) -> list[nn.Module]:
         else:
             blocks += _repeated_blocks(child)
     return blocks
-
-
-def found_in(items: Iterable[Any], kind: Any) -> Any:  # ALIAS of tensors_in
-    return tensors_in(list(items))  # ALIAS
-
-
-def replaced(item: Any, kind: type, function: Callable[[Any], Any]) -> Any:  # ALIAS of map_aggregate
-    return map_aggregate(item, lambda part: function(part) if isinstance(part, kind) else part)  # ALIAS

@@ -72,15 +72,6 @@ class TracedPass:
         segments = cut(record.needed_for(read, with_effects=False), read)
         self._read_again = link(segments, [part.uncompiled() for part in segments], record.inputs, read)
 
-    def is_like(self, other: TracedPass) -> bool:
-        """Whether the two would give the same results."""
-        if self.signature != other.signature or list(map(id, self._outside)) != list(map(id, other._outside)):
-            return False
-        if len(self._record.constants) != len(other._record.constants):
-            return False
-        pairs = zip(self._record.constants, other._record.constants, strict=True)
-        return all(a.is_meta or torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs)
-
     def holds(self) -> bool:
         """Whether its tensors lie where they did, and give Python the same numbers. The batch must be loaded."""
         if self._where_inputs_lie() != self._places:

@@ -17,7 +17,7 @@ from es.core.members import repeating_with
 from es.core.population import Population
 from es.evaluation.calls import Caller, Calls, Reduce
 from es.evaluation.plain import disagreement, tolerance_for
-from es.evaluation.vmap.batched import audit, batched_losses
+from es.evaluation.vmap.batched import WriteGuard, batched_losses
 from es.evaluation.vmap.chunk import Survey, Unbatchable
 
 _CHUNKS_TO_SHARE = 8
@@ -91,7 +91,7 @@ class VmapBackend:
         caller = self.caller
         with repeating_with(None):  # A plain call has no members to compile a step for.
             with caller.isolated(population) as calls:
-                audit(caller.space, calls.fresh(batch))  # The plain calls must not write to the weights.
+                WriteGuard(caller.space).audit(calls.fresh(batch))  # The plain calls must not write to the weights.
             if caller.space.device.type == "meta":  # which has no values to compare
                 return
             try:

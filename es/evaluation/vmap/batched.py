@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -180,69 +180,59 @@ def memory_of(tensor: Tensor) -> int:
     return torch._C._storage_id(tensor) if is_plain else id(tensor)  # type: ignore[attr-defined]
 
 
-class _WeightGuard(KernelMode):
-    """Sees every kernel, whoever launches it. It raises if one writes to the weights, or reads any not `given`."""
+class WriteGuard(KernelMode):
+    """Sees every kernel, whoever launches it, and raises before one writes to the weights."""
 
     def __init__(self, space: Space) -> None:
         super().__init__()
+        self._space = space
         self._names = {memory_of(tensor): name for name, tensor in zip(space.names, space.tensors, strict=True)}
-        self.given: set[int] = set()  # the storages that the Python call under way may read
-        self.is_paused = False
         self.error: Unbatchable | None = None  # kept, since the loss may catch it
 
-    def fail(self, reason: str) -> NoReturn:
-        self.error = Unbatchable(reason)
-        raise self.error
+    def audit(self, loss: Callable[[], Any]) -> Any:
+        """Call `loss` on the mean weights, and raise `Unbatchable` if it would change them."""
+        weights = [tensor.detach() for tensor in self._space.tensors]
+        try:
+            with interceptable(self._space), self:
+                result = loss()
+        finally:
+            for tensor, values in zip(self._space.tensors, weights, strict=True):
+                if memory_of(tensor) != memory_of(values):  # An assignment launches no kernel.
+                    tensor.data = values
+                    self.error = Unbatchable("the loss assigns to a parameter")
+        if self.error is not None:
+            raise self.error
+        return result
 
-    def check_is_no_weight(self, tensor: Tensor) -> None:
+    def _refuse(self, tensor: Tensor, reason: str) -> None:
+        """If the tensor is a weight. Its name goes into the `reason`."""
         if (name := self._names.get(memory_of(tensor))) is not None:
-            self.fail(f"{name} is read by TorchScript, an extension or an older view of it")
+            self.error = Unbatchable(reason.format(name))
+            raise self.error
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        for tensor in written_by(func, args, kwargs or {}):
+            self._refuse(tensor, "the loss writes to {}")
+        return func(*args, **(kwargs or {}))
+
+
+class _WeightGuard(WriteGuard):
+    """It also raises if a kernel reads them."""
+
+    is_paused = False
+
+    def check_is_no_weight(self, tensor: Tensor) -> None:
+        self._refuse(tensor, "{} is read by TorchScript, an extension or an older view of it")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _FROM_NUMPY and not torch._C._len_torch_dispatch_stack():
             return args[0]  # It reads nothing, no recorder waits for it, and an environment's loop is full of it.
         if self.is_paused:
-            return func(*args, **kwargs)
+            return func(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunction():
-            for tensor in written_by(func, args, kwargs):
-                if memory_of(tensor) in self._names:
-                    self.fail(f"the loss writes to {self._names[memory_of(tensor)]}")
             for tensor in tensors_in((args, kwargs)):
-                if memory_of(tensor) not in self.given:
-                    self.check_is_no_weight(tensor)
-            return func(*args, **kwargs)
-
-
-class _PythonCalls(TorchFunctionMode):
-    """Tells the guard which parameters the call under way was given, directly or as a view taken in this pass."""
-
-    def __init__(self, space: Space, guard: _WeightGuard) -> None:
-        super().__init__()
-        self._guard = guard
-        self._known = {id(tensor): tensor for tensor in space.tensors}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = {memory_of(tensor) for tensor in tensors_in((args, kwargs)) if id(tensor) in self._known}
-        if given and getattr(func, "__name__", "") == "__set__":
-            self._guard.fail("the loss assigns to a parameter")
-        self._guard.given = given
-        try:
-            result = func(*args, **(kwargs or {}))
-        finally:
-            self._guard.given = set()
-        if given:
-            self._known.update((id(view), view) for view in tensors_in(result) if memory_of(view) in given)
-        return result
-
-
-def audit(space: Space, loss: Callable[[], Any]) -> None:
-    """Call `loss` on the mean weights, with the guard on throughout. It raises before any write lands."""
-    guard = _WeightGuard(space)
-    with interceptable(space), _PythonCalls(space, guard), guard:
-        loss()
-    if guard.error is not None:
-        raise guard.error
+                self.check_is_no_weight(tensor)
+            return func(*args, **(kwargs or {}))
 
 
 @contextmanager

@@ -191,7 +191,6 @@ class Chunk:
 
     def add_view(self, view: Tensor, of: Tensor, noise: Factors | Outer) -> Tensor:
         """Let a view of the searched tensor `of` stand for the same view of all members."""
-        noise = noise.simplified() if isinstance(noise, Outer) else noise
         self.searched[id(view)] = _Searched(view, self.searched[id(of)].parameter, noise)
         return view
 

@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 import string
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -83,39 +84,26 @@ def matmul(chunk: Chunk, input: Any, other: Any, *more: Any, **unusual: Any) -> 
     return einsum(chunk, f"...{rows}j,...j{columns}->...{rows}{columns}", input, other)
 
 
-def mv(chunk: Chunk, input: Tensor, vec: Tensor, **unusual: Any) -> Any:
-    return matmul(chunk, input, vec, **unusual) if (input.ndim, vec.ndim) == (2, 1) else NotImplemented
+def fixed_matmul(dimensions: tuple[int, int], chunk: Chunk, input: Tensor, *more: Any, **named: Any) -> Any:
+    """`mv`, `mm` and `bmm` are `matmul` on operands with these numbers of dimensions, and do not broadcast."""
+    other, *unusual = *more, *named.values()
+    if unusual or (input.ndim, other.ndim) != dimensions or input.shape[:-2] != other.shape[:-2]:
+        return NotImplemented
+    return matmul(chunk, input, other)
 
 
-def mm(chunk: Chunk, input: Tensor, mat2: Tensor, *more: Any, **unusual: Any) -> Any:
-    return matmul(chunk, input, mat2, *more, **unusual) if input.ndim == mat2.ndim == 2 else NotImplemented
-
-
-def bmm(chunk: Chunk, input: Tensor, mat2: Tensor, *more: Any, **unusual: Any) -> Any:
-    is_valid = input.ndim == mat2.ndim == 3 and len(input) == len(mat2)
-    return matmul(chunk, input, mat2, *more, **unusual) if is_valid else NotImplemented
-
-
-def addmm(
-    chunk: Chunk,
-    input: Tensor,
-    mat1: Tensor,
-    mat2: Tensor,
-    *more: Any,
-    beta: float = 1,
-    alpha: float = 1,
-    **unusual: Any,
-) -> Any:
-    is_a_layer = beta == alpha == 1 and input.ndim == 1 and not (more or unusual)
+def addmm(chunk: Chunk, input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **named: Any) -> Any:
+    beta, alpha = named.pop("beta", 1), named.pop("alpha", 1)
+    is_a_layer = beta == alpha == 1 and input.ndim == 1 and not (more or named)
     if is_a_layer and (factors := _matrix_factors(chunk, mat2)) is not None:
         return _project(chunk, mat1, mat2.T, Factors(factors.right, factors.left), input)
-    if (product := mm(chunk, mat1, mat2, *more, **unusual)) is NotImplemented:
+    if (product := fixed_matmul((2, 2), chunk, mat1, mat2, *more, **named)) is NotImplemented:
         return NotImplemented
     return alpha * product + beta * chunk.substitute(input) if beta else alpha * product
 
 
 def baddbmm(chunk: Chunk, input: Tensor, batch1: Tensor, batch2: Tensor, *more: Any, **unusual: Any) -> Any:
-    return _with_offset(chunk, bmm(chunk, batch1, batch2, *more, **unusual), input)
+    return _with_offset(chunk, fixed_matmul((3, 3), chunk, batch1, batch2, *more, **unusual), input)
 
 
 def _with_offset(chunk: Chunk, product: Any, offset: Tensor | None) -> Any:
@@ -288,9 +276,9 @@ RULES: dict[Any, Callable[..., Any]] = {
     F.embedding: embedding,
     torch.einsum: einsum,
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), matmul),
-    **dict.fromkeys((torch.mv, Tensor.mv), mv),
-    **dict.fromkeys((torch.mm, Tensor.mm), mm),
-    **dict.fromkeys((torch.bmm, Tensor.bmm), bmm),
+    **dict.fromkeys((torch.mv, Tensor.mv), partial(fixed_matmul, (2, 1))),
+    **dict.fromkeys((torch.mm, Tensor.mm), partial(fixed_matmul, (2, 2))),
+    **dict.fromkeys((torch.bmm, Tensor.bmm), partial(fixed_matmul, (3, 3))),
     **dict.fromkeys((torch.addmm, Tensor.addmm), addmm),
     **dict.fromkeys((torch.baddbmm, Tensor.baddbmm), baddbmm),
 }

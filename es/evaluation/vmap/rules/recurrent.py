@@ -1,6 +1,5 @@
 """LSTM, GRU and RNN layers and cells, which vmap has no rule for.
 
-The input's part of the gates is one product for many steps. The state's part is one product a step, for all members.
 All work is on physical tensors [members, rows, width], where a sequence's rows are those of one step after another.
 
 A step's gates are too large for a CPU's cache, so passes over them are dear. The low-rank terms and the biases of both
@@ -9,11 +8,9 @@ the input and the state are therefore added in one pass, as a product with few c
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial, reduce
-from typing import Any, NamedTuple
+from functools import partial, reduce
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,180 +18,125 @@ from torch import Tensor
 
 from es.core.batches import tensors_in
 from es.core.members import is_tracing
-from es.core.population import spans
 from es.evaluation.precision import autocast_dtype
 from es.evaluation.vmap.chunk import Chunk, outside_vmap
 
 State = tuple[Tensor, ...]  # h, and for an LSTM c
-_BLOCKS = 2  # of steps whose inputs are projected together. An LSTM's gates are then twice as large as its output.
+Step = Callable[[Tensor, State], State]  # from one time step's input, and the state before it
 
 
-class LinearParts(NamedTuple):
-    """A `MemberLinear`'s result is `shared + along @ spread`."""
+class _Weight:
+    """One matrix of all members, as `(mean + left^T right)`, with scales on its inputs and outputs if it is normalised.
 
-    shared: Tensor  # [..., members or 1, rows, out]
-    along: Tensor  # [..., members, rows, terms]
+    If it is frozen or has dense noise, the factors have rank 0.
+    """
 
-
-class MemberLinear:
-    """`F.linear` for every member. The weight may be low-rank, normalised, frozen or each member's own."""
-
-    def __init__(self, chunk: Chunk, weight: Tensor, biases: Sequence[Tensor] = ()) -> None:
-        self._chunk = chunk
-        self._has_bias = bool(biases)
-        # Autocast leaves products in place alone, and would convert the weights again in each step.
-        self._dtype = dtype = autocast_dtype(weight)
-        self._input_scale: Tensor | None = None
-        self._output_scale: Tensor | None = None
+    def __init__(self, chunk: Chunk, weight: Tensor) -> None:
+        dtype = autocast_dtype(weight)  # Autocast leaves products in place alone, and would convert it in each step.
+        self.input_scale = self.output_scale = None
         if (scaled := chunk.scaled(weight)) is not None:
             weight = scaled.direction
-            if scaled.axis == 0:
-                self._output_scale = scaled.scale.mT
-            else:
-                self._input_scale = scaled.scale
+            self.input_scale, self.output_scale = (None, scaled.scale.mT) if scaled.axis == 0 else (scaled.scale, None)
         if (factors := chunk.factors(weight)) is not None:
             left, right = factors
         else:
             left, right = (torch.zeros(chunk.size, 0, size, device=weight.device) for size in weight.shape)
             weight, _ = chunk.physical(weight)
-        self._weight = weight.to(dtype)  # [members?, out, in]
-        self._right = right.to(dtype)
-        self.spread = left.to(dtype)  # [members, terms, out]
-        if self._output_scale is not None:
-            self.spread = (left * self._output_scale).to(dtype)
-        if biases:
-            offset = reduce(torch.add, [chunk.with_members(bias) for bias in biases])
-            offset = offset.to(dtype).expand(chunk.size, -1)
-            self.spread = torch.cat([self.spread, offset.unsqueeze(1)], 1)
+        self.mean = weight.to(dtype)  # [members?, out, in]
+        self.left, self.right = _times(left, self.output_scale).to(dtype), right.to(dtype)
 
-    def operand(self, x: Tensor) -> Tensor:
-        """`x` [..., members or 1, rows, in], as `shared` and `along` take it."""
-        x = x.to(self._dtype).contiguous()
-        if self._weight.ndim == 2:
-            self._chunk.count_product(self._weight, math.prod(x.shape[:-3]) * x.shape[-2])
-        return x if self._input_scale is None else (x * self._input_scale).to(x.dtype)
-
-    def shared(self, x: Tensor) -> Tensor:
-        if self._weight.ndim == 2:
-            out = F.linear(x, self._weight)
-        else:  # Unlike matmul, einsum does not copy the weights for each step.
-            out = torch.einsum("...mri,moi->...mro", x, self._weight)
-        return out if self._output_scale is None else (out * self._output_scale).to(out.dtype)
-
-    def add_shared(self, x: Tensor, target: Tensor) -> Tensor:
-        """Onto a contiguous `target`, if possible with no pass of its own."""
-        if self._weight.ndim == 3 or self._output_scale is not None:
-            return target.add_(self.shared(x))
-        target.flatten(0, 1).addmm_(x.flatten(0, 1), self._weight.T)
-        return target
-
-    def along(self, x: Tensor) -> Tensor:
-        along = (self._right @ x.mT).mT
-        return F.pad(along, (0, 1), value=1.0) if self._has_bias else along
-
-    def parts(self, x: Tensor) -> LinearParts:
-        x = self.operand(x)
-        return LinearParts(self.shared(x), self.along(x))
-
-    def total(self, parts: LinearParts) -> Tensor:
-        return torch.baddbmm(parts.shared, parts.along, self.spread)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.total(self.parts(x))
+    def product(self, x: Tensor) -> Tensor:
+        return _times(x @ self.mean.mT, self.output_scale)
 
 
-class Gates:
-    """One layer's weights for one direction."""
+def _times(values: Tensor, scale: Tensor | None) -> Tensor:
+    return values if scale is None else (values * scale).to(values.dtype)
 
-    def __init__(
-        self, chunk: Chunk, matrices: Sequence[Tensor], biases: Sequence[Tensor | None], is_summed: bool
-    ) -> None:
-        """`matrices` are the input's, the state's, and an LSTM's projection if it has one.
 
-        `is_summed`: the two parts are only ever added, so the input's may take both biases.
-        """
-        edge = 2 if is_summed else 1
-        self.input = MemberLinear(chunk, matrices[0], [bias for bias in biases[:edge] if bias is not None])
-        self.state = MemberLinear(chunk, matrices[1], [bias for bias in biases[edge:] if bias is not None])
-        self.projection = MemberLinear(chunk, matrices[2]) if len(matrices) == 3 else None
+class _Gates:
+    """For every member, the sum of `F.linear` over some inputs, which are [members or 1, rows, in]."""
 
-    @cached_property
-    def _spread(self) -> Tensor:
-        return torch.cat([self.input.spread, self.state.spread], 1)
+    def __init__(self, chunk: Chunk, matrices: Sequence[Tensor], biases: Sequence[Tensor | None] = ()) -> None:
+        self._chunk = chunk
+        self._weights = [_Weight(chunk, matrix) for matrix in matrices]
+        rows = [weight.left for weight in self._weights]
+        offsets = [chunk.with_members(bias) for bias in biases if bias is not None]
+        if offsets:
+            rows.append(reduce(torch.add, offsets).to(rows[0].dtype).expand(chunk.size, -1).unsqueeze(1))
+        self._has_bias = bool(offsets)
+        self._spread = torch.cat(rows, 1)  # [members, terms, out]
 
-    def summed(self, fed: LinearParts, h: Tensor) -> Tensor:
-        """The input's part `fed`, which is used up, plus that of `h` [members, rows, width]."""
-        h = self.state.operand(h)
-        along = torch.cat([fed.along, self.state.along(h)], 2)
-        if is_tracing():  # A compiler would copy the whole block for a write to one step, but it fuses these passes.
-            gates = self.state.shared(h).add_(fed.shared)
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        pairs = [
+            (weight, _times(x.to(weight.mean.dtype).contiguous(), weight.input_scale))
+            for weight, x in zip(self._weights, inputs, strict=True)
+        ]
+        along = torch.cat([(weight.right @ x.mT).mT for weight, x in pairs], 2)  # [members, rows, terms]
+        along = F.pad(along, (0, 1), value=1.0) if self._has_bias else along
+        if is_tracing():  # A compiler fuses these passes.
+            out = reduce(torch.add, [weight.product(x) for weight, x in pairs])
             for term in range(along.shape[2]):
-                gates.addcmul_(along[:, :, term, None], self._spread[:, None, term])
-            return gates
-        gates = fed.shared.expand(h.shape[0], -1, -1).contiguous()
-        return self.state.add_shared(h, gates.baddbmm_(along, self._spread))
+                out = torch.addcmul(out, along[:, :, term, None], self._spread[:, None, term])
+            return out
+        out = along @ self._spread
+        for weight, x in pairs:
+            if weight.mean.ndim == 2:
+                self._chunk.count_product(weight.mean, x.shape[1])
+            if weight.mean.ndim == 2 and weight.output_scale is None and len(x) == len(out):
+                out.flatten(0, 1).addmm_(x.flatten(0, 1), weight.mean.T)  # with no pass of its own
+            else:
+                out.add_(weight.product(x))
+        return out
 
 
-Cell = Callable[[Gates, LinearParts, State], State]  # one step, given the input's part of its gates
+# A cell takes the chunk, its two matrices, their two biases and an LSTM's projection if it has one. It gives its step.
+Cell = Callable[..., Step]
 
 
-def _lstm(gates: Gates, fed: LinearParts, state: State) -> State:
-    h, c = state
-    admit, keep, new, show = gates.summed(fed, h).chunk(4, 2)
-    c = (c * keep.sigmoid()).addcmul_(admit.sigmoid(), new.tanh())
-    h = c.tanh().mul_(show.sigmoid())
-    return (h if gates.projection is None else gates.projection(h)), c
+def _lstm(chunk: Chunk, matrices: Sequence[Tensor], biases: Sequence[Tensor | None], *projection: Tensor) -> Step:
+    gates = _Gates(chunk, matrices, biases)
+    project = _Gates(chunk, projection) if projection else None
+
+    def step(x: Tensor, state: State) -> State:
+        admit, keep, new, show = gates(x, state[0]).chunk(4, 2)
+        c = (state[1] * keep.sigmoid()).addcmul_(admit.sigmoid(), new.tanh())
+        h = c.tanh().mul_(show.sigmoid())
+        return (h if project is None else project(h)), c
+
+    return step
 
 
-def _gru(gates: Gates, fed: LinearParts, state: State) -> State:
-    (h,) = state
-    sizes = [2 * h.shape[2], h.shape[2]]
-    input_gates, input_new = gates.input.total(fed).split(sizes, 2)
-    state_gates, state_new = gates.state(h).split(sizes, 2)
-    reset, keep = (input_gates + state_gates).sigmoid_().chunk(2, 2)
-    new = torch.addcmul(input_new, reset, state_new).tanh_()
-    return (torch.addcmul(new, keep, h - new),)
+def _gru(chunk: Chunk, matrices: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Step:
+    of_input, of_state = _Gates(chunk, matrices[:1], biases[:1]), _Gates(chunk, matrices[1:], biases[1:])
+
+    def step(x: Tensor, state: State) -> State:
+        (h,) = state
+        sizes = [2 * h.shape[2], h.shape[2]]
+        input_gates, input_new = of_input(x).split(sizes, 2)
+        state_gates, state_new = of_state(h).split(sizes, 2)
+        reset, keep = (input_gates + state_gates).sigmoid_().chunk(2, 2)
+        new = torch.addcmul(input_new, reset, state_new).tanh_()
+        return (torch.addcmul(new, keep, h - new),)
+
+    return step
 
 
-def _tanh(gates: Gates, fed: LinearParts, state: State) -> State:
-    return (gates.summed(fed, state[0]).tanh_(),)
+def _rnn(activation: Any, chunk: Chunk, matrices: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Step:
+    gates = _Gates(chunk, matrices, biases)
+    return lambda x, state: (activation(gates(x, *state)),)
 
 
-def _relu(gates: Gates, fed: LinearParts, state: State) -> State:
-    return (gates.summed(fed, state[0]).relu_(),)
-
-
-def _blocks(x: Tensor, sizes: list[int]) -> list[Tensor]:
-    """Runs of steps that have equally many sequences: [steps, members or 1, sequences, width] each."""
-    longest = math.ceil(len(sizes) / _BLOCKS)
-    shapes = []
-    for count, run in itertools.groupby(sizes):
-        shapes += [(len(steps), count) for steps in spans(range(len(list(run))), longest)]
-    pieces = x.split([steps * count for steps, count in shapes], 1)
-    return [piece.unflatten(1, shape).transpose(0, 1) for piece, shape in zip(pieces, shapes, strict=True)]
-
-
-def _sweep(cell: Cell, gates: Gates, blocks: list[Tensor], state: State, backwards: bool) -> tuple[Tensor, State]:
-    """One direction of one layer. A step has the first so many sequences, and the others keep their state."""
-    order = -1 if backwards else 1
+def _run(step: Step, inputs: Sequence[Tensor], state: State, order: int) -> tuple[Tensor, State]:
+    """One direction of one layer. A time step has the first so many sequences, and the others keep their state."""
     outputs = []
-    for block in blocks[::order]:
-        count = block.shape[2]
-        moving = tuple(part[:, :count] for part in state)
-        fed = gates.input.parts(block)
-        steps = list(map(LinearParts, fed.shared.unbind(), fed.along.unbind()))
-        for step in steps[::order]:
-            moving = cell(gates, step, moving)
-            outputs.append(moving[0])
-        state = tuple(torch.cat([new, old[:, count:]], 1) for new, old in zip(moving, state, strict=True))
+    for x in inputs[::order]:
+        count = x.shape[1]
+        moved = step(x, tuple(part[:, :count] for part in state))
+        outputs.append(moved[0])
+        if count < state[0].shape[1]:
+            moved = tuple(torch.cat([new, old[:, count:]], 1) for new, old in zip(moved, state, strict=True))
+        state = moved
     return torch.cat(outputs[::order], 1), state
-
-
-def _gates(cell: Cell, chunk: Chunk, weights: Sequence[Tensor], has_biases: bool) -> Gates:
-    """Torch's order is two matrices, their biases if any, and the projection if any."""
-    if has_biases:
-        return Gates(chunk, [*weights[:2], *weights[4:]], weights[2:4], is_summed=cell is not _gru)
-    return Gates(chunk, weights, [], is_summed=cell is not _gru)
 
 
 def _layers(
@@ -213,19 +155,20 @@ def _layers(
     """The physical output, and the last states as the loss sees them."""
     sides = 2 if bidirectional else 1
     each = len(params) // (num_layers * sides)
-    gates = [_gates(cell, chunk, params[start : start + each], has_biases) for start in range(0, len(params), each)]
+    edge = 4 if has_biases else 2  # Torch's order is two matrices, their biases if any, and the projection if any.
+    weights = [params[start : start + each] for start in range(0, len(params), each)]
+    steps = [cell(chunk, own[:2], own[2:edge], *own[edge:]) for own in weights]
     starts = [chunk.with_members(part) for part in tensors_in(hx)]
     ends = []
     with outside_vmap():
         for layer in range(num_layers):
             if layer and train and dropout:
                 x = x * F.dropout(x.new_ones(x.shape[1:]), dropout)  # one mask for all members
-            blocks = _blocks(x, sizes)
             outputs = []
             for side in range(sides):
                 place = layer * sides + side
                 start = tuple(part[:, place].expand(chunk.size, -1, -1) for part in starts)
-                output, end = _sweep(cell, gates[place], blocks, start, backwards=side == 1)
+                output, end = _run(steps[place], x.split(sizes, 1), start, -1 if side else 1)
                 outputs.append(output)
                 ends.append(end)
             x = torch.cat(outputs, 2) if bidirectional else outputs[0]
@@ -266,11 +209,11 @@ def one_step(
         return NotImplemented
     if input.ndim != 2 or any(part.shape != (len(input), w_hh.shape[1]) for part in tensors_in(hx)):
         return NotImplemented  # for torch to name the fault, where these operations would broadcast
-    gates = Gates(chunk, [w_ih, w_hh], [b_ih, b_hh], is_summed=cell is not _gru)
+    step = cell(chunk, [w_ih, w_hh], [b_ih, b_hh])
     x = chunk.with_members(input)
     state = tuple(chunk.with_members(part).expand(chunk.size, -1, -1) for part in tensors_in(hx))
     with outside_vmap():
-        state = cell(gates, gates.input.parts(x), state)
+        state = step(x, state)
     hidden = tuple(map(chunk.hidden, state))
     return hidden if len(hidden) > 1 else hidden[0]
 
@@ -293,12 +236,12 @@ def repack(
 RULES: dict[Any, Callable[..., Any]] = {
     torch.lstm: partial(sequence, _lstm),
     torch.gru: partial(sequence, _gru),
-    torch.rnn_tanh: partial(sequence, _tanh),
-    torch.rnn_relu: partial(sequence, _relu),
+    torch.rnn_tanh: partial(sequence, partial(_rnn, Tensor.tanh_)),
+    torch.rnn_relu: partial(sequence, partial(_rnn, Tensor.relu_)),
     torch.lstm_cell: partial(one_step, _lstm),
     torch.gru_cell: partial(one_step, _gru),
-    torch.rnn_tanh_cell: partial(one_step, _tanh),
-    torch.rnn_relu_cell: partial(one_step, _relu),
+    torch.rnn_tanh_cell: partial(one_step, partial(_rnn, Tensor.tanh_)),
+    torch.rnn_relu_cell: partial(one_step, partial(_rnn, Tensor.relu_)),
     torch._pack_padded_sequence: partial(repack, torch._pack_padded_sequence, 2, 1),
     torch._pad_packed_sequence: partial(repack, torch._pad_packed_sequence, 1, 2),
 }

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from es.core.batches import tensors_in
 from es.core.members import from_members, per_member
 from es.evaluation.vmap.chunk import Chunk, Outer
 
@@ -39,47 +40,27 @@ def alias(function: Callable[..., Any], chunk: Chunk, input: Tensor) -> Any:
     return NotImplemented if noise is None else chunk.add_view(function(input), input, noise)
 
 
-def permute(function: Callable[..., Tensor], chunk: Chunk, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The function reorders the axes."""
+def view(function: Callable[..., Any], chunk: Chunk, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The function gives a view or several, as attention does when it splits its packed projection."""
     if (noise := chunk.outer(input)) is None:
         return NotImplemented
-    numbered = input.new_empty(tuple(range(input.ndim)))  # each axis is as long as its number
-    order = [0, 1, *(2 + axis for axis in function(numbered, *args, **kwargs).shape)]
-    view = function(input, *args, **kwargs)
-    return chunk.add_view(view, input, Outer(noise.left.permute(order), noise.right.permute(order)))
 
+    def views_of(factor: Tensor) -> list[Tensor]:
+        """vmap keeps the function away from the axis in front, which here runs over the members and the ranks."""
+        parts = tensors_in(function(chunk.hidden(factor.flatten(0, 1)), *args, **kwargs))
+        return [chunk.physical(part)[0].unflatten(0, factor.shape[:2]) for part in parts]
 
-def split(function: Callable[..., Any], chunk: Chunk, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The function cuts along one axis, as attention does to its packed projection."""
-    if (noise := chunk.outer(input)) is None:
-        return NotImplemented
-    views = function(input, *args, **kwargs)
-    axis = next((axis for view in views for axis in range(input.ndim) if view.shape[axis] != input.shape[axis]), 0)
-    sizes = [view.shape[axis] for view in views]
-    for view, *factors in zip(views, *(factor.split(sizes, 2 + axis) for factor in noise), strict=True):
-        chunk.add_view(view, input, Outer(*factors))
-    return views
-
-
-def unbind(chunk: Chunk, input: Tensor, dim: int = 0) -> Any:
-    """A loop over a tensor calls this too."""
-    if (noise := chunk.outer(input)) is None:
-        return NotImplemented
-    views = input.unbind(dim)
-    for view, *factors in zip(views, *(factor.unbind(2 + dim % input.ndim) for factor in noise), strict=True):
-        chunk.add_view(view, input, Outer(*factors))
-    return views
+    result = function(input, *args, **kwargs)
+    for part, left, right in zip(tensors_in(result), *map(views_of, noise), strict=True):
+        chunk.add_view(part, input, Outer(left, right).simplified())
+    return result
 
 
 def index(chunk: Chunk, input: Tensor, key: Any) -> Any:
-    if not chunk.is_searched(input):
-        return NotImplemented
     keys = key if isinstance(key, tuple) else (key,)
-    if not all(_gives_a_view(chunk, item) for item in keys) or (noise := chunk.outer(input)) is None:
+    if not chunk.is_searched(input) or not all(_gives_a_view(chunk, item) for item in keys):
         return NotImplemented
-    view = input[key]
-    keys = (slice(None), slice(None), *keys)
-    return chunk.add_view(view, input, Outer(noise.left[keys], noise.right[keys]))
+    return view(Tensor.__getitem__, chunk, input, key)
 
 
 def _gives_a_view(chunk: Chunk, key: Any) -> bool:
@@ -100,16 +81,17 @@ DESCRIPTIONS = {
     *(Tensor.is_floating_point, Tensor.is_complex, Tensor.is_contiguous, torch.numel, torch.is_floating_point),
     *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_tensor),
 }
-CONVERSIONS: list[Any] = [Tensor.to, Tensor.type_as, Tensor.float, Tensor.double, Tensor.contiguous]
-_TRANSPOSES = [_getter("T"), _getter("mT"), Tensor.t, torch.t, Tensor.transpose, torch.transpose]
+_CONVERSIONS: list[Any] = [Tensor.to, Tensor.type_as, Tensor.float, Tensor.double, Tensor.contiguous]
+_VIEWS = [
+    *(_getter("T"), _getter("mT"), Tensor.t, torch.t, Tensor.transpose, torch.transpose, Tensor.permute, torch.permute),
+    *(Tensor.split, Tensor.chunk, torch.chunk, Tensor.unbind, torch.unbind),  # A loop over a tensor calls `unbind`.
+]
 
 RULES: dict[Any, Callable[..., Any]] = {
     **{function: partial(describe, function) for function in DESCRIPTIONS},
-    **{function: partial(convert, function) for function in CONVERSIONS},
+    **{function: partial(convert, function) for function in _CONVERSIONS},
     **{function: partial(alias, function) for function in (_getter("data"), Tensor.detach)},
-    **{function: partial(permute, function) for function in (*_TRANSPOSES, Tensor.permute, torch.permute)},
-    **{function: partial(split, function) for function in (Tensor.split, Tensor.chunk, torch.chunk)},
-    **dict.fromkeys((torch.unbind, Tensor.unbind), unbind),
+    **{function: partial(view, function) for function in _VIEWS},
     Tensor.__getitem__: index,
     per_member: show_members,
     from_members: Chunk.hidden,
