@@ -13,12 +13,12 @@ import torch
 
 from es.core.batches import copy_of
 from es.core.errors import InputError, TrainingError, first_line, is_out_of_memory
+from es.core.members import refresh_copies
 from es.core.noise.philox import Key, Stream
 from es.core.observations import ObservationNorm, Tally
 from es.core.protocols import Objective, Options
 from es.core.scopes import Uninterrupted, seeded
 from es.core.space.parameters import Space
-from es.core.space.unperturbed import refresh_copies
 from es.evaluation.module_state import ModuleState
 from es.evaluation.precision import exact_cudnn
 

@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from es.core import members as unperturbed
 from es.core.errors import TrainingError
-from es.core.space import unperturbed
 from es.core.space.parameters import Space
 
 _LARGE_ITEMS, _LARGE_BYTES = 10_000, 2**22  # Past either, a value is probably data, and dear to copy in each step.

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from es.core.hardware import rounds_products
 from es.core.members import running
-from es.core.noise.rounding import rounds_products
 from es.core.population import Factors, Population, spans
 from es.core.scopes import Uninterrupted
 from es.core.space.parameters import Space, working_dtype

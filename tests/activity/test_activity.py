@@ -13,8 +13,8 @@ from torch import nn
 
 import es
 from es.cli import main
+from es.data.builtin import next_byte_loss
 from es.data.models import for_text
-from es.data.text import next_byte_loss
 from tests.support import Function, classification, mlp, same
 
 

@@ -14,8 +14,8 @@ import es
 from es.activity import scores
 from es.core.batches import to_device
 from es.core.protocols import Gathered
+from es.data.builtin import next_byte_loss
 from es.data.models import for_text
-from es.data.text import next_byte_loss
 from tests.activity.test_activity import each_example, errors, estimate, gradients, misses
 from tests.support import Function, classification, mlp, same
 

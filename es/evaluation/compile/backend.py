@@ -13,9 +13,9 @@ from torch.overrides import _pop_mode_temporarily
 from torch.utils import _python_dispatch
 
 from es.core.batches import copy_of, tensors_in
+from es.core.hardware import rounds_products
 from es.core.members import Step, from_members, per_member, repeating_with
 from es.core.noise.philox import Key, Stream
-from es.core.noise.rounding import rounds_products
 from es.core.observations import Tally
 from es.core.population import Population
 from es.core.scopes import seeded

@@ -19,7 +19,7 @@ from torch import Tensor, fx
 from tqdm import tqdm
 
 from es.core.errors import first_line, is_out_of_memory
-from es.core.noise.rounding import rounds_products
+from es.core.hardware import rounds_products
 from es.evaluation.calls import Caller
 from es.evaluation.compile.recorder import form_of
 
