@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backprop_baseline import anatomy
+from backprop_baseline import modules as anatomy
 from backprop_baseline.settings import BaselineSettings
 from backprop_baseline.trainer import Report, Trainer
 from es.core import journal

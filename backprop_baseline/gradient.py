@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from backprop_baseline import means
+from backprop_baseline import splitting as means
 from backprop_baseline.lockstep import OutOfStep
 from backprop_baseline.messages import gather_json
+from backprop_baseline.optimizers import Stepper
 from backprop_baseline.schemes.base import Scheme
 from backprop_baseline.snapshot import Generators, Snapshot
-from backprop_baseline.stepper import Stepper
 from es.core.errors import InputError, NonFiniteError
 from es.core.protocols import Status
 

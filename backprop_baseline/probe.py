@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from backprop_baseline import means
+from backprop_baseline import splitting as means
 from backprop_baseline.sharded import local
 from backprop_baseline.snapshot import Snapshot
 from es.core.errors import InputError, first_line

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from backprop_baseline import anatomy
+from backprop_baseline import modules as anatomy
 from backprop_baseline.snapshot import Generators, Snapshot
 
 

@@ -15,14 +15,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from backprop_baseline import anatomy, process_group, traffic
+from backprop_baseline import communication as process_group
+from backprop_baseline import modules as anatomy
+from backprop_baseline import traffic
 from backprop_baseline.gradient import Gradient
 from backprop_baseline.messages import gather_json, on_first
+from backprop_baseline.optimizers import Stepper
 from backprop_baseline.recompute import recompute_blocks
 from backprop_baseline.schemes.base import Loss, Scheme
 from backprop_baseline.settings import BaselineSettings
 from backprop_baseline.sharded import is_sharded, laid_out_like, local
-from backprop_baseline.stepper import Stepper
 from es.core import checkpoint
 from es.core.batches import fingerprint
 from es.core.errors import InputError, TrainingError, check_choice, check_number

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from backprop_baseline import means, precision
+from backprop_baseline import precision
+from backprop_baseline import splitting as means
 from backprop_baseline.messages import gather_json
 from backprop_baseline.probe import Probe, steadied
 from backprop_baseline.settings import BaselineSettings

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
-from backprop_baseline import anatomy
+from backprop_baseline import modules as anatomy
+from backprop_baseline.communication import mesh_of_all
 from backprop_baseline.lockstep import Lockstep
-from backprop_baseline.process_group import mesh_of_all
 from backprop_baseline.schemes.base import Scheme
 from es.core.errors import InputError
 

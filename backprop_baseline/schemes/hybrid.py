@@ -9,9 +9,9 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-from backprop_baseline.means import Part
-from backprop_baseline.process_group import mesh_of_all
+from backprop_baseline.communication import mesh_of_all
 from backprop_baseline.schemes.ddp import DDP
+from backprop_baseline.splitting import Part
 from es.core.errors import InputError
 
 

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 
-from backprop_baseline import anatomy
-from backprop_baseline.means import Part
+from backprop_baseline import modules as anatomy
 from backprop_baseline.schemes import fsdp
 from backprop_baseline.schemes.base import Scheme, divisors
 from backprop_baseline.snapshot import Generators
+from backprop_baseline.splitting import Part
 from es.core.batches import copy_of, rows_of
 from es.core.errors import InputError
 

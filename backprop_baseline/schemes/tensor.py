@@ -6,7 +6,7 @@ import math
 
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from backprop_baseline.process_group import mesh_of_all
+from backprop_baseline.communication import mesh_of_all
 from backprop_baseline.schemes.base import Scheme, divisors
 from es.core.errors import InputError
 from es.data.models.experts import Experts
