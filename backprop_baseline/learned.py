@@ -50,11 +50,15 @@ def load_network(path: str | os.PathLike[str]) -> Network:
 
 
 class LearnedOptimizer(torch.optim.Optimizer):
-    """It has no learning rate or schedule. Give each step its loss: `step(loss=loss)`, or a closure.
+    """An optimizer that is a small meta-trained network. It has no learning rate or schedule.
+
+    Give each step its loss, as `step(loss=loss)` or through a closure.
 
     Args:
+        params: the parameters to train, or groups of them. They must be whole float32 tensors on one device.
         steps: how many steps the whole run will have.
-        weights: a safetensors file or a `Network`. By default the shipped ones.
+        weights: the optimizer's own weights, as a safetensors file or a `Network`. By default the shipped ones.
+        maximize: raise the loss instead of lowering it.
     """
 
     def __init__(

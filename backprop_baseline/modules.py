@@ -1,26 +1,32 @@
-"""The parts of a model that schemes wrap, split or copy."""
+"""Finding a model's blocks, copying a model, and undoing or repeating a forward pass."""
 
 from __future__ import annotations
 
 import copy
+import itertools
+import random
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from es.core.batches import fingerprint
+
+_LISTS = (nn.Sequential, nn.ModuleList)
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:
-    """The outermost modules with parameters that stand in a Sequential or ModuleList, unless they share one."""
+    """The outermost items of a Sequential or ModuleList that have parameters, and share none with another module."""
 
     def within(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
-            listed = isinstance(module, nn.Sequential | nn.ModuleList)
-            if (
-                listed
-                and not isinstance(child, nn.Sequential | nn.ModuleList)
-                and not hasattr(child, "layers_in_order")
-            ):
+            if isinstance(module, _LISTS) and not isinstance(child, _LISTS) and not hasattr(child, "layers_in_order"):
                 yield child
             else:
                 yield from within(child)
@@ -32,33 +38,106 @@ def blocks(model: nn.Module) -> list[nn.Module]:
     return [block for block in within(model) if uses(block) and uses(block).items() <= everywhere.items()]
 
 
-def layers_in_order(model: nn.Module) -> list[nn.Module]:
-    """Modules that compute the model when each is called on the output of the one before."""
-    if callable(listed := getattr(model, "layers_in_order", None)):
-        return list(listed())
-    plain = type(model) is nn.Sequential
-    return [layer for child in model for layer in layers_in_order(child)] if plain else [model]  # type: ignore[attr-defined]
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def skeleton(model: nn.Module) -> nn.Module:
-    """A copy whose parameters take no memory."""
-    empty = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad) for p in model.parameters()}
-    return copy.deepcopy(model, empty)
+def with_parameters(model: nn.Module, values: Callable[[Tensor], Tensor]) -> nn.Module:
+    """A copy of the model, in which each parameter holds `values(parameter)`."""
+    return copy.deepcopy(model, {id(p): nn.Parameter(values(p), p.requires_grad) for p in model.parameters()})
 
 
-def twin(model: nn.Module) -> nn.Module:
-    """A copy whose parameters are other objects over the same memory."""
-    aliases = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
-    return copy.deepcopy(model, aliases)
+class Snapshot:
+    """The attributes and buffers of some modules, as they are now."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._tables: list[dict[str, Any]] = [table for part in modules for table in (vars(part), part._buffers)]
+        self._contents = [table.copy() for table in self._tables]
+        self._buffers = [
+            (part, name, buffer, buffer.detach().clone())
+            for part in modules
+            for name, buffer in part._buffers.items()
+            if buffer is not None and not buffer.is_meta
+        ]
+
+    def _refill(self, contents: list[dict[str, Any]]) -> None:
+        for table, saved in zip(self._tables, contents, strict=True):
+            table.clear()
+            table.update(saved)
+
+    def restore(self) -> None:
+        self._refill(self._contents)
+        for _, _, buffer, value in self._buffers:
+            if fingerprint(buffer) != fingerprint(value):
+                buffer.data = value.clone()
+
+    def changed_buffers(self) -> dict[str, list[int]]:
+        """Their present checksums, by class and name. A buffer that no state dict holds is taken for a cache."""
+        changed: dict[str, list[int]] = {}
+        for part, name, _, value in self._buffers:
+            now = fingerprint(part._buffers.get(name))
+            if name not in part._non_persistent_buffers_set and now != fingerprint(value):
+                changed.setdefault(f"{type(part).__name__}.{name}", []).append(now)
+        return changed
+
+    @contextmanager
+    def revisited(self) -> Iterator[None]:
+        """Within it the modules are as they were, and what is done to them is forgotten afterwards."""
+        present = [table.copy() for table in self._tables]
+        self._refill(self._contents)
+        copies = {id(buffer): value.clone() for _, _, buffer, value in self._buffers}
+        for part, name, buffer, _ in self._buffers:
+            part._buffers[name] = copies[id(buffer)]
+        try:
+            yield
+        finally:
+            self._refill(present)
 
 
-def filled(bones: nn.Module, tensors: Mapping[str, Tensor], device: torch.device) -> nn.Module:
-    """A copy of a skeleton, with these parameters and buffers."""
-    full = {
-        id(p): nn.Parameter(torch.empty_like(p, device=device).copy_(tensors[name]), p.requires_grad)
-        for name, p in bones.named_parameters()
-    }
-    model = copy.deepcopy(bones, full)
-    for name, buffer in model.named_buffers():
-        buffer.copy_(tensors.get(name, buffer))
-    return model
+class RandomState:
+    """The global random generators of Python, NumPy and torch, as they are now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+        self._states = random.getstate(), np.random.get_state(), torch.get_rng_state(), on_gpu
+
+    def restore(self) -> None:
+        python, numpy, on_host, on_gpu = self._states
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(on_host)
+        if on_gpu is not None:
+            torch.cuda.set_rng_state(on_gpu, self._device)
+
+    def has_moved(self) -> bool:
+        """Whether any random number has been drawn since."""
+        return fingerprint(RandomState(self._device)._states) != fingerprint(self._states)
+
+
+def recompute_blocks(model: nn.Module, device: torch.device) -> None:
+    """Turn on activation checkpointing for each block."""
+    for block in blocks(model) or [model]:
+        block.forward = partial(_checkpointed, block.forward, list(block.modules()), device)
+
+
+def _checkpointed(
+    forward: Callable[..., Any], modules: list[nn.Module], device: torch.device, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Later runs start as the first did, and leave no trace. Torch alone would see to that only for its generators."""
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    snapshot, first_state, runs = Snapshot(modules), RandomState(device), itertools.count()
+
+    def run(*inputs: Any) -> Any:
+        if next(runs) == 0:
+            return forward(*inputs, **kwargs)
+        present_state = RandomState(device)
+        first_state.restore()
+        try:
+            with snapshot.revisited():
+                return forward(*inputs, **kwargs)
+        finally:
+            present_state.restore()
+
+    return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)

@@ -1,155 +1,123 @@
-"""The optimizer. It sees only the plain tensors that this worker holds, so it is the same for every scheme."""
+"""The optimizer's step. It sees only the plain tensors that a worker holds, so it is the same for every scheme."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from backprop_baseline.learned import LearnedOptimizer
-from backprop_baseline.muon import Muon, state_keys, zero_state
 from backprop_baseline.settings import BaselineSettings
-from backprop_baseline.sharded import local
+from backprop_baseline.shards import local
+from es.core import muon
 from es.core.muon import Role
+from es.core.space.parameters import working_dtype
 
 
-def _square_norm(tensors: list[Tensor]) -> float:
-    norms = torch.stack(torch._foreach_norm(tensors))
-    norms = norms.to(torch.promote_types(norms.dtype, torch.float32))
-    return norms.dot(norms).item()
+class MuonOptimizer(torch.optim.Optimizer):
+    """Muon for the hidden matrices and Adam for the rest, with the very steps that ES takes under that name.
 
+    Unlike `torch.optim.Muon`, it takes convolutions, stays in float32, and steps matrices of one shape together.
+    """
 
-class _OnHost(torch.optim.Optimizer):
-    """Steps copies of the parameters on the host, where its state then lives too (Ren et al. 2021, ZeRO-Offload)."""
-
-    def __init__(self, params: Any, make: Callable[..., torch.optim.Optimizer], lr: float) -> None:
+    def __init__(self, params: Any, lr: float, roles: Mapping[Tensor, Role], maximize: bool = False) -> None:
         super().__init__(params, {"lr": lr})
-        self.copies = {p: p.detach().to("cpu", copy=True) for group in self.param_groups for p in group["params"]}
-        self.inner = make([{"params": list(self.copies.values())}], lr=lr)
+        self._sign = 1 if maximize else -1
+        self._by_role = {role: [p for p in self.param_groups[0]["params"] if roles[p] is role] for role in Role}
+        groups = [{"params": self._by_role[role]} for role in (Role.OTHER, Role.EMBEDDING)]
+        self._adam = torch.optim.AdamW(groups, weight_decay=0, maximize=maximize, fused=True)
+        self._adam.state = self.state
 
+    @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for parameter, twin in self.copies.items():
-            twin.copy_(parameter)  # The caller may have changed it, to clamp it for one.
-            twin.grad = None if parameter.grad is None else parameter.grad.cpu()
-        self.inner.param_groups[0]["lr"] = self.param_groups[0]["lr"]
-        self.inner.step()
-        self.inner.zero_grad()
-        for parameter, twin in self.copies.items():
-            parameter.detach().copy_(twin)
+        lr = self.param_groups[0]["lr"]
+        others, embeddings = self._adam.param_groups
+        others["lr"], embeddings["lr"] = lr, lr * muon.EMBEDDING_RATE
+        self._adam.step()
+
+        alike: dict[Any, list[Any]] = defaultdict(list)
+        for matrix in self._by_role[Role.MATRIX]:
+            if matrix.grad is not None:
+                alike[matrix.shape, matrix.dtype].append(matrix)
+                if not self.state[matrix]:
+                    self.state[matrix]["momentum_buffer"] = torch.zeros_like(matrix)
+        for matrices in alike.values():
+            gradients = [matrix.grad for matrix in matrices]
+            momenta = [self.state[matrix]["momentum_buffer"] for matrix in matrices]
+            torch._foreach_mul_(momenta, muon.MOMENTUM)
+            torch._foreach_add_(momenta, gradients)
+            ahead = torch.stack(torch._foreach_add(gradients, momenta, alpha=muon.MOMENTUM))  # Nesterov's
+            steps = muon.matrix_steps(ahead.to(working_dtype(ahead.dtype)), lr)
+            torch._foreach_add_(matrices, steps.unbind(), alpha=self._sign)
 
 
-class Stepper:
-    """With `partitioned`, each worker keeps the state of some whole tensors only: ZeRO stage 1."""
+class LocalOptimizer:
+    """Steps this worker's parts of `parameters`. Torch's optimizer sees a plain tensor for each, its *leaf*.
+
+    With `offload` a leaf is a copy on the host, where the state then lives too (Ren et al. 2021, ZeRO-Offload).
+    """
 
     def __init__(
-        self,
-        parameters: dict[str, Tensor],
-        options: BaselineSettings,
-        maximize: bool,
-        partitioned: bool,
-        roles: dict[str, Role],
+        self, parameters: dict[str, Tensor], roles: dict[str, Role], options: BaselineSettings, maximize: bool
     ) -> None:
-        self.parameters = {name: p for name, p in parameters.items() if p.requires_grad}
-        self.leaves = {name: local(p) for name, p in self.parameters.items()}
-        shared: dict[str, Any] = {"weight_decay": options.weight_decay, "maximize": maximize, "fused": True}
-        make: Any = partial(torch.optim.AdamW, **shared)
-        self._keys = dict.fromkeys(self.leaves, state_keys(Role.OTHER))
+        self._parameters = parameters
+        self._offload = options.offload
+        self._decay = 0.0 if options.optimizer == "adamw" else options.weight_decay  # SGD's own is not decoupled.
+        self._leaves = {name: local(parameter).detach() for name, parameter in parameters.items()}
+        if options.offload:
+            self._leaves = {name: leaf.to("cpu", copy=True) for name, leaf in self._leaves.items()}
+        groups = [{"params": list(self._leaves.values())}]
+        self._optimizer: torch.optim.Optimizer
+        if options.optimizer == "learned":
+            steps, weights = options.steps or 0, options.optimizer_weights
+            self._optimizer = LearnedOptimizer(groups, steps, weights=weights, maximize=maximize)
+            return
         if options.optimizer == "sgd":
             momentum = 0.9 if options.momentum is None else options.momentum
-            make = partial(torch.optim.SGD, momentum=momentum, maximize=maximize)
-            self._keys = dict.fromkeys(self.leaves, ["momentum_buffer"] if momentum else [])
+            self._optimizer = torch.optim.SGD(groups, 0.0, momentum, maximize=maximize)
         elif options.optimizer == "muon":
-            make = partial(Muon, roles={leaf: roles[name] for name, leaf in self.leaves.items()}, maximize=maximize)
-            self._keys = {name: state_keys(roles[name]) for name in self.leaves}
-        self._decay = 0.0 if options.optimizer == "adamw" else options.weight_decay  # SGD's own is not decoupled
-        make = partial(_OnHost, make=make) if options.offload else make
-        groups = [{"params": list(self.leaves.values())}]
-        self._optimizer: Any
-        if options.optimizer == "learned":
-            assert options.steps is not None
-            self._optimizer = LearnedOptimizer(
-                groups, options.steps, weights=options.optimizer_weights, maximize=maximize
-            )
-            self._keys = {}  # It makes its own state.
-        elif partitioned:
-            from torch.distributed.optim import ZeroRedundancyOptimizer
-
-            self._optimizer = ZeroRedundancyOptimizer(groups, make, lr=0.0)
+            leaf_roles = {leaf: roles[name] for name, leaf in self._leaves.items()}
+            self._optimizer = MuonOptimizer(groups, 0.0, leaf_roles, maximize)
         else:
-            self._optimizer = make(groups, lr=0.0)
+            decay = options.weight_decay
+            self._optimizer = torch.optim.AdamW(groups, 0.0, weight_decay=decay, maximize=maximize, fused=True)
+        self._make_state()
 
-    def gradients(self) -> dict[str, Tensor]:
-        return {name: local(p.grad) for name, p in self.parameters.items() if p.grad is not None}
-
-    def square_norm(self) -> float:
-        """Of this worker's gradients. It is not finite if they are not, or if Adam's squares would overflow."""
-        gradients = list(self.gradients().values())
-        if not gradients:
-            return 0.0
-        return _square_norm(gradients)
-
-    def bad_gradients(self) -> list[str]:
-        """In words, those that are not finite, or too large to be squared."""
-        found = []
-        for name, gradient in self.gradients().items():
-            if not math.isfinite(_square_norm([gradient])):
-                largest = gradient.abs().max().item()
-                state = f"overflows, at {largest:.3g}" if math.isfinite(largest) else f"is {largest}"
-                found.append(f"the gradient of {name} {state}")
-        return found
-
-    def scale(self, factor: float) -> None:
-        for gradient in self.gradients().values():
-            gradient.mul_(factor)
-
-    def clip(self, limit: float, copies: Callable[[str], int] | None) -> None:
-        """`copies(name)` is how many workers hold the same gradient. None: this worker's are the whole."""
-        gradients = self.gradients()
-        squares = torch.stack([g.norm().square() / (copies(name) if copies else 1) for name, g in gradients.items()])
-        total = squares.sum()
-        if copies is not None:
-            dist.all_reduce(total)
-        torch._foreach_mul_(list(gradients.values()), (limit / (total.sqrt() + 1e-6)).clamp(max=1))
-
-    def step(self, lr: float | None, loss: float) -> None:
-        for name, parameter in self.parameters.items():
-            leaf = self.leaves[name]
-            leaf.data = local(parameter)  # FSDP may have moved it
-            if parameter.grad is not None:
-                gradient = local(parameter.grad)
-                # The fused kernel walks both in memory order.
-                leaf.grad = gradient if gradient.stride() == leaf.stride() else torch.empty_like(leaf).copy_(gradient)
-        if isinstance(self._optimizer, LearnedOptimizer) or lr is None:
-            self._optimizer.step(loss=loss)
-        else:
-            if self._decay:
-                torch._foreach_mul_(list(self._own()), 1 - lr * self._decay)
-            self._optimizer.param_groups[0]["lr"] = lr
-            self._optimizer.step()
-        for name, parameter in self.parameters.items():
-            self.leaves[name].grad = parameter.grad = None
-
-    def _own(self) -> Iterable[Tensor]:
-        return getattr(self._optimizer, "optim", self._optimizer).param_groups[0]["params"]
-
-    def _stepped(self, leaf: Tensor) -> tuple[torch.optim.Optimizer, Tensor]:
-        """The innermost optimizer, and the tensor that it steps for `leaf`."""
-        optimizer = getattr(self._optimizer, "optim", self._optimizer)
-        return (optimizer.inner, optimizer.copies[leaf]) if isinstance(optimizer, _OnHost) else (optimizer, leaf)
+    def _make_state(self) -> None:
+        """A checkpoint is loaded into the state, which torch makes only in a step. So take one at a rate of 0."""
+        for leaf in self._leaves.values():
+            leaf.grad = torch.zeros_like(leaf)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        for state in self.state().values():
+            for tensor in state.values():
+                tensor.zero_()
 
     def state(self) -> dict[str, dict[str, Tensor]]:
-        """The live state that this worker keeps, by parameter. It starts as zeros, so that it can be loaded into."""
-        own, states = set(self._own()), {}
-        for name, leaf in self.leaves.items():
-            if leaf in own:
-                optimizer, tensor = self._stepped(leaf)
-                for key in self._keys.get(name, ()):
-                    if optimizer.state[tensor].get(key) is None:
-                        optimizer.state[tensor][key] = zero_state(key, tensor)
-                states[name] = optimizer.state[tensor]
-        return states
+        """The live state of each parameter."""
+        return {name: self._optimizer.state[leaf] for name, leaf in self._leaves.items()}
+
+    @torch.no_grad()
+    def step(self, gradients: dict[str, Tensor], lr: float | None, loss: float) -> None:
+        """`gradients` are this worker's parts. A parameter that has none gets no step and no decay."""
+        stepped = {}
+        for name in self._leaves.keys() & gradients.keys():
+            leaf, gradient = self._leaves[name], gradients[name]
+            stepped[leaf] = weights = local(self._parameters[name])  # FSDP or the caller may have changed them.
+            leaf.data = leaf.copy_(weights) if self._offload else weights
+            fits = gradient.stride() == leaf.stride() and gradient.device == leaf.device
+            leaf.grad = gradient if fits else torch.empty_like(leaf).copy_(gradient)  # Fused kernels ignore strides.
+        if isinstance(self._optimizer, LearnedOptimizer) or lr is None:
+            self._optimizer.step(loss=loss)  # type: ignore[call-overload]
+        elif stepped:
+            if self._decay:
+                torch._foreach_mul_(list(stepped), 1 - lr * self._decay)
+            self._optimizer.param_groups[0]["lr"] = lr
+            self._optimizer.step()
+        for leaf, weights in stepped.items():
+            leaf.grad = None
+            if self._offload:
+                weights.copy_(leaf)

@@ -5,14 +5,23 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from es.core.errors import InputError, check_choice, check_integer, check_number
+from es.core.errors import InputError, check_choice
 from es.core.readers import choice, integer, number, switch, text
 from es.core.settings import Settings, Table, anchor_path, setting, without
 from es.run import presets
 from es.run.config import Program
 from es.run.kinds import GYM, KINDS, PROMPTS, kind_of
 
-SCHEMES = ("ddp", "zero1", "zero2", "zero3", "pipeline", "tensor", "hybrid", "expert")
+SCHEMES = {  # with their classes in `backprop_baseline.schemes`
+    "ddp": "ddp:DDP",
+    "zero1": "ddp:Zero1",
+    "zero2": "fsdp:FSDP",
+    "zero3": "fsdp:FSDP",
+    "pipeline": "pipeline:Pipeline",
+    "tensor": "tensor:TensorParallel",
+    "hybrid": "hybrid:Hybrid",
+    "expert": "expert:ExpertParallel",
+}
 PIPELINE_SCHEDULES = ("gpipe", "1f1b", "interleaved", "breadth-first", "zero-bubble")
 OPTIMIZERS = ("adamw", "sgd", "muon", "learned")
 SCHEME_OPTIONS = {
@@ -63,17 +72,16 @@ class BaselineSettings(Settings):
         keywords = super().keywords(config)
         return keywords if config.get("optimizer") == "learned" else without(keywords, "steps")
 
+    @property
+    def leaves_no_whole_model(self) -> bool:
+        """Whether several workers would each have only a part of the model, or weights of their own."""
+        return self.parallel not in ("ddp", "zero1") or self.local_steps is not None
+
     def __post_init__(self) -> None:
-        check_choice("optimizer", self.optimizer, OPTIMIZERS)
         check_choice("precision", self.precision, ("float32", "bfloat16"))
-        check_choice("parallel", self.parallel, SCHEMES)
-        check_choice("pipeline schedule", self.pipeline_schedule or "1f1b", PIPELINE_SCHEDULES)
-        for name in ("lr", "weight_decay", "momentum", "clip"):
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), zero=name != "clip")
-        for name in ("microbatches", "powersgd", "local_steps", "stages", "data_parallel"):
-            if getattr(self, name) is not None:
-                check_integer(name, getattr(self, name), 1)
+        for name, declared in without(self.declared(), "optimizer_weights").items():  # A keyword is read as its flag.
+            if getattr(self, name) is not None or declared.default is not None:
+                object.__setattr__(self, name, declared.read(name, getattr(self, name)))
         for name, scheme in SCHEME_OPTIONS.items():
             if getattr(self, name) is not None and self.parallel != scheme:
                 raise InputError(f"{name} is for parallel={scheme}, not {self.parallel}")

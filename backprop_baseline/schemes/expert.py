@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from backprop_baseline.schemes.base import divisors
-from backprop_baseline.schemes.hybrid import PartlyReplicated
+from backprop_baseline.schemes import divisors
+from backprop_baseline.schemes.ddp import DDP
 from es.core.errors import InputError
 from es.data.models.experts import Experts
 
@@ -28,7 +28,9 @@ class _AllToAll(torch.autograd.Function):
         return _AllToAll.apply(gradients[0], *ctx.sizes), None, None
 
 
-class ExpertParallel(PartlyReplicated):
+class ExpertParallel(DDP):
+    splits_model = True
+
     def check(self) -> None:
         self._layers = [part for part in self.model.modules() if isinstance(part, Experts)]
         if not self._layers:
@@ -47,11 +49,7 @@ class ExpertParallel(PartlyReplicated):
                 expert.to("meta")
             layer.dispatch = partial(self._dispatch, own)  # type: ignore[method-assign]
             self.keep_within(layer, {f"experts.{name}": expert for name, expert in layer.experts.named_children()})
-        self.apart = [parameter for layer in self._layers for parameter in layer.experts.parameters()]
-        self.replicate(self.apart)
-
-    def copies(self, tensor: Tensor) -> int:
-        return 1 if any(tensor is parameter for parameter in self.apart) else self.group.size
+        self.replicate(apart=[parameter for layer in self._layers for parameter in layer.experts.parameters()])
 
     def _dispatch(self, own: list[torch.nn.Module], rows: Tensor, counts: Tensor) -> Tensor:
         arriving = torch.empty_like(counts)

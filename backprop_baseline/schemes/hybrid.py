@@ -2,34 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from backprop_baseline.communication import mesh_of_all
 from backprop_baseline.schemes.ddp import DDP
-from backprop_baseline.splitting import Part
 from es.core.errors import InputError
 
 
-class PartlyReplicated(DDP):
-    """The parameters `apart` serve every worker's rows, so their gradient is the sum over workers, not the mean."""
-
-    whole_gradients = whole_model = False
-    apart: list[nn.Parameter]
-
-    def differentiate(self, batch: Any, after_forward: Callable[[], None]) -> list[Part]:
-        parts = super().differentiate(batch, after_forward)
-        for parameter in self.apart:
-            if parameter.grad is not None:
-                parameter.grad.div_(self.group.size)
-        return parts
-
-
-class Hybrid(PartlyReplicated):
+class Hybrid(DDP):
+    splits_model = True
     runs_on_a_shared_gpu = False
 
     def check(self) -> None:
@@ -46,5 +29,4 @@ class Hybrid(PartlyReplicated):
             style = ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate(), use_local_output=False)
             parallelize_module(layer, mesh, style, src_data_rank=None)
             layer.register_forward_hook(lambda _, __, out: out.redistribute(placements=[Shard(0)]).to_local())
-        self.apart = [parameter for layer in self._dense for parameter in layer.parameters()]
-        self.replicate(self.apart)
+        self.replicate(apart=[parameter for layer in self._dense for parameter in layer.parameters()])

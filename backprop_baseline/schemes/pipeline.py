@@ -12,12 +12,10 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 
-from backprop_baseline import modules as anatomy
-from backprop_baseline.schemes import fsdp
-from backprop_baseline.schemes.base import Scheme, divisors
-from backprop_baseline.snapshot import Generators
-from backprop_baseline.splitting import Part
-from es.core.batches import copy_of, rows_of
+from backprop_baseline.modules import RandomState
+from backprop_baseline.schemes import LossModule, Scheme, divisors, fsdp
+from backprop_baseline.splitting import PartLoss, Split
+from es.core.batches import copy_of
 from es.core.errors import InputError
 
 _ONE_STAGE = {"gpipe": pipelining.ScheduleGPipe, "1f1b": pipelining.Schedule1F1B}
@@ -31,10 +29,6 @@ _TIMED = {"forward_one_chunk": "forward", "backward_one_chunk": "backward", "bac
 
 class _Called(BaseException):
     """Carries the arguments that the loss gave the model. It is no Exception, so that no loss catches it."""
-
-
-def _call_out(*args: Any, **kwargs: Any) -> None:
-    raise _Called(args, kwargs)
 
 
 def _refusal(use: str) -> InputError:
@@ -67,9 +61,8 @@ class _StandIn:
 class Pipeline(Scheme):
     """The loss must call the model once, on one tensor. It is run in two halves, with a stand-in for the model."""
 
-    whole_gradients = whole_model = False
+    splits_model = True
     runs_on_a_shared_gpu = False
-    probes_a_copy = True
 
     def check(self) -> None:
         options, workers = self.options, self.group.size
@@ -113,20 +106,17 @@ class Pipeline(Scheme):
         self._shape: tuple[int, ...] | None = None
         self._events: list[tuple[str, int, int, float, float]] = []
 
-    def copies(self, tensor: Tensor) -> int:
+    def copies(self, parameter: Tensor) -> int:
         return 1
 
-    def cutting(self) -> tuple[str, str]:
-        """Even with one microbatch, a schedule runs the layers once more to learn their shapes."""
-        return "a pipeline", "use zero3 instead"
-
-    def plan(self, batch: Any, is_first: bool) -> None:
-        """A schedule has one number of microbatches, so every batch must divide."""
-        super().plan(batch, is_first=True)
-
     def _input(self, batch: Any) -> Tensor:
+        """The first half of the loss, up to its call of the model."""
+
+        def call_out(*args: Any, **kwargs: Any) -> None:
+            raise _Called(args, kwargs)
+
         try:
-            self.mean_loss(_StandIn(_call_out), batch)
+            self.mean_loss(_StandIn(call_out), batch)
         except _Called as call:
             args, kwargs = call.args
             if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
@@ -135,6 +125,7 @@ class Pipeline(Scheme):
         raise _refusal("does not call the model that it is given")
 
     def _loss_from(self, output: Tensor, batch: Any) -> Tensor:
+        """The second half, which is given the model's output."""
         answers = [output]
 
         def answer(_: Tensor) -> Tensor:
@@ -144,25 +135,24 @@ class Pipeline(Scheme):
 
         return self.mean_loss(_StandIn(answer), batch)
 
-    def _tail(self, output: Tensor, rows: Tensor) -> Tensor:
-        first = int(rows[0])
-        loss = self._loss_from(output, rows_of(self._batch, slice(first, first + len(rows)), self._rows))
-        self._parts[first] = part = Part(loss)  # A schedule's own trial of a microbatch comes before the real one.
-        return loss * part.count() if self.by_count else loss
+    def _weighted_loss(self, output: Tensor, target: Tensor) -> Tensor:
+        """The schedule's loss function. A microbatch's target is its number, and the schedule takes their mean."""
+        loss = self._loss_from(output, self._split.microbatch(self.data_rank, int(target)))
+        self._parts[int(target)] = part = PartLoss.of(loss)  # This replaces the schedule's own trial of it.
+        return loss / self._split.part_size * part.weight
 
-    def probe(self, batch: Any, model: nn.Module | None) -> str | None:
-        rows = self.microbatch(batch, 0)
-        generators = Generators(self.device)
-        with generators.revisited():
+    def probe(self, split: Split, whole_model: Callable[[], nn.Module | None]) -> str | None:
+        """No worker can run the whole loss, so rank 0 tests it on a copy of the model."""
+        model, rows, random_state = whole_model(), split.microbatch(self.data_rank, 0), RandomState(self.device)
+        try:
             x = self._input(copy_of(rows))
-            draws_first = generators.have_moved()
-            if model is None:
-                return None
-            if draws_first:
+            if model is not None and random_state.has_moved():
                 output = model(x)
                 if self._loss_from(output.clone(), copy_of(rows)) != self._loss_from(output.clone(), copy_of(rows)):
                     return "the loss draws random numbers before it calls the model, and would use others after"
-        return super().probe(batch, model)
+        finally:
+            random_state.restore()
+        return None if model is None else self.probe_mean(split, LossModule(model), is_collective=False)
 
     def _build(self) -> None:
         """A schedule learns its tensors' shapes in its first step, so another batch shape needs another."""
@@ -171,9 +161,9 @@ class Pipeline(Scheme):
         for stage, (method, kind) in itertools.product(stages, _TIMED.items()):
             setattr(stage, method, self._timed(getattr(stage, method), kind, stage.stage_index))
         if self._name in _ONE_STAGE:
-            self._schedule: Any = _ONE_STAGE[self._name](stages[0], self.microbatches, self._tail)
+            self._schedule: Any = _ONE_STAGE[self._name](stages[0], self.microbatches, self._weighted_loss)
         else:
-            self._schedule = _LOOPED[self._name](list(stages), self.microbatches, self._tail)
+            self._schedule = _LOOPED[self._name](list(stages), self.microbatches, self._weighted_loss)
 
     def _timed(self, method: Callable[..., Any], kind: str, stage: int) -> Callable[..., Any]:
         def call(microbatch: int, *args: Any, **kwargs: Any) -> Any:
@@ -186,31 +176,37 @@ class Pipeline(Scheme):
 
         return call
 
-    def differentiate(self, batch: Any, after_forward: Callable[[], None]) -> list[Part]:
-        (self._batch, count), self._after_forward = self.own_rows(batch), after_forward
-        x = self._input(self._batch).contiguous()  # Torch 2.11 refuses a microbatch with gaps between its rows.
-        self._rows = count or len(x)
+    def differentiate(self, split: Split, after_forward: Callable[[], None]) -> list[PartLoss]:
+        self._split, self._after_forward, self._events = split, after_forward, []
+        self._parts: dict[int, PartLoss] = {}
+        size = split.size // split.shares
+        x = self._input(split.rows(self.data_rank % split.shares * size, size))
         if self._shape != x.shape:
             self._build()
             self._shape = x.shape
-        self._parts: dict[int, Part] = {}
-        last = {"target": torch.arange(self._rows)} if self._place == self._depth - 1 else {}
-        self._events, self._began = [], time.monotonic()
+        first = [x.contiguous()] if self._place == 0 else []  # Torch 2.11 refuses rows with gaps between them.
+        last = {"target": torch.arange(self.microbatches)} if self._place == self._depth - 1 else {}
         with self.autocast():
-            self._schedule.step(*([x] if self._place == 0 else []), return_outputs=False, **last)
-        self._ended = time.monotonic()
-        return [self._parts[first] for first in sorted(self._parts)]
+            self._schedule.step(*first, return_outputs=False, **last)
+        return [self._parts[index] for index in sorted(self._parts)]
 
     def measurements(self) -> dict[str, Any]:
         """The last step: (kind, stage, microbatch, start, end), by the host's clock. A GPU runs behind that."""
         return {"timeline": self._events}
 
 
+def _layers(model: nn.Module) -> list[nn.Module]:
+    """Modules that compute the model when each is called on the output of the one before."""
+    if callable(listed := getattr(model, "layers_in_order", None)):
+        return list(listed())
+    return [layer for child in model for layer in _layers(child)] if type(model) is nn.Sequential else [model]
+
+
 def _units(model: nn.Module) -> list[list[nn.Module]]:
     """The layers in runs that each begin with trained parameters, the first run aside."""
     units: list[list[nn.Module]] = [[]]
     seen: set[int] = set()
-    for layer in anatomy.layers_in_order(model):
+    for layer in _layers(model):
         own = set(map(id, layer.parameters()))
         if own & seen:
             raise InputError("a pipeline cannot split layers that share parameters: use ddp or zero3")

@@ -7,14 +7,14 @@ import math
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from backprop_baseline.communication import mesh_of_all
-from backprop_baseline.schemes.base import Scheme, divisors
+from backprop_baseline.schemes import Scheme, divisors
 from es.core.errors import InputError
 from es.data.models.experts import Experts
 from es.data.models.transformer import Block
 
 
 class TensorParallel(Scheme):
-    whole_gradients = whole_model = False
+    splits_model = True
 
     def check(self) -> None:
         self.data_rank, self.data_size = 0, 1

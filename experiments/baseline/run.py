@@ -10,9 +10,9 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import torch
-from backprop_baseline.options import PIPELINE_SCHEDULES
 
 from backprop_baseline import Trainer
+from backprop_baseline.settings import PIPELINE_SCHEDULES
 from es.data.models import for_text
 from es.data.text import next_byte_loss
 from es.distributed.mpi.transport import join

@@ -33,6 +33,7 @@ DATA_PARALLEL = {
     "accumulated": exact(MLP, microbatches=2, clip=0.2),
     "offloaded": exact("cnn", parallel="zero1", offload=True),
     "recomputed": exact(SHALLOW, parallel="zero3", recompute=True, offload=True, microbatches=2, clip=0.2),
+    "partitioned and clipped": exact(MLP, parallel="zero1", clip=0.2),
     "sharded cnn": exact("cnn", parallel="zero2"),
     "muon": exact(MLP, parallel="zero1", optimizer="muon"),
 }
@@ -42,7 +43,7 @@ PIPELINES = {
     "muon in stages": exact(MLP, parallel="pipeline", optimizer="muon"),
 }
 MODEL_PARALLEL = {
-    f"{scheme} {clip}": exact(model, parallel=scheme, clip=clip)
+    f"{scheme} {clip}": exact(model, parallel=scheme, clip=clip, recompute=clip is None)
     for scheme, model in {"tensor": SHALLOW, "hybrid": "cnn", "expert": MOE}.items()
     for clip in (None, 0.2)
 }
@@ -185,25 +186,8 @@ def test_the_command_resumes_on_other_workers_past_a_damaged_checkpoint_with_no_
 
 
 def test_bf16_trains(tmp_path):
-    assert (
-        main(
-            [
-                "train",
-                "digits",
-                "--precision",
-                "bfloat16",
-                "--model",
-                "mlp:width=32",
-                "--steps",
-                "80",
-                "--lr",
-                "0.01",
-                "--out",
-                str(tmp_path),
-            ]
-        )
-        == 0
-    )
+    flags = "train digits --precision bfloat16 --model mlp:width=32 --steps 80 --lr 0.01 --out"
+    assert main([*flags.split(), str(tmp_path)]) == 0
     assert summary(tmp_path)["test"]["accuracy"] > 0.85
 
 

@@ -4,7 +4,6 @@ import copy
 import json
 import math
 import signal
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -93,14 +92,13 @@ def test_the_command_takes_own_weights_and_resumes_to_the_same_bits(tmp_path, mo
         (["--seconds", "3"], "give it in steps"),
         (["--lr", "0.1"], "lr does not apply"),
         (["--lr-schedule", "cosine"], "has its own"),
-        (
-            ["--optimizer-weights", str(Path(__file__).parent / "stored/format-1/model.safetensors")],
-            "does not hold weights of the learned",
-        ),
+        (["--optimizer-weights", "other.safetensors"], "does not hold weights of the learned"),
         (["--optimizer-weights", "nothing"], "is missing or damaged"),
     ],
 )
-def test_what_does_not_fit_is_refused(tmp_path, capsys, flags, message):
+def test_what_does_not_fit_is_refused(tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.chdir(tmp_path)
+    safetensors.torch.save_file(mlp().state_dict(), "other.safetensors")
     assert main(["train", "digits", "--optimizer", "learned", *flags, "--out", str(tmp_path / "run")]) == 2
     assert message in capsys.readouterr().err
 

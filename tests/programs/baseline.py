@@ -11,7 +11,8 @@ import traceback
 import torch
 import torch.nn.functional as F
 
-from backprop_baseline import Trainer, traffic
+from backprop_baseline import Trainer
+from backprop_baseline.communication import ComputedTraffic
 from es import InputError
 from es.data.models import for_arrays, for_text
 from es.data.text import next_byte_loss
@@ -62,7 +63,7 @@ def against_one_process(spec, options):
     second.load(folder)
     train(second, spec, STEPS)
     found, facts = [weights(first), weights(second)], first.measurements()
-    with traffic.Computed() as computed:
+    with ComputedTraffic() as computed:
         first.step(batch(spec, STEPS))
     if group.rank:
         return None

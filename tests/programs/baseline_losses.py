@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from backprop_baseline import Trainer
-from backprop_baseline.messages import gather_json
+from backprop_baseline.communication import gather_json
 from es import InputError, TrainingError, unperturbed
 from es.data.models import for_arrays, for_text
 from es.distributed.mpi.transport import join
