@@ -26,11 +26,11 @@ from backprop_baseline.schemes import Scheme
 from backprop_baseline.settings import SCHEMES, BaselineSettings
 from backprop_baseline.splitting import CannotSplit, PartLoss, Split, Splitter, joined_loss
 from es.core import checkpoint
+from es.core import members as unperturbed
 from es.core.batches import fingerprint
 from es.core.errors import InputError, NonFiniteError, TrainingError, check_choice, check_number
 from es.core.muon import roles_of
 from es.core.protocols import Loss, StepContext
-from es.core.space import unperturbed
 from es.distributed.mpi.transport import join
 from es.distributed.transport import Status, differing_ranks
 from es.distributed.worker import align

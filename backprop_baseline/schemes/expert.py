@@ -12,7 +12,7 @@ from torch import Tensor
 from backprop_baseline.schemes import divisors
 from backprop_baseline.schemes.ddp import DDP
 from es.core.errors import InputError
-from es.data.models.experts import Experts
+from es.data.models import Experts
 
 
 class _AllToAll(torch.autograd.Function):

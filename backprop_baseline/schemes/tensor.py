@@ -9,8 +9,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from backprop_baseline.communication import mesh_of_all
 from backprop_baseline.schemes import Scheme, divisors
 from es.core.errors import InputError
-from es.data.models.experts import Experts
-from es.data.models.transformer import Block
+from es.data.models import Block, Experts
 
 
 class TensorParallel(Scheme):

@@ -13,8 +13,8 @@ import torch
 
 from backprop_baseline import Trainer
 from backprop_baseline.settings import PIPELINE_SCHEDULES
+from es.data.builtin import next_byte_loss
 from es.data.models import for_text
-from es.data.text import next_byte_loss
 from es.distributed.mpi.transport import join
 from es.run.kinds import load_task
 from experiments import harness

@@ -12,8 +12,8 @@ import es
 from backprop_baseline.cli import main
 from backprop_baseline.settings import PIPELINE_SCHEDULES
 from es.cli import main as es_main
+from es.data.builtin import next_byte_loss
 from es.data.models import for_text
-from es.data.text import next_byte_loss
 from tests.processes import PROGRAMS, TIMEOUT, printed, python
 from tests.support import against_members, classification, cross_entropy, mlp, same
 

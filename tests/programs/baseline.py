@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from backprop_baseline import Trainer
 from backprop_baseline.communication import ComputedTraffic
 from es import InputError
+from es.data.builtin import next_byte_loss
 from es.data.models import for_arrays, for_text
-from es.data.text import next_byte_loss
 from es.distributed.mpi.transport import join
 
 STEPS = 4
