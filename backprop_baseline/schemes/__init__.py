@@ -20,8 +20,7 @@ from backprop_baseline.splitting import MeanProbe, PartLoss, Split
 from es.core.batches import copy_of
 from es.core.errors import InputError, first_line
 from es.core.noise.philox import Key, Stream
-from es.core.objectives import as_objective
-from es.core.protocols import Loss, StepContext
+from es.core.protocols import Loss, StepContext, as_objective
 from es.core.scopes import seeded
 from es.distributed.transport import Transport
 
