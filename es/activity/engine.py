@@ -13,11 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from es.activity.full import FullProbes
+from es.activity.full import FullProbes, Passes, in_float32
 from es.activity.layers import Estimate, Layer, ParameterView
 from es.activity.plan import ProbePlan
 from es.activity.probes import MOST_PROBES, Probes
-from es.activity.replay import Passes, in_float32
 from es.activity.scores import Scorer
 from es.activity.strategy import ActivityES
 from es.activity.sweep import BackwardSweep

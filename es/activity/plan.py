@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from es.activity.full import FullProbes, LayerPlan, RowLayout
+from es.activity.full import FullProbes, LayerPlan, Passes, RowLayout
 from es.activity.layers import Layer
 from es.activity.probes import Probes
-from es.activity.replay import Passes
 from es.activity.sweep import BackwardSweep
 from es.core.noise.philox import Key, Stream
 from es.core.space.parameters import Space

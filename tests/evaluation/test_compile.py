@@ -546,7 +546,7 @@ def test_a_failed_capture_leaves_the_compiled_program_running(traced_only, monke
     def failing(program, device):
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr("es.evaluation.compile.trace.CudaGraph", failing)
+    monkeypatch.setattr("es.evaluation.compile.compiler.CudaGraph", failing)
     pair = Pair(mlp(), probe, chunk_size=4)
     pair.check(torch.randn(4, 6))
     pair.graphs._chosen[4].trace.may_capture = True

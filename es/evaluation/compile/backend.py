@@ -20,8 +20,8 @@ from es.core.observations import Tally
 from es.core.population import Population
 from es.core.scopes import seeded
 from es.evaluation.calls import Caller, Calls, Reduce
+from es.evaluation.compile.compiler import TracedPass
 from es.evaluation.compile.guards import DryRun, ValueWatch, batch_key
-from es.evaluation.compile.trace import TracedPass
 from es.evaluation.plain import disagreement, tolerance_for
 from es.evaluation.precision import is_autocasting
 from es.evaluation.vmap.backend import VmapBackend
