@@ -68,8 +68,6 @@ class ActivityEngine(Engine[Probes]):
         return self._strategy.probes()
 
     def work(self, trials: Probes, batch: Any) -> Work:
-        if self._caller.options.compile and not trials.is_local:
-            self._caller.notify("the loss runs uncompiled, as the probes of the full estimator have no compiled path")
         self._space.check_attached()
         self._forget_the_last_pass()
         with self._caller.isolated(trials) as calls:
@@ -128,7 +126,7 @@ class ActivityEngine(Engine[Probes]):
                 return self._plan
         self._adopt(plan := ProbePlan.make(passes, probes))
         self._sweep = plan.sweep(passes, probes)
-        for notice in plan.notices(passes, self._sweep):
+        for notice in plan.notices(self._space, self._sweep):
             self._caller.notify(notice)
         return plan
 
@@ -171,20 +169,16 @@ class ActivityEngine(Engine[Probes]):
     def follow_up(self, gathered: Gathered, exchange: Exchange | None) -> None:
         """Turn the probes' numbers into estimates. The local estimator probes each call now, sharing the large ones."""
         assert self._plan is not None
+        assert self._sweep is not None
         numbers, device = gathered.numbers, self._space.device
         is_finite = bool(np.isfinite(numbers).all()) and bool(self._clean.isfinite().all())
         sizes = [full.shape.numel() for full in self._full]
         changes = torch.from_numpy(numbers[: sum(sizes)]).to(device).nan_to_num(0, 0, 0).split(sizes)
-        gradients = (
-            (full.layer, full.gradient(own.view(full.shape))) for full, own in zip(self._full, changes, strict=True)
-        )
-        scorer = Scorer(self._caller, exchange, compiles=self._sweep is not None and self._compiles)
+        scorer = Scorer(self._caller, exchange, self._compiles)
         with torch.no_grad(), exact_cudnn(device), self._space.without_autocast():
-            if self._sweep is None:
-                found = [each for layer, gradient in gradients for each in layer.estimates(gradient, is_finite)]
-            else:
-                found = list(self._sweep.estimates(dict(gradients), scorer, is_finite))
-        self._estimates = [each for each in found if each.view.parameter not in self._plan.weight_noise]
+            gradients = {full.layer: full.gradient(own) for full, own in zip(self._full, changes, strict=True)}
+            found = self._sweep.estimates(gradients, scorer, is_finite)
+            self._estimates = [each for each in found if each.view.parameter not in self._plan.weight_noise]
         self._evaluations = scorer.probes + sum(full.shape[:2].numel() for full in self._full)
         if self._weight_noise is not None:
             self._estimates += self._weight_noise.estimates(numbers[sum(sizes) :])
@@ -193,6 +187,9 @@ class ActivityEngine(Engine[Probes]):
 
     @cached_property
     def _compiles(self) -> bool:
+        if self._caller.options.compile and not self.ask().is_local:
+            self._caller.notify("the loss runs uncompiled, as the probes of the full estimator have no compiled path")
+            return False
         return self._caller.options.compile and can_compile(self._caller)
 
     def settle(self, trials: Probes, batch: Any, gathered: Gathered) -> np.ndarray:
@@ -212,9 +209,6 @@ class ActivityEngine(Engine[Probes]):
 
     def has_tied(self, losses: np.ndarray) -> bool:
         return self._has_tied
-
-    def repair(self, trials: Probes, state: dict[str, Any]) -> None:
-        self._strategy.load_state_dict(state)
 
     def state_dict(self) -> dict[str, Any]:
         if self._plan is None:
@@ -248,7 +242,7 @@ class _WeightNoise:
                 with in_float32(passes.tape):
                     return evaluator.losses(calls, members, span, batch, evaluator.caller.mean)
 
-        for span in spans(range(size), max(evaluator.prepare(members, batch).chunk_size, 1)):
+        for span in spans(range(size), evaluator.prepare(members, batch).chunk_size):
             yield _ProbeChunk(partial(losses, span), len(span), len(span) * cost)
 
     def estimates(self, losses: np.ndarray) -> Iterator[Estimate]:

@@ -19,10 +19,10 @@ from torch.utils._pytree import tree_map
 
 from es.activity.layers import LAYERS, Layer, Node
 from es.activity.probes import Groups, Probes
-from es.activity.rules import POOLS, ElementwiseRule
+from es.activity.rules import POOLS, is_elementwise
 from es.activity.tape import Tape, aten
 from es.core.batches import tensors_in
-from es.core.errors import is_out_of_memory
+from es.evaluation.calls import outcome
 from es.evaluation.precision import Widening, widened
 from es.evaluation.vmap.batched import CallMode
 from es.evaluation.vmap.chunk import Chunk, eagerly, without_vmap_warnings
@@ -83,12 +83,8 @@ class Passes:
 
     def rerun(self, entry: Node, probed: Tensor) -> Tensor | None:
         """[probes, examples, tokens], or None if vmap cannot run what follows, or the tape does not show it all."""
-        try:
-            return self._losses(entry, probed, is_loop=False)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            return None
+        found = outcome(partial(self._losses, entry, probed, is_loop=False))
+        return None if isinstance(found, Exception) else found
 
     def loop(self, entry: Node, probed: Tensor) -> Tensor:
         """[probes, examples, tokens], for any loss. `entry` must be a layer."""
@@ -235,10 +231,10 @@ class FullProbes:
         return torch.addcmul(clean, mask.view(shape), change, out=out)
 
     def gradient(self, changes: Tensor) -> Tensor:
-        """Of the mean loss at the layer's output, from the probes' `changes` in the losses, which have `shape`."""
+        """Of the mean loss at the layer's output, from the probes' `changes` in the losses, which fill `shape`."""
         layer, layout = self.layer, self.plan.layout
         rows = self._output.numel() // (self._examples * layer.units)
-        slopes = changes.to(self._output) / (self._probes.sigma * self.rounds * self._losses)
+        slopes = changes.view(self.shape).to(self._output) / (self._probes.sigma * self.rounds * self._losses)
         scores = layout.spread(slopes, rows, self._probes.number)
 
         def term(round: int) -> Tensor:
@@ -315,7 +311,7 @@ def _keeps_units_apart(node: Node, layer: Layer) -> bool:
     x = node.operands[0].tensor
     if node.function in POOLS or node.function in (aten.unsqueeze.default, aten.squeeze.dim):  # as around a 1-d pool
         return layer.channel == 1 and node.output.shape[:2] == x.shape[:2]
-    return node.output.is_set_to(x) if node.is_view else ElementwiseRule.suits(node)
+    return node.output.is_set_to(x) if node.is_view else is_elementwise(node)
 
 
 def _through(activations: Sequence[Node], x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -19,9 +19,7 @@ from es.activity.sweep import BackwardSweep
 from es.core.noise.philox import Key, Stream
 from es.core.space.parameters import Space
 from es.evaluation.precision import widened
-from es.evaluation.vmap.batched import memory_of
 
-_MIXED = "its output reaches other examples' losses, being shared by all or mixed by a batch norm"
 _AGREEMENT = 0.02  # of the largest change, between a fast way and the loop
 _UNMOVED = 1e-4  # of the largest change
 _NAMED = 4  # parameters in a notice
@@ -45,8 +43,7 @@ class ProbePlan:
         layouts: dict[int, RowLayout] = {}
         while True:  # A layer that proves to be mixed changes which others need full probes.
             sweep = plan.sweep(passes, probes)
-            plan.weight_noise = plan._unreached(passes, sweep)
-            if not (untried := sorted(plan._wanted(passes, sweep) - layouts.keys() - set(plan.mixed))):
+            if not (untried := sorted(sweep.full.keys() - layouts.keys() - set(plan.mixed))):
                 break
             for index in untried:
                 if (layout := _layout(passes, tape.layers[index], probes.generation)) is None:
@@ -56,16 +53,15 @@ class ProbePlan:
 
         used = {*itertools.chain(*plan.calls.values()), *tape.other_uses}
         unused = [index for index in range(len(tape.space.tensors)) if index not in used]
-        plan.weight_noise |= dict.fromkeys(unused, "no layer was seen to use it")
-        for index in sorted(plan._wanted(passes, sweep)):
+        plan.weight_noise = sweep.unreached | dict.fromkeys(unused, "no layer was seen to use it")
+        for index in sorted(sweep.full):
             plan.layers[index] = _fastest(passes, tape.layers[index], layouts[index], probes)
         return plan
 
-    def sweep(self, passes: Passes, probes: Probes) -> BackwardSweep | None:
-        """The local estimator's walk down this pass."""
-        return BackwardSweep(passes.tape, probes, passes.clean.numel(), self.mixed) if probes.is_local else None
+    def sweep(self, passes: Passes, probes: Probes) -> BackwardSweep:
+        return BackwardSweep(passes.tape, probes, passes.clean.numel(), self.mixed)
 
-    def fits(self, passes: Passes, sweep: BackwardSweep | None, generation: int) -> bool:
+    def fits(self, passes: Passes, sweep: BackwardSweep, generation: int) -> bool:
         """Whether it holds for another pass. The same layers may come to reach other losses, so they are tried in turn.
 
         That takes a pass. It is done in every second generation, and in any whose pass has another length.
@@ -73,9 +69,7 @@ class ProbePlan:
         tape = passes.tape
         if self.calls != _calls(passes) or len(passes.clean) >= 2 * self.examples:
             return False
-        if self._wanted(passes, sweep) != self.layers.keys():
-            return False
-        if not self._unreached(passes, sweep).keys() <= self.weight_noise.keys():
+        if sweep.full.keys() != self.layers.keys() or not sweep.unreached.keys() <= self.weight_noise.keys():
             return False
         if not all(plan.layout.suits(tape.layers[index], passes.clean) for index, plan in self.layers.items()):
             return False
@@ -84,15 +78,15 @@ class ProbePlan:
         index = sorted(self.layers)[generation // 2 % len(self.layers)]
         return _holds(passes, tape.layers[index], self.layers[index].layout, generation)
 
-    def notices(self, passes: Passes, sweep: BackwardSweep | None) -> Iterator[str]:
+    def notices(self, space: Space, sweep: BackwardSweep) -> Iterator[str]:
         """About the parts of the model that learn in a slower way."""
         for why in dict.fromkeys(self.weight_noise.values()):
-            names = _listed(passes.tape.space, sorted(index for index, own in self.weight_noise.items() if own == why))
+            names = _listed(space, sorted(index for index, own in self.weight_noise.items() if own == why))
             yield f"weight noise, which learns more slowly, is used for {names}: {why}"
         if any(plan.is_loop for plan in self.layers.values()):
             yield "some layers are probed one probe at a time, as vmap cannot run what follows them"
-        for box, parameters in sweep.before_black_boxes().items() if sweep else ():
-            names = _listed(passes.tape.space, dict.fromkeys(parameters)) or "a frozen layer"
+        for box, parameters in sweep.before_black_boxes().items():
+            names = _listed(space, dict.fromkeys(parameters)) or "a frozen layer"
             yield f"slower probes that run on to the loss are used for {names}, as there is no local rule for {box}"
 
     def to_state(self) -> dict[str, Any]:
@@ -103,21 +97,6 @@ class ProbePlan:
         plan = cls(**state)
         plan.layers = {index: LayerPlan(RowLayout(*row[:2]), *row[2:]) for index, row in state["layers"].items()}
         return plan
-
-    def _wanted(self, passes: Passes, sweep: BackwardSweep | None) -> set[int]:
-        """The layers that need full probes."""
-        if sweep is not None:
-            return set(sweep.full)
-        layers = passes.tape.layers
-        return {each.index for each in layers if each.output.numel() and each.parameters - self.weight_noise.keys()}
-
-    def _unreached(self, passes: Passes, sweep: BackwardSweep | None) -> dict[int, str]:
-        """The parameters for some of whose uses there is no gradient, and why."""
-        found = {index: f"read by {name}" for index, name in passes.tape.other_uses.items()}
-        if sweep is not None:
-            found = {i: why for i, why in found.items() if memory_of(passes.tape.space.tensors[i]) not in sweep.reached}
-        layers = self.mixed if sweep is None else sweep.unreached
-        return {parameter: _MIXED for index in layers for parameter in self.calls[index]} | found
 
 
 def _calls(passes: Passes) -> dict[int, list[int]]:
@@ -174,7 +153,7 @@ def _shake(passes: Passes, layer: Layer, layout: RowLayout, generation: int) -> 
 
 def _fastest(passes: Passes, layer: Layer, layout: RowLayout, probes: Probes) -> LayerPlan:
     """The first plan whose losses are those of writing the same probe into the layer's own output, in the loop."""
-    probes = probes._replace(sigma=max(probes.sigma, 0.1))  # well clear of rounding
+    probes = replace(probes, sigma=max(probes.sigma, 0.1))  # well clear of rounding
     for shortcut in (True, False):
         full = FullProbes(layer, LayerPlan(layout, shortcut, False), probes, passes)
         expected = passes.loop(layer, full.moved(0)[None])

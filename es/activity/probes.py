@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,8 @@ from es.core.noise.philox import Key, Stream
 MOST_PROBES = 4  # times `Probes.number`, for what is cheap to probe
 
 
-class Probes(NamedTuple):
+@dataclass
+class Probes:
     """What `ActivityES` asks for. `number` is that of the probes for the layer that is dearest to probe."""
 
     seed: int

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from es.activity.layers import Layer, Node, Operand
 from es.activity.probes import MOST_PROBES, Groups, Probes
-from es.activity.rules import SMOOTH_STEP, ElementwiseRule, Gradients, LocalRule
+from es.activity.rules import SMOOTH_STEP, ElementwiseRule, Gradients, LocalRule, is_elementwise
 from es.activity.scores import Scorer, stacked_scores
 from es.activity.tape import aten
 from es.evaluation.precision import widened
@@ -34,6 +34,16 @@ def _signs(rule: LocalRule, like: Tensor, operand: int = 0, round: int = 0) -> T
     return rule.probes.signs(_FIRST_SIGNS + 4 * rule.node.place + operand, round, like)
 
 
+def product_rule_for(node: Node) -> type[LocalRule] | None:
+    if isinstance(node, Layer) and node.windows is not None:
+        return ConvolutionRule
+    if isinstance(node, Layer) and node.dense and node.matrix.numel():
+        return DenseRule
+    if node.function in (aten.mm.default, aten.bmm.default) and node.args[0].tensor.numel():
+        return ProductRule
+    return AttentionRule if node.function is F.scaled_dot_product_attention else None
+
+
 class DenseRule(LocalRule):
     node: Layer
 
@@ -42,10 +52,6 @@ class DenseRule(LocalRule):
         # A probe costs as much as the layer has outputs, so one that narrows can have more.
         self._groups = _groups(layer.fan_in, probes, more=max(1, layer.fan_in / layer.units))
         self.signal = 1 / self._groups.width
-
-    @staticmethod
-    def suits(node: Node) -> bool:
-        return isinstance(node, Layer) and node.dense and node.matrix.numel() > 0
 
     def reaches(self, source: Operand) -> bool:
         return source is self.node.operand
@@ -62,7 +68,7 @@ class DenseRule(LocalRule):
         before = self.node.after
         if self._groups.width == 1 or before is None or isinstance(before, Layer) or len(before.sources) != 1:
             return None
-        if not (ElementwiseRule.suits(before) and before.outputs[0].tensor.is_set_to(source.tensor)):
+        if not (is_elementwise(before) and before.outputs[0].tensor.is_set_to(source.tensor)):
             return None
         return ElementwiseRule(before, self.probes).slopes(before.sources[0]).sign_().abs_()
 
@@ -79,10 +85,6 @@ class DenseRule(LocalRule):
 
 class ConvolutionRule(DenseRule):
     """A dense layer on patches. An input's gradient is the sum over the patches that it is in."""
-
-    @staticmethod
-    def suits(node: Node) -> bool:
-        return isinstance(node, Layer) and node.windows is not None
 
     def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
         (source,) = wanted
@@ -116,10 +118,6 @@ class ProductRule(LocalRule):
         super().__init__(node, probes)
         self._groups = _groups(node.args[0].tensor.shape[-1], probes)
         self.signal = 1 / self._groups.width
-
-    @staticmethod
-    def suits(node: Node) -> bool:
-        return node.function in (aten.mm.default, aten.bmm.default) and node.args[0].tensor.numel() > 0
 
     def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
         left, right = (_stacked(widened(operand.value)) for operand in self.node.args)
@@ -173,10 +171,6 @@ class AttentionRule(LocalRule):
         self._scale = channels**-0.5 if call.scale is None else call.scale
         self._tokens, self._channels = _groups(tokens, probes), _groups(channels, probes)
         self.signal = 1 / (self._tokens.width * self._channels.width)
-
-    @staticmethod
-    def suits(node: Node) -> bool:
-        return node.function is F.scaled_dot_product_attention
 
     def reaches(self, source: Operand) -> bool:
         return source is not self._call.attn_mask

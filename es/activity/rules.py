@@ -55,10 +55,6 @@ class LocalRule(ABC):
         self.node = node
         self.probes = probes
 
-    @staticmethod
-    @abstractmethod
-    def suits(node: Node) -> bool: ...
-
     def reaches(self, source: Operand) -> bool:
         return source.tensor.is_floating_point()
 
@@ -67,12 +63,30 @@ class LocalRule(ABC):
         """From the output's `gradient`, which it must not change, that of each wanted operand. All workers call."""
 
 
+def rule_for(node: Node) -> type[LocalRule] | None:
+    function = node.function
+    if "out" in node.kwargs:
+        return None
+    if function in _SUMS_AND_COPIES and node.kwargs.get("alpha", 1) == 1:
+        return CopyRule
+    if function in _REDUCTIONS:
+        return ReductionRule
+    is_zero_padding = function is aten.constant_pad_nd.default and not any(node.args[2:])
+    if is_zero_padding or function in POOLS or getattr(function, "overloadpacket", None) in _INDEXING:
+        return IndexRule
+    if function in NORMS:
+        return NormRule
+    return ElementwiseRule if is_elementwise(node) else None
+
+
+def is_elementwise(node: Node) -> bool:
+    if node.function in _UNREDUCED_LOSSES:
+        return node.args[2:3] == (0,)
+    return "out" not in node.kwargs and len(node.outputs) == 1 and _is_pointwise(node.function, node.name)
+
+
 class CopyRule(LocalRule):
     """A copy, or a sum of two tensors, hands its gradient on as it is. So a residual connection needs no probe."""
-
-    @staticmethod
-    def suits(node: Node) -> bool:
-        return node.function in _SUMS_AND_COPIES and node.kwargs.get("alpha", 1) == 1 and "out" not in node.kwargs
 
     def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
         for source in wanted:
@@ -84,10 +98,6 @@ class CopyRule(LocalRule):
 
 class ReductionRule(LocalRule):
     """So does a sum along dimensions. A mean divides it among its terms."""
-
-    @staticmethod
-    def suits(node: Node) -> bool:
-        return node.function in _REDUCTIONS
 
     def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
         source, *options = self.node.args
@@ -102,13 +112,6 @@ class ReductionRule(LocalRule):
 
 class IndexRule(LocalRule):
     """A call that only picks among its operands' units sends the gradient back to where each came from."""
-
-    @staticmethod
-    def suits(node: Node) -> bool:
-        if node.function is aten.constant_pad_nd.default:
-            return not any(node.args[2:])
-        is_indexing = getattr(node.function, "overloadpacket", None) in _INDEXING and "out" not in node.kwargs
-        return is_indexing or node.function in POOLS
 
     def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
         node, first = self.node, self.node.args[0]
@@ -136,12 +139,6 @@ def _scattered(gradient: Tensor, origins: Tensor, axis: int, shape: tuple[int, .
 
 class ElementwiseRule(LocalRule):
     """Two probes move all units, up and down, and each unit is scored by its own output."""
-
-    @staticmethod
-    def suits(node: Node) -> bool:
-        if node.function in _UNREDUCED_LOSSES:
-            return node.args[2:3] == (0,)
-        return "out" not in node.kwargs and len(node.outputs) == 1 and _is_elementwise(node.function, node.name)
 
     def backward(self, gradient: Tensor, wanted: list[Operand], scorer: Scorer) -> Gradients:
         for source in wanted:
@@ -195,7 +192,7 @@ def _step_of_at_least(least: float, x: Tensor) -> Tensor:
 
 
 @cache
-def _is_elementwise(function: Any, name: str) -> bool:
+def _is_pointwise(function: Any, name: str) -> bool:
     """Torch has not tagged every form of a kernel, such as the one that works in place."""
     if function in SCALINGS:
         return True
@@ -212,10 +209,6 @@ class NormRule(LocalRule):
     """
 
     node: Layer
-
-    @staticmethod
-    def suits(node: Node) -> bool:
-        return isinstance(node, Layer) and node.function in NORMS
 
     def reaches(self, source: Operand) -> bool:
         return source is self.node.operand

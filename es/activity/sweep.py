@@ -1,37 +1,28 @@
-"""The local estimator: one walk down the tape, which takes the gradient from the loss to each layer.
+"""One walk down the tape, which takes the gradient from the loss to each layer.
 
-A call that has no rule is a *black box*, and blocks the way. The nearest layers before it get their gradients from
-full probes, and the rules go on from there.
+Under the local estimator, a call that has no rule is a *black box*, and blocks the way. The nearest layers before it
+get their gradients from full probes, and the rules go on from there. The full estimator uses no rules at all.
 """
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from es.activity.layers import Estimate, Layer, Node, Operand, ParameterView
 from es.activity.probes import MOST_PROBES, Probes
-from es.activity.products import AttentionRule, ConvolutionRule, DenseRule, ProductRule
-from es.activity.rules import CopyRule, ElementwiseRule, IndexRule, LocalRule, NormRule, ReductionRule
+from es.activity.products import product_rule_for
+from es.activity.rules import LocalRule, rule_for
 from es.activity.scores import Scorer
 from es.activity.tape import Tape, aten
 from es.core.space.parameters import working_dtype
 from es.evaluation.vmap.batched import memory_of
 
-_RULES: tuple[type[LocalRule], ...] = (
-    CopyRule,
-    DenseRule,
-    ConvolutionRule,
-    NormRule,
-    AttentionRule,
-    ElementwiseRule,
-    ReductionRule,
-    IndexRule,
-    ProductRule,
-)
 _OVERLAPPING_VIEWS = {aten.unfold.default, aten.as_strided.default}
+_MIXED = "its output reaches other examples' losses, being shared by all or mixed by a batch norm"
 _NOISE_MARGIN = 2.0  # Full probes cost more than a rule, so they must be this much less noisy.
 
 
@@ -44,7 +35,7 @@ class BackwardSweep:
 
     def __init__(self, tape: Tape, probes: Probes, losses: int, mixed: Container[int]) -> None:
         self.full: dict[int, str | None] = {}  # the layers that need full probes, and the black box after each, if any
-        self.unreached: set[int] = set()  # the layers that get no gradient
+        self.unreached: dict[int, str] = {}  # the parameters for some of whose uses there is no gradient, and why
         self._tape = tape
         self._probes = probes
         self._losses = losses
@@ -54,6 +45,26 @@ class BackwardSweep:
         self._waiting: set[int] = set()  # tensors that have a gradient, and whose makers are still to come
         # From the loss down: a call, its rule, and the signal of what it passes to each operand.
         self._path: list[tuple[Node, LocalRule | None, dict[Operand, float]]] = []
+        if probes.is_local:
+            self._plan_rules()
+        else:
+            self._plan_full_probes()
+        reached = self._signals.keys() - self._blocked.keys() - tape.written if probes.is_local else ()  # by rules
+        for index, name in tape.other_uses.items():
+            if memory_of(tape.space.tensors[index]) not in reached:
+                self.unreached[index] = f"read by {name}"
+
+    def _plan_full_probes(self) -> None:
+        for layer in self._tape.layers:
+            if layer.index in self._mixed:
+                self.unreached |= dict.fromkeys(layer.parameters, _MIXED)
+        for layer in self._tape.layers:
+            if layer.output.numel() and layer.parameters - self.unreached.keys() - self._tape.other_uses.keys():
+                self.full[layer.index] = None
+                self._path.append((layer, None, {}))
+
+    def _plan_rules(self) -> None:
+        tape = self._tape
         for node in tape.nodes:
             if not node.outputs or (node.is_view and _confuses_elements(node)):
                 self._block(node.sources, node.name)
@@ -62,8 +73,6 @@ class BackwardSweep:
         for node in reversed(tape.nodes):
             if not node.is_view and any(output.tensor.numel() for output in node.outputs):
                 self._visit(node)
-        # The parameters that rules alone lead to.
-        self.reached = (self._signals.keys() & tape.parameters) - self._blocked.keys() - tape.written
 
     def _visit(self, node: Node) -> None:
         layer, memory = node if isinstance(node, Layer) else None, node.outputs[0].memory
@@ -85,12 +94,13 @@ class BackwardSweep:
                 is_real = any(output.tensor.is_floating_point() for output in blocked)
                 self._block(node.sources, box if is_real else node.name)
             if layer is not None:
-                self.unreached.add(layer.index)
+                self.unreached |= dict.fromkeys(layer.parameters, _MIXED)
             return
         self._cross(node)
 
     def _cross(self, node: Node) -> None:
-        rule = next((kind(node, self._probes) for kind in _RULES if node.sources and kind.suits(node)), None)
+        kind = product_rule_for(node) or rule_for(node)
+        rule = kind(node, self._probes) if kind and node.sources else None
         above = self._signals.get(node.outputs[0].memory, 1)
         signals = {source: rule.signal * above for source in node.sources if rule and rule.reaches(source)}
         self._block([source for source in node.sources if source not in signals], node.name)
@@ -130,8 +140,8 @@ class BackwardSweep:
                 found.setdefault(box, []).extend(layers[index].parameters)
         return found
 
-    def estimates(self, full: dict[Node, Tensor], scorer: Scorer, is_finite: bool) -> Iterator[Estimate]:
-        """Makes the walk, given the gradients from `full` probes. Every worker must call."""
+    def estimates(self, full: dict[Any, Tensor], scorer: Scorer, is_finite: bool) -> Iterator[Estimate]:
+        """Makes the walk, given the layers' gradients from `full` probes. Every worker must call."""
         gradients = _Gradients()
         if (result := self._tape.result) is not None:
             losses = result.tensor
@@ -146,10 +156,9 @@ class BackwardSweep:
                     # Where paths meet, a noisier one counts for less.
                     weight = signals[source] / self._signals[source.memory]
                     gradients.add(source, found if is_finite else found.nan_to_num(0, 0, 0), weight)
-        for index in self._tape.other_uses:
+        for index in sorted(self._tape.other_uses.keys() - self.unreached.keys()):
             parameter = self._tape.space.tensors[index]
-            if memory_of(parameter) in self.reached:
-                yield Estimate(ParameterView.whole(index, parameter), gradients.of(Operand(parameter)).clone())
+            yield Estimate(ParameterView.whole(index, parameter), gradients.of(Operand(parameter)).clone())
 
 
 class _Gradients:

@@ -70,6 +70,9 @@ class Tape(KernelMode):
     def _on_call(self, func: Any, args: Any, kwargs: Any) -> Any:
         self._call = func
         node: Node | None = self.as_layer(func, args, kwargs)
+        if func in HIDDEN_READS:  # Whoever gets the tensor's memory may write to it.
+            with _unseen():
+                self._copy_operands(args[0])
         if func in HIDDEN_READS or (func is F.scaled_dot_product_attention and not _is_transformed()):
             node = Node()
         result = func(*args, **kwargs) if node is None else self._as_one_node(node, func, args, kwargs)
@@ -89,8 +92,6 @@ class Tape(KernelMode):
             if isinstance(node, Layer):
                 self._add_layer(node)
             self._end(node, None if func in HIDDEN_READS else result, is_followed)
-            if func in HIDDEN_READS:  # Whoever gets the tensor's memory may write to it.
-                self._copy_operands(args[0])
         return result
 
     def _add_layer(self, layer: Layer) -> None:

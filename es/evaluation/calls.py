@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -22,21 +22,29 @@ from es.core.space.parameters import Space
 from es.evaluation.module_state import ModuleState
 from es.evaluation.precision import exact_cudnn
 
+T = TypeVar("T")
 Reduce = Callable[[Any], torch.Tensor]  # from what a loss returned to what is kept of it
 
 
 class Seeded(Protocol):
     """A population, or probes. Its seed and generation decide the loss's random numbers."""
 
-    @property
-    def seed(self) -> int: ...
-
-    @property
-    def generation(self) -> int: ...
+    seed: int
+    generation: int
 
 
 class OutOfMemory(TrainingError, torch.OutOfMemoryError, MemoryError):
     """It is also each of the errors that it may stand for, so that their handlers get it."""
+
+
+def outcome(attempt: Callable[[], T]) -> T | Exception:
+    """What a fast path gives, or its error. Lack of memory is raised, as no choice of a path may depend on it."""
+    try:
+        return attempt()
+    except Exception as error:
+        if isinstance(error, TrainingError) or is_out_of_memory(error):
+            raise
+        return error
 
 
 class Calls:

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import torch
 
 from es.core.batches import element_count
-from es.core.errors import TrainingError, first_line, is_out_of_memory
+from es.core.errors import first_line
 from es.core.population import Population, spans
-from es.evaluation.calls import Caller, Calls, Reduce
+from es.evaluation.calls import Caller, Calls, Reduce, outcome
 from es.evaluation.compile.backend import CompiledChunks, CompiledSteps
 from es.evaluation.plain import plain_losses
 from es.evaluation.vmap.backend import VmapBackend, size_for_enough_chunks
@@ -131,20 +131,10 @@ class Evaluator:
 
 def _either(fast: Callable[[], T], plain: Callable[[], T]) -> tuple[T, str | None]:
     """The result of `fast`, or else that of `plain` and the fallback reason. The loss's own errors are raised."""
-    outcome = _outcome(fast)
-    if not isinstance(outcome, Exception):
-        return outcome, None
+    found = outcome(fast)
+    if not isinstance(found, Exception):
+        return found, None
     result = plain()  # A fault of the loss's own shows up here.
-    if not isinstance(outcome, Unbatchable) and not isinstance(_outcome(fast), Exception):
-        raise outcome  # It does not repeat, so the fast path was not the cause.
-    return result, first_line(outcome)
-
-
-def _outcome(attempt: Callable[[], T]) -> T | Exception:
-    """The result, or the error. A `TrainingError` is raised, and so is lack of memory: a plan must not depend on it."""
-    try:
-        return attempt()
-    except Exception as error:
-        if isinstance(error, TrainingError) or is_out_of_memory(error):
-            raise
-        return error
+    if not isinstance(found, Unbatchable) and not isinstance(outcome(fast), Exception):
+        raise found  # It does not repeat, so the fast path was not the cause.
+    return result, first_line(found)

@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from es.core import members as unperturbed
 from es.core.errors import TrainingError
+from es.core.members import copies
 from es.core.space.parameters import Space
 
 _LARGE_ITEMS, _LARGE_BYTES = 10_000, 2**22  # Past either, a value is probably data, and dear to copy in each step.
@@ -65,7 +65,7 @@ class ModuleState:
         self._frozen_bytes = 0
         self._size = 0.0  # of all that was saved, where 1 is large
         if space.module is not None:
-            self._visit_all([space.module, *unperturbed.copies()], inside_object=False)
+            self._visit_all([space.module, *copies()], inside_object=False)
 
     def restore(self) -> None:
         self._untouched = [(value, parts) for value, parts in self._untouched if not any(p.differs() for p in parts)]

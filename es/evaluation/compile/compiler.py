@@ -24,10 +24,10 @@ from torch import Tensor, fx
 from tqdm import tqdm
 
 from es.core.batches import copy_of
-from es.core.errors import first_line, is_out_of_memory
+from es.core.errors import first_line
 from es.core.hardware import rounds_products
 from es.core.population import Population
-from es.evaluation.calls import Caller
+from es.evaluation.calls import Caller, outcome
 from es.evaluation.compile.recorder import Origin, Recorder, form_of
 from es.evaluation.vmap.batched import batched_losses
 from es.evaluation.vmap.chunk import Survey
@@ -112,13 +112,9 @@ class TracedPass:
         caller, record = self._caller, self._record
         with caller.space.without_autocast():
             self._program = link(self._segments, compile_all(self._segments, caller), record.inputs, record.results)
-            try:
-                before_each_run()
-                (values,) = self._program()
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                self.fallback_reason = f"its compiled form fails: {first_line(error)}"
+            before_each_run()
+            if isinstance(results := outcome(self._program), Exception):
+                self.fallback_reason = f"its compiled form fails: {first_line(results)}"
                 return None
             if caller.space.device.type == "cuda":
                 before_each_run()
@@ -128,7 +124,7 @@ class TracedPass:
                     caller.notify(
                         "the loss moves data between the host and the GPU, so it is not replayed as a CUDA graph"
                     )
-        return values
+        return results[0]
 
     def capture(self) -> None:
         """From now on run it as a CUDA graph, if it can be one. Call it where the loss would run, for cuDNN's sake."""
@@ -285,15 +281,12 @@ def _compile(graph: fx.GraphModule, examples: list[Any], caller: Caller) -> Comp
 
     # Between a CPU's small kernels, C++ is far quicker than Python. A CUDA graph needs neither.
     settings = _SETTINGS | {"cpp_wrapper": caller.space.device.type == "cpu"}
-    try:
-        with _inductor.config.patch(settings), warnings.catch_warnings(action="ignore"):
-            artifact = _inductor.standalone_compile(graph, examples, dynamic_shapes="from_example_inputs")
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        caller.notify(f"a part of the traced graph runs uncompiled, as Inductor failed on it: {first_line(error):.200}")
+    with _inductor.config.patch(settings), warnings.catch_warnings(action="ignore"):
+        made = outcome(partial(_inductor.standalone_compile, graph, examples, dynamic_shapes="from_example_inputs"))
+    if isinstance(made, Exception):
+        caller.notify(f"a part of the traced graph runs uncompiled, as Inductor failed on it: {first_line(made):.200}")
         return graph
-    return artifact
+    return made
 
 
 class CudaGraph:

@@ -6,4 +6,4 @@ not cover, which then runs under vmap on materialised members: slower, but alway
 
 from es.evaluation.vmap.rules import convolution, layers, products, recurrent, views
 
-RULES = products.RULES | convolution.RULES | recurrent.RULES | views.RULES | layers.RULES | layers.WEIGHT_NORM_RULES
+RULES = products.RULES | convolution.RULES | recurrent.RULES | views.RULES | layers.RULES

@@ -217,8 +217,6 @@ RULES: dict[Any, Callable[..., Any]] = {
     F.batch_norm: partial(without_running_statistics, F.batch_norm, "training"),
     F.instance_norm: partial(without_running_statistics, F.instance_norm, "use_input_stats"),
     torch.prelu: prelu,
-}
-WEIGHT_NORM_RULES: dict[Any, Callable[..., Any]] = {
     torch._weight_norm: weight_norm,
     F.linear: partial(scaled_layer, F.linear, products.linear),
     **{function: partial(scaled_layer, function, rule) for function, rule in convolution.RULES.items()},
