@@ -47,10 +47,6 @@ def read(path: Path) -> Iterator[dict[str, Any] | None]:
         yield None
 
 
-def scan(path: Path) -> Iterator[tuple[dict[str, Any] | None, None]]:  # ALIAS: use read
-    return ((entry, None) for entry in read(path))
-
-
 def following(path: Path, step: int) -> tuple[list[dict[str, Any]], bool]:
     """The unbroken run of entries after `step`, and whether anything after those had to be left out."""
     entries: list[dict[str, Any]] = []

@@ -55,9 +55,6 @@ class StepContext(NamedTuple):
     autocast: bool = False  # The loss will run under autocast to bfloat16.
 
 
-Occasion = StepContext  # ALIAS
-
-
 class Objective(ABC):
     """A loss that says more about itself than a plain function can.
 
@@ -226,13 +223,3 @@ class Team:
     def fill(self, write: Callable[[np.ndarray, int, int], None]) -> np.ndarray:
         """Bytes that all have filled in, by `write(memory, place, count)`. They last through the next call, no more."""
         raise NotImplementedError
-
-
-def __getattr__(name: str) -> Any:  # ALIAS
-    import importlib
-
-    homes = dict.fromkeys(("Transport", "Status", "Checks", "Audit", "Sizes"), "es.distributed.transport")
-    homes["Plan"] = "es.evaluation.evaluator"
-    if name not in homes:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(homes[name]), name)
