@@ -16,7 +16,6 @@ from es.run.config import ES
 from es.run.kinds import kind_of, load_task
 from es.run.manifest import BEST, MODEL
 
-HELP = "write a run's predictions for new rows, images or arrays"
 _NOTATION = [ES.settings[name] for name in ("encoding", "decimal", "dates")]
 
 

@@ -10,7 +10,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
-from itertools import chain, islice, tee
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -123,17 +123,22 @@ def _delimited(path: Path, wanted: set[str], encoding: str | None) -> Sheet:
         likely_rows = len(head) * path.stat().st_size / sum(map(len, head))
         if likely_rows * len(names) > _MAX_CELLS / 2:
             _check_size(path, len(head) - row - 1 + sum(1 for _ in file), len(names))
-    suits_arrow = f'{separator} "' not in "".join(head[:_HEAD_ROWS])  # It would keep a quote that follows a space.
+        has_spaced_quotes = f'{separator} "' in "".join(head[:_HEAD_ROWS])  # Arrow would keep them in the text.
+        suits_arrow = file.encoding == "utf-8" and file.newlines in ("\n", "\r\n") and not has_spaced_quotes
+    skipped = row + 1 + sum("".join(cells).count("\n") for cells in tops[separator][: row + 1])  # lines
 
     def read() -> Iterator[Block]:
         """Arrow is quick, but cannot name a faulty row. So Python's reader goes on from the first block it declines."""
         number = sheet.first_row
-        with open_text(path, file.encoding) as rest:
-            list(islice(_csv_rows(rest, delimiter=separator), row + 1))
-            while (lines := rest.readlines(_BLOCK_CHARACTERS)) and suits_arrow and (block := _parsed(sheet, lines)):
+        with path.open("rb", _BLOCK_CHARACTERS) as raw, open_text(path, file.encoding) as rest:
+            list(islice(raw if suits_arrow else rest, skipped))
+            while suits_arrow:
+                rest.seek(raw.tell())
+                if not (lines := raw.readlines(_BLOCK_CHARACTERS)) or (block := _parsed(sheet, lines)) is None:
+                    break
                 yield block
                 number += len(lines)
-            yield from _in_blocks(_checked_rows(sheet, chain(lines, rest), number), len(names))
+            yield from _in_blocks(_checked_rows(sheet, rest, number), len(names))
 
     sheet = Sheet(path, names, row + 2, read, separator)
     return sheet
@@ -147,10 +152,10 @@ def _as_wide_as(names: list[str], below: Rows) -> list[str]:
     return names if "".join(spare).strip() else (names + [""] * width)[:width]
 
 
-def _parsed(sheet: Sheet, lines: list[str]) -> Block | None:
+def _parsed(sheet: Sheet, lines: list[bytes]) -> Block | None:
     """None unless each line is one row of the right width."""
     data = pa.BufferOutputStream()  # Arrow's threads would abort the process if they held Python's bytes at its exit.
-    data.write("".join([*lines[:-1], lines[-1].rstrip("\n"), "\n\n"]).encode())  # An open quote swallows the last row.
+    data.write(b"".join([*lines[:-1], lines[-1].rstrip(b"\r\n"), b"\n\n"]))  # An open quote swallows the added row.
     types = {str(place): pa.string() for place in range(len(sheet.names))}
     reading = pa.csv.ReadOptions(column_names=list(types), block_size=data.tell(), use_threads=False)
     parsing = pa.csv.ParseOptions(delimiter=sheet.separator, ignore_empty_lines=False)
@@ -159,7 +164,7 @@ def _parsed(sheet: Sheet, lines: list[str]) -> Block | None:
         table = pa.csv.read_csv(data.getvalue(), reading, parsing, converting)
     except pa.ArrowInvalid:
         return None
-    return [cells.chunk(0)[:-1] for cells in table.combine_chunks().columns] if len(table) > len(lines) else None
+    return [cells.chunk(0)[:-1] for cells in table.combine_chunks().columns] if len(table) == len(lines) + 1 else None
 
 
 def _checked_rows(sheet: Sheet, lines: Iterable[str], first_row: int) -> Iterator[list[str]]:
