@@ -21,9 +21,8 @@ from es.lm.prefix_cache import BlockCut, PrefixCache
 from es.lm.prompts import PromptEncoder, Row
 from es.lm.rewards import Reward, Rewards, exact_match
 from es.lm.runners import Item, ModelRunner, Tokens
-from es.lm.scoring import Likelihood, MultipleChoice, ScoredBatch, answered
+from es.lm.scoring import ExpectedReward, Likelihood, MultipleChoice, SamplingDecoder, ScoredBatch, answered
 from es.lm.settings import OBJECTIVES
-from es.lm.shared_samples import ExpectedReward, SamplingDecoder
 
 MAX_NEW_TOKENS = 32
 _SAMPLING = 3  # its place in the stream of the data's random numbers

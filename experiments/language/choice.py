@@ -16,7 +16,7 @@ import torch
 
 import es
 from es.lm.settings import PromptSettings
-from es.lm.task.inputs import read_data
+from es.lm.task.rows import read_data
 from es.lm.task.task import make_task
 from experiments import harness
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from es.lm.settings import PromptSettings
-from es.lm.task.inputs import read_data
+from es.lm.task.rows import read_data
 from es.lm.task.task import TaskCompletions
 from experiments import harness
 from experiments.language.speed import load

@@ -17,8 +17,8 @@ from es.core.errors import InputError
 from es.lm.settings import PromptSettings
 from es.lm.task import adapters
 from es.lm.task.base import load_base
-from es.lm.task.inputs import read_data
-from es.run.saved import load_pretrained
+from es.lm.task.rows import read_data
+from es.run.weights import load_pretrained
 from tests.lm.test_language import WORDS, make_model, make_tokenizer
 from tests.stored.release_0_1_0 import machine
 from tests.support import same

@@ -10,8 +10,7 @@ import es
 from es.core.errors import InputError, TrainingError
 from es.lm.settings import PromptSettings
 from es.lm.task.arithmetic import same_number
-from es.lm.task.inputs import read_data
-from es.lm.task.rows import check_rendered, completed
+from es.lm.task.rows import check_rendered, completed, read_data
 from es.lm.task.task import TaskCompletions
 from tests.lm.test_language_text import TURNS, make_model, make_tokenizer
 

@@ -14,7 +14,7 @@ import es
 from es.cli import main
 from es.core.errors import InputError
 from es.core.protocols import StepContext
-from es.lm import shared_samples
+from es.lm import scoring
 from es.lm.task.base import freeze_all_but, last_layers
 from tests.lm.test_language import WORDS, make_model, make_tokenizer
 from tests.processes import python
@@ -165,7 +165,7 @@ def test_shared_samples_estimate_the_gradient_of_the_log_of_the_chance_of_succes
 
 def test_a_rare_success_weighs_more_whatever_the_rewards_origin_and_unit():
     def advantages(*rewards):
-        return shared_samples.advantages(rewards, 4)
+        return scoring.advantages(rewards, 4)
 
     assert advantages(1, 0, 0, 0, 1, 1, 0, 0) == [3, -1, -1, -1, 1, 1, -1, -1]
     assert advantages(-5, -7, -7, -7) == [6, -2, -2, -2]

@@ -22,8 +22,7 @@ from es.lm.rewards import Reward, exact_match, named
 from es.lm.settings import PromptSettings
 from es.lm.task.arithmetic import countdown_reward, same_number
 from es.lm.task.base import load_base
-from es.lm.task.inputs import read_data
-from es.lm.task.rows import check_rendered
+from es.lm.task.rows import check_rendered, read_data
 
 _REWARDS: dict[str, Reward] = {"exact": exact_match, "number": same_number, "countdown": countdown_reward}
 _SHOWN = 5  # outputs of the test, in a run's summary
