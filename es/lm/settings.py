@@ -146,6 +146,8 @@ class PromptSettings(TaskSettings):
             raise InputError(
                 f"give one --reward-weight for each --reward, not {len(own.reward_weight)} for {len(own.reward)}"
             )
+        if not own.splits_by_content:  # Such a run has begun, and must be able to go on.
+            return
         if own.objective == "choice" and own.reward != ("exact",):
             raise InputError("--objective choice scores the choices themselves, and has no use for --reward: drop one")
         if own.objective == "likelihood" and config.get("target", 0) > 0:

@@ -62,21 +62,20 @@ class Program:
 
         Only what needs the data, the strategy or the machine is left for the run to add as it starts.
         """
-        kind = kind_of(given)
-        if kind is PYTHON and "model" in given:
-            raise InputError("--model does not apply to a task from a Python file, which brings its own")
-        foreign = {name for other in KINDS for name in other.names} - kind.names
-        for name in given.keys() & foreign:
-            owners = [other for other in KINDS if name in other.names]
-            raise InputError(f"{flag_of(name)} is for {forms(owners)} tasks")
+        self._check_flags(given, kind_of(given))
+        foreign = _foreign_to(kind_of(given))
+        given = without(given, "given", "measured", *foreign)  # In another run's config.toml they are about that run.
         defaults = {name: one.default for name, one in self.settings.items() if one.default is not None}
         defaults = without(defaults, *foreign) | self.presets(given)
-        if given.keys() & BUDGET:  # A budget that is given replaces the default one whole.
-            defaults = without(defaults, *BUDGET)
-        given = without(given, "given", "measured")  # In another run's config.toml they are about that run.
-        config = {"task": given["task"]} | defaults | given | {"given": tuple(sorted(given))}
-        kind.settings.check(config)
-        return config
+        return _laid_over({"task": given["task"]} | defaults | {"given": ()}, given)
+
+    def _check_flags(self, given: Table, kind: Kind) -> None:
+        """Refuse those that the task would ignore."""
+        if kind is PYTHON and "model" in given:
+            raise InputError("--model does not apply to a task from a Python file, which brings its own")
+        for name in sorted(given.keys() & _foreign_to(kind)):
+            if self.settings[name].has_flag:
+                raise InputError(f"{flag_of(name)} is for {forms([one for one in KINDS if name in one.names])} tasks")
 
     def portable(self, config: Table, folder: Path) -> Table:
         """As a file in `folder` holds it."""
@@ -126,7 +125,7 @@ class Program:
         return stored
 
     def resumed(self, folder: Path, given: Table) -> Table:
-        """The stored config, with the changes that a resumed run allows. A new budget replaces the old one whole."""
+        """The stored config, with the changes that a resumed run allows."""
         if (folder / CONFIG).is_file():
             manifest.check_resumable(folder)
         config = self.read_unedited(folder)
@@ -134,11 +133,22 @@ class Program:
         for name, value in given.items():
             if self.settings[name].fixed and value != config.get(name):
                 raise InputError(f"cannot resume with another {name}: it was {config.get(name)!r} and is now {value!r}")
-        if given.keys() & BUDGET:
-            config = without(config, *BUDGET)
-        if "given" in config:
-            config["given"] = tuple(sorted((config.keys() & config["given"]) | given.keys()))
-        return config | given
+        self._check_flags(given, kind_of(config))
+        return _laid_over(config, given)
+
+
+def _foreign_to(kind: Kind) -> set[str]:
+    """The names of the settings that only other kinds of task have."""
+    return {name for other in KINDS for name in other.names} - kind.names
+
+
+def _laid_over(config: Table, given: Table) -> Table:
+    """A budget that is given replaces the one in `config` whole. The result is checked."""
+    config = (without(config, *BUDGET) if given.keys() & BUDGET else config) | given
+    if "given" in config:
+        config["given"] = tuple(sorted((config.keys() & config["given"]) | given.keys()))
+    kind_of(config).settings.check(config)
+    return config
 
 
 ES = Program("es", KINDS, (StrategySettings, TrainerSettings, SwarmSettings), presets.for_es)

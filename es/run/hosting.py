@@ -1,25 +1,31 @@
-"""`es train --listen`: the host's learner, and the run's config on its way to a volunteer."""
+"""`es train --listen`: a run that volunteers help, and its config on its way to a volunteer."""
 
 from __future__ import annotations
 
+import math
 import os
 import re
+import shutil
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from es.core import journal
+from es.core import checkpoint, journal
 from es.core.errors import InputError
+from es.core.files import replacing
 from es.core.settings import Table, from_table, is_reference, with_paths, without
 from es.distributed.swarm.messages import HostedTask
 from es.distributed.swarm.transport import SwarmTransport
+from es.distributed.transport import Status
 from es.run import command_line
 from es.run.config import ES
 from es.run.evolution import EsLearner
 from es.run.kinds import GYM, PROMPTS, kind_of
 from es.run.loop import Run
 from es.run.manifest import AUDIT, BEST, HOSTING, INVITATION, JOURNAL
+from es.run.resume import Totals, logged_rows
+from es.run.weights import Best, read_best
 
 _OF_THE_MACHINE = ("listen", "advertise", "workers", "device", "tensorboard", "timeout", "share_update", "audit")
 _STAND_IN = re.compile(r"/file-\d+/[^/]*")  # for a path
@@ -29,46 +35,83 @@ def host(request: command_line.Request) -> int:
     """Train with a door for volunteers. Returns the exit status."""
     config = request.config
     swarm = SwarmTransport(config["listen"], config.get("advertise"), request.out and request.out / INVITATION)
-    status = None
     try:
-        run = Run(request, swarm)
-        status = command_line.train(run, HostingLearner(run, swarm))
+        run = HostedRun(request, swarm)
+        return command_line.train(run, HostingLearner(run))
     finally:
-        swarm.close(has_ended=status == 0)
-    return status
+        swarm.close(has_ended=False)  # A run that has ended has told its volunteers already.
+
+
+class HostedRun(Run):
+    """Its one worker is the host. It goes back when a step proves to rest on a volunteer's wrong losses."""
+
+    transport: SwarmTransport
+    more_files = HOSTING
+
+    def _begin(self) -> None:
+        super()._begin()
+        folder, swarm = self.writer.path, self.transport
+        entries, _ = journal.following(folder / JOURNAL, 0)
+        swarm.server.open(folder / INVITATION, self._is_fresh)
+        hosted = HostedTask(to_travel(self.config), self.task.data_checksum)
+        with_frozen = self.task.pretrained is None
+        self._log = swarm.begin(folder / AUDIT, self.batch, [folder / BEST], hosted, with_frozen, entries)
+        print(f"volunteers can dial {swarm.server.address}: es join {folder / INVITATION}", file=sys.stderr, flush=True)
+
+    def _stop_reason(self) -> str | None:
+        while (sound := self._log.sound_steps(is_last=super()._stop_reason() is not None)) is not None:
+            self._go_back(sound)
+        return super()._stop_reason()
+
+    def _go_back(self, step: int) -> None:
+        """Make the run as it was after `step`."""
+        rows = [row for number, row in logged_rows(self.writer.path).items() if number <= step]
+        if self._best is not None and self._best.step > step:
+            self._find_the_best_again(rows)
+        self._log.revisit(step)
+        self.totals = Totals(before=self.totals.before)
+        for row in rows:
+            self.totals.recount(row)
+        self.totals.steps = step
+        self.transport.status = Status(self.totals.seconds)
+        self._is_on_target, self._bytes_sent = False, 0
+        for _ in range(checkpoint.KEPT):  # so that none is left of the wrong steps
+            self._save()
+        self.writer.on_first(lambda: self.writer.cut(step))
+
+    def _find_the_best_again(self, rows: list[Table]) -> None:
+        """It is the one from when the host's log began, or one of the `rows` of metrics that still stand."""
+        folder = self.writer.path
+        if self._saves_best and (folder / AUDIT / BEST).is_file():
+            with self.writer.writing(), replacing(folder / BEST) as partial:
+                shutil.copyfile(folder / AUDIT / BEST, partial)
+        else:
+            self.writer.remove(BEST)
+        self._best = read_best(folder) if self._saves_best else None
+        logged = (Best(row["step"], _with_nans(row.get("validation", {}))) for row in rows)
+        step, validation = max(logged, key=lambda one: self._merit(one.validation), default=Best(0, {}))
+        if self._saves_best and self._beats_the_best(validation):
+            self._log.revisit(step)
+        self._offer(step, validation)
+
+    def _end(self) -> None:
+        self.transport.close(has_ended=True)
+        super()._end()
+
+
+def _with_nans(metrics: Table) -> dict[str, float]:
+    return {name: math.nan if value is None else value for name, value in metrics.items()}
 
 
 class HostingLearner(EsLearner):
-    files = HOSTING
-
-    def __init__(self, run: Run, swarm: SwarmTransport) -> None:
-        super().__init__(run)
-        self._swarm = swarm
+    run: HostedRun
 
     def credits(self) -> dict[str, Any]:
-        return self._swarm.peers.saved_credits()
+        return self.run.transport.peers.saved_credits()
 
     def restore(self, state: dict[str, Any], folder: Path) -> None:
         super().restore(state, folder)
-        self._swarm.peers.restore_credits(super().credits())
-
-    def begin(self, folder: Path, is_fresh: bool) -> None:
-        run, server = self.run, self._swarm.server
-        entries, _ = journal.following(folder / JOURNAL, 0)
-        server.open(folder / INVITATION, is_fresh)
-        hosted = HostedTask(to_travel(run.config), run.task.data_checksum)
-        with_frozen = run.task.pretrained is None
-        self._log = self._swarm.begin(folder / AUDIT, run.batch, [folder / BEST], hosted, with_frozen, entries)
-        print(f"volunteers can dial {server.address}: es join {folder / INVITATION}", file=sys.stderr, flush=True)
-
-    def sound_steps(self, is_last: bool) -> int | None:
-        return self._log.sound_steps(is_last)
-
-    def revisit(self, step: int) -> None:
-        self._log.revisit(step)
-
-    def end(self) -> None:
-        self._swarm.close(has_ended=True)
+        self.run.transport.peers.restore_credits(super().credits())
 
 
 def to_travel(config: Table) -> Table:

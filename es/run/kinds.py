@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import math
 import os
 import pkgutil
 import re
@@ -64,6 +65,15 @@ class Kind:
     def breach(self, metrics: Mapping[str, float]) -> float:
         """How far a model is from keeping a hard limit. Of two models, that counts before the main metric."""
         return metrics.get(VIOLATIONS, 0.0) if self is GYM else 0.0
+
+    def merit(self, metrics: Mapping[str, float], maximize: bool) -> tuple[float, ...]:
+        """Higher is better, and empty is no result. An accuracy often ties, and then the loss decides."""
+        if (main := self.main_metric(metrics, maximize)) is None or math.isnan(metrics[main[0]]):
+            return ()
+        name, sign = main
+        loss = metrics.get("loss", 0.0)
+        is_reward = maximize and "loss" in self.main_metrics
+        return -self.breach(metrics), sign * metrics[name], loss if is_reward else -loss
 
 
 def _labelled(form: str, pattern: str, loader: str, takes: str) -> Kind:

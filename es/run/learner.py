@@ -4,27 +4,19 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from torch import nn
+from torch import nn
 
 
 class Learner(ABC):
     """All workers make the same calls, so any of them may be a collective."""
 
     keeps_journal = False  # If it does, it also has `journal_header`, `entry` and `redo`.
-    files: tuple[str, ...] = ()  # that it writes in the run folder itself, until the run ends
 
     @abstractmethod
     def prepare(self, batch: Any) -> str:
         """Refuse what the first step would. Returns a few words on the trainer, for the user."""
-
-    def begin(self, folder: Path, is_fresh: bool) -> None:  # noqa: B027
-        """The run's folder is ready, and the steps are about to start."""
-
-    def end(self) -> None:  # noqa: B027
-        """The run is over, and its model is written. A signal does not end a run."""
 
     @abstractmethod
     def step(self, batch: Any, lr_factor: float) -> dict[str, Any]:
@@ -58,12 +50,4 @@ class Learner(ABC):
 
     def redo(self, entry: dict[str, Any], batch: Any) -> None:
         """Take a step again from its entry."""
-        raise NotImplementedError
-
-    def sound_steps(self, is_last: bool) -> int | None:
-        """How many steps stand, if the next has proved to rest on wrong losses. Then `revisit` must work."""
-        return None
-
-    def revisit(self, step: int) -> None:
-        """Go back to the state after `step`."""
         raise NotImplementedError

@@ -1,14 +1,14 @@
-"""A run: the budgeted loop around either trainer, with its schedule, validation, checkpoints and summary."""
+"""A run: the budgeted loop around either trainer, with its schedule, validation, best model and checkpoints."""
 
 from __future__ import annotations
 
 import dataclasses
 import fnmatch
 import math
+import os
 import re
 import signal
 import struct
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from es.core import checkpoint, hardware, journal, stages, tensor_files
+from es.core import hardware, journal, stages, tensor_files
 from es.core.errors import InputError, NonFiniteError
 from es.core.files import write_json
 from es.core.settings import FORMAT, Table, without
@@ -29,14 +29,15 @@ from es.distributed.mpi.transport import join
 from es.distributed.transport import Status
 from es.distributed.worker import is_crowded, pick_device, share_of_threads
 from es.run import changes, manifest, resume, weights
-from es.run.best import BestCheckpoint
 from es.run.command_line import Request, until_exit
 from es.run.kinds import GYM, kind_of, load_task
 from es.run.learner import Learner
-from es.run.manifest import CHECKPOINTS, HOSTING, JOURNAL, METRICS, PROVENANCE, START, SUMMARY
+from es.run.manifest import BEST, CHECKPOINTS, HOSTING, JOURNAL, METRICS, PROVENANCE, START, SUMMARY
 from es.run.progress import Progress, in_words
+from es.run.provenance import Provenance
 from es.run.resume import Totals
 from es.run.settings import SCHEDULES, RunSettings, WorkerSettings
+from es.run.weights import Best, load_weights
 from es.run.writer import RunWriter
 
 _SENT_AND_PEAK = struct.Struct("<qq")
@@ -49,6 +50,7 @@ class Run:
     """
 
     learner: Learner
+    more_files: tuple[str, ...] = ()  # that a subclass writes in the folder
 
     def __init__(self, request: Request, comm: Any = None, made: LoadedTask | None = None) -> None:
         self.request = request
@@ -69,14 +71,10 @@ class Run:
         self.writer = RunWriter(folder, self.transport, bool(self.settings.tensorboard))
         until_exit.enter_context(closing(self.writer))
         self.first_batch = self.batch(0)
-        self._provenance = changes.survey(self.config, self.task, self.first_batch)
-        if self.task.pretrained is not None:
-            self._provenance.companions = changes.companion_checksums(self.task.pretrained)
-        if self.kind.is_user_code:
-            start = folder / START if request.resume else None
-            self._provenance.losses = changes.trial_losses(self.task, self.first_batch, start)
-        self._is_fresh = not (request.resume and self.writer.on_first(self._check_resumable))
+        self._is_fresh = not (request.resume and self.writer.on_first(lambda: resume.has_begun(folder)))
+        self._provenance = self._take_provenance()
         self.totals = Totals()
+        self._best: Best | None = None
         self._validation: dict[str, float] = {}
         self._is_on_target = self._is_signalled = False
         self._bytes_sent = 0  # by this worker, not yet in the totals
@@ -116,22 +114,25 @@ class Run:
         if feed.notice is not None:
             self.transport.notify(feed.notice)
         if feed.own_size is not None:
-            if "batch_size" in self.config.get("given", ()) and feed.own_size != (
-                size := self.config.get("batch_size")
-            ):
+            size = self.config.get("batch_size")
+            if "batch_size" in self.config.get("given", ()) and size != feed.own_size:
                 self.transport.notify(f"the DataLoader makes the batches, so the batch size {size} is not used")
             self.config = without(self.config, "batch_size")
             self.record(batch_size=feed.own_size or None)
 
-    def _check_resumable(self) -> bool:
-        """Whether the run in the folder has begun. This comes before a trainer takes the model over."""
-        folder = self.writer.path
-        manifest.check_resumable(folder)
-        if not resume.has_begun(folder):
-            return False
-        for doubt in changes.check_unchanged(folder, self.config, self.task, self.first_batch, self._provenance):
-            self.transport.notify(doubt)
-        return True
+    def _take_provenance(self) -> Provenance:
+        """A resume is refused if it has changed. This comes before a trainer takes the model over."""
+        folder, task, batch = self.writer.path, self.task, self.first_batch
+        now = changes.survey(self.config, task, batch)
+        if task.pretrained is not None:
+            now.companions = changes.companion_checksums(task.pretrained)
+        if self.kind.is_user_code:
+            now.losses = changes.trial_losses(task, batch, None if self._is_fresh else folder / START)
+        if not self._is_fresh:
+            doubts = changes.check_unchanged(folder, self.config, task, batch, now)
+            for doubt in self.transport.value_from_first(lambda: list(doubts)):
+                self.transport.notify(doubt)
+        return now
 
     def _check_names(self) -> None:
         """Refuse a folder in which the run would replace a file of the user's."""
@@ -141,14 +142,14 @@ class Run:
             needed += [JOURNAL, START] if base is None else [JOURNAL]
         if not self.request.resume:
             manifest.check_free(self.writer.path, self.request.overwrite)
-        manifest.check_names(self.writer.path, [*needed, *self.learner.files])
+        manifest.check_names(self.writer.path, [*needed, *self.more_files])
 
     def train(self, learner: Learner) -> dict[str, Any]:
         """Train until there is a reason to stop, write the results, and return the summary."""
         self.learner = learner
         self.settings = settings = RunSettings.of(self.config)
         if not self._is_fresh:
-            self.totals = resume.restore(self)
+            self.totals = resume.restore(self.writer.path, learner, self.task, settings.batch_size or 0, self.transport)
         if self.task.pretrained is not None:
             stages.announce("trying the loss on the first batch")
         about = learner.prepare(self.first_batch if self._is_fresh else self.batch(self.totals.steps))
@@ -157,54 +158,56 @@ class Run:
             self._validate()
         if settings.patience is not None:
             self._main_metric("--patience")
-        self._begin(about)
+        if self.request.out is None:
+            self.writer.make_new()
+        self.writer.on_first(self._check_names)  # If rank 0 is lost in the next call, its files must not be refused.
+        self.writer.on_first(self._prepare_folder)
+        batch = f", batch {settings.batch_size}" if settings.batch_size else ""
+        threads = f"{self.transport.size} x {self.config['threads']} threads on {self.task.device.type}"
+        stages.announce(f"{self.name}: {self.task.about}\n{about}{batch}; {threads}")
+        self._begin()
         progress = Progress(self.request.progress, lambda: self.transport.rank == 0, self.task.task.maximize)
         with self._stopping_on_signals():
             try:
                 with closing(progress):
-                    while (reason := self._loop(progress)) is None:
-                        pass
+                    reason = self._loop(progress)
             except NonFiniteError:
                 self._finish("nonfinite")
                 raise
             return self._finish(reason)
 
-    def _begin(self, about: str) -> None:
-        """Make the folder ready for the next step."""
+    def _prepare_folder(self) -> None:
         writer, task = self.writer, self.task
-
-        def prepare() -> None:
-            self._check_names()
-            if self._is_fresh:
-                writer.clear()
-            writer.remove_unfinished()
-            writer.write_config(self.request.program.portable(self.config, writer.path), self._provenance)
-            writer.cut(self.totals.steps)
-            if self._is_fresh and self.learner.keeps_journal:
-                if task.pretrained is None:
-                    weights.write_weights(writer.claim(START), task.task.model.state_dict(), recipe=task.recipe)
-                writer.append(None, {"step": 0, "format": journal.FORMAT, **self.learner.journal_header()})
-            for name in self.learner.files:
-                writer.claim(name)
-
-        if self.request.out is None:
-            writer.make_new()
-        writer.on_first(prepare)
-        if self.transport.rank == 0 and self.request.progress != "none":
-            batch = f", batch {self.settings.batch_size}" if self.settings.batch_size else ""
-            threads = f"{self.transport.size} x {self.config['threads']} threads on {task.device.type}"
-            print(f"{self.name}: {task.about}\n{about}{batch}; {threads}", file=sys.stderr)
-        self._best = BestCheckpoint(self)
         if self._is_fresh:
-            if task.pretrained is not None:
-                self.totals.before = self.with_model(LoadedTask.showing, writes=False)
-            self._best.offer(self._validation)
-            self._save()
-        elif self.kind.is_user_code:
-            self._best.validate_again()
-        self.learner.begin(writer.path, self._is_fresh)
+            writer.clear()
+        writer.remove_unfinished()
+        writer.write_config(self.request.program.portable(self.config, writer.path), self._provenance)
+        writer.cut(self.totals.steps)
+        for name in self.more_files:
+            writer.claim(name)
+        if self._is_fresh and self.learner.keeps_journal:
+            if task.pretrained is None:
+                weights.write_weights(writer.claim(START), task.task.model.state_dict(), recipe=task.recipe)
+            writer.append(None, {"step": 0, "format": journal.FORMAT, **self.learner.journal_header()})
 
-    def with_model(self, action: Callable[[LoadedTask], Any], writes: bool = True) -> Any:
+    def _begin(self) -> None:
+        """Take up the best model that the folder has. A new run's start is its first best, and its first checkpoint."""
+        writer, path = self.writer, self.writer.path / BEST
+        self._first_step = self.totals.steps  # Patience counts from here while there is no best.
+        self._saves_best = writer.on_first(lambda: BEST in writer.files() or not os.path.lexists(path))
+        if not self._saves_best:
+            self.transport.notify(f"{path} is not a run's, so it stays, and the best model is not saved: move it")
+        elif stored := writer.on_first(lambda: weights.read_best(writer.path)):
+            self._best = Best(*stored)
+        if self._is_fresh:
+            if self.task.pretrained is not None:
+                self.totals.before = self._with_model(LoadedTask.showing)
+            self._offer(0, self._validation)
+            self._save()
+        elif self.kind.is_user_code and self._best is not None:
+            self._best = Best(*self._with_model(self._validate_the_best))
+
+    def _with_model(self, action: Callable[[LoadedTask], Any]) -> Any:
         """Call `action` on rank 0, with the whole model. Its view decides, as metrics can differ on unlike hardware."""
         model = self.learner.model()
 
@@ -212,24 +215,19 @@ class Run:
             assert model is not None
             return action(dataclasses.replace(self.task, task=dataclasses.replace(self.task.task, model=model)))
 
-        return self.writer.on_first(act) if writes else self.transport.value_from_first(act)
+        return self.transport.value_from_first(act)
 
-    def _loop(self, progress: Progress) -> str | None:
-        """Returns the reason to stop, or None if the run has had to go back."""
-        settings, totals, transport = self.settings, self.totals, self.transport
+    def _loop(self, progress: Progress) -> str:
+        """Returns the reason to stop."""
+        settings, transport = self.settings, self.transport
         schedule = SCHEDULES[settings.lr_schedule or "constant"]
-        transport.status = Status(totals.seconds)
+        transport.status = Status(self.totals.seconds)
         origin = 0.0
         transport.own_status = lambda: Status(time.perf_counter() - origin, self._is_signalled)
         extra = ""
-        saved_at, first = totals.seconds, dataclasses.replace(totals)
-        while True:
-            reason = self._stop_reason()
-            if (sound := self.learner.sound_steps(is_last=reason is not None)) is not None:
-                self._go_back(sound)
-                return None
-            if reason is not None:
-                return reason
+        self._saved_at, first = self.totals.seconds, dataclasses.replace(self.totals)
+        while (reason := self._stop_reason()) is None:
+            totals = self.totals
             origin = time.perf_counter() - totals.seconds  # The clock stands still between steps.
             row = self.learner.step(self.batch(totals.steps), schedule(self._spent()))
             totals.seconds = max(time.perf_counter() - origin, transport.status.seconds)
@@ -239,14 +237,14 @@ class Run:
             row = {"step": totals.steps, "train_seconds": totals.seconds, **row, "workers": transport.contributors}
             if totals.steps % settings.validate_every == 0 and self._validate():
                 row["validation"] = self._validation
-                self._best.offer(self._validation)
+                self._offer(totals.steps, self._validation)
                 extra = f", validation {in_words(without(self._validation, 'loss') or self._validation)}"
             self.writer.log(row, self.learner.entry())
-            if transport.status.seconds - saved_at >= settings.checkpoint_seconds:
-                saved_at = transport.status.seconds
+            if transport.status.seconds - self._saved_at >= settings.checkpoint_seconds:
                 self._save()
             rate = (totals.evaluations - first.evaluations) / (totals.seconds - first.seconds)
             progress.update(totals.steps, totals.seconds, self._spent(), row["loss"], rate, extra)
+        return reason
 
     def _spent(self) -> float:
         """The share of the budget, by the agreed clock, so that it is the same on all workers."""
@@ -258,20 +256,20 @@ class Run:
         settings = self.settings
         if self._is_on_target:
             return "target"
-        if self._best.steps_since() >= (settings.patience or math.inf) * settings.validate_every:
+        steps_since_best = self.totals.steps - (self._first_step if self._best is None else self._best.step)
+        if steps_since_best >= (settings.patience or math.inf) * settings.validate_every:
             return "patience"
         if self._spent() >= 1:
             return "steps" if self.totals.steps >= (settings.steps or math.inf) else "seconds"
         return "signal" if self.transport.status.stop else None
 
     def _validate(self) -> dict[str, float]:
-        self._validation = metrics = self.with_model(lambda task: task.metrics("validation"), writes=False)
+        self._validation = metrics = self._with_model(lambda task: task.metrics("validation"))
         if (target := self.settings.target) is not None:
             name, sign = self._main_metric("--target")
             self._is_on_target = sign * metrics[name] >= sign * target and not self.kind.breach(metrics)
             if self._is_on_target and (confirm := self.task.confirm) is not None:
-                step = self.totals.steps
-                self._is_on_target = self.with_model(lambda task: confirm(task.task.model, target, step), writes=False)
+                self._is_on_target = self._with_model(lambda task: confirm(task.task.model, target, self.totals.steps))
         return metrics
 
     def _main_metric(self, flag: str) -> tuple[str, int]:
@@ -279,32 +277,48 @@ class Run:
             raise InputError(f"{flag} needs a task whose evaluate reports one of: {', '.join(self.kind.main_metrics)}")
         return main
 
+    def _merit(self, validation: dict[str, float]) -> tuple[float, ...]:
+        return self.kind.merit(validation, self.task.task.maximize)
+
+    def _beats_the_best(self, validation: dict[str, float]) -> bool:
+        return self._merit(validation) > self._merit({} if self._best is None else self._best.validation)
+
+    def _offer(self, step: int, validation: dict[str, float]) -> None:
+        """Keep the present model if these are the best metrics so far."""
+        if self._beats_the_best(validation):
+            self._best = best = Best(step, validation)
+            if self._saves_best:
+                self._with_model(lambda task: self.writer.write_best(task, best))
+
+    def _validate_the_best(self, task: LoadedTask) -> Best:
+        """The user may have edited `evaluate`, and later figures must be compared with their like."""
+        model = task.task.model
+        assert self._best is not None
+        with changes.undone(model, list(model.parameters())):
+            load_weights(self.writer.path, model, best=True)
+            if (best := Best(self._best.step, task.metrics("validation"))) != self._best:
+                self.writer.write_best(task, best)
+        return best
+
+    def _test_the_best(self, task: LoadedTask) -> dict[str, float]:
+        """The last model must have been written, as it is read back."""
+        load_weights(self.writer.path, task.task.model, task.pretrained, best=True)
+        try:
+            return task.metrics("test")
+        finally:
+            load_weights(self.writer.path, task.task.model, task.pretrained)
+
     def _save(self) -> int:
         """Write a checkpoint, and return the largest peak memory of any worker."""
         mine = _SENT_AND_PEAK.pack(self._bytes_sent, hardware.peak_memory(self.task.device))
         sent, peaks = zip(*_SENT_AND_PEAK.iter_unpack(self.transport.gather(mine)), strict=True)
         self.totals.bytes_sent += sum(sent) / len(sent)
-        self._bytes_sent = 0
+        self._bytes_sent, self._saved_at = 0, self.transport.status.seconds
         run = {"totals": dataclasses.asdict(self.totals), "data_checksum": self.task.data_checksum}
         with self.writer.writing():
             state = self.learner.state(self.writer.path / CHECKPOINTS) | {"run": run}
         self.writer.on_first(lambda: self.writer.write_checkpoint(state))
         return int(max(peaks))
-
-    def _go_back(self, step: int) -> None:
-        """Make the run as it was after `step`. Only a lone worker, the host of a swarm, comes here."""
-        rows = [row for number, row in resume.logged_rows(self.writer.path).items() if number <= step]
-        if self._best.best is not None and self._best.best.step > step:
-            self._best.find_again(rows)
-        self.learner.revisit(step)
-        self.totals = Totals(before=self.totals.before)
-        for row in rows:
-            self.totals.recount(row)
-        self.totals.steps = step
-        self._validation, self._is_on_target, self._bytes_sent = {}, False, 0
-        for _ in range(checkpoint.KEPT):  # so that none is left of the wrong steps
-            self._save()
-        self.writer.on_first(lambda: self.writer.cut(step))
 
     def _finish(self, reason: str) -> dict[str, Any]:
         peak, totals, writer = self._save(), self.totals, self.writer
@@ -323,16 +337,22 @@ class Run:
             "hardware": hardware.describe(self.task.device),
             **({} if totals.before is None else {"before": totals.before}),
         }
-        self.with_model(lambda task: writer.write_model(task.task.model, task.pretrained, task.recipe))
-        summary |= self.with_model(lambda task: {"validation": task.metrics("validation"), **task.showing()}, False)
+        self._with_model(lambda task: writer.write_model(task.task.model, task.pretrained, task.recipe))
+        summary |= self._with_model(lambda task: {"validation": task.metrics("validation"), **task.showing()})
         if reason != "signal":  # A run that is resumed must find the same best as one that never stopped.
-            self._best.offer(summary["validation"])
-        summary |= self._best.figures(summary)
+            self._offer(totals.steps, summary["validation"])
+        if self._best is not None and self._saves_best:
+            is_the_last = self._best == (totals.steps, summary["validation"])
+            test = summary["test"] if is_the_last else self._with_model(self._test_the_best)
+            summary["best"] = self._best._asdict() | {"test": test}
         if reason != "signal":
-            self.learner.end()
-            writer.on_first(lambda: writer.remove(*HOSTING))
+            self._end()
         writer.on_first(lambda: write_json(writer.claim(SUMMARY), {"format": FORMAT, **summary}))
         return summary
+
+    def _end(self) -> None:
+        """The run is over, and its model is written. It may have been hosted before it was resumed."""
+        self.writer.on_first(lambda: self.writer.remove(*HOSTING))
 
     @contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:

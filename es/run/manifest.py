@@ -30,10 +30,18 @@ TUNING = "tuning.json"  # among the trials
 
 
 def read(folder: Path) -> list[str] | None:
-    """The run's files, in the order in which it first wrote them. None if no run has written in this folder."""
-    path = folder / MANIFEST
-    if not path.is_file():
-        return migrate.files(read_table(folder / CONFIG), folder) if (folder / CONFIG).is_file() else None
+    """The run's files, in the order in which it first wrote them. None if no run has written in this folder.
+
+    The best model counts only while it says that it is one, as users save files of their own under that name.
+    """
+    if (path := folder / MANIFEST).is_file():
+        names = _listed(path)
+    elif not (folder / CONFIG).is_file() or not (names := migrate.files(read_table(folder / CONFIG), folder)):
+        return None
+    return [name for name in names if name != BEST or "best" in stored.remarks(folder / BEST)]
+
+
+def _listed(path: Path) -> list[str]:
     try:
         names = [Path(name) for name in json.loads(path.read_bytes())["seedwise_files"]]
     except (ValueError, KeyError, TypeError) as error:
@@ -52,11 +60,11 @@ def weights_name(folder: Path) -> str:
 
 def check_free(folder: Path, overwrite: bool) -> None:
     """Refuse a place where a new run would destroy something."""
+    names = read(folder)  # This refuses a file of the user's that has the manifest's name.
     left_by_a_kill = {folder / MANIFEST, partial_of(folder / MANIFEST), partial_of(folder / CONFIG)}
     if not folder.exists() or (folder.is_dir() and set(folder.iterdir()) <= left_by_a_kill):
-        read(folder)  # refuses a file of the user's that has the manifest's name
         return
-    if (names := read(folder)) is None:
+    if names is None:
         raise InputError(f"{folder} exists and is not a run folder: choose another --out")
     if not overwrite:
         raise InputError(f"{folder} already holds a run: add --resume or --overwrite, or choose another --out")

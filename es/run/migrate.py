@@ -70,10 +70,10 @@ def config(table: Table, folder: Path) -> Table:
     return table
 
 
-def files(table: Table, folder: Path) -> list[str] | None:
-    """The manifest that the folder would have, from the contents of its files. None if no run wrote this config."""
+def files(table: Table, folder: Path) -> list[str]:
+    """The manifest that the folder would have, from the contents of its files. Empty if no run wrote this config."""
     if table.get("format") != 1 or not table.keys() >= _ALWAYS_SAVED:
-        return None
+        return []
     known = [
         str(file.relative_to(folder))
         for pattern, start in _HOW_FILES_BEGIN.items()
@@ -81,16 +81,14 @@ def files(table: Table, folder: Path) -> list[str] | None:
         if file.is_file() and re.match(start, first_bytes(file, _START_BYTES))
     ]
     if not known:  # A run that was killed as it started has only its config, which must be as it was written.
-        return ["config.toml"] if (folder / "config.toml").read_bytes() == toml_bytes(table) else None
+        return ["config.toml"] if (folder / "config.toml").read_bytes() == toml_bytes(table) else []
     is_fine_tune = find_kind(str(table["task"])) is PROMPTS
     names = ["config.toml", "provenance.json", "metrics.jsonl"]
     if "method" in table:
         names += ["journal.log", ".audit"] if is_fine_tune else ["journal.log", "start.safetensors", ".audit"]
     names += [name for name in known if not name.startswith("checkpoints/")]
     names += _of_a_fine_tune(folder) if is_fine_tune else ["model.safetensors"]
-    if "best" in stored.remarks(folder / "best.safetensors"):
-        names.append("best.safetensors")
-    return [name for name in dict.fromkeys([*names, "summary.json"]) if (folder / name).exists()]
+    return [name for name in dict.fromkeys([*names, "best.safetensors", "summary.json"]) if (folder / name).exists()]
 
 
 def _of_a_fine_tune(folder: Path) -> list[str]:

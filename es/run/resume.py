@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from es.core import checkpoint, journal, stored
 from es.core.errors import InputError
 from es.core.files import read_json_lines
 from es.core.settings import Table
+from es.data.task import LoadedTask
+from es.distributed.transport import Transport
 from es.run import manifest
+from es.run.learner import Learner
 from es.run.manifest import CHECKPOINTS, JOURNAL, METRICS
-
-if TYPE_CHECKING:
-    from es.run.loop import Run
 
 
 @dataclass
@@ -52,32 +54,31 @@ def has_begun(folder: Path) -> bool:
     return bool(logged_rows(folder)) or any(entry and entry["step"] for entry in journal.read(folder / JOURNAL))
 
 
-def restore(run: Run) -> Totals:
+def restore(folder: Path, learner: Learner, task: LoadedTask, batch_size: int, transport: Transport) -> Totals:
     """Load the last checkpoint, and redo the steps that the journal has after it. Every worker must call."""
-    transport, folder = run.transport, run.writer.path
     state = checkpoint.decode(transport.from_first(lambda: checkpoint.read(folder / CHECKPOINTS, transport.notify)))
     if not isinstance(state, dict) or "run" not in state:
         raise InputError(f"cannot resume {folder}: its checkpoint is from Trainer.save, so read it with Trainer.load")
-    if state["run"]["data_checksum"] != run.task.data_checksum:
+    if state["run"]["data_checksum"] != task.data_checksum:
         raise InputError(f"cannot resume {folder}: the task's data have changed since the run began: restore them")
-    if (seed := state.get("strategy", {}).get("seed", run.task.seed)) != run.task.seed:
-        raise InputError(f"cannot resume with another seed: it was {seed} and is now {run.task.seed}")
-    run.learner.restore(state, folder / CHECKPOINTS)
+    if (seed := state.get("strategy", {}).get("seed", task.seed)) != task.seed:
+        raise InputError(f"cannot resume with another seed: it was {seed} and is now {task.seed}")
+    learner.restore(state, folder / CHECKPOINTS)
     totals = Totals(**state["run"]["totals"])
     del state
 
-    for entry, row in transport.value_from_first(lambda: _later_steps(run, totals.steps)):
-        run.learner.redo(entry, run.batch(totals.steps))
+    later = transport.value_from_first(lambda: _later_steps(folder, totals.steps, learner, transport.notify))
+    for entry, row in later:
+        learner.redo(entry, task.batch(totals.steps, batch_size))
         totals.recount(row)
     return totals
 
 
-def _later_steps(run: Run, saved: int) -> list[tuple[Table, Table]]:
+def _later_steps(folder: Path, saved: int, learner: Learner, notify: Callable[[str], None]) -> list[list[Table]]:
     """The journal's lines after step `saved`, each with its metrics. The user is told what the logs have lost."""
-    folder, notify = run.writer.path, run.transport.notify
     rows = logged_rows(folder)
     present = {METRICS: set(rows)}
-    if run.learner.keeps_journal:
+    if learner.keeps_journal:
         present[JOURNAL] = {entry["step"] for entry in journal.read(folder / JOURNAL) if entry}
     for name, steps in present.items():
         if lost := set(range(1, saved + 1)) - steps:
@@ -88,9 +89,4 @@ def _later_steps(run: Run, saved: int) -> list[tuple[Table, Table]]:
     entries, dropped = journal.following(folder / JOURNAL, saved)
     if dropped:
         notify(f"{folder / JOURNAL} is torn or damaged after step {saved + len(entries)}: the rest is dropped")
-    later = []
-    for entry in entries:
-        if entry["step"] not in rows:
-            break
-        later.append((entry, rows[entry["step"]]))
-    return later
+    return [[entry, rows[entry["step"]]] for entry in takewhile(lambda entry: entry["step"] in rows, entries)]

@@ -18,7 +18,7 @@ from es.core import checkpoint, journal, stored
 from es.core.errors import InputError, TrainingError, first_line
 from es.core.files import LineLog, locked, parse_json_line, partial_of, replacing, toml_bytes, write_atomically
 from es.core.settings import FORMAT, Table
-from es.data.task import Pretrained
+from es.data.task import LoadedTask, Pretrained
 from es.distributed.transport import Transport
 from es.run import manifest, weights
 from es.run.manifest import BEST, CHECKPOINTS, CONFIG, CURVES, HOSTING, JOURNAL, MANIFEST, METRICS, PROVENANCE, SUMMARY
@@ -32,7 +32,7 @@ _LOGS = {METRICS: parse_json_line, JOURNAL: journal.from_line}  # with the reade
 
 
 class RunWriter:
-    """Every worker has one, and calls `make_new`, `on_first`, `log` and `close`. The rest are for `on_first`."""
+    """Every worker has one, and calls `make_new`, `on_first`, `log` and `close`. Only rank 0 calls the rest."""
 
     def __init__(self, path: Path, transport: Transport, tensorboard: bool = False) -> None:
         self.path = path
@@ -62,13 +62,7 @@ class RunWriter:
 
     def on_first(self, action: Callable[[], object]) -> Any:
         """Call `action` on rank 0, and again on the next if that one is lost. All workers wait for its result."""
-
-        def act() -> object:
-            self._take_the_folder()
-            with self.writing():
-                return action()
-
-        return self._transport.value_from_first(act)
+        return self._transport.value_from_first(self._as_the_writer()(action))
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -79,23 +73,20 @@ class RunWriter:
             cause = error.strerror or first_line(error)
             raise TrainingError(f"cannot write to {self.path}: {cause}. Mend that, and go on with --resume") from None
 
-    def _take_the_folder(self) -> None:
-        """Lock it, so that two jobs cannot write it. A successor also writes the steps that may be missing."""
-        if self._lock is not None:
-            return
-        self._lock = locked(self.path, _TAKEOVER_SECONDS if self._transport.size < self._first_workers else 0)
-        if recent := list(self._recent):
-            with self.writing():
-                self.cut(recent[0][0]["step"] - 1)
-                for row, entry in recent:
+    @contextlib.contextmanager
+    def _as_the_writer(self) -> Iterator[None]:
+        """The folder is locked, so that two jobs cannot write it. A successor first writes the last steps again."""
+        with self.writing():
+            if self._lock is None:
+                self._lock = locked(self.path, _TAKEOVER_SECONDS if self._transport.size < self._first_workers else 0)
+                for row, entry in self._recent:
                     self.append(row, entry)
-            self._recent.extend(recent)
+            yield
 
     def log(self, row: Table, entry: Table | None) -> None:
         """A step's metrics and its line of the journal. No worker waits for it."""
         if self._transport.rank == 0:
-            self._take_the_folder()
-            with self.writing():
+            with self._as_the_writer():
                 self.append(row, entry)
                 if self._tensorboard:
                     self._curves = self._curves or Curves(self.claim(f"{CURVES}/{Curves.file_name()}"), row["step"])
@@ -112,9 +103,12 @@ class RunWriter:
             opened.close()
         self._logs, self._curves = {}, None
 
+    def files(self) -> list[str]:
+        return manifest.read(self.path) or []
+
     def claim(self, name: str) -> Path:
         """The place of a file that is about to be written, once the manifest lists it."""
-        names = manifest.read(self.path) or []
+        names = self.files()
         if name not in names or not (self.path / MANIFEST).exists():
             manifest.check_names(self.path, [name])
             manifest.write(self.path, [*names, name])
@@ -122,7 +116,7 @@ class RunWriter:
 
     def remove(self, *names: str) -> None:
         """Those of them that the run has written. Their names are then free for the user."""
-        own = manifest.read(self.path) or []
+        own = self.files()
         for path in (self.path / name for name in names if name in own):
             if path.is_dir() and path.name in HOSTING:
                 shutil.rmtree(path)
@@ -135,9 +129,7 @@ class RunWriter:
 
         The newest files go first, so a kill at any point leaves a run that can be resumed, or one that has not begun.
         """
-        if weights.read_best(self.path) is None:  # The user may have put a file of their own in its place.
-            manifest.write(self.path, (name for name in manifest.read(self.path) or [] if name != BEST))
-        self.remove(*(name for name in reversed(manifest.read(self.path) or []) if name not in (CONFIG, PROVENANCE)))
+        self.remove(*(name for name in reversed(self.files()) if name not in (CONFIG, PROVENANCE)))
         for file in reversed(stored.checkpoints(self.path / CHECKPOINTS)):
             file.unlink()
         self.remove(PROVENANCE)
@@ -146,7 +138,7 @@ class RunWriter:
 
     def remove_unfinished(self) -> None:
         """Remove what writes that were killed have left."""
-        partial_files = [partial_of(self.path / name) for name in manifest.read(self.path) or []]
+        partial_files = [partial_of(self.path / name) for name in [*self.files(), BEST]]
         for file in [*stored.temporary_files(self.path), *partial_files]:
             file.unlink(missing_ok=True)
         shutil.rmtree(self.path / _STAGE, ignore_errors=True)
@@ -164,33 +156,42 @@ class RunWriter:
         """Keep the metrics and the journal of the first `step` steps: later ones will be written again."""
         self._close_logs()
         self._recent.clear()
-        self._open(METRICS, step)
-        if JOURNAL in (manifest.read(self.path) or []):
-            self._open(JOURNAL, step)
+        for name in (METRICS, JOURNAL) if JOURNAL in self.files() else (METRICS,):
+            self._log(name, step)
         self.remove(SUMMARY)
 
-    def _open(self, name: str, step: float) -> LineLog:
-        read = _LOGS[name]
-        self._logs[name] = LineLog(self.claim(name), lambda line: (read(line) or {}).get("step", step + 1) <= step)
+    def _log(self, name: str, step: int) -> LineLog:
+        """As it is opened, it is cut after this step."""
+        if name not in self._logs:
+            read = _LOGS[name]
+            self._logs[name] = LineLog(self.claim(name), lambda line: (read(line) or {}).get("step", step + 1) <= step)
         return self._logs[name]
 
     def append(self, row: Table | None, entry: Table | None) -> None:
         """Both reach the kernel at once, so they outlive the process. They reach the disk with a checkpoint."""
         if row is not None:
-            (self._logs.get(METRICS) or self._open(METRICS, row["step"] - 1)).append(row)
+            self._log(METRICS, row["step"] - 1).append(row)
         if entry is not None:
-            (self._logs.get(JOURNAL) or self._open(JOURNAL, entry["step"] - 1)).append_line(journal.to_line(entry))
+            self._log(JOURNAL, entry["step"] - 1).append_line(journal.to_line(entry))
 
     def write_checkpoint(self, state: Mapping[str, Any]) -> None:
         for log in self._logs.values():
             log.sync()
         checkpoint.write(self.path / CHECKPOINTS, state)
 
+    def write_best(self, task: LoadedTask, best: weights.Best) -> None:
+        with self._as_the_writer():
+            state = weights.result_of(task.task.model, task.pretrained)
+            weights.write_weights(self.claim(BEST), state, best=best._asdict(), recipe=task.recipe)
+
     def write_model(self, model: nn.Module, base: Pretrained | None, recipe: Table | None = None) -> None:
         """The result of a run, and what a pretrained model needs to be loaded."""
-        weights.write_weights(self.claim(weights.result_name(base)), weights.result_of(model, base), recipe=recipe)
-        if base is None:
-            return
+        with self._as_the_writer():
+            weights.write_weights(self.claim(weights.result_name(base)), weights.result_of(model, base), recipe=recipe)
+            if base is not None:
+                self._write_companions(base)
+
+    def _write_companions(self, base: Pretrained) -> None:
         stage = self.path / _STAGE  # From here each file arrives whole, and no link is written through.
         stage.mkdir(exist_ok=True)
         try:

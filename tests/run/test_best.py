@@ -10,7 +10,6 @@ import backprop_baseline.cli
 import es
 from es.cli import main
 from es.run import kinds
-from es.run.best import merit
 
 # Training takes the weight past 0.35, which is what validation wants.
 TASK = """
@@ -102,7 +101,7 @@ def test_fit_never_hands_back_a_worse_model_than_it_got():
 
 @pytest.mark.parametrize(("kind", "winner"), [(kinds.PROMPTS, 1), (kinds.PYTHON, 2)])
 def test_in_a_tie_a_higher_loss_wins_only_if_it_is_the_tasks_reward(kind, winner):
-    merits = [merit(kind, {"accuracy": 0.5, "loss": loss}, maximize=True) for loss in (0.5, 0.4, 0.6)]
+    merits = [kind.merit({"accuracy": 0.5, "loss": loss}, maximize=True) for loss in (0.5, 0.4, 0.6)]
     assert merits.index(max(merits)) == winner
 
 
