@@ -149,7 +149,7 @@ class Completions(Objective):
     def precompute(self, model: Any, batch: Any, context: StepContext) -> Any:
         """Write the shared samples, and run the frozen prefix of the model."""
         _checked(batch)
-        if not self._samples and (self.objective == "reward" or not self._reuse):
+        if not self.has_example_losses:
             return batch
         runner, cache = self._reusable(model)
         with torch.autocast(model.device.type, torch.bfloat16, enabled=context.autocast):
@@ -198,8 +198,7 @@ class Completions(Objective):
 
     def _ready(self, model: Any, rows: Sequence[Row]) -> Any:
         """A `ScoredBatch` for a measurement, which uses what is kept."""
-        ready = self.precompute(model, rows, StepContext(seed=0, step=0))
-        return ready if self._reuse else self._scored(model, rows, self._runner(model, reuse=False))
+        return self.precompute(model, rows, StepContext(seed=0, step=0))
 
     def _choice(self, model: Any, row: Row) -> str | None:
         choices = self._encoder.choices(model, row)

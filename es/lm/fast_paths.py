@@ -111,18 +111,21 @@ def _try_causal(model: Any, tokens: Tokens) -> ModelRunner | None:
         runner = replace(plain, padding=padding, cache=cache)
         if runner == plain or _agrees(model, expected, partial(_both_ways, model, runner, items)):
             break
-    if runner.cache:
-        decoder = runner.decoder(model, [tokens[:_SHORT]], limit=1)
-        decoder.next_logits()
-        _, *keys_and_values = static_cache.take_cache(decoder, _SHORT)
-        runner = replace(runner, cache_bytes=sum(tensor.nbytes for tensor in keys_and_values) // _SHORT)
-    if runner.padding and runner.cache_bytes:  # GPT-1 takes the option, but keeps no keys and values.
-        runner = replace(runner, static=_agrees(model, expected, partial(_both_ways_static, model, runner, items)))
-        if models.context_length(model) >= _LONG:
-            items, sharing = _items(tokens, _ROWS, _START), replace(runner, common_start=True)
-            if _agrees(model, runner.logits(model, items), partial(sharing.logits, model, items)):
-                return sharing
-    return runner
+    if not runner.cache:
+        return runner
+    decoder = runner.decoder(model, [tokens[:_SHORT]], limit=1)
+    decoder.next_logits()
+    is_hybrid = any(hasattr(layer, "conv_states") for layer in getattr(decoder.batches[0].cache, "layers", []))
+    _, *keys_and_values = static_cache.take_cache(decoder, _SHORT)
+    runner = replace(runner, cache_bytes=sum(tensor.nbytes for tensor in keys_and_values) // _SHORT)
+    # A recurrent layer would run on through the padding after a common start. GPT-1 keeps no keys and values.
+    if is_hybrid or not runner.padding or not runner.cache_bytes:
+        return runner
+    runner = replace(runner, static=_agrees(model, expected, partial(_both_ways_static, model, runner, items)))
+    if models.context_length(model) < _LONG:
+        return runner
+    items, sharing = _items(tokens, _ROWS, _START), replace(runner, common_start=True)
+    return sharing if _agrees(model, runner.logits(model, items), partial(sharing.logits, model, items)) else runner
 
 
 def _plain_logits(model: Any, plain: ModelRunner, items: Sequence[Item]) -> Tensor:

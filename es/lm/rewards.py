@@ -163,8 +163,7 @@ def _call(function: Reward, text: str, row: Row) -> float:
         raise TrainingError(
             f"the reward {_raised(error)}, for the text {text!r:.80} and the prompt {row['prompt']!r:.80}"
         ) from error
-    number = _as_number(value)
-    if number is None:
+    if (number := _as_number(value)) is None:
         raise TrainingError(f"the reward must return a number, not {value!r:.60}, as it did for {text!r:.80}")
     return number
 
@@ -199,12 +198,9 @@ def _call_as_trl(name: str, function: Reward, arguments: dict[str, Any]) -> list
 
 
 def _awaited(value: Any) -> Any:
-    async def result() -> Any:
-        return await value
-
     if not inspect.isawaitable(value):
         return value
-    return _LOOP_THREAD.submit(_LOOP.run, result()).result()
+    return _LOOP_THREAD.submit(_LOOP.run, asyncio.wait_for(value, None)).result()  # It takes only a coroutine.
 
 
 def _raised(error: Exception) -> str:

@@ -76,10 +76,12 @@ class _CausalBatch:
 
     def repeat(self, times: int) -> None:
         """Each row becomes this many, which go on from the same cache."""
-        self.unread = self.unread.repeat_interleave(times, 0)
-        self.mask = self.mask.repeat_interleave(times, 0)
+        rows = torch.arange(len(self.mask), device=self.mask.device).repeat_interleave(times)
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                setattr(self, name, value[rows])
         if self.cache is not None:
-            self.cache.batch_repeat_interleave(times)
+            self.cache.reorder_cache(rows)
 
     def _inputs(self) -> dict[str, Any]:
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -self.unread.shape[1] :] if self.is_padded else None
@@ -92,11 +94,6 @@ class _Seq2SeqBatch(_CausalBatch):
 
     encoded: Tensor
     prompt_mask: Tensor
-
-    def repeat(self, times: int) -> None:
-        super().repeat(times)
-        self.encoded = self.encoded.repeat_interleave(times, 0)
-        self.prompt_mask = self.prompt_mask.repeat_interleave(times, 0)
 
     def _inputs(self) -> dict[str, Any]:
         return {"decoder_input_ids": self.unread, "attention_mask": self.prompt_mask, **_encoder_output(self.encoded)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import gc
-import importlib
+import importlib.util
 import io
 import os
 import sys
@@ -23,7 +23,7 @@ from es.distributed.mpi.environment import fail, launcher_rank, launcher_size, t
 from es.distributed.mpi.launch import launch
 from es.run import manifest
 from es.run.config import Program
-from es.run.progress import check_tensorboard, print_result
+from es.run.progress import print_result
 
 if TYPE_CHECKING:
     from es.run.learner import Learner
@@ -44,6 +44,10 @@ class Request:
     resume: bool = False
     overwrite: bool = False
     progress: str = "none"
+
+    def __post_init__(self) -> None:
+        if self.config.get("tensorboard") and importlib.util.find_spec("tensorboard") is None:
+            raise InputError("--tensorboard needs that package: install the extra seedwise[tensorboard]")
 
     @property
     def needs_launch(self) -> bool:
@@ -98,8 +102,6 @@ def train_request(flags: argparse.Namespace, program: Program) -> Request:
         raise InputError("--resume needs the run folder: add --out DIR")
     config = program.resumed(flags.out, given) if flags.resume else program.resolve(given)
 
-    if config.get("tensorboard"):
-        check_tensorboard()
     if (launched := launcher_size()) is not None and flagged.get("workers", launched) != launched:
         raise InputError(f"--workers is {flagged['workers']} but the launcher started {launched}: drop the flag")
     if flags.out is not None and not flags.resume and launcher_rank() == 0:

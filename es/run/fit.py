@@ -28,7 +28,6 @@ from es.run.config import ES
 from es.run.evolution import EsLearner
 from es.run.loop import Run
 from es.run.manifest import BEST, CONFIG
-from es.run.progress import check_tensorboard
 from es.run.settings import RunSettings, StrategySettings, TrainerSettings, WorkerSettings
 
 _COMPONENTS = (RunSettings, WorkerSettings, StrategySettings, TrainerSettings)
@@ -115,10 +114,7 @@ def _given(model: nn.Module, transport: Transport, options: Table) -> Table:
     device = next(model.parameters(), torch.empty(0)).device
     values = {"device": str(device), "threads": torch.get_num_threads() if transport.size == 1 else None} | options
     values = {check_choice("option", name, _OPTIONS): value for name, value in values.items() if value is not None}
-    given = from_table(values, ES.settings, Path.cwd())
-    if given.get("tensorboard"):
-        check_tensorboard()
-    return {"task": f"fit:{type(model).__name__}", **given}
+    return {"task": f"fit:{type(model).__name__}", **from_table(values, ES.settings, Path.cwd())}
 
 
 def _stored_config(folder: Path, given: Table, overwrite: bool, transport: Transport) -> Table | None:

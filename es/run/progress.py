@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import importlib.util
 import shutil
 import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-
-from es.core.errors import InputError
 
 _LINE_SECONDS = 5.0
 
@@ -71,11 +68,6 @@ class Progress:
         if self._style == "lines" and self._line:
             print(self._line, file=sys.stderr, flush=True)
         self._line = ""
-
-
-def check_tensorboard() -> None:
-    if importlib.util.find_spec("tensorboard") is None:
-        raise InputError("--tensorboard needs that package: install the extra seedwise[tensorboard]")
 
 
 class Curves:

@@ -238,9 +238,7 @@ def test_numbers_match_as_written_and_keep_the_checksum_of_their_values(files):
     written = ["2.50", "0.00001", "1E3", "7"]
     with (files / "p.jsonl").open("a") as file:
         file.writelines(f'{{"prompt": "a", "answer": {number}, "weight": NaN}}\n' for number in written)
-    read = pickle.loads(
-        pickle.dumps(list(rows.parse(files / "p.jsonl").completed(needs_answer=True).rows.values())[-4:])
-    )
+    read = pickle.loads(pickle.dumps(list(rows.parse(files / "p.jsonl").rows.values())[-4:]))
     assert all(map(exact_match, written, read))
     assert [2 * row["answer"] for row in read] == [5, 2e-5, 2000, 14]
 
@@ -254,13 +252,13 @@ def test_rows_are_read_as_people_save_them(tmp_path, encoding, end):
     given = [{"prompt": "é\u2028中", "answer": 1}, {"prompt": [{"role": "user", "content": "a"}], "answer": "b"}]
     path = tmp_path / "données.jsonl"
     path.write_bytes(end.join(json.dumps(row, ensure_ascii=False) for row in given).encode(encoding))
-    assert list(rows.parse(path).completed(needs_answer=True).rows.values()) == given
+    assert list(rows.parse(path).rows.values()) == given
 
 
 def test_generated_prompts_are_distinct_and_their_answers_right(tmp_path):
     for kind in ("sums", "countdown"):
         assert main(["prompts", kind, "--count", "200", "--out", str(tmp_path / kind)]) == 0
-        made = list(rows.parse(tmp_path / kind).completed(needs_answer=True).rows.values())
+        made = list(rows.parse(tmp_path / kind).rows.values())
         assert len({row["prompt"] for row in made}) == 200
         for row in made:
             formula, value = (

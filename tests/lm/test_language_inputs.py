@@ -25,6 +25,8 @@ WRITES_24 = ["<assistant>", "2", "4", "<eot>"]
     [
         ({"question": "a", "answer": "b"}, None, "a"),
         ({"prompt": None, "problem": "a", "solution": "b"}, None, "a"),
+        ({"prompt": "a", "answer": None, "solution": "b"}, None, "a"),
+        ({"messages": [ASKED, REPLY], "answer": None}, None, [ASKED]),
         ({"prompt": [ASKED], "completion": [REPLY]}, None, [ASKED]),
         ({"messages": [ASKED, REPLY]}, None, [ASKED]),
         ({"prompt": "a", "messages": [ASKED, REPLY, ASKED, REPLY]}, None, [ASKED, REPLY, ASKED]),

@@ -10,6 +10,7 @@ import transformers
 
 import es
 from es.core.errors import InputError
+from es.core.protocols import StepContext
 from tests.lm.test_language import WORDS, code, make_model, make_tokenizer
 
 ROWS = [{"prompt": "a", "answer": "a b c"}, {"prompt": "b c d e f a", "answer": "1"}]
@@ -19,6 +20,7 @@ SETTINGS = {
     "mistral": SIZES | {"num_key_value_heads": 1, "sliding_window": 3},
     "phi3": SIZES | {"original_max_position_embeddings": 7, "rope_parameters": LONG_ROPE},
     "recurrent_gemma": SIZES | {"num_hidden_layers": 3, "lru_width": 16},
+    "lfm2": SIZES | {"num_key_value_heads": 1, "layer_types": ["conv", "full_attention"], "initializer_range": 0.5},
     "rwkv": {"hidden_size": 16, "num_hidden_layers": 2},
     "openai-gpt": {"n_embd": 16, "n_layer": 1, "n_head": 2},
     "mpt": {"d_model": 16, "n_layers": 1, "n_heads": 2, "max_seq_len": 10},
@@ -69,6 +71,17 @@ def test_a_member_scores_as_its_copy_does_on_each_prompt_alone(kind, objective, 
             expected = [reference(twin, tokenizer, row) for row in ROWS]
             assert completions(twin, ROWS).tolist() == pytest.approx(expected, abs=1e-4)
         assert value == pytest.approx(sum(expected) / 2, abs=1e-4)
+
+
+def test_shared_samples_go_on_from_each_prompts_own_state_in_a_hybrid_cache():
+    model, tokenizer, written = make("lfm2"), make_tokenizer(chat=False), []
+    sampled = es.Completions(
+        tokenizer, reward=lambda text, _: written.append(text) or 0, samples=2, max_new_tokens=4, temperature=1e-4
+    )
+    sampled.precompute(model, ROWS, StepContext(seed=0, step=0))
+    first, second = es.Completions(tokenizer, max_new_tokens=4).generate(model, ROWS)
+    assert first != second
+    assert written == [first, first, second, second]
 
 
 def test_lora_keeps_the_padded_batch_and_the_cache_and_is_tried_once():

@@ -82,6 +82,16 @@ def test_a_users_own_file_of_that_name_is_never_touched(tmp_path, capsys, caplog
     assert "has no best model" in capsys.readouterr().err
 
 
+def test_a_best_model_that_was_copied_in_from_another_run_is_the_users(tmp_path, caplog):
+    assert train("--steps 4") == 0
+    theirs = (tmp_path / "run").rename(tmp_path / "other") / "best.safetensors"
+    assert main(["replay", "other", "--out", "run"]) == 0
+    (mine := tmp_path / "run" / "best.safetensors").write_bytes(theirs.read_bytes())
+    assert train("--steps 2 --overwrite") == 0
+    assert mine.read_bytes() == theirs.read_bytes()
+    assert ("is not a run's" in caplog.text, "best" in summary(tmp_path)) == (True, False)
+
+
 @pytest.mark.parametrize("command", [main, backprop_baseline.cli.main], ids=["es", "baseline"])
 def test_the_start_is_the_best_if_no_step_beats_it(tmp_path, command):
     (tmp_path / "overshoot.py").write_text(TASK.replace("- 0.35", "+ 0.35"))

@@ -13,6 +13,7 @@ from backprop_baseline.cli import main as baseline_main
 from es.cli import main as es_main
 from es.cli.report.comparison import sections
 from es.cli.sweep.plan import plan
+from es.run import manifest
 from es.run.results import read_run
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
@@ -111,6 +112,35 @@ def test_an_edited_seed_is_refused_in_a_folder_with_no_provenance(capsys):
     edit("run/config.toml", "seed = 0", "seed = 1")
     assert es("train", "--resume", "--out", "run") == 2
     assert "another seed: it was 0 and is now 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--eval-episodes 3", "is for gym:ID tasks"), ("--data .", "is for mnist"), ("--seconds 5", "give --steps")],
+)
+def test_a_resume_refuses_what_a_new_run_would(capsys, flags, message):
+    assert es("train", "digits", *SMALL, "--model=cnn", "--curriculum=on", "--population=2", "--out=run") == 0
+    assert es("train", "--resume", "--out=run", *flags.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_runs_config_serves_for_a_task_of_another_kind():
+    save_arrays()
+    assert es("train", "d.npz", *SMALL, "--out=first") == 0
+    assert es("train", "digits", "--config=first/config.toml", "--out=second") == 0
+    assert "npz_rules" not in Path("second/config.toml").read_text()
+
+
+def test_a_script_with_no_seed_that_was_killed_before_its_first_checkpoint_can_be_resumed_twice():
+    np.save("rows.npy", np.ones((99, 2), np.float32))
+    Path("changes_helper.py").write_text("SCALE = 1")
+    Path("mine.py").write_text(TASK.replace("    rows =", "    torch.seed()\n    rows ="))
+    assert es("train", "mine.py:task", "--steps=1", "--out=run") == 0
+    shutil.rmtree("run/checkpoints")
+    for name in ("metrics.jsonl", "journal.log", "model.safetensors", "best.safetensors", "summary.json"):
+        Path("run", name).unlink()
+    manifest.write(Path("run"), ["config.toml", "provenance.json", "start.safetensors"])
+    assert [es("train", "--resume", f"--steps={steps}", "--out=run") for steps in (2, 3)] == [0, 0]
 
 
 def test_the_budget_and_the_place_of_the_data_may_be_edited(train):

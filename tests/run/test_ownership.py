@@ -15,7 +15,7 @@ from torch.utils.tensorboard import SummaryWriter
 import es
 from backprop_baseline.cli import main as baseline_main
 from es.cli import main as es_main
-from tests.processes import PROGRAMS
+from tests.processes import PROGRAMS, python
 
 TASK = [f"{PROGRAMS / 'user_task.py'}:tied", "--steps", 2, "--device", "cpu"]
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
@@ -134,6 +134,24 @@ def test_a_run_that_is_killed_at_any_moment_of_its_start_goes_on(tmp_path, monke
         assert train(*TASK, *["--resume"] * (folder / "config.toml").exists(), "--out", folder) == 0, folder
         assert (folder / "model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()
         assert not list(folder.rglob(".*"))
+
+
+LOST_AT_THE_FIRST_LINE = """
+import os, torch, es
+from es.run.writer import RunWriter
+
+if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
+    RunWriter.append = lambda *_: os.kill(os.getpid(), 9)
+task = es.Task(model=torch.nn.Linear(2, 1), loss=lambda model, _: model.bias.sum())
+"""
+
+
+def test_a_worker_takes_over_a_folder_that_rank_0_has_half_prepared(tmp_path):
+    (tmp_path / "lost.py").write_text(LOST_AT_THE_FIRST_LINE)
+    run = tmp_path / "run"
+    result = python("-m", "es", "train", f"{tmp_path}/lost.py:task", "--steps", 2, "--workers", 2, "--out", run)
+    assert (result.returncode, "worker 0 was lost" in result.stderr) == (0, True), result.stderr
+    assert [json.loads(line[9:])["step"] for line in (run / "journal.log").read_text().splitlines()] == [0, 1, 2]
 
 
 def test_what_a_killed_write_leaves_is_removed_on_resume(tmp_path, train):

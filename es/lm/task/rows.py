@@ -23,6 +23,106 @@ from es.lm.prompts import Row, checked_choices, place_of_answer
 from es.lm.settings import PromptSettings, with_newlines
 from es.lm.task.arithmetic import final_number
 
+Rows = list[dict[str, Any]]
+_MIN_PROMPTS, _MAX_VALIDATION, _MAX_TEST = 10, 100, 500
+_MAX_LABELS = 200
+_IDLE_END = re.compile(r"(?<=\d)\.0+$|(?<=\w)\.$")  # as in 1.0 and "no."
+_SHUFFLE = Key(0, Stream.DATA, parameter=1)
+_MAX_BYTES = 2**30
+_PROMPTS = ("prompt", "question", "problem", "messages")  # The first that a row has counts.
+_ANSWERS = ("answer", "completion", "solution")
+_CALLS = ("tool_calls", "function_call")
+_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
+
+
+@dataclass(frozen=True)
+class PromptFile:
+    path: Path
+    rows: dict[int, Any]  # by line number
+
+    def map(self, function: Callable[[Any], Any], stage: str = "checking") -> PromptFile:
+        """With what `function` makes of each row. If it refuses one, the error names the line."""
+        found = {}
+        for number, row in stages.counted(f"{stage} {self.path.name}", self.rows.items()):
+            try:
+                found[number] = function(row)
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{self.path}, line {number}: {error}") from None
+        return PromptFile(self.path, found)
+
+
+@dataclass(frozen=True)
+class PromptData:
+    files: list[PromptFile]  # the task's, and then that of --test
+    splits: dict[str, Rows]
+    labels: list[str] | None  # for --objective choice, if all rows have the same choices
+    checksum: int
+
+    @property
+    def about(self) -> str:
+        about = "prompts: " + ", ".join(f"{len(part):,} {split}" for split, part in self.splits.items())
+        dropped = sum(len(file.rows) for file in self.files) - sum(map(len, self.splits.values()))
+        return about + (f", and {dropped:,} left out because the test has them" if dropped else "")
+
+
+def read_data(settings: PromptSettings) -> PromptData:
+    rewards, is_choice = settings.reward, settings.objective == "choice"
+    needs_answer = settings.objective != "reward" or "exact" in rewards or "number" in rewards
+    template = settings.prompt_template and with_newlines(settings.prompt_template)
+    files = []
+    checksum = 0
+    for path in map(Path, filter(None, [settings.task, settings.test])):
+        written = parse(path, settings.encoding)
+        if needs_answer and settings.splits_by_content:
+            written.map(partial(check_reply, imitated=settings.objective == "likelihood"))
+        checksum = zlib.crc32(json.dumps(list(written.rows.values()), sort_keys=True).encode(), checksum)
+        files.append(written.map(partial(completed, needs_answer=needs_answer, template=template)))
+    train, *others = (list(file.rows.values()) for file in files)
+    if others == [[]]:
+        raise InputError(f"{settings.test} has no rows")
+    splits = _split(train, others[0] if others else [], settings)
+    if "number" in rewards:
+        for file in files:
+            file.map(_check_has_number)
+    elif rewards == ("exact",) and not is_choice and "\n#### " in str(train[0]["answer"]):
+        stages.announce("the reward asks for the whole answer: add --reward number to compare only what follows ####")
+    return PromptData(files, splits, _shared_labels(files, settings) if is_choice else None, checksum)
+
+
+class _Decimal(float):
+    """A number whose `str` is what the file has, such as 2.50. To `repr` and to JSON it is the plain float."""
+
+    __slots__ = ("_written",)
+
+    def __init__(self, written: str) -> None:
+        self._written = written
+
+    def __str__(self) -> str:
+        return self._written
+
+
+_DECODER = json.JSONDecoder(parse_float=_Decimal)
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
+
+
+def parse(path: Path, encoding: str | None = None) -> PromptFile:
+    """The rows as they are written. Blank lines are skipped."""
+    lines = read_text(path, _MAX_BYTES, encoding).split("\n")  # splitlines() also cuts at U+2028
+    bare = (line.strip().removeprefix("\ufeff") for line in lines)  # Files that were joined keep their marks.
+    return PromptFile(path, {number: line for number, line in enumerate(bare, 1) if line}).map(_decoded, "reading")
+
+
+def _decoded(line: str) -> dict[str, Any]:
+    try:
+        row = _DECODER.decode(line)
+    except json.JSONDecodeError as error:
+        hint = ": write one object a line, and nothing else" if line[:1] != "{" or line == "{" else ""
+        raise InputError(f"not valid JSON ({error.msg}){hint}") from None
+    if not isinstance(row, dict):
+        raise InputError(f'expected one object a line, such as {{"prompt": ..., "answer": ...}}, not {row!r:.40}')
+    _ENCODER.encode(row).encode()  # Half a surrogate pair would crash the tokenizer.
+    return row
+
 
 def completed(row: dict[str, Any], needs_answer: bool, template: str | None = None) -> dict[str, Any]:
     """The row with a "prompt", and with an "answer" if it has one by any name. Its other columns stay."""
@@ -31,26 +131,25 @@ def completed(row: dict[str, Any], needs_answer: bool, template: str | None = No
     earlier, reply = _parted(row.get("messages"))
     if needs_answer and answer_key is None and reply is not None:
         prompt_key = "messages"  # A "prompt" beside them is often their first turn, which the reply is not to.
-    found = dict(row)
+    answer = reply if prompt_key == "messages" else None
+    if answer_key is not None:
+        before, content = _parted(row[answer_key])  # TRL writes a completion as a list of one message.
+        answer = row[answer_key] if before or content is None or answer_key == "answer" else content
 
     if template is not None:
-        found["prompt"] = _RowFormatter().vformat(template, (), row)
+        prompt_key, prompt = "prompt", _RowFormatter().vformat(template, (), row)
     elif prompt_key is None:
         raise InputError(f"it has no {_listed(_PROMPTS)}; {_keys(row)}: put one in --prompt-template, as '{{KEY}}'")
     else:
-        found["prompt"] = earlier if prompt_key == "messages" else row[prompt_key]
-    _check_prompt("prompt" if template is not None else str(prompt_key), found["prompt"])
+        prompt = earlier if prompt_key == "messages" else row[prompt_key]
+    if not prompt or not (isinstance(prompt, str) or _is_chat(prompt)):
+        raise InputError(f'"{prompt_key}" must be text, or a list of "role" and "content" objects, not {prompt!r:.40}')
 
-    if answer_key is not None:
-        before, content = _parted(row[answer_key])  # TRL writes a completion as a list of one message.
-        found.setdefault("answer", row[answer_key] if before or content is None else content)
-    elif reply is not None and prompt_key == "messages":
-        found.setdefault("answer", reply)
-    elif needs_answer and "answer" not in row:
+    if answer is None and needs_answer:
         raise InputError(f'it has no {_listed(_ANSWERS)}, nor "messages" that end with the assistant\'s; {_keys(row)}')
     if needs_answer:
-        _check_answer(answer_key or "answer", found["answer"])
-    return found
+        _check_answer(answer_key or "answer", answer)
+    return row | {"prompt": prompt} | ({} if answer is None else {"answer": answer})
 
 
 def check_reply(row: Row, imitated: bool) -> None:
@@ -111,11 +210,6 @@ def _parted(messages: Any) -> tuple[Any, str | None]:
     return messages, None
 
 
-def _check_prompt(key: str, prompt: Any) -> None:
-    if not prompt or not (isinstance(prompt, str) or _is_chat(prompt)):
-        raise InputError(f'"{key}" must be text, or a list of "role" and "content" objects, not {prompt!r:.40}')
-
-
 def _check_answer(key: str, answer: Any) -> None:
     if isinstance(answer, bool) or not isinstance(answer, str | int | float):
         raise InputError(f'"{key}" must be text or a number, not {answer!r:.40}')
@@ -144,121 +238,6 @@ class _RowFormatter(string.Formatter):
         elif isinstance(value, list | dict):
             value = json.dumps(value, ensure_ascii=False)
         return format(value, format_spec)
-
-
-_MAX_BYTES = 2**30
-_PROMPTS = ("prompt", "question", "problem", "messages")  # The first that a row has counts.
-_ANSWERS = ("answer", "completion", "solution")
-_CALLS = ("tool_calls", "function_call")
-_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
-
-
-class _Decimal(float):
-    """A number whose `str` is what the file has, such as 2.50. To `repr` and to JSON it is the plain float."""
-
-    __slots__ = ("written",)
-    written: str
-
-    def __str__(self) -> str:
-        return self.written
-
-
-def _decimal(written: str) -> float:
-    number = _Decimal(written)
-    number.written = written
-    return number
-
-
-_DECODER = json.JSONDecoder(parse_float=_decimal)
-_ENCODER = json.JSONEncoder(ensure_ascii=False)
-
-
-@dataclass(frozen=True)
-class PromptFile:
-    path: Path
-    rows: dict[int, dict[str, Any]]  # by line number
-
-    def check(self, function: Callable[[dict[str, Any]], object], stage: str = "checking") -> None:
-        """Call it on every row. If it refuses one, the error names the line."""
-        for number, row in stages.counted(f"{stage} {self.path.name}", self.rows.items()):
-            try:
-                function(row)
-            except ValueError as error:
-                raise InputError(f"{self.path}, line {number}: {error}") from None
-
-    def completed(self, needs_answer: bool, template: str | None = None) -> PromptFile:
-        """With each row's "prompt" and "answer" under those names."""
-        found: list[dict[str, Any]] = []
-        self.check(lambda row: found.append(completed(row, needs_answer, template)))
-        return PromptFile(self.path, dict(zip(self.rows, found, strict=True)))
-
-
-def parse(path: Path, encoding: str | None = None) -> PromptFile:
-    """The rows as they are written. Blank lines are skipped."""
-    rows = {}
-    lines = read_text(path, _MAX_BYTES, encoding).split("\n")  # splitlines() also cuts at U+2028
-    for number, line in enumerate(stages.counted(f"reading {path.name}", lines), 1):
-        if line := line.strip().removeprefix("\ufeff"):  # files that were joined keep their marks
-            try:
-                rows[number] = _checked(_DECODER.decode(line))
-            except json.JSONDecodeError as error:
-                hint = ": write one object a line, and nothing else" if line[:1] != "{" or line == "{" else ""
-                raise InputError(f"{path}, line {number}: not valid JSON ({error.msg}){hint}") from None
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{path}, line {number}: {error}") from None
-    return PromptFile(path, rows)
-
-
-def _checked(row: Any) -> dict[str, Any]:
-    if not isinstance(row, dict):
-        raise InputError(f'expected one object a line, such as {{"prompt": ..., "answer": ...}}, not {row!r:.40}')
-    _ENCODER.encode(row).encode()  # half a surrogate pair would crash the tokenizer
-    return row
-
-
-Rows = list[dict[str, Any]]
-_MIN_PROMPTS, _MAX_VALIDATION, _MAX_TEST = 10, 100, 500
-_MAX_LABELS = 200
-_IDLE_END = re.compile(r"(?<=\d)\.0+$|(?<=\w)\.$")  # as in 1.0 and "no."
-_SHUFFLE = Key(0, Stream.DATA, parameter=1)
-
-
-@dataclass(frozen=True)
-class PromptData:
-    files: list[PromptFile]  # the task's, and then that of --test
-    splits: dict[str, Rows]
-    labels: list[str] | None  # for --objective choice, if all rows have the same choices
-    checksum: int
-
-    @property
-    def about(self) -> str:
-        about = "prompts: " + ", ".join(f"{len(part):,} {split}" for split, part in self.splits.items())
-        dropped = sum(len(file.rows) for file in self.files) - sum(map(len, self.splits.values()))
-        return about + (f", and {dropped:,} left out because the test has them" if dropped else "")
-
-
-def read_data(settings: PromptSettings) -> PromptData:
-    rewards, is_choice = settings.reward, settings.objective == "choice"
-    needs_answer = settings.objective != "reward" or "exact" in rewards or "number" in rewards
-    template = settings.prompt_template and with_newlines(settings.prompt_template)
-    files = []
-    checksum = 0
-    for path in map(Path, filter(None, [settings.task, settings.test])):
-        written = parse(path, settings.encoding)
-        if needs_answer and settings.splits_by_content:
-            written.check(partial(check_reply, imitated=settings.objective == "likelihood"))
-        checksum = zlib.crc32(json.dumps(list(written.rows.values()), sort_keys=True).encode(), checksum)
-        files.append(written.completed(needs_answer, template))
-    train, *others = (list(file.rows.values()) for file in files)
-    if others == [[]]:
-        raise InputError(f"{settings.test} has no rows")
-    splits = _split(train, others[0] if others else [], settings)
-    if "number" in rewards:
-        for file in files:
-            file.check(_check_has_number)
-    elif rewards == ("exact",) and not is_choice and "\n#### " in str(train[0]["answer"]):
-        stages.announce("the reward asks for the whole answer: add --reward number to compare only what follows ####")
-    return PromptData(files, splits, _shared_labels(files, settings) if is_choice else None, checksum)
 
 
 def _check_has_number(row: Row) -> None:
@@ -308,14 +287,14 @@ def _shared_labels(files: Sequence[PromptFile], settings: PromptSettings) -> lis
     """The choices, if all rows have the same. A row that has none gets the different answers of the training file."""
     train = files[0]
     if settings.splits_by_content and any(row.get("choices") is None for row in train.rows.values()):
-        train.check(partial(_check_spelling, seen={}))
+        train.map(partial(_check_spelling, seen={}))
     for file in files:
-        file.check(_check_choices)
+        file.map(_check_choices)
     rows = [row for file in files for row in file.rows.values()]
     if bare := [row for row in rows if row.get("choices") is None]:
         answers = _answers(train)
         for file in files[1:]:
-            file.check(partial(_check_known, answers=answers, train=train.path))
+            file.map(partial(_check_known, answers=answers, train=train.path))
         if len(bare) == len(rows):
             return answers
         for row in bare:

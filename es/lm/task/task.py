@@ -101,10 +101,10 @@ def make_task(settings: PromptSettings) -> LoadedTask:
         **{name: getattr(settings, name) for name in ("objective", "samples", "temperature", "chat", "reuse")},
     )
     for file in data.files:
-        file.check(partial(completions.check_row, base.model), "tokenising")
+        file.map(partial(completions.check_row, base.model), "tokenising")
         if settings.splits_by_content:
             template = str(base.tokenizer.chat_template)
-            file.check(partial(check_rendered, template=template, options=settings.chat_options))
+            file.map(partial(check_rendered, template=template, options=settings.chat_options))
     shuffled = Shuffled(len(train), settings.seed)
 
     def batch(step: int, size: int) -> list[Row]:
@@ -113,7 +113,7 @@ def make_task(settings: PromptSettings) -> LoadedTask:
     completions.keep(validation, test, batch(0, len(train)), megabytes=settings.cache_mb)
     completions.find_fast_paths(base.model)
     frequencies = None
-    if all("answer" in row for row in [*train, *test]):
+    if all(row.get("answer") is not None for row in [*train, *test]):
         frequencies = Frequencies(Counter(str(row["answer"]) for row in train), [str(row["answer"]) for row in test])
 
     def evaluate(model: Any, split: str) -> dict[str, float]:
