@@ -24,8 +24,8 @@ from es.core.protocols import StepContext
 from es.core.scopes import as_objective, seeded
 from es.core.settings import Table
 from es.data.feeds import steers_its_batches
-from es.data.held import held_checksums
 from es.data.task import LoadedTask, Pretrained
+from es.data.user import held_checksums
 from es.run import provenance
 from es.run.kinds import kind_of
 from es.run.manifest import BEST, JOURNAL, MODEL, PROVENANCE, START, SUMMARY

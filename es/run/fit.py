@@ -18,8 +18,8 @@ from es.core.errors import InputError, check_choice, check_number
 from es.core.protocols import Loss
 from es.core.settings import Table, from_table, without
 from es.data.feeds import Feed
-from es.data.held import held_checksums
 from es.data.task import LoadedTask, Task
+from es.data.user import held_checksums
 from es.distributed.mpi.transport import join
 from es.distributed.transport import Transport
 from es.run import manifest

@@ -14,8 +14,7 @@ from es.core import stages
 from es.core.settings import is_reference
 from es.data import user
 from es.data.feeds import Shuffled
-from es.data.frequency import Frequencies
-from es.data.task import LoadedTask, Task
+from es.data.task import Frequencies, LoadedTask, Task
 from es.lm.completions import MAX_NEW_TOKENS, Completions
 from es.lm.prompts import Row
 from es.lm.rewards import Reward, exact_match, named
