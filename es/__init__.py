@@ -7,26 +7,26 @@ from typing import TYPE_CHECKING, Any
 
 from es.core.errors import InputError as InputError
 from es.core.errors import TrainingError as TrainingError
-from es.distributed.mpi.environment import abort_on_uncaught_errors as _abort_on_uncaught_errors
-from es.distributed.mpi.environment import is_launched as _is_launched
+from es.distributed.mpi.launch import abort_on_uncaught_errors as _abort_on_uncaught_errors
+from es.distributed.mpi.launch import is_launched as _is_launched
 
 if TYPE_CHECKING:
     from es.activity.strategy import ActivityES as ActivityES
     from es.core.members import member_numbers as member_numbers
+    from es.core.members import unperturbed as unperturbed
     from es.core.observations import ObservationNorm as ObservationNorm
     from es.core.protocols import Objective as Objective
-    from es.core.space.unperturbed import unperturbed as unperturbed
     from es.core.space.variables import Choice as Choice
     from es.core.space.variables import Float as Float
     from es.core.space.variables import Int as Int
     from es.data.task import Task as Task
     from es.distributed.swarm.transport import Swarm as Swarm
     from es.lm.completions import Completions as Completions
-    from es.rl.episodes import Episodes as Episodes
+    from es.rl.rollouts import Episodes as Episodes
     from es.run.fit import fit as fit
-    from es.run.saved import load_policy as load_policy
-    from es.run.saved import load_pretrained as load_pretrained
     from es.run.volunteering import volunteer as volunteer
+    from es.run.weights import load_policy as load_policy
+    from es.run.weights import load_pretrained as load_pretrained
     from es.search.minimizer import minimize as minimize
     from es.strategies.ars import ARS as ARS
     from es.strategies.cmaes import CMAES as CMAES

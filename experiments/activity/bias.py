@@ -17,8 +17,8 @@ from torch import nn
 
 import backprop_baseline
 import es
+from es.data.builtin import next_byte_loss
 from es.data.supervised import cross_entropy
-from es.data.text import next_byte_loss
 from es.run.kinds import load_task
 from experiments import harness
 from experiments.activity.tune import sources

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 import es
+from es.data.builtin import next_byte_loss
 from es.data.models import for_text
-from es.data.text import next_byte_loss
 from experiments import harness
 from experiments.activity import methods
 

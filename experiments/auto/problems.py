@@ -17,8 +17,8 @@ from sklearn import datasets as sklearn_datasets
 from torch import Tensor, nn
 
 from es.data import datasets
+from es.data.builtin import next_byte_loss
 from es.data.models import for_arrays, for_text
-from es.data.text import next_byte_loss
 
 Data = tuple[Tensor, ...]
 

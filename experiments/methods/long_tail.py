@@ -22,7 +22,7 @@ from torch import Tensor, nn
 import es
 from es.cli.evaluate import run_settings
 from es.data import datasets, supervised
-from es.data.arrays import as_examples
+from es.data.datasets import as_examples
 from es.data.examples import Examples
 from experiments import harness
 
