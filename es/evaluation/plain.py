@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from es.core.hardware import rounds_products
 from es.core.members import running
@@ -21,7 +22,6 @@ from es.core.scopes import Uninterrupted
 from es.core.space.parameters import Space, working_dtype
 from es.evaluation.calls import Calls, Reduce
 from es.evaluation.precision import LOSSES, is_autocasting, widened
-from es.evaluation.vmap.batched import CallMode
 
 _BLOCK_ELEMENTS = 2**18  # on a CPU. Larger temporaries scatter over the heap, and raise the peak by a third.
 _WOBBLES = 4  # how many times its own unsteadiness a loss may be off by
@@ -35,7 +35,7 @@ def plain_losses(calls: Calls, population: Population, span: range, batch: Any, 
 
     def loss(vector: Any = None) -> Tensor:
         call = calls.fresh(batch, vector)
-        with calls.tally.counting(), CallMode(_widen_losses) if torch.is_autocast_enabled("cuda") else nullcontext():
+        with calls.tally.counting(), _Float32Losses() if torch.is_autocast_enabled("cuda") else nullcontext():
             return reduce(call())
 
     space = population.space
@@ -58,9 +58,13 @@ def plain_losses(calls: Calls, population: Population, span: range, batch: Any, 
     return torch.stack(losses)
 
 
-def _widen_losses(func: Any, args: Any, kwargs: Any) -> Any:
+class _Float32Losses(TorchFunctionMode):
     """A CPU's autocast needs no such help."""
-    return func(*(map(widened, args) if func in LOSSES and is_autocasting() else args), **kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in LOSSES and is_autocasting():
+            args = map(widened, args)
+        return func(*args, **(kwargs or {}))
 
 
 class Tolerance(NamedTuple):

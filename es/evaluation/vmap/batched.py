@@ -48,7 +48,7 @@ def batched_losses(
         guard = _WeightGuard(population.space)
         intercept = _Intercept(chunk, guard)
         try:
-            with intercept, guard:
+            with CallMode(intercept.handle), guard:
                 value = loss()
         except RuntimeError:
             if guard.error is None:  # TorchScript wraps the guard's error in one of its own.
@@ -75,7 +75,7 @@ _OPENED = {F.multi_head_attention_forward: _opened(F.multi_head_attention_forwar
 
 
 class CallMode(TorchFunctionMode):
-    """Hands each call of torch to `handle(func, args, kwargs)`, which makes it."""
+    """Has `handle(func, args, kwargs)` make each call of torch, except those that only ask for a shape or a type."""
 
     def __init__(self, handle: Callable[[Any, Any, Any], Any]) -> None:
         super().__init__()
@@ -96,21 +96,15 @@ def name_of(function: Any) -> str:
     return function.__self__.__name__ if name == "__get__" else name
 
 
-class _Intercept(TorchFunctionMode):
+class _Intercept:
     """The guard is on between the loss's calls of torch, where only code that evades this mode launches kernels."""
 
     def __init__(self, chunk: Chunk, guard: _WeightGuard) -> None:
-        super().__init__()
         self._chunk = chunk
         self._guard = guard
         self.error: Exception | None = None  # the first that members may have caused, in case the loss catches it
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in DESCRIPTIONS and len(args) == 1 and not kwargs:
-            return func(args[0])
-        if func in _OPENED:
-            with self:
-                return _OPENED[func](*args, **(kwargs or {}))
+    def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
         guard = self._guard
         innermost = _pop_torch_dispatch_stack(None)
         if innermost is not guard:  # The loss has a mode of its own, which must stay on.
@@ -118,7 +112,7 @@ class _Intercept(TorchFunctionMode):
             guard.is_paused = True
         try:
             has_weights = self._note_weights(func, (*args, *kwargs.values()) if kwargs else args)
-            return self._call(func, args, kwargs or {}, has_weights)
+            return self._call(func, args, kwargs, has_weights)
         except Exception as error:
             operands = tensors_in((args, kwargs))
             if isinstance(error, Unbatchable) or is_out_of_memory(error) or any(map(self._chunk.varies, operands)):

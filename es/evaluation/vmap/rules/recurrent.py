@@ -22,7 +22,7 @@ from es.evaluation.precision import autocast_dtype
 from es.evaluation.vmap.chunk import Chunk, outside_vmap
 
 State = tuple[Tensor, ...]  # h, and for an LSTM c
-Step = Callable[[Tensor, State], State]  # from one time step's input, and the state before it
+TimeStep = Callable[[Tensor, State], State]  # from one time step's input, and the state before it
 
 
 class _Weight:
@@ -90,10 +90,10 @@ class _Gates:
 
 
 # A cell takes the chunk, its two matrices, their two biases and an LSTM's projection if it has one. It gives its step.
-Cell = Callable[..., Step]
+Cell = Callable[..., TimeStep]
 
 
-def _lstm(chunk: Chunk, matrices: Sequence[Tensor], biases: Sequence[Tensor | None], *projection: Tensor) -> Step:
+def _lstm(chunk: Chunk, matrices: Sequence[Tensor], biases: Sequence[Tensor | None], *projection: Tensor) -> TimeStep:
     gates = _Gates(chunk, matrices, biases)
     project = _Gates(chunk, projection) if projection else None
 
@@ -106,7 +106,7 @@ def _lstm(chunk: Chunk, matrices: Sequence[Tensor], biases: Sequence[Tensor | No
     return step
 
 
-def _gru(chunk: Chunk, matrices: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Step:
+def _gru(chunk: Chunk, matrices: Sequence[Tensor], biases: Sequence[Tensor | None]) -> TimeStep:
     of_input, of_state = _Gates(chunk, matrices[:1], biases[:1]), _Gates(chunk, matrices[1:], biases[1:])
 
     def step(x: Tensor, state: State) -> State:
@@ -121,12 +121,12 @@ def _gru(chunk: Chunk, matrices: Sequence[Tensor], biases: Sequence[Tensor | Non
     return step
 
 
-def _rnn(activation: Any, chunk: Chunk, matrices: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Step:
+def _rnn(activation: Any, chunk: Chunk, matrices: Sequence[Tensor], biases: Sequence[Tensor | None]) -> TimeStep:
     gates = _Gates(chunk, matrices, biases)
     return lambda x, state: (activation(gates(x, *state)),)
 
 
-def _run(step: Step, inputs: Sequence[Tensor], state: State, order: int) -> tuple[Tensor, State]:
+def _run(step: TimeStep, inputs: Sequence[Tensor], state: State, order: int) -> tuple[Tensor, State]:
     """One direction of one layer. A time step has the first so many sequences, and the others keep their state."""
     outputs = []
     for x in inputs[::order]:
