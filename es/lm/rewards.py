@@ -92,13 +92,9 @@ def _trl_arguments(pairs: Sequence[tuple[Completion, Row]]) -> dict[str, Any]:
         ],
         "completion_ids": [list(text.tokens) for text, _ in pairs],
         "trainer_state": None,
-        "log_extra": _log_nothing,
-        "log_metric": _log_nothing,
+        "log_extra": lambda *_, **__: None,
+        "log_metric": lambda *_, **__: None,
     }
-
-
-def _log_nothing(*_: Any, **__: Any) -> None:
-    pass
 
 
 def named(names: Sequence[str], functions: Sequence[Reward]) -> dict[str, Reward]:

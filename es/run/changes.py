@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import tempfile
 from collections.abc import Iterator
@@ -28,8 +27,9 @@ from es.data.task import LoadedTask, Pretrained
 from es.data.user import held_checksums
 from es.run import provenance
 from es.run.kinds import kind_of
-from es.run.manifest import BEST, JOURNAL, MODEL, PROVENANCE, START, SUMMARY
+from es.run.manifest import BEST, JOURNAL, MODEL, PROVENANCE, START
 from es.run.provenance import Provenance
+from es.run.results import is_finished, read_summary
 
 _SMALL = 2**16  # elements. Larger parameters are not moved for a trial loss, and so need no copy.
 _MOVE = 0.05
@@ -95,11 +95,10 @@ def check_unchanged(folder: Path, config: Table, task: LoadedTask, batch: Any, n
 
 def _has_ended(folder: Path, began: Provenance, config: Table) -> bool:
     """Whether the run in `folder` would take no step under this config."""
-    if not (folder / SUMMARY).is_file():
+    if not (summary := read_summary(folder)):
         return False
-    summary = json.loads((folder / SUMMARY).read_bytes())
     has_same_limits = all((began.settings or {}).get(name) == config.get(name) for name in _LIMITS)
-    return (has_same_limits and summary["stop_reason"] != "signal") or summary["steps"] >= config.get("steps", math.inf)
+    return (has_same_limits and is_finished(summary)) or summary["steps"] >= config.get("steps", math.inf)
 
 
 def _is_new(model: nn.Module, folder: Path) -> bool:

@@ -48,8 +48,8 @@ class HostedRun(Run):
     transport: SwarmTransport
     more_files = HOSTING
 
-    def _begin(self) -> None:
-        super()._begin()
+    def _begin(self, validation: dict[str, float]) -> None:
+        super()._begin(validation)
         folder, swarm = self.writer.path, self.transport
         entries, _ = journal.following(folder / JOURNAL, 0)
         swarm.server.open(folder / INVITATION, self._is_fresh)

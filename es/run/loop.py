@@ -12,7 +12,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ from es.run.command_line import Request, until_exit
 from es.run.kinds import GYM, kind_of, load_task
 from es.run.learner import Learner
 from es.run.manifest import BEST, CHECKPOINTS, HOSTING, JOURNAL, METRICS, PROVENANCE, START, SUMMARY
-from es.run.progress import Progress, in_words
+from es.run.progress import Progress
 from es.run.provenance import Provenance
 from es.run.resume import Totals
 from es.run.settings import SCHEDULES, RunSettings, WorkerSettings
@@ -75,7 +75,6 @@ class Run:
         self._provenance = self._take_provenance()
         self.totals = Totals()
         self._best: Best | None = None
-        self._validation: dict[str, float] = {}
         self._is_on_target = self._is_signalled = False
         self._bytes_sent = 0  # by this worker, not yet in the totals
 
@@ -154,10 +153,10 @@ class Run:
             stages.announce("trying the loss on the first batch")
         about = learner.prepare(self.first_batch if self._is_fresh else self.batch(self.totals.steps))
         del self.first_batch
-        if self._is_fresh or settings.target is not None or settings.patience is not None:
-            self._validate()
+        needs_metrics = self._is_fresh or settings.target is not None or settings.patience is not None
+        validation = self._validate() if needs_metrics else {}
         if settings.patience is not None:
-            self._main_metric("--patience")
+            self._main_metric(validation, "--patience")
         if self.request.out is None:
             self.writer.make_new()
         self.writer.on_first(self._check_names)  # If rank 0 is lost in the next call, its files must not be refused.
@@ -165,7 +164,7 @@ class Run:
         batch = f", batch {settings.batch_size}" if settings.batch_size else ""
         threads = f"{self.transport.size} x {self.config['threads']} threads on {self.task.device.type}"
         stages.announce(f"{self.name}: {self.task.about}\n{about}{batch}; {threads}")
-        self._begin()
+        self._begin(validation)
         progress = Progress(self.request.progress, lambda: self.transport.rank == 0, self.task.task.maximize)
         with self._stopping_on_signals():
             try:
@@ -190,7 +189,7 @@ class Run:
                 weights.write_weights(writer.claim(START), task.task.model.state_dict(), recipe=task.recipe)
             writer.append(None, {"step": 0, "format": journal.FORMAT, **self.learner.journal_header()})
 
-    def _begin(self) -> None:
+    def _begin(self, validation: dict[str, float]) -> None:
         """Take up the best model that the folder has. A new run's start is its first best, and its first checkpoint."""
         writer, path = self.writer, self.writer.path / BEST
         self._first_step = self.totals.steps  # Patience counts from here while there is no best.
@@ -202,7 +201,7 @@ class Run:
         if self._is_fresh:
             if self.task.pretrained is not None:
                 self.totals.before = self._with_model(LoadedTask.showing)
-            self._offer(0, self._validation)
+            self._offer(0, validation)
             self._save()
         elif self.kind.is_user_code and self._best is not None:
             self._best = Best(*self._with_model(self._validate_the_best))
@@ -224,7 +223,6 @@ class Run:
         transport.status = Status(self.totals.seconds)
         origin = 0.0
         transport.own_status = lambda: Status(time.perf_counter() - origin, self._is_signalled)
-        extra = ""
         self._saved_at, first = self.totals.seconds, dataclasses.replace(self.totals)
         while (reason := self._stop_reason()) is None:
             totals = self.totals
@@ -235,15 +233,14 @@ class Run:
             self._bytes_sent += row["bytes_sent"]
 
             row = {"step": totals.steps, "train_seconds": totals.seconds, **row, "workers": transport.contributors}
-            if totals.steps % settings.validate_every == 0 and self._validate():
-                row["validation"] = self._validation
-                self._offer(totals.steps, self._validation)
-                extra = f", validation {in_words(without(self._validation, 'loss') or self._validation)}"
+            if totals.steps % settings.validate_every == 0 and (validation := self._validate()):
+                row["validation"] = validation
+                self._offer(totals.steps, validation)
             self.writer.log(row, self.learner.entry())
             if transport.status.seconds - self._saved_at >= settings.checkpoint_seconds:
                 self._save()
             rate = (totals.evaluations - first.evaluations) / (totals.seconds - first.seconds)
-            progress.update(totals.steps, totals.seconds, self._spent(), row["loss"], rate, extra)
+            progress.update(row, self._spent(), rate)
         return reason
 
     def _spent(self) -> float:
@@ -264,16 +261,16 @@ class Run:
         return "signal" if self.transport.status.stop else None
 
     def _validate(self) -> dict[str, float]:
-        self._validation = metrics = self._with_model(lambda task: task.metrics("validation"))
+        metrics = self._with_model(lambda task: task.metrics("validation"))
         if (target := self.settings.target) is not None:
-            name, sign = self._main_metric("--target")
+            name, sign = self._main_metric(metrics, "--target")
             self._is_on_target = sign * metrics[name] >= sign * target and not self.kind.breach(metrics)
             if self._is_on_target and (confirm := self.task.confirm) is not None:
                 self._is_on_target = self._with_model(lambda task: confirm(task.task.model, target, self.totals.steps))
         return metrics
 
-    def _main_metric(self, flag: str) -> tuple[str, int]:
-        if (main := self.kind.main_metric(self._validation, self.task.task.maximize)) is None:
+    def _main_metric(self, metrics: dict[str, float], flag: str) -> tuple[str, int]:
+        if (main := self.kind.main_metric(metrics, self.task.task.maximize)) is None:
             raise InputError(f"{flag} needs a task whose evaluate reports one of: {', '.join(self.kind.main_metrics)}")
         return main
 
@@ -358,21 +355,15 @@ class Run:
     def _stopping_on_signals(self) -> Iterator[None]:
         """The first SIGINT or SIGTERM, or any SIGUSR1, ends the run after this step. A second one is not caught."""
 
-        def restore(numbers: tuple[signal.Signals, ...]) -> None:
-            for number in numbers:
-                signal.signal(number, previous[number])
-
         def request_stop(*_: object) -> None:
             self._is_signalled = True
-            restore((signal.SIGINT, signal.SIGTERM))
+            once.close()
 
-        is_main = threading.current_thread() is threading.main_thread()  # No other may catch signals.
-        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) if is_main else ()
-        previous = {number: signal.signal(number, request_stop) for number in numbers}
-        try:
+        with ExitStack() as once, ExitStack() as always:
+            if threading.current_thread() is threading.main_thread():  # No other may catch signals.
+                for number, handlers in ((signal.SIGINT, once), (signal.SIGTERM, once), (signal.SIGUSR1, always)):
+                    handlers.callback(signal.signal, number, signal.signal(number, request_stop))
             yield
-        finally:
-            restore(numbers)
 
 
 def _freeze(model: nn.Module, patterns: Iterable[str]) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from es.core.settings import Table, without
+
 _LINE_SECONDS = 5.0
 
 
@@ -37,18 +39,22 @@ class Progress:
         self._style, self._speaks, self._word = style, speaks, "reward" if maximize else "loss"
         self._bar: Any = None
         self._first: tuple[float, float] | None = None  # (seconds, spent) at the first update
-        self._line, self._printed_at = "", -_LINE_SECONDS
+        self._line, self._validation, self._printed_at = "", "", -_LINE_SECONDS
 
-    def update(self, step: int, seconds: float, spent: float, loss: float, rate: float, extra: str) -> None:
-        """`spent` is the share of the budget, and `rate` is in evaluations a second."""
+    def update(self, row: Table, spent: float, rate: float) -> None:
+        """`row` is a step's metrics, `spent` is the share of the budget, and `rate` is in evaluations a second."""
         if self._style == "none" or not self._speaks():
             return
         from tqdm import tqdm  # Imported late, so that a command's --help need not wait for it.
 
+        if metrics := row.get("validation"):
+            self._validation = f", validation {in_words(without(metrics, 'loss') or metrics)}"
+        seconds = row["train_seconds"]
         self._first = self._first or (seconds, spent)
         gained = spent - self._first[1]
         left = tqdm.format_interval((1 - spent) * (seconds - self._first[0]) / gained) if gained > 0 else "?"
-        self._line = f"step {step}, {self._word} {loss:.4g}, {rate:,.0f} evaluations/s, {left} left{extra}"
+        self._line = f"step {row['step']}, {self._word} {row['loss']:.4g}, {rate:,.0f} evaluations/s, {left} left"
+        self._line += self._validation
         if self._style == "bar":
             if self._bar is None:
                 columns = shutil.get_terminal_size().columns - 1  # under mpirun our own stream is a pipe
@@ -85,10 +91,6 @@ class Curves:
         self._records = RecordWriter(path.open("xb"))
         self._write(file_version="brain.Event:2")
         self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
-
-    @staticmethod
-    def file_name() -> str:
-        return f"events.out.tfevents.{time.time():.6f}"
 
     def _write(self, **fields: Any) -> None:
         self._records.write(self._event(wall_time=time.time(), **fields).SerializeToString())

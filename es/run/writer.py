@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import os
 import shutil
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -89,7 +90,8 @@ class RunWriter:
             with self._as_the_writer():
                 self.append(row, entry)
                 if self._tensorboard:
-                    self._curves = self._curves or Curves(self.claim(f"{CURVES}/{Curves.file_name()}"), row["step"])
+                    name = f"{CURVES}/events.out.tfevents.{time.time():.6f}"
+                    self._curves = self._curves or Curves(self.claim(name), row["step"])
                     self._curves.add(row)
         self._recent.append((row, entry))
 

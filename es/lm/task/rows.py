@@ -57,12 +57,7 @@ class PromptData:
     splits: dict[str, Rows]
     labels: list[str] | None  # for --objective choice, if all rows have the same choices
     checksum: int
-
-    @property
-    def about(self) -> str:
-        about = "prompts: " + ", ".join(f"{len(part):,} {split}" for split, part in self.splits.items())
-        dropped = sum(len(file.rows) for file in self.files) - sum(map(len, self.splits.values()))
-        return about + (f", and {dropped:,} left out because the test has them" if dropped else "")
+    about: str  # one line for the user
 
 
 def read_data(settings: PromptSettings) -> PromptData:
@@ -86,7 +81,10 @@ def read_data(settings: PromptSettings) -> PromptData:
             file.map(_check_has_number)
     elif rewards == ("exact",) and not is_choice and "\n#### " in str(train[0]["answer"]):
         stages.announce("the reward asks for the whole answer: add --reward number to compare only what follows ####")
-    return PromptData(files, splits, _shared_labels(files, settings) if is_choice else None, checksum)
+    about = "prompts: " + ", ".join(f"{len(part):,} {split}" for split, part in splits.items())
+    if dropped := sum(len(file.rows) for file in files) - sum(map(len, splits.values())):
+        about += f", and {dropped:,} left out because the test has them"
+    return PromptData(files, splits, _shared_labels(files, settings) if is_choice else None, checksum, about)
 
 
 class _Decimal(float):
