@@ -14,6 +14,7 @@ from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
@@ -64,7 +65,7 @@ class RowLayout(NamedTuple):
         if self.tokens == "all":
             return changes
         if self.tokens == "own":
-            return torch.nn.functional.pad(changes, (0, rows - tokens))
+            return F.pad(changes, (0, rows - tokens))
         lag = torch.arange(tokens).unsqueeze(1) - torch.arange(rows)
         return changes @ ((lag >= 0) * probes / (probes + _LAG_COST * lag.square())).to(changes)
 
@@ -159,8 +160,8 @@ def in_float32(tape: Tape) -> Iterator[None]:
 
 
 def _widen_layers(func: Any, args: Any, kwargs: Any) -> Any:
-    """A convolution and a batch norm compare their operands' types before `Widening` sees them."""
-    if func in LAYERS:
+    """A convolution, a batch norm and attention compare their operands' types before `Widening` sees them."""
+    if func in LAYERS or func is F.scaled_dot_product_attention:
         args, kwargs = tree_map(widened, (args, kwargs))
     return func(*args, **kwargs)
 

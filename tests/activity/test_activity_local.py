@@ -114,6 +114,13 @@ def test_bfloat16_learns_from_a_loss_outside_torch(how, estimator):
     assert losses[-1] < losses[0] / 2
 
 
+def test_bfloat16_does_not_keep_the_tape_from_being_rerun_through_attention():
+    model, loss, batch = problem("Llama")
+    trainer = es.Trainer(es.ActivityES(model, estimator="full", probes=2), loss, precision="bfloat16")
+    trainer.step(batch)
+    assert not trainer._notified
+
+
 def overwritten(m, x):
     z = F.linear(x, m.a)
     before = z.tanh()
