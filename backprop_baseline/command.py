@@ -24,8 +24,9 @@ from es.run.loop import Run
 class FineTuner(Trainer):
     """Its checkpoints hold only the weights that it trains. The others come from the base model, `name`.
 
-    A language task writes its samples with the module that it loaded, on rank 0 alone. So a scheme that leaves no
-    worker the whole model gets a twin, and the task's module has weights only from `whole_model` to the next step.
+    A language task writes its samples with the module that it loaded, on rank 0 alone, and keeps its prefix cache for
+    that module. So a scheme that leaves no worker the whole model trains a twin over the same memory, and the task's
+    module has weights only from `whole_model` to the next step.
     """
 
     def __init__(self, task: Task, name: str, config: Table, group: Transport) -> None:

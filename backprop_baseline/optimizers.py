@@ -107,7 +107,10 @@ class LocalOptimizer:
         for name in self._leaves.keys() & gradients.keys():
             leaf, gradient = self._leaves[name], gradients[name]
             stepped[leaf] = weights = local(self._parameters[name])  # FSDP or the caller may have changed them.
-            leaf.data = leaf.copy_(weights) if self._offload else weights
+            if self._offload:
+                leaf.copy_(weights)
+            else:
+                leaf.data = weights
             fits = gradient.stride() == leaf.stride() and gradient.device == leaf.device
             leaf.grad = gradient if fits else torch.empty_like(leaf).copy_(gradient)  # Fused kernels ignore strides.
         if isinstance(self._optimizer, LearnedOptimizer) or lr is None:

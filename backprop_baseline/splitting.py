@@ -175,7 +175,7 @@ def _divisors(node: Any, depth: int = 32) -> list[Any]:
 
 
 class PartLoss(NamedTuple):
-    """The loss of one part. Its fields may be tensors until they are `read`, which would make a GPU wait."""
+    """The loss of one part. Its fields may be tensors, as reading them before the backward pass would stall a GPU."""
 
     value: Any
     weight: Any  # the count that it is a mean over
@@ -187,9 +187,6 @@ class PartLoss(NamedTuple):
         first, *others = _divisors(loss.grad_fn)
         weight = sum(others, first) / (len(others) + 1) if others else first
         return cls(loss.detach(), weight, sum(other != first for other in others))
-
-    def read(self) -> PartLoss:
-        return PartLoss(*map(float, self))
 
 
 def joined_loss(parts: Sequence[PartLoss]) -> float:
@@ -254,7 +251,7 @@ class MeanProbe:
     def _trial(self, half: int) -> list[float]:
         """The loss of twice `half` rows, the halves' joined loss, the size of their larger, and the first's share."""
         whole = self.loss_of(0, 2 * half).item()
-        halves = [PartLoss.of(self.loss_of(start, half)).read() for start in (0, half)]
+        halves = [PartLoss(*map(float, PartLoss.of(self.loss_of(start, half)))) for start in (0, half)]
         larger = max((abs(one.value) for one in halves if one.weight), default=0)
         share = halves[0].weight / (sum(one.weight for one in halves) or 1)
         return self.agreed([whole, joined_loss(halves), larger, share])

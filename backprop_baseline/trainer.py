@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import pkgutil
-import struct
 import time
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -15,6 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -37,9 +37,6 @@ from es.distributed.worker import align
 
 _EARLY_STEPS = 3  # that are checked closely and measured. DDP and PowerSGD settle only in the third.
 _PROBED = {4**power for power in range(2, 16)}  # A loss may gain a term later, or show its nature only when trained.
-# What a worker sends about a step: its gradient's squared norm, whether it has missed a parameter, and its status.
-_OUTCOME = struct.Struct("<d?d?")
-_PART = struct.Struct("<3d")
 
 
 @dataclass(frozen=True)
@@ -234,19 +231,18 @@ class Trainer:
         gradients = {name: shards.local(p.grad) for name, p in self._trained.items() if p.grad is not None}
         squares = _square_norms(gradients)
         own_square = sum(square / self._copies[name] for name, square in squares.items())
-        mine = _OUTCOME.pack(own_square, bool(scheme.unreached), *group.own_status())
         # A pipeline has its losses in the last stage. The other workers fill the message with a weight of -1.
         filled = own_parts or [PartLoss(0, -1)] * split.microbatches
-        mine += b"".join(_PART.pack(*part.read()) for part in filled)
-        rows = list(struct.iter_unpack(f"{_OUTCOME.size}s{len(mine) - _OUTCOME.size}s", group.gather(mine)))
-        all_squares, missed, clocks, stops = zip(*(_OUTCOME.unpack(outcome) for outcome, _ in rows), strict=True)
-        parts = [PartLoss(*part) for _, packed in rows for part in _PART.iter_unpack(packed) if part[1] != -1]
+        mine = [own_square, bool(scheme.unreached), *group.own_status(), *map(float, chain(*filled))]
+        table = np.frombuffer(group.gather(np.array(mine).tobytes())).reshape(group.size, -1)
+        all_squares, missed, clocks, stops = table[:, :4].T.tolist()
+        parts = [PartLoss(*part) for part in table[:, 4:].reshape(-1, 3).tolist() if part[1] != -1]
         group.status = Status(max(clocks), any(stops))
 
         if not math.isfinite(loss := joined_loss(parts)):
             raise NonFiniteError(f"the loss of step {self.steps + 1} is {loss}: check the batch, or lower lr")
-        if not math.isfinite(sum(all_squares)):
-            raise self._bad_gradient(loss, {name: gradients[name] for name in squares if not squares[name] < math.inf})
+        if not all(map(math.isfinite, all_squares)):
+            raise self._bad_gradient(loss, gradients)
         if all(missed):  # A parameter that no worker's loss has reached gets no step, as in one process.
             unreached = [name for name, parameter in self._trained.items() if parameter in scheme.unreached]
             for name in set(unreached).intersection(*gather_json(group, unreached)):
@@ -259,9 +255,10 @@ class Trainer:
             torch._foreach_mul_(list(gradients.values()), factor)
         return loss, gradients
 
-    def _bad_gradient(self, loss: float, own: dict[str, Tensor]) -> NonFiniteError:
+    def _bad_gradient(self, loss: float, gradients: dict[str, Tensor]) -> NonFiniteError:
         """It names the last of the workers' gradients that are not finite, or too large to be squared."""
-        sizes = [(name, gradient.abs().max().item()) for name, gradient in own.items()]
+        bad = [name for name, square in _square_norms(gradients).items() if not math.isfinite(square)]
+        sizes = [(name, gradients[name].abs().max().item()) for name in bad]
         *_, (name, largest) = chain(*gather_json(self._group, sizes))
         state = f"overflows, at {largest:.3g}" if math.isfinite(largest) else f"is {largest}"
         return NonFiniteError(

@@ -54,7 +54,7 @@ class Scheme:
         self.data_rank, self.data_size = group.rank, group.size  # among the shares of a batch
         self.microbatches = options.microbatches or 1
         self.context = StepContext(seed=0, step=0)  # The trainer sets it for each step.
-        self.unreached: set[Tensor] = set()  # the parameters that have a gradient only from other workers, if at all
+        self.unreached: set[Tensor] = set()  # the parameters to which this worker's loss gave no gradient
         self._loss_scale = 0.0
         self.check()
 
@@ -84,7 +84,8 @@ class Scheme:
     def differentiate(self, split: Split, after_forward: Callable[[], None]) -> list[PartLoss]:
         """Leave in the parameters the mean gradient of all workers' parts, and return this worker's losses.
 
-        Each part's gradient is multiplied by its weight for each row. That is 1 for a plain mean over examples.
+        Each part's gradient is multiplied by its weight and divided by its rows. For a plain mean over examples those
+        cancel, and the trainer need not scale the gradient again.
         """
         parts = []
         for index in range(split.microbatches):

@@ -14,6 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from backprop_baseline.schemes import Scheme
+from backprop_baseline.shards import local
 from es.core.errors import InputError
 
 
@@ -40,13 +41,10 @@ class DDP(Scheme):
         self._apart = set(apart)
         names = [name for name, parameter in self.root.named_parameters() if parameter in self._apart]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self.root, names)
-        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self._averaged = [parameter for parameter in trained if parameter not in self._apart]
+        self._averaged = [p for p in self.model.parameters() if p.requires_grad and p not in self._apart]
         self._reached: set[Tensor] = set()
         for parameter in self._averaged:
             parameter.register_post_accumulate_grad_hook(self._reached.add)
-        for parameter in self._apart.intersection(trained):  # Its gradient comes as the sum over the workers.
-            parameter.register_hook(lambda gradient: gradient / self.group.size)
         # Buffers are sent in each step only if they can change. Torch 2.13 has renamed that option.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         changing = any(part.training and part._buffers for part in self.model.modules())
@@ -78,6 +76,9 @@ class DDP(Scheme):
             self.unreached = {p for p in missed if p.grad is None}
             if missed:
                 torch.autograd.backward(missed, [torch.zeros_like(p) for p in missed])
+            for parameter in self._apart:
+                if parameter.grad is not None:  # It is the sum over the workers' rows, and not yet their mean.
+                    local(parameter.grad).div_(self.group.size)
 
     def discard(self) -> None:
         super().discard()

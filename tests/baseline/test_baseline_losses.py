@@ -23,6 +23,7 @@ EXACT = [
     *(f"{scheme} padded" for scheme in ALL if scheme != "powersgd"),  # whose second step would be compressed
     *(f"{scheme} {loss}" for scheme in ("ddp", "accumulated", "zero1") for loss in ("penalty", "routed")),
     "ddp inner_layer",
+    "zero1 one_tensor",
     *(f"{scheme} short_batch" for scheme in ("ddp", "accumulated", "zero3")),
     "tensor contrastive",
     *UNSHARED,
@@ -31,6 +32,7 @@ REFUSED = {
     **{f"{scheme} penalty": "the loss uses a parameter" for scheme in SPLIT},
     "zero3 inner_layer": "the loss uses a parameter",
     "tensor inner_layer": "the loss uses query_key_value",
+    "zero3 layer_drop": "different parameters for the same rows",
     "pipeline method": "uses model.forward",
     "pipeline submodules": "uses model.head",
     "pipeline denoising": "draws random numbers before it calls the model",
@@ -40,7 +42,7 @@ REFUSED = {
     "accumulated time_first": "another gradient than their halves",
 }
 OTHERS = ["ddp unused_decay", "zero3 full_disk", *(f"{scheme} bad_gradient" for scheme in ALL)]
-OTHERS += ["zero3 self_play"]
+OTHERS += ["zero3 self_play", "zero1 unused_decay"]
 
 
 @pytest.fixture(scope="module")
@@ -64,9 +66,9 @@ def test_every_scheme_takes_one_process_step_or_says_why_not(job):
             wrong.append(case)
     assert {case: results[case] for case in wrong} == {}
 
-    assert results["ddp unused_decay"] == 0
+    assert results["ddp unused_decay"] == results["zero1 unused_decay"] == 0
     assert "es.unperturbed copies the whole model" in results["zero3 self_play"]
-    assert job.stderr.count("every worker takes the whole batch") == len(UNSHARED)
+    assert job.stderr.count("every worker takes the whole batch") == len([*UNSHARED, "zero3 layer_drop"])
     assert ["File too large" in message for message in results["zero3 full_disk"]] == [True, True]
     assert job.returncode != 0
     assert (job.stderr.count("Traceback"), job.stderr.count("KeyError: 'only on rank 1'")) == (1, 1), job.stderr

@@ -211,10 +211,26 @@ def against_a_plain_loop(scheme, loss, model, batches):
     return whole and max(*gaps, (weights(whole) - weights(alone)).abs().max().item())
 
 
+def one_tensor(scheme):
+    """Under zero1, one worker has nothing to step."""
+    torch.manual_seed(0)
+    batches = [{"x": torch.randn(8, 4), "y": torch.randint(4, (8,))} for _ in range(2)]
+    return against_a_plain_loop(scheme, plain, nn.Linear(4, 4, bias=False), batches)
+
+
+def layer_drop(scheme):
+    """The workers pick different blocks, even for the same rows."""
+    model = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+    trainer = Trainer(model, lambda model, x: model[group.rank * trainer.steps](x).square(), **SCHEMES[scheme])
+    trainer.step(torch.ones(8, 4))
+    return outcome(trainer.step, torch.ones(8, 4))
+
+
 def unused_decay(scheme):
     model = make_model(scheme)
     start = weights(model.blocks[0])
-    trainer = Trainer(model, submodules, weight_decay=0.5, **SCHEMES[scheme])
+    optimizer = "sgd" if scheme == "zero1" else "adamw"
+    trainer = Trainer(model, submodules, optimizer=optimizer, weight_decay=0.5, **SCHEMES[scheme])
     trainer.step(make_batch(scheme, 0))
     whole = trainer.whole_model()
     return whole and (weights(whole.blocks[0]) - start).abs().max().item()
@@ -267,7 +283,7 @@ def outcome(function, *arguments):
 
 
 def run(scheme, name):
-    if name in ("bad_gradient", "unused_decay", "self_play"):
+    if name in ("bad_gradient", "unused_decay", "self_play", "one_tensor", "layer_drop"):
         return globals()[name](scheme)
     if name == "full_disk":
         return full_disk()
