@@ -271,7 +271,7 @@ def test_a_run_that_was_lied_to_and_killed_ends_as_if_it_had_been_alone(tmp_path
         pass
 
     def directed(learner, batch, factor):
-        log, generation = learner._log, learner._trainer.strategy.generation
+        log, generation = learner.run._log, learner._trainer.strategy.generation
         assert time.monotonic() < marks.setdefault("deadline", time.monotonic() + TIMEOUT)
         for name in {"liar", "honest"} - jobs.keys():
             jobs[name] = start("-m", "es", "join", out / "invitation", "--data", tmp_path / f"{name}.py:task")
