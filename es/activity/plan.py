@@ -21,6 +21,7 @@ from es.core.space.parameters import Space
 from es.evaluation.precision import widened
 
 _AGREEMENT = 0.02  # of the largest change, between a fast way and the loop
+_AGREEMENT_OF_HALVES = 0.1  # The tape has rounded values beside the probe's, where the loop computes them anew.
 _UNMOVED = 1e-4  # of the largest change
 _NAMED = 4  # parameters in a notice
 
@@ -154,10 +155,11 @@ def _shake(passes: Passes, layer: Layer, layout: RowLayout, generation: int) -> 
 def _fastest(passes: Passes, layer: Layer, layout: RowLayout, probes: Probes) -> LayerPlan:
     """The first plan whose losses are those of writing the same probe into the layer's own output, in the loop."""
     probes = replace(probes, sigma=max(probes.sigma, 0.1))  # well clear of rounding
+    agreement = _AGREEMENT_OF_HALVES if passes.tape.has_halves else _AGREEMENT
     for shortcut in (True, False):
         full = FullProbes(layer, LayerPlan(layout, shortcut, False), probes, passes)
         expected = passes.loop(layer, full.moved(0)[None])
-        bound = _AGREEMENT * float((expected - passes.clean).nan_to_num(0, 0, 0).abs().max())
+        bound = agreement * float((expected - passes.clean).nan_to_num(0, 0, 0).abs().max())
         agrees = partial(torch.allclose, other=expected, rtol=1e-5, atol=bound, equal_nan=True)
         if (found := passes.rerun(full.entry, full.probed(0, range(1), full.entry))) is not None and agrees(found):
             return full.plan
