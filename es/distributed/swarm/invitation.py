@@ -69,6 +69,7 @@ def load_key(path: Path) -> tuple[ssl.SSLContext, str]:
         _write_privately(path, _new_key())
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.num_tickets = 0  # No volunteer resumes a session, and a ticket can stall a client that has two threads.
     try:
         context.load_cert_chain(path)
         certificate = ssl.PEM_cert_to_DER_cert(ssl.PEM_HEADER + path.read_text().split(ssl.PEM_HEADER)[1])
