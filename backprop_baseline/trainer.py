@@ -26,9 +26,9 @@ from backprop_baseline.schemes import Scheme
 from backprop_baseline.settings import SCHEMES, BaselineSettings
 from backprop_baseline.splitting import CannotSplit, PartLoss, Split, Splitter, joined_loss
 from es.core import checkpoint
-from es.core import members as unperturbed
 from es.core.batches import fingerprint
 from es.core.errors import InputError, NonFiniteError, TrainingError, check_choice, check_number
+from es.core.members import copies, refresh_copies
 from es.core.muon import roles_of
 from es.core.protocols import Loss, StepContext
 from es.distributed.mpi.transport import join
@@ -130,7 +130,7 @@ class Trainer:
             scheme: Scheme = pkgutil.resolve_name(f"backprop_baseline.schemes.{path}")(*arguments)
         if self.workers == 1:
             return Scheme(*arguments)
-        if scheme.splits_model and unperturbed.copies():
+        if scheme.splits_model and copies():
             raise InputError(
                 f"es.unperturbed copies the whole model in each step, and {name} splits it: use ddp or zero1"
             )
@@ -165,7 +165,7 @@ class Trainer:
         start = time.perf_counter()
         lr = None if self.lr is None else check_number("lr", self.lr, zero=True)
         self._scheme.context = StepContext(self._seed, self.steps, autocast=self._options.precision != "float32")
-        unperturbed.refresh_copies()
+        refresh_copies()
         split = self._checked_split(batch)
         sent_before = self._meter.total() if self._meter else 0
         must_compute = self._taken < _EARLY_STEPS and self.workers > 1 and not self._meter

@@ -15,7 +15,6 @@ from torch import nn
 
 from es.core.members import refresh_copies
 from es.core.noise.philox import Key
-from es.core.protocols import as_objective as as_objective  # ALIAS
 
 
 @contextmanager

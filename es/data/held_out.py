@@ -18,8 +18,7 @@ from torch.utils.data import DataLoader
 from es.core.batches import copy_of, element_count, map_leaves, row_count, rows_of, tensors_in, to_device
 from es.core.errors import InputError, first_line
 from es.core.noise.philox import Key, Stream
-from es.core.protocols import StepContext
-from es.core.scopes import as_objective
+from es.core.protocols import StepContext, as_objective
 from es.data import feeds
 
 _KEPT_ELEMENTS = 2**27  # of a stream. A larger one is read anew each time.

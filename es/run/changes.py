@@ -19,8 +19,8 @@ from es.core.errors import InputError
 from es.core.files import checksum
 from es.core.members import refresh_copies
 from es.core.noise.philox import Key, Stream
-from es.core.protocols import StepContext
-from es.core.scopes import as_objective, seeded
+from es.core.protocols import StepContext, as_objective
+from es.core.scopes import seeded
 from es.core.settings import Table
 from es.data.feeds import steers_its_batches
 from es.data.task import LoadedTask, Pretrained

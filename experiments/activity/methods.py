@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import es
-from backprop_baseline.muon import Muon
+from backprop_baseline.optimizers import MuonOptimizer
 from es.activity import strategy
 from es.activity.layers import convolution
 from es.core.muon import roles_of
@@ -41,7 +41,7 @@ def backprop(task: es.Task, seed: int, lr: float, damping: float = 0.0, optimize
     parameters = list(task.model.parameters())
     stepper: torch.optim.Optimizer = torch.optim.Adam(parameters, lr, fused=True)
     if optimizer == "muon":
-        stepper = Muon(parameters, lr, dict(zip(parameters, roles_of(task.model, parameters), strict=True)))
+        stepper = MuonOptimizer(parameters, lr, dict(zip(parameters, roles_of(task.model, parameters), strict=True)))
     kinds = (nn.Linear, nn.Conv2d) if damping else ()
     layers = [layer for layer in task.model.modules() if isinstance(layer, kinds)]
     moments: dict[nn.Module, Any] = {}

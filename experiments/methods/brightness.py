@@ -11,7 +11,7 @@ import torch
 from es.run.folder import load_weights
 from es.run.load import load_task
 
-from es.cli.evaluate import run_settings
+from es.cli.evaluate import config_to_measure
 from es.data import datasets
 from experiments import harness
 
@@ -24,7 +24,7 @@ def accuracies(trainer: str, bias: str, seed: int, data: str) -> list[float]:
     with tempfile.TemporaryDirectory() as out:
         flags += [f"--data={data}", f"--model=mlp:bias={bias}", f"--seed={seed}", "--threads=1"]
         harness.train("fashion-mnist", *flags, package=package, out=out)
-        model = load_task(run_settings(Path(out), None, None), harness.CPU).task.model
+        model = load_task(config_to_measure(Path(out), None, None), harness.CPU).task.model
         load_weights(Path(out), model)
     arrays = datasets.read_idx(data)
     x, y = torch.tensor(arrays.x_test).float()[:, None], torch.tensor(arrays.y_test)

@@ -20,7 +20,7 @@ from es.run.load import load_task
 from torch import Tensor, nn
 
 import es
-from es.cli.evaluate import run_settings
+from es.cli.evaluate import config_to_measure
 from es.data import datasets, supervised
 from es.data.datasets import as_examples
 from es.data.examples import Examples
@@ -89,7 +89,7 @@ def run(name: str, lr: float | str, seed: int, out: Path) -> Any:
 def balanced_validation(name: str, lr: float | str) -> float:
     with tempfile.TemporaryDirectory() as out:
         run(name, lr, 1000, Path(out))
-        task: Any = load_task(run_settings(Path(out), None, None), harness.CPU).task
+        task: Any = load_task(config_to_measure(Path(out), None, None), harness.CPU).task
         load_weights(Path(out), task.model)
     x, y = task.examples("validation", 10_000)
     with torch.no_grad():

@@ -7,11 +7,11 @@ from functools import cache
 from typing import Any
 
 import torch
-from backprop_baseline.options import PIPELINE_SCHEDULES
 
 import backprop_baseline
 import es
 from backprop_baseline import settings as baseline
+from backprop_baseline.settings import PIPELINE_SCHEDULES
 from es.data.models import for_arrays
 from es.run import config
 from es.run.evolution import make_strategy
