@@ -93,24 +93,28 @@ class Scorer:
 
 def stacked_scores(moves: Tensor, matrices: Tensor, gradient: Tensor) -> Tensor:
     """For a stack of products, each with a matrix of its own: [stack, outputs, groups, width]. All gain that axis."""
-    stack, rows, groups, _ = moves.shape
+    stack, rows, groups, width = moves.shape
     weights, gradient = matrices.movedim(1, -1).contiguous(), gradient.contiguous()
     rows_at_once = max(1, _tile_for(gradient) // (groups * gradient.shape[2]))
     stack_at_once = max(1, rows_at_once // rows)
     found = gradient.new_empty(stack, rows, groups)
     for first, row in itertools.product(range(0, stack, stack_at_once), range(0, rows, rows_at_once)):
         part = slice(first, first + stack_at_once), slice(row, row + rows_at_once)
-        found[part] = _scores(moves[part], weights[part[0]], gradient[part])
+        own = weights[part[0]]
+        if width > 1:
+            responses = (moves[part].transpose(1, 2) @ own).transpose(1, 2)
+        else:
+            responses = moves[part] * own.transpose(1, 2)
+        found[part] = (gradient[part].unsqueeze(2) @ responses.mT).squeeze(2)
     return found
 
 
 def _scores(moves: Tensor, weights: Tensor, gradient: Tensor) -> Tensor:
-    """All may have one more axis in front."""
-    if moves.shape[-1] > 1:
-        responses = (moves.transpose(-3, -2) @ weights).transpose(-3, -2)
+    if moves.shape[2] > 1:
+        responses = torch.bmm(moves.transpose(0, 1), weights).permute(1, 2, 0)
     else:
-        responses = moves * weights.transpose(-3, -2)
-    return (gradient.unsqueeze(-2) @ responses.mT).squeeze(-2)
+        responses = (moves * weights[:, 0]).mT
+    return torch.bmm(gradient.unsqueeze(1), responses).squeeze(1)
 
 
 def _fusable_scores(moves: Tensor, weights: Tensor, gradient: Tensor) -> Tensor:

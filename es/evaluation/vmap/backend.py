@@ -38,9 +38,6 @@ class VmapBackend:
         self._checked_modes: set[tuple[bool, ...]] = set()  # each part's `training`
         self._checked_uses: set[Hashable] = set()
         self._has_halves = False  # whether the loss uses half precision of its own accord
-        # glibc hands large blocks back to the system, at the cost of page faults in each chunk, until it has seen a
-        # larger one freed. It learns up to 32 MiB. To free an untouched block costs nothing, with any allocator.
-        torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
     def default_chunk_size(self, population: Population, batch: Any) -> int:
         """Try the path on one member, and see what that takes."""
