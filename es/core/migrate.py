@@ -1,4 +1,6 @@
-"""Turns the checkpoints and journals of format 1 into format 2 as they are loaded. No other code knows of format 1.
+"""Turns the checkpoints, journals and searches of format 1 into format 2 as they are loaded.
+
+`es.run.migrate` does the same for run folders. No other code knows of format 1.
 
 Releases 0.1.0 and 0.2.0 wrote format 1. They left out a key where it had its first value, and 0.1.0 followed other
 rules for updates: a view of another parameter and a padding row had noise of their own, and raw losses had no guard.
@@ -59,6 +61,12 @@ def trainer_state(saved: State, unsearched: Mapping[str, Tensor]) -> State:
             "probing": None,  # The next step of ActivityES measures it again.
         }
     )
+
+
+def search_record(saved: State) -> State:
+    """The `search.json` of a search's folder, which in format 1 had no manifest and no checkpoint."""
+    files = ["search.json", "evaluations.jsonl", "generations.jsonl", "summary.json"]
+    return saved | {"format": FORMAT, "files": files} if saved["format"] == 1 else saved
 
 
 def with_action_scale(saved: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -82,7 +82,7 @@ class StoredSearch:
 def read_search(folder: Path) -> StoredSearch:
     if (record := _read_object(folder / SEARCH)) is None:
         raise InputError(f"{folder} is not the folder of a search: it has no {SEARCH}")
-    record = _from_format_1(record)
+    record = migrate.search_record(record)
     evaluations, generations = (
         [_checked(line, path) for line in read_json_lines(path)]
         for path in (folder / EVALUATIONS, folder / GENERATIONS)
@@ -94,12 +94,6 @@ def read_search(folder: Path) -> StoredSearch:
 def read_checkpoint(folder: Path) -> bytes:
     """Empty if there is none."""
     return (folder / CHECKPOINT).read_bytes() if (folder / CHECKPOINT).exists() else b""
-
-
-def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had no manifest, and no checkpoint."""
-    files = [SEARCH, EVALUATIONS, GENERATIONS, SUMMARY]
-    return record | {"format": 2, "files": files} if record["format"] == 1 else record
 
 
 def _read_object(path: Path) -> dict[str, Any] | None:
