@@ -84,12 +84,19 @@ def as_tensors(losses):
     return {"loss": torch.tensor(losses, dtype=torch.float64)}
 
 
+def closeness(case):
+    """That release drew other signs for a layer's probes, which changes a step at second order in sigma."""
+    return {"rtol": 2e-4, "atol": 2e-4} if case == "activity" else CLOSE
+
+
 def check_end(case, run):
     """A part of the state that was lost, such as the moments of Adam, would lead elsewhere."""
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     losses = as_tensors([row["loss"] for row in rows])
-    torch.testing.assert_close(losses, EXPECTED["runs", case, "losses"], **CLOSE)
-    torch.testing.assert_close(load_file(run / "model.safetensors"), EXPECTED["runs", case, "resumed"], **CLOSE)
+    torch.testing.assert_close(losses, EXPECTED["runs", case, "losses"], **closeness(case))
+    torch.testing.assert_close(
+        load_file(run / "model.safetensors"), EXPECTED["runs", case, "resumed"], **closeness(case)
+    )
 
 
 @pytest.mark.parametrize("case", [case for case in RUNS if not is_faulty(case)])
@@ -161,8 +168,8 @@ def test_a_checkpoint_loads_whole_and_goes_on(case, tmp_path):
     second = library.PROGRAMS[case]()
     second.trainer.load(folder)
     losses += second.train(range(library.SAVED_AT + 2, library.STEPS))
-    torch.testing.assert_close(as_tensors(losses), EXPECTED["checkpoints", case, "losses"], **CLOSE)
-    torch.testing.assert_close(second.weights(), EXPECTED["checkpoints", case, "resumed"], **CLOSE)
+    torch.testing.assert_close(as_tensors(losses), EXPECTED["checkpoints", case, "losses"], **closeness(case))
+    torch.testing.assert_close(second.weights(), EXPECTED["checkpoints", case, "resumed"], **closeness(case))
 
 
 SWEEP = STORED.parent / "release_0_2_0" / "sweep"
