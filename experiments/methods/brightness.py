@@ -8,11 +8,11 @@ import tempfile
 from pathlib import Path
 
 import torch
-from es.run.folder import load_weights
-from es.run.load import load_task
 
 from es.cli.evaluate import config_to_measure
 from es.data import datasets
+from es.run.kinds import load_task
+from es.run.weights import load_weights
 from experiments import harness
 
 FACTORS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0)  # Pixels are not clipped.

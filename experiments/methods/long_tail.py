@@ -15,8 +15,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from es.run.folder import load_weights
-from es.run.load import load_task
 from torch import Tensor, nn
 
 import es
@@ -24,6 +22,8 @@ from es.cli.evaluate import config_to_measure
 from es.data import datasets, supervised
 from es.data.datasets import as_examples
 from es.data.examples import Examples
+from es.run.kinds import load_task
+from es.run.weights import load_weights
 from experiments import harness
 
 COUNTS = (6000 * 0.01 ** (np.arange(10) / 9)).round().astype(int)
