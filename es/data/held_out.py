@@ -54,7 +54,9 @@ class _Pieces:
             loader = copy.copy(loader)
             loader.collate_fn, loader._iterator = list, None  # The iterator is that of its persistent workers.
         kept, counts, elements = [], [], 0
-        for batch in loader:
+        with feeds.seeded_loader(loader, Key(0, Stream.HELD_OUT)):  # Its draw would shift those of a noisy loss.
+            batches = iter(loader)
+        for batch in batches:
             piece = copy_of(batch), len(batch) if self._are_lists else row_count(batch) or 1
             counts.append(piece[1])
             elements += element_count(self._loader.collate_fn(batch) if self._are_lists else batch)

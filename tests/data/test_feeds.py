@@ -219,6 +219,17 @@ def test_a_loaders_own_function_collates_the_whole_set(form):
     )
 
 
+def test_a_noisy_loss_draws_the_same_at_the_first_validation_as_later():
+    loader = DataLoader(X.split(100), batch_size=None)
+    task = es.Task(model=guesser(), loss=lambda model, batch: torch.rand(len(batch)), validation=loader)
+
+    def validate():
+        torch.manual_seed(0)
+        return task.evaluate(task.model, "validation")
+
+    assert validate() == validate()
+
+
 def test_a_noisy_mean_stays_in_pieces():
     def loss(model, batch):
         assert len(batch[0]) <= 512

@@ -19,7 +19,7 @@ from es import InputError
 from es.cli import main
 from es.data.settings import DataSettings
 from es.data.tables import features, sheets
-from es.data.tables.parsing import parse_numbers
+from es.data.tables.parsing import parse_numbers, read_columns
 from tests.processes import python
 
 HEADER = ["id", "Größe", "income", "city", "joined", "outcome"]
@@ -155,6 +155,41 @@ def test_blocks_give_what_one_block_gives(monkeypatch, column, late):
 def test_numbers_that_float32_would_merge_are_told_apart(scale, shift):
     examples = read(table(size=np.sin(np.arange(40)) * scale + shift))
     assert len(set(examples.inputs(np.arange(40))[:, 1].tolist())) == 40
+
+
+@pytest.mark.parametrize("first", [0, 1, 0.5])
+def test_numbers_that_outgrow_float32_after_the_first_block_are_told_apart(monkeypatch, first):
+    monkeypatch.setattr(sheets, "_BLOCK_CHARACTERS", 256)
+    table(size=[first] * 100 + [2**24 + n % 4 for n in range(100)])
+    (_, size, _), _ = read_columns(sheets.open_sheet(Path("t.csv"), ["size"], None), [], None)
+    assert size.quantities()[99:104].tolist() == [first, 2**24, 2**24 + 1, 2**24 + 2, 2**24 + 3]
+
+
+@pytest.mark.parametrize("start", [10**9, 2**62])
+def test_large_ids_that_lie_close_together_are_known(start):
+    ids = [start + 3 * n + n % 2 * 3 * 10**7 for n in range(60)]
+    assert feature(read(table(id=ids)), "id") is None
+
+
+def test_a_single_whole_number_is_read_in_training_and_in_predictions():
+    examples = read(table(size=[5] + [""] * 39))
+    assert predicted_inputs(examples, "noise,size\n0.5,5\n").shape == (1, 3)
+
+
+def test_the_odd_cell_is_named_and_not_the_usual_one():
+    with pytest.raises(InputError, match=r"row 39 has '1\.5'"):
+        read(table(size=["1,5"] * 37 + ["1.5", "2.5", "3.5"]))
+
+
+def test_the_floats_of_a_parquet_file_are_numbers_whatever_they_begin_with():
+    def with_sizes(sizes):
+        columns = {"size": sizes, "outcome": [0, 1] * (len(sizes) // 2)}
+        pyarrow.parquet.write_table(pa.table(columns), "t.parquet")
+        return read("t.parquet")
+
+    assert 1.125 < feature(with_sizes([None] * 2**14 + [1.125, 2.375] * 20), "size")["mean"] < 2.375
+    with pytest.raises(InputError, match="row 1 has 'inf' for 'size'"):
+        with_sizes([np.inf] + [1.125] * 39)
 
 
 def test_one_cell_among_many_shows_the_notation():

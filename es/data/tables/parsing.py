@@ -16,7 +16,6 @@ import pyarrow.compute as pc
 from dateutil import parser
 
 from es.core.errors import InputError
-from es.data.examples import is_counter
 from es.data.settings import DataSettings
 from es.data.tables.sheets import Block, Sheet
 
@@ -30,6 +29,7 @@ YEAR, WEEK, DAY = 365.2425, 7.0, 1.0  # in days
 MISSING = ["na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "?", "\\n", "#n/a", "#div/0!", "#value!", "#num!"]
 NO_QUANTITY = [*MISSING, "none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}", "#ref!", "#name?", "#null!"]
 _LARGEST = 1e30  # Differences and sums of these still fit in float32.
+_LARGEST_EXACT = 2.0**53  # A float64 merges whole numbers from here on.
 _SAMPLED_TEXTS, _SAMPLED_CELLS = 2000, 200
 _FLOAT32_SPREADS = 100  # Numbers that lie further from 0 than so many times their spread need float64.
 _FIRST_YEAR = 1930  # of those that two digits stand for in a spreadsheet
@@ -120,6 +120,7 @@ class Column:
     counts: np.ndarray  # of each text
     notation: str | None = None  # one of its kind's, if that is known
     first_year: int | None = None  # of the hundred that two digits stand for
+    _mark: str | None = None  # the decimal one, if it was known while the cells were read
 
     def __init__(self, sheet: Sheet, name: str) -> None:
         self.sheet, self.name = sheet, name
@@ -127,6 +128,8 @@ class Column:
 
     def append(self, cells: pa.Array) -> bool:
         """Returns whether the cells fit the column."""
+        if pa.types.is_floating(cells.type):  # Their texts will be our own, so leave no doubt.
+            self.kind, self._mark = NUMBER, POINT
         self._blocks.append(cells.dictionary_encode())
         return True
 
@@ -198,9 +201,11 @@ class Column:
         return np.append(values, np.nan)[self.codes]
 
     def shown_notation(self) -> str | None:
-        """The one that more of its texts fit. Of numbers, a few outside the sample may tell."""
-        for texts in (self.sample, self.texts) if self.kind == NUMBER else (self.sample,):
-            first, second = np.isinf(self._readings(self.kind, texts)).sum(1)
+        """The one that more of its cells fit. Of numbers, a few outside the sample may tell."""
+        if self._mark is not None:
+            return self._mark
+        for some in (self._sampled, np.arange(len(self.texts))) if self.kind == NUMBER else (self._sampled,):
+            first, second = np.isinf(self._readings(self.kind, self.texts.take(some))) @ self.counts[some]
             if first != second:
                 return _NOTATIONS[self.kind][int(second < first)]
         return None
@@ -229,22 +234,30 @@ class Column:
 
 
 class Numbers(Column):
-    """A column that is parsed while it is read, and keeps no texts, since a long one may have millions."""
+    """A column that is parsed while it is read, and keeps no texts, since a long one may have millions.
+
+    It is held in float32 until a number would be changed by that, unless it `may_round`.
+    """
 
     kind = NUMBER
     _values: np.ndarray
 
-    def __init__(self, sheet: Sheet, name: str, mark: str | None, dtype: type) -> None:
+    def __init__(self, sheet: Sheet, name: str, mark: str | None, may_round: bool) -> None:
         super().__init__(sheet, name)
-        self._mark, self._dtype = mark, dtype  # With no decimal mark, the cells must be plain whole numbers.
+        self._mark, self._may_round = mark, may_round  # With no decimal mark, the cells must be plain whole numbers.
+        self._dtype: type = np.float32
         self._parsed = pa.BufferOutputStream()
 
     def append(self, cells: pa.Array) -> bool:
         if self._mark is None and not _are_integers(cells):
             return False
         values = parse_numbers(cells, self._mark)
-        if (np.abs(values) > _LARGEST).any():
+        if (np.abs(values) > (_LARGEST if self._mark else _LARGEST_EXACT)).any():
             return False
+        if not (self._may_round or np.array_equal(values.astype(self._dtype), values, equal_nan=True)):
+            earlier = np.frombuffer(self._parsed.getvalue(), self._dtype)
+            self._dtype, self._parsed = np.float64, pa.BufferOutputStream()
+            self._parsed.write(earlier.astype(np.float64))
         self._parsed.write(values.astype(self._dtype))
         return True
 
@@ -288,12 +301,12 @@ def _new_column(sheet: Sheet, place: int, first: pa.Array, decimal: str | None, 
             return Column(sheet, name)
     values = parse_numbers(first, mark)
     known = values[np.abs(values) <= _LARGEST]
-    if not len(known) or (is_label and (known == known.round()).all()):
+    has_fractions = (known != known.round()).any()
+    if not len(known) or (not has_fractions and (is_label or np.abs(known).max() > _LARGEST_EXACT)):
         return Column(sheet, name)
     low, middle, high = np.quantile(known, [0.25, 0.5, 0.75])
     is_near_zero = max(abs(middle), 1 / _LARGEST) < _FLOAT32_SPREADS * (high - low)
-    fits_float32 = (is_near_zero or (known.astype(np.float32) == known).all()) and not is_counter(known)
-    return Numbers(sheet, name, mark, np.float32 if fits_float32 and not exact else np.float64)
+    return Numbers(sheet, name, mark, may_round=has_fractions and is_near_zero and not exact)
 
 
 def read_columns(
@@ -306,8 +319,8 @@ def read_columns(
 ) -> tuple[list[Column], int]:
     """All columns, and the number of rows that were left out because their `label` is empty or `missing`.
 
-    Empty rows and repeats of the header are skipped. Columns that are not wanted `as_text` may become `Numbers`, in
-    float32 unless they must be `exact`. If a later cell is no such number, the sheet is read again.
+    Empty rows and repeats of the header are skipped. Columns that are not wanted `as_text` may become `Numbers`, whose
+    fractions may be rounded unless they must be `exact`. If a later cell does not fit, the sheet is read again.
     """
     columns: list[Column] = []
     misfits, masks, unlabelled = set(), [], 0

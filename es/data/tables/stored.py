@@ -56,7 +56,7 @@ def _values(column: Column, feature: Feature | None) -> np.ndarray:
 
 def _rounded(column: Column) -> tuple[np.ndarray, float]:
     """Quantities as float32 about an origin, which is the median of the first rows."""
-    values = column.quantities()
+    values = column.quantities().astype(np.float64)
     count = min(5000, 100 + 2**20 // len(column.sheet.names))
     first = values[:count]
     if column.notation == parsing.COMMA and not isinstance(column, Numbers):
