@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -54,17 +55,87 @@ def test_a_run_keeps_its_folder_when_the_file_grows_and_trials_are_shared(tmp_pa
     ]
 
 
-def test_a_finished_run_counts_when_a_default_changes_but_not_for_other_settings(tmp_path, capsys, monkeypatch):
-    def left(settings):
-        (tmp_path / "plan.toml").write_text(f'task = "digits"\nmodel = "linear"\nsteps = 1\n[es]\n{settings}')
-        assert main(["sweep", str(tmp_path / "plan.toml"), "--out", str(tmp_path / "out"), "--dry-run"]) == 0
-        return [shlex.split(line) for line in capsys.readouterr().out.splitlines()[1:]]
+class TinySweep:
+    """Its plan is in `home`, and its runs are made in this process."""
 
-    (command,) = left("rank = 2")
-    assert main(command[4:]) == 0
-    capsys.readouterr()
+    def __init__(self, home, capsys):
+        self.home, self.out, self.capsys = home, home / "out", capsys
+        self.top = 'task = "digits"\nmodel = "linear"'
+
+    def left(self, settings=""):
+        (self.home / "plan.toml").write_text(f"{self.top}\nsteps = 1\n[es]\n{settings}")
+        self.capsys.readouterr()
+        assert main(["sweep", str(self.home / "plan.toml"), "--out", str(self.out), "--dry-run"]) == 0
+        out, self.said = self.capsys.readouterr()
+        return [shlex.split(line)[4:] for line in out.splitlines()[1:]]
+
+    def finish(self, settings=""):
+        """Returns the flag that names the folder of its one run."""
+        (command,) = self.left(settings)
+        assert main(command) == 0
+        assert self.left(settings) == []
+        return command[-1]
+
+
+@pytest.fixture
+def sweep(tmp_path, capsys):
+    (tmp_path / "home").mkdir()
+    return TinySweep(tmp_path / "home", capsys)
+
+
+def test_a_finished_run_counts_when_a_default_changes_but_not_for_other_settings(sweep, monkeypatch):
+    sweep.finish("rank = 2")
     monkeypatch.setitem(presets.OPENES, ("digits", "linear"), {"lr": 0.5})
-    assert [len(left(settings)) for settings in ("rank = 2", "rank = [1, 2]", "", "rank = 2\nlr = 0.5")] == [0, 1, 1, 1]
+    plans = "rank = 2", "rank = [1, 2]", "", "rank = 2\nlr = 0.5", "rank = 2\nseed = 0"
+    assert [len(sweep.left(settings)) for settings in plans] == [0, 1, 1, 1, 0]
+
+
+def test_a_run_that_is_resumed_by_hand_counts_only_if_its_limits_stay(sweep):
+    out = sweep.finish('sigma = "auto"')
+    assert main(["train", out, "--resume", "--threads=1", "--device=cpu"]) == 0
+    assert sweep.left('sigma = "auto"') == []
+
+    out = sweep.finish()
+    assert main(["train", out, "--resume", "--steps=2"]) == 0
+    assert len(sweep.left("steps = 2")) == 1  # Its schedule has not spanned two steps.
+    assert len(sweep.left()) == 1
+    assert "does not count" in sweep.said
+    assert sweep.finish() == f"{out}-2"
+    assert main(["train", f"{out}-2", "--resume", "--patience=3"]) == 0
+    assert len(sweep.left()) == 1
+
+
+def test_weak_scaling_multiplies_nothing_else(tmp_path):
+    text = 'task = "gym:CartPole-v1"\nworkers = [1, 4]\n[es]\nweak = true'
+    one, four = (choices[0].run.config for choices in planned(tmp_path, text))
+    assert four == one | {"workers": 4, "population": 4 * one["population"]}
+
+
+OWN_TASK = """
+import es, torch
+def task():
+    return es.Task(model=torch.nn.Linear(2, 1), loss=lambda net, x: net(x).mean(), batch=lambda *_: torch.ones(4, 2))
+"""
+
+
+@pytest.mark.parametrize("task", ["task.npz", "task.py:task"])
+def test_runs_count_after_a_move_with_or_without_their_task_but_not_for_another_of_its_name(sweep, tmp_path, task):
+    def write_task(seed):
+        x = np.random.default_rng(seed).normal(size=(100, 4))
+        np.savez(sweep.home / "task.npz", x=x, y=x[:, 0] > 0)
+        (sweep.home / "task.py").write_text(f"{OWN_TASK}# {seed}")
+
+    write_task(0)
+    sweep.top = f'task = "{task}"\npopulation = 4'
+    sweep.finish()
+    sweep.home = sweep.home.rename(tmp_path / "moved")
+    sweep.out = sweep.home / "out"
+    assert (sweep.left(), sweep.said) == ([], "")
+    sweep.out = shutil.move(sweep.out, tmp_path / "archive")
+    assert (sweep.left(), sweep.said) == ([], "")
+    write_task(1)
+    (command,) = sweep.left()
+    assert command[-1].endswith("-2")
 
 
 def test_the_options_for_many_workers_go_to_the_runs_of_es_alone(tmp_path, capsys):

@@ -136,10 +136,9 @@ class Sweep:
         kind, labels = kind_of(trials[0].config), dict.fromkeys(trial.label for trial in trials)
         metric, sign, scores = "metric", 1, [math.nan] * len(trials)
         for number, summary in enumerate(map(read_summary, folders)):
-            if summary and summary["stop_reason"] != "nonfinite":
-                if (
-                    main := kind.main_metric(validation := summary["validation"], summary.get("maximize", False))
-                ) is None:
+            if is_finished(summary) and summary["stop_reason"] != "nonfinite":
+                validation = summary["validation"]
+                if (main := kind.main_metric(validation, summary.get("maximize", False))) is None:
                     raise InputError(f"tune needs a task whose evaluate reports one of: {', '.join(kind.main_metrics)}")
                 metric, sign = main
                 scores[number] = math.nan if kind.breach(validation) else validation[metric]

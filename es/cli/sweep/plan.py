@@ -31,10 +31,6 @@ class PlannedRun:
         self.key = repr(sorted(self.decisive.items()))
         self.identity = self.key, self.config.get("data")
 
-    def agrees_with(self, stored: Table) -> bool:
-        """Whether a folder's config has the values that the plan gives, whatever the defaults were in its day."""
-        return all(stored.get(name) == value for name, value in self.given.items() if name in self.decisive)
-
     def arguments(self) -> list[str]:
         flags = []
         for name, value in without(self.given, "task").items():
@@ -137,6 +133,8 @@ def _run(name: str, point: Table, folder: Path) -> PlannedRun:
             if (work := work_of(config.get("method"))) not in config:
                 raise InputError(f"weak multiplies the {work} by the workers, so set that too")
             given[work] = config[work] * given["workers"]
+            if "top" in config:  # Its default would follow the population.
+                given["top"] = config["top"]
         if program is BASELINE:
             BaselineSettings.of(without(config, "offload"))  # refuses what cannot work together
             if given["workers"] == 1:  # All schemes are then the same plain loop, which is run once.
