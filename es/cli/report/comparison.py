@@ -47,12 +47,6 @@ def has_diverged(run: RunRecord) -> bool:
     return run.summary.get("stop_reason") == "nonfinite"
 
 
-def _is_crowded(run: RunRecord) -> bool:
-    """Whether workers shared a core or a GPU, so that their times say nothing about scaling."""
-    cores = run.summary.get("hardware", {}).get("cores") or math.inf
-    return run.summary.get("crowded", run.config["workers"] * run.config.get("threads", 1) > cores)
-
-
 def _setup(run: RunRecord, *ignored: str) -> str:
     """The run's hardware, and the settings that make it another series."""
     return repr([hardware_of(run), sorted(without(run.config, *_SAME_SERIES, *ignored).items())])
@@ -69,9 +63,9 @@ def _method(config: Table) -> str:
         return "backprop"
     if (scheme := str(config.get("parallel", "ddp"))) == "pipeline":
         return f"pipeline {config.get('pipeline_schedule', '1f1b')}"
-    return (
-        "PowerSGD" if "powersgd" in config else "local SGD" if "local_steps" in config else _SCHEMES.get(scheme, scheme)
-    )
+    if "powersgd" in config:
+        return "PowerSGD"
+    return "local SGD" if "local_steps" in config else _SCHEMES.get(scheme, scheme)
 
 
 class Series:
@@ -83,7 +77,7 @@ class Series:
         self.label = self.stem = f"{self.method} \N{MULTIPLICATION SIGN}{self.workers}"
         self.budgets = sorted(grouped(records, _budget), key=lambda runs: median(r.points[-1].seconds for r in runs))
         self.longest = self.budgets[-1]  # the runs of the longest budget, one for each seed
-        self.caveats = ["crowded"] if any(map(_is_crowded, records)) else []
+        self.caveats = ["crowded"] if any(run.summary.get("crowded") for run in records) else []
         self.caveats += [] if is_finished(records[0].summary) else ["unfinished"]
 
 
@@ -150,10 +144,8 @@ class Section:
         """The median at the end of its longest budget. A run that diverged or broke its limit counts as the worst."""
 
         def end(run: RunRecord) -> float:
-            value, has_failed = (
-                self.value(run.points[-1]),
-                has_diverged(run) or self._kind.breach(run.points[-1].metrics),
-            )
+            value = self.value(run.points[-1])
+            has_failed = has_diverged(run) or self._kind.breach(run.points[-1].metrics)
             return -self.sign * math.inf if has_failed or not math.isfinite(value) else value
 
         return score if math.isfinite(score := median(map(end, series.longest))) else math.nan
@@ -224,9 +216,7 @@ class Tuning:
     subject: str  # the runs that it is for, in words
     metric: str
     higher: bool  # is better
-    trials: list[
-        Table
-    ]  # the best first: each one's tuned `values`, its `folder`, and its `score`, or None if it failed
+    trials: list[Table]  # the best first. Each has its tuned `values`, its `folder`, and a `score`, None if it failed.
 
     def rows(self) -> list[dict[str, str]]:
         return [
