@@ -80,8 +80,8 @@ class BaselineSettings(Settings):
     def __post_init__(self) -> None:
         check_choice("precision", self.precision, ("float32", "bfloat16"))
         for name, declared in without(self.declared(), "optimizer_weights").items():  # A keyword is read as its flag.
-            if getattr(self, name) is not None or declared.default is not None:
-                object.__setattr__(self, name, declared.read(name, getattr(self, name)))
+            value = getattr(self, name)
+            object.__setattr__(self, name, declared.default if value is None else declared.read(name, value))
         for name, scheme in SCHEME_OPTIONS.items():
             if getattr(self, name) is not None and self.parallel != scheme:
                 raise InputError(f"{name} is for parallel={scheme}, not {self.parallel}")

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import backprop_baseline
 import es
 from backprop_baseline.cli import main
-from backprop_baseline.settings import PIPELINE_SCHEDULES
+from backprop_baseline.settings import PIPELINE_SCHEDULES, BaselineSettings
 from es.cli import main as es_main
 from es.data.builtin import next_byte_loss
 from es.data.models import for_text
@@ -26,6 +26,10 @@ def exact(model, **options):
 
 def agrees(result):
     return max(*result["gaps"], result["loss_gap"]) < 1e-5 and result["moved"] > 0.01
+
+
+def test_a_keyword_that_is_none_has_its_default():
+    assert BaselineSettings(weight_decay=None, recompute=None, parallel=None) == BaselineSettings()
 
 
 DATA_PARALLEL = {
