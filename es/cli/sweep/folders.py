@@ -83,7 +83,7 @@ class Folders:
                 self._index(path.parent)
         self._found: dict[object, Path] = {}
         self.planned: dict[Path, PlannedRun] = {}
-        edited = {}
+        edited: dict[str, Path] = {}  # the user's files, each with a run that used it
         for identity, run in {run.identity: run for run in runs}.items():
             if (folder := self._search(run)) is None:
                 folder = self._new_folder(run)
