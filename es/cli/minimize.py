@@ -24,6 +24,7 @@ import numpy as np
 
 from es.core.errors import InputError, check_choice, check_integer, check_number
 from es.core.files import read_as, read_text
+from es.core.readers import any_number
 from es.core.space.variables import Choice, Float, Int, Variables
 from es.run import command_line
 from es.search.folder import EVALUATIONS, Outcome, Outcomes, read_search
@@ -50,7 +51,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--method", choices=("cma", "lq"), default="cma", help="lq saves evaluations with a surrogate")
     add("--maximize", action="store_true", help="higher values are better")
     add("--noisy", action="store_true", help="the same arguments give different values")
-    add("--target", metavar="V", type=float, help="stop at a value this good")
+    add("--target", metavar="V", help="stop at a value this good")
     add("--population", metavar="N", type=int, help="by default at least twice the workers")
     add("--seed", metavar="N", type=int, default=0, help="by default 0")
     add("--warm-start", metavar="DIR", type=Path, help="begin where an earlier search ended")
@@ -61,6 +62,7 @@ def run(flags: argparse.Namespace) -> int:
         raise InputError(f"name the program after two dashes: {_USAGE}")
     workers = check_integer("--workers", flags.workers, 1, 4096)
     timeout = math.inf if flags.timeout is None else check_number("--timeout", flags.timeout)
+    target = None if flags.target is None else any_number("--target", flags.target)
     space = _read_space(flags.space)
     program = _OutsideProgram(flags.program, Variables(space), workers, timeout)
 
@@ -77,7 +79,7 @@ def run(flags: argparse.Namespace) -> int:
         flags.method,
         options={} if flags.population is None else {"population": flags.population},
         budget=flags.max_evaluations,
-        target=flags.target,
+        target=target,
         maximize=flags.maximize,
         seed=flags.seed,
         noisy=flags.noisy,

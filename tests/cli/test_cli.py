@@ -273,3 +273,8 @@ def test_a_terminal_gets_a_bar(tmp_path):
     shown = os.read(screen, 65536).decode()
     os.close(screen), os.close(terminal)
     assert all(text in shown for text in ("100%|", "loss", "evaluations/s", "left"))
+
+
+def test_minimize_refuses_a_target_that_is_not_finite(tmp_path, capsys):
+    assert main(["minimize", "space.toml", "--out", str(tmp_path / "out"), "--target", "inf", "--", "echo"]) == 2
+    assert "--target must be a finite number" in capsys.readouterr().err
