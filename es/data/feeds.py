@@ -8,6 +8,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -29,20 +30,13 @@ class Shuffled:
 
     def __init__(self, count: int, seed: int) -> None:
         self._count = count
-        self._seed = seed
-        self._orders: dict[int, np.ndarray] = {}
+        self._order = lru_cache(2)(lambda epoch: Key(seed, Stream.DATA, epoch, parameter=2).permutation(count))
 
     def batch(self, step: int, size: int) -> np.ndarray:
         size = min(size, self._count)
         epoch, start = divmod(step * size, self._count)
         rows = self._order(epoch)[start : start + size]
         return rows if len(rows) == size else np.concatenate([rows, self._order(epoch + 1)[: size - len(rows)]])
-
-    def _order(self, epoch: int) -> np.ndarray:
-        if epoch not in self._orders:
-            self._orders = {known: order for known, order in self._orders.items() if known == epoch - 1}
-            self._orders[epoch] = Key(self._seed, Stream.DATA, epoch, parameter=2).permutation(self._count)
-        return self._orders[epoch]
 
 
 class Feed(ABC):

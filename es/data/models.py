@@ -41,9 +41,9 @@ def for_text(spec: str) -> tuple[nn.Module, int]:
     return model, len(model.get_parameter("positions.weight"))
 
 
-def build_sized(spec: str, builder: Callable[..., nn.Module], **sizes: int) -> nn.Module:
-    """Call `builder` with the default `sizes`, as changed by those after the colon in `spec`."""
-    spec, has_bias = read_bias(spec)
+def build_sized(spec: str, builder: Callable[..., nn.Module], has_bias: bool = True, /, **sizes: int) -> nn.Module:
+    """Call `builder` with the default `sizes`. What follows the colon in `spec` changes those, and `has_bias`."""
+    spec, has_bias = read_bias(spec, has_bias)
     name, _, options = spec.partition(":")
     for option in filter(None, options.split(",")):
         key, _, value = (part.strip() for part in option.partition("="))
@@ -56,7 +56,11 @@ def build_sized(spec: str, builder: Callable[..., nn.Module], **sizes: int) -> n
         count = sum(parameter.numel() for parameter in builder(**sizes).parameters())
     if count > MAX_PARAMETERS:
         raise InputError(f"model {spec} has {count:,} parameters, over the limit of {MAX_PARAMETERS:,}")
-    return builder(**sizes) if has_bias else without_biases(builder(**sizes))
+    model = builder(**sizes)
+    for layer in model.modules():
+        if not has_bias and isinstance(getattr(layer, "bias", None), nn.Parameter):
+            layer.register_parameter("bias", None)
+    return model
 
 
 def read_bias(spec: str, usually: bool = True) -> tuple[str, bool]:
@@ -71,13 +75,6 @@ def read_bias(spec: str, usually: bool = True) -> tuple[str, bool]:
         else:
             sizes.append(option)
     return f"{name}:{','.join(sizes)}".removesuffix(":"), has_bias
-
-
-def without_biases(model: nn.Module) -> nn.Module:
-    for layer in model.modules():
-        if isinstance(getattr(layer, "bias", None), nn.Parameter):
-            layer.register_parameter("bias", None)
-    return model
 
 
 def mlp(inputs: int, outputs: int, *, width: int, depth: int) -> nn.Sequential:

@@ -34,13 +34,10 @@ _UNIT = 2.0**-16  # The low-pass filter's entries are multiples of it, so that i
 class Affine(nn.Module):
     """A fixed scale and shift. They are buffers, so a saved model takes raw inputs and gives raw outputs."""
 
-    scale: Tensor
-    shift: Tensor
-
     def __init__(self, scale: np.ndarray, shift: np.ndarray) -> None:
         super().__init__()
-        self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32))
-        self.register_buffer("shift", torch.tensor(shift, dtype=torch.float32))
+        self.scale = nn.Buffer(torch.tensor(scale, dtype=torch.float32))
+        self.shift = nn.Buffer(torch.tensor(shift, dtype=torch.float32))
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.scale + self.shift

@@ -24,6 +24,14 @@ from es.data.held_out import MeanLoss
 from es.data.settings import USER_MODULE, TaskSettings
 from es.data.task import LoadedTask, Task
 
+# Limits on the search for a task's data
+_MAX_DEPTH = 6
+_MIN_ROWS = 16  # A shorter list of numbers or strings is more likely settings than data.
+_MAX_ITEMS = 100_000  # of a list or dict
+_MAX_ELEMENTS = 2**26  # of an array, which may be mapped from a file that is larger than memory
+_STRETCHES = 64
+_NOT_DATA = (nn.Module, nn.Parameter, ModuleType, type, FunctionType, Feed, MeanLoss)
+
 
 def import_name(reference: str) -> Any:
     """Run the file as a module, with its folder on the import path as a script's would be, and return NAME."""
@@ -66,14 +74,6 @@ def load(settings: TaskSettings) -> LoadedTask:
             f"{settings.task} must be an es.Task or a function that returns one, not {type(task).__name__}"
         )
     return LoadedTask(task, "the user's task", sources=source_files([settings.task]))
-
-
-_MAX_DEPTH = 6
-_MIN_ROWS = 16  # A shorter list of numbers or strings is more likely settings than data.
-_MAX_ITEMS = 100_000  # of a list or dict
-_MAX_ELEMENTS = 2**26  # of an array, which may be mapped from a file that is larger than memory
-_STRETCHES = 64
-_NOT_DATA = (nn.Module, nn.Parameter, ModuleType, type, FunctionType, Feed, MeanLoss)
 
 
 def held_checksums(task: Task, sources: Collection[Path]) -> set[int]:

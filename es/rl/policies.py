@@ -16,7 +16,7 @@ from es.core import migrate
 from es.core.errors import InputError, check_choice
 from es.core.members import from_members, per_member
 from es.core.observations import ObservationNorm
-from es.data.models import build_sized, read_bias, without_biases
+from es.data.models import build_sized
 from es.rl.environments import Environments
 
 _UNBOUNDED = 1e18  # Environments often write the largest number of their type for no bound.
@@ -86,12 +86,12 @@ class Policy(nn.Module):
 def build_policy(model: str, envs: Environments, normalise: bool) -> nn.Module:
     """`model` is a name with sizes, as in "mlp:width=64,depth=2"."""
     name = check_choice("policy", model.partition(":")[0], ("linear", "mlp", "recurrent"))
-    sized, has_bias = read_bias(model, usually=name != "linear")
     build = partial(Policy, math.prod(envs.input_shape), len(envs.bounds), name == "recurrent", normalise)
-    policy = build_sized(sized, build) if name == "linear" else build_sized(sized, build, width=16, depth=1)
+    has_bias, sizes = (False, {}) if name == "linear" else (True, {"width": 16, "depth": 1})
+    policy = build_sized(model, build, has_bias, **sizes)
     if (scale := ActionScale(envs.bounds)).is_needed:
         policy.scale = scale.eval()
-    return policy if has_bias else without_biases(policy)
+    return policy
 
 
 class TorchActor:

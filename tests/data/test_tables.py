@@ -192,6 +192,13 @@ def test_the_floats_of_a_parquet_file_are_numbers_whatever_they_begin_with():
         with_sizes([np.inf] + [1.125] * 39)
 
 
+@pytest.mark.parametrize(
+    ("cells", "notation"), [(["1.250", "2.500"], "point"), (["1.2.2024", "3.4.2024"], "day-first")]
+)
+def test_the_usual_notation_is_assumed_where_no_cell_shows_it(cells, notation):
+    assert feature(read(table(size=cells * 20)), "size")["notation"] == notation
+
+
 def test_one_cell_among_many_shows_the_notation():
     sizes = np.random.default_rng(0).choice(10**6, 9000).tolist()
     assert feature(read(table(size=[*sizes, "2,5", 1])), "size")["notation"] == "comma"

@@ -255,7 +255,7 @@ class Numbers(Column):
         if (np.abs(values) > (_LARGEST if self._mark else _LARGEST_EXACT)).any():
             return False
         if not (self._may_round or np.array_equal(values.astype(self._dtype), values, equal_nan=True)):
-            earlier = np.frombuffer(self._parsed.getvalue(), self._dtype)
+            earlier: np.ndarray = np.frombuffer(self._parsed.getvalue(), self._dtype)
             self._dtype, self._parsed = np.float64, pa.BufferOutputStream()
             self._parsed.write(earlier.astype(np.float64))
         self._parsed.write(values.astype(self._dtype))
