@@ -44,6 +44,10 @@ def _examples() -> Examples:
     return as_examples(arrays._replace(x=arrays.x[kept], y=arrays.y[kept]))
 
 
+def _batch(examples: Examples, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+    return torch.from_numpy(examples.inputs(rows)).float(), torch.from_numpy(examples.y[rows])
+
+
 def _task(loss: Any, balanced_batches: bool = False) -> es.Task:
     examples = _examples()
     task = supervised.build(examples, "mlp:width=64,depth=1", torch.initial_seed()).task
@@ -53,8 +57,7 @@ def _task(loss: Any, balanced_batches: bool = False) -> es.Task:
         by_class = [train[examples.y[train] == label] for label in range(10)]
 
         def batch(step: int, size: int) -> tuple[Tensor, Tensor]:
-            rows = np.concatenate([np.random.choice(own, size // 10) for own in by_class])
-            return torch.from_numpy(examples.inputs(rows)).float(), torch.from_numpy(examples.y[rows])
+            return _batch(examples, np.concatenate([np.random.choice(own, size // 10) for own in by_class]))
 
         task.batch = batch
     return task
@@ -89,11 +92,12 @@ def run(name: str, lr: float | str, seed: int, out: Path) -> Any:
 def balanced_validation(name: str, lr: float | str) -> float:
     with tempfile.TemporaryDirectory() as out:
         run(name, lr, 1000, Path(out))
-        task: Any = load_task(config_to_measure(Path(out), None, None), harness.CPU).task
-        load_weights(Path(out), task.model)
-    x, y = task.examples("validation", 10_000)
+        model = load_task(config_to_measure(Path(out), None, None), harness.CPU).task.model
+        load_weights(Path(out), model)
+    examples = _examples()
+    x, y = _batch(examples, examples.splits["validation"])
     with torch.no_grad():
-        right = (task.model(x).argmax(1) == y).float()
+        right = (model(x).argmax(1) == y).float()
     return round(statistics.mean(right[y == label].mean().item() for label in range(10)), 4)
 
 

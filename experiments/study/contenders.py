@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,8 @@ import backprop_baseline
 import es
 from backprop_baseline import settings as baseline
 from backprop_baseline.settings import PIPELINE_SCHEDULES
+from es.data import datasets
+from es.data.examples import Examples
 from es.data.models import for_arrays
 from es.run import config
 from es.run.evolution import make_strategy
@@ -69,6 +72,11 @@ def _task(data: str, kind: str) -> Any:
     return load_task({"task": "fashion-mnist", "data": data, "model": kind}, harness.CPU).task
 
 
+@cache
+def _examples(data: str) -> Examples:
+    return datasets.as_examples(datasets.read_idx(data))
+
+
 def _scaled(settings: dict[str, Any], work: str, scale: int) -> dict[str, Any]:
     return settings | {work: settings[work] * scale}
 
@@ -79,7 +87,7 @@ class Entrant:
     def __init__(
         self, data: str, model: str, name: str, seed: int = 0, scale: int = 1, comm: Any = None, **settings: Any
     ) -> None:
-        self.task, self.steps = _task(data, model.partition(":")[0]), 0
+        self.task, self.steps, self._data = _task(data, model.partition(":")[0]), 0, data
         self.model: Any = copy.deepcopy(self.task.model)
         torch.manual_seed(seed)
         self.model.network = for_arrays(model, (1, 28, 28), 10).eval()
@@ -100,6 +108,12 @@ class Entrant:
 
     def batch(self) -> Any:
         return self.task.batch(self._first + self.steps, self.settings["batch_size"])
+
+    def held_out(self, split: str, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """At most `count` examples of a split, evenly spaced."""
+        examples = _examples(self._data)
+        rows = examples.splits[split][:: math.ceil(len(examples.splits[split]) / count)]
+        return torch.from_numpy(examples.inputs(rows)).float(), torch.from_numpy(examples.y[rows])
 
     def step(self, lr_factor: float = 1.0) -> Any:
         getattr(self.trainer, "strategy", self.trainer).lr = self.settings["lr"] * lr_factor

@@ -48,7 +48,7 @@ def trained(data: str, model: str, name: str, scale: int, steps: int, factor: fl
 @torch.no_grad()
 def accuracy(entrant: Entrant, split: str) -> float:
     """Workers share the examples. Their models are alike, as local SGD's budgets end on an average."""
-    group, (x, y) = join(), entrant.task.examples(split, EXAMPLES[split])
+    group, (x, y) = join(), entrant.held_out(split, EXAMPLES[split])
     mine = slice(group.rank, None, group.size)
     right = int((torch.cat([entrant.model(part) for part in x[mine].split(250)]).argmax(1) == y[mine]).sum())
     return sum(map(int, group.gather(b"%8d" % right).split())) / len(y)

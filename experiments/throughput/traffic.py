@@ -42,7 +42,9 @@ class Counting(TorchDispatchMode):
 
 
 def loss(model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    return F.cross_entropy(model(tokens).logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+    """A cache's first tensors are made out of sight on the meta device, which would keep the loss from being traced."""
+    logits = model(tokens, use_cache=False).logits
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
 
 
 def count(compile: bool) -> Counter[str]:
@@ -55,6 +57,7 @@ def count(compile: bool) -> Counter[str]:
         with Counting() as counting:
             trainer.step(tokens)
     assert trainer.chunk_size == 16, "the members were not batched"
+    assert not compile or "none" not in trainer.state_dict()["graphs"], "the loss was not traced"
     return counting.counts
 
 
