@@ -79,12 +79,13 @@ class MeasuredTraffic:
     def __init__(self) -> None:
         self.sockets: dict[int, socket.socket] = {}  # duplicates, by inode. Only Linux has any.
         for link in Path("/proc/self/fd").glob("*"):
-            with contextlib.suppress(OSError):  # It is closed by now, or is no TCP socket.
-                if link.is_socket():
-                    twin = socket.fromfd(int(link.name), socket.AF_INET, socket.SOCK_STREAM)
-                    weakref.finalize(self, twin.close)
+            # It may be closed by now, be no TCP socket, or be another meter's duplicate.
+            with contextlib.suppress(OSError), contextlib.ExitStack() as unwanted:
+                if link.is_socket() and (inode := link.stat().st_ino) not in self.sockets:
+                    twin = unwanted.enter_context(socket.fromfd(int(link.name), socket.AF_INET, socket.SOCK_STREAM))
                     if len(twin.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)) == _TCP_INFO.size:
-                        self.sockets[link.stat().st_ino] = twin
+                        self.sockets[inode] = twin
+                        weakref.finalize(self, unwanted.pop_all().close)
 
     def total(self) -> int:
         infos = (one.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size) for one in self.sockets.values())

@@ -2,6 +2,9 @@
 
 import copy
 import json
+import os
+import socket
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from safetensors.torch import load_file
 import backprop_baseline
 import es
 from backprop_baseline.cli import main
+from backprop_baseline.communication import MeasuredTraffic
 from backprop_baseline.settings import PIPELINE_SCHEDULES, BaselineSettings
 from es.cli import main as es_main
 from es.data.builtin import next_byte_loss
@@ -30,6 +34,17 @@ def agrees(result):
 
 def test_a_keyword_that_is_none_has_its_default():
     assert BaselineSettings(weight_decay=None, recompute=None, parallel=None) == BaselineSettings()
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="only Linux counts a socket's bytes")
+def test_a_meter_keeps_one_duplicate_of_each_tcp_socket_and_leaves_its_mode():
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket(socket.AF_UNIX):
+        listener.setblocking(False)
+        before = len(list(Path("/proc/self/fd").iterdir()))
+        meters = [MeasuredTraffic() for _ in range(8)]
+        assert os.fstat(listener.fileno()).st_ino in meters[-1].sockets
+        assert len(list(Path("/proc/self/fd").iterdir())) <= before + 8 * len(meters[0].sockets)
+        assert not os.get_blocking(listener.fileno())
 
 
 DATA_PARALLEL = {
