@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_map
 from es.activity.layers import LAYERS, Layer, Node
 from es.activity.probes import Groups, Probes
 from es.activity.rules import POOLS, is_elementwise
-from es.activity.tape import Tape, aten
+from es.activity.tape import Tape, aten, nll_loss
 from es.core.batches import tensors_in
 from es.evaluation.calls import outcome
 from es.evaluation.precision import Widening, widened
@@ -122,6 +122,8 @@ class Passes:
             function = node.function
             if function in (aten.view.default, aten._unsafe_view.default):  # Under vmap, the strides may allow none.
                 function = torch.reshape
+            elif function is aten.nll_loss_forward.default and node.outputs[0].tensor.ndim == 1:
+                function = nll_loss
             elif node.random_state is not None:
                 torch.set_rng_state(node.random_state)
                 function = partial(scaled_dot_product_attention, Chunk(None, range(probes)))

@@ -227,6 +227,20 @@ def _softmax(is_log: bool, x: Tensor, dim: int, half_to_float: bool) -> Any:
     return result if half_to_float else result.to(x.dtype)
 
 
+def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
+    """With one loss for each example. Torch's own decomposition imports SymPy, which would delay the first step."""
+    if reduction or x.ndim < 2 or target.shape != (len(x), *x.shape[2:]):
+        return NotImplemented
+    with _unseen():
+        is_ignored = target == ignored
+        classes = target.long().masked_fill(is_ignored, 0).unsqueeze(1)
+        unused_total = x.new_zeros(())
+    losses = x.gather(1, classes).squeeze(1).neg()
+    if weight is not None:
+        losses = losses * weight[classes.squeeze(1)]
+    return losses.masked_fill(is_ignored, 0), unused_total
+
+
 def _average_pool(x: Tensor, kernel: list[int], stride: list[int] | None = None, *unusual: Any) -> Any:
     """Only where the windows do not overlap, and the layout is plain: a later view may need any other."""
     if unusual or not x.is_contiguous() or (stride and list(stride) != list(kernel)):
@@ -247,5 +261,7 @@ _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._log_softmax.default: partial(_softmax, True),
     aten.avg_pool2d.default: _average_pool,
     aten._adaptive_avg_pool2d.default: _adaptive_average_pool,
-    **get_decompositions([aten.nll_loss_forward.default, aten.nll_loss2d_forward.default, aten.baddbmm.default]),
+    aten.nll_loss_forward.default: nll_loss,
+    aten.nll_loss2d_forward.default: nll_loss,
+    **get_decompositions([aten.baddbmm.default]),
 }
