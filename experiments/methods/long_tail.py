@@ -83,22 +83,23 @@ def resampled() -> es.Task:
     return _task(supervised.cross_entropy, balanced_batches=True)
 
 
-def run(name: str, lr: float | str, seed: int, out: Path) -> Any:
+def accuracies(name: str, lr: float | str, seed: int, out: Path, split: str) -> list[float]:
+    """Train, and give each class's accuracy on the split, the rarest first."""
     (package, *flags), _ = CONTENDERS[name]
     flags += [f"--lr={lr}", f"--seed={seed}", "--threads=1", "--validate-every=1000"]
-    return harness.train(f"{__file__}:{name}", *flags, package=package, out=str(out))[0]
+    harness.train(f"{__file__}:{name}", *flags, package=package, out=str(out))
+    model = load_task(config_to_measure(out, None, None), harness.CPU).task.model
+    load_weights(out, model)
+    examples = _examples()
+    x, y = _batch(examples, examples.splits[split])
+    with torch.no_grad():
+        right = (model(x).argmax(1) == y).double()
+    return [right[y == label].mean().item() for label in COUNTS.argsort()]
 
 
 def balanced_validation(name: str, lr: float | str) -> float:
     with tempfile.TemporaryDirectory() as out:
-        run(name, lr, 1000, Path(out))
-        model = load_task(config_to_measure(Path(out), None, None), harness.CPU).task.model
-        load_weights(Path(out), model)
-    examples = _examples()
-    x, y = _batch(examples, examples.splits["validation"])
-    with torch.no_grad():
-        right = (model(x).argmax(1) == y).float()
-    return round(statistics.mean(right[y == label].mean().item() for label in range(10)), 4)
+        return round(statistics.mean(accuracies(name, lr, 1000, Path(out), "validation")), 4)
 
 
 def main() -> None:
@@ -111,8 +112,7 @@ def main() -> None:
     for name, (_, rates) in CONTENDERS.items():
         trials = {lr: balanced_validation(name, lr) for lr in rates}
         lr = max(trials, key=trials.__getitem__)
-        summaries = [run(name, lr, seed, options.out / f"{name}-{seed}") for seed in range(3)]
-        seeds = [[row["accuracy"] for row in summary["by_frequency"]] for summary in summaries]
+        seeds = [accuracies(name, lr, seed, options.out / f"{name}-{seed}", "test") for seed in range(3)]
         results[name] = {"trials": trials, "lr": lr, "rarest_first": seeds}
         print(name, trials, f"all {np.mean(seeds):.3f}, rare {np.mean(seeds, 0)[:RARE].mean():.3f}", flush=True)
     harness.save(Path(__file__).with_suffix(".json"), {"counts": COUNTS.tolist(), "contenders": results})

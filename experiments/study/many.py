@@ -67,7 +67,6 @@ def backprop_worker(data: str) -> dict[str, Any]:
     }
     times = harness.medians(harness.side_by_side(passes, 101))
     before, after = state.compression_stats()[1:]
-    dist.destroy_process_group()
     return {
         "seconds": seconds,
         "adding_seconds": round(times["adding"], 6),
@@ -89,6 +88,7 @@ def main() -> None:
             label(size): {workers: es_worker(data, name, size, workers) for workers in WORKERS} for size in SIZES[name]
         }
     harness.save(RESULTS, results)
+    dist.destroy_process_group()  # only now: right after a pass, a thread of gloo's may still hold the group
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -41,10 +42,13 @@ class Counting(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
+def visible_tensor(data: Any, *, _make: Any = torch.tensor, **options: Any) -> torch.Tensor:
+    """A model's cache begins as `torch.tensor([])`, which a trace sees being made on any device but meta."""
+    return torch.empty(0, **options) if isinstance(data, list) and not data else _make(data, **options)
+
+
 def loss(model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    """A cache's first tensors are made out of sight on the meta device, which would keep the loss from being traced."""
-    logits = model(tokens, use_cache=False).logits
-    return F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+    return F.cross_entropy(model(tokens).logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
 
 
 def count(compile: bool) -> Counter[str]:
@@ -54,7 +58,7 @@ def count(compile: bool) -> Counter[str]:
         tokens = torch.zeros(4, 32, dtype=torch.long)
     trainer = es.Trainer(es.OpenES(model, population=32), loss, chunk_size=16, compile=compile)
     for _ in range(3):
-        with Counting() as counting:
+        with mock.patch.object(torch, "tensor", visible_tensor), Counting() as counting:
             trainer.step(tokens)
     assert trainer.chunk_size == 16, "the members were not batched"
     assert not compile or "none" not in trainer.state_dict()["graphs"], "the loss was not traced"
