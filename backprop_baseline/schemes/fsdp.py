@@ -42,6 +42,8 @@ def check_shardable(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if parameter.ndim == 0:
             raise InputError(f"FSDP cannot shard the scalar parameter {name}: give it the shape [1], or use zero1")
+        if not parameter.is_floating_point() and torch.__version__ < "2.13":
+            raise InputError(f"FSDP cannot shard the integer parameter {name} before torch 2.13: upgrade, or use zero1")
 
 
 def _unshared(module: nn.Module, inputs: Any, output: Any) -> Any:

@@ -103,12 +103,15 @@ def _of_a_fine_tune(folder: Path) -> list[str]:
     return [weights, *companions] if (folder / weights).exists() else []
 
 
-def sweep_digest(planned: Table, given: Table) -> str:
+def sweep_digest(planned: Table, given: Table, preset: Table) -> str:
     """What a sweep put in the name of a run's folder, in place of the key `given`.
 
-    `planned` is the run's config without its incidental settings.
+    `planned` is the run's config without its incidental settings, and `preset` has its task's tuned defaults.
     """
-    unstated = (_OF_TASKS | _OF_THE_BASELINE).keys() - given.keys() - {"reuse"}
+    stated = given.keys() | (preset.keys() - {"temperature"}) | {"reuse"}
+    if planned["task"].startswith("gym:HalfCheetah-") and planned["method"] == "ars":
+        stated.add("episode_seeds")
+    unstated = (_OF_TASKS | _OF_THE_BASELINE).keys() - stated
     table = {name: as_stored(value) for name, value in planned.items() if name not in unstated}
     if len(table.get("reward", ())) == 1:
         table["reward"] = table["reward"][0]

@@ -30,6 +30,8 @@ CASES = {
     "choice": f"{TRAIN} --objective choice {SGD}",
     "int8": f"{LIKELIHOOD} {SGD} --lora 2 --quantize int8",
 }
+if torch.__version__ < "2.13":  # Its FSDP cannot shard integer weights.
+    del CASES["int8"]
 SCHEMES = ("ddp", "zero3")
 
 

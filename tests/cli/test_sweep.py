@@ -16,7 +16,7 @@ import pytest
 
 from es.cli import main
 from es.cli.sweep.plan import plan
-from es.run import presets
+from es.run import migrate, presets
 from tests.processes import TIMEOUT, warmed
 
 
@@ -103,6 +103,11 @@ def test_a_run_that_is_resumed_by_hand_counts_only_if_its_limits_stay(sweep):
     assert sweep.finish() == f"{out}-2"
     assert main(["train", f"{out}-2", "--resume", "--patience=3"]) == 0
     assert len(sweep.left()) == 1
+
+
+def test_a_released_sweep_has_a_tuned_default_in_its_digest():
+    run = next(choices[0].run for choices in plan("quick", {}) if choices[0].run.label == "openes")
+    assert migrate.sweep_digest(run.decisive, run.given, run.program.presets(run.given)) == "44915722"
 
 
 def test_weak_scaling_multiplies_nothing_else(tmp_path):

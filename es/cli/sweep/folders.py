@@ -122,7 +122,8 @@ class Folders:
 
     def _search(self, run: PlannedRun) -> Path | None:
         """The data and the task's file may have moved since the run began, but must not have changed."""
-        keys = _digest(run.program, run.given), run.key, migrate.sweep_digest(run.decisive, run.given)
+        migrated = migrate.sweep_digest(run.decisive, run.given, run.program.presets(run.given))
+        keys = _digest(run.program, run.given), run.key, migrated
         alike = [found for key in keys for found in self._existing[key] if _differences(run, found[1]) <= {"task"}]
 
         def has_moved(stored: Table) -> bool:
