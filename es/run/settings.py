@@ -118,7 +118,7 @@ class StrategySettings(Settings):
         "R",
         word_or([AUTO], number(zero=True)),
         "the learning rate before the schedule, or auto",
-        usually="0.003; auto where sigma is",
+        usually="0.003, or auto if sigma is auto",
     )
     optimizer: str | None = setting("NAME", choice(("adam", "sgd", "muon")), "adam, sgd or muon", usually="adam")
     weight_decay: float | None = setting("R", number(zero=True), "decoupled weight decay", usually="0")
@@ -137,7 +137,7 @@ class StrategySettings(Settings):
     masters: bool | None = setting(
         "ON", switch, "keep a float32 copy of bfloat16 weights; off rounds their steps at random", usually="on"
     )
-    probes: int | None = setting("N", integer(1), "activity: probes for the dearest layer", usually="16")
+    probes: int | None = setting("N", integer(1), "activity: probes for the costliest layer", usually="16")
     damping: float | None = setting("R", number(zero=True), "activity: of whitening, which 0 turns off", usually="10")
     estimator: str | None = setting(
         "NAME", choice(("local", "full")), "activity: local, or full, which runs probes on to the loss", usually="local"
@@ -161,7 +161,7 @@ class TrainerSettings(Settings):
         "N", integer(1), "members evaluated at once", usually="by the size of their activations", fixed=False
     )
     min_chunks: int | None = setting(
-        "N", integer(1), "the default chunk size makes at least so many", usually="the first workers", fixed=False
+        "N", integer(1), "the default chunk size makes at least so many", usually="one for each worker", fixed=False
     )
     share_update: bool | None = setting(
         "ON", switch, "the workers of a host each compute a part of the update", usually=OFF, fixed=False
