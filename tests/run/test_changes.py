@@ -253,16 +253,16 @@ def test_two_data_sets_are_two_runs_of_a_sweep_and_two_sections_of_a_report(caps
     save_idx("b", 1)
     Path("plan.toml").write_text('task = "mnist"\ndata = ["a", "b"]\nmodel = "linear"\nsteps = 1\n[es]')
     first, second = (choices[0].run for choices in plan("plan.toml", {}))
-    folders = [Path("out", name) for name in "ab"]
 
     def left():
         assert es("sweep", "plan.toml", "--out", "out", "--dry-run") == 0
         return [line for line in capsys.readouterr().out.splitlines() if "--data=" in line]
 
+    folders = [Path(command.rpartition("--out=")[2]) for command in left()]
     assert es(*first.arguments()[3:], "--out", folders[0]) == 0
     (folders[0] / "provenance.json").unlink()
     (command,) = left()
-    assert ("openes-data=b-" in command, "--resume" in command) == (True, False)
+    assert (str(folders[1]) in command, "--resume" in command) == (True, False)
     assert es(*second.arguments()[3:], "--out", folders[1]) == 0
     titles = [section.title for section in sections(list(map(read_run, folders)))]
     assert titles == [f"mnist, linear, ./{name}" for name in "ab"]

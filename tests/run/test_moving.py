@@ -82,9 +82,9 @@ def test_a_sweep_that_is_moved_with_its_data_has_nothing_left_to_run(project, ca
 def test_a_folder_with_absolute_paths_opens_in_its_sweep_and_is_rewritten_by_a_resume(project, capsys, caplog):
     Path("plan.toml").write_text('task = "task.py:task"\nsteps = 2\n[es]\npopulation = 4')
     ((choice,),) = plan("plan.toml", {})
-    run = shutil.copytree(
-        RELEASED / "run", project / "sweep" / f"openes-{migrate.sweep_digest(choice.run.decisive, choice.run.given)}"
-    )
+    planned = choice.run
+    digest = migrate.sweep_digest(planned.decisive, planned.given, planned.program.presets(planned.given))
+    run = shutil.copytree(RELEASED / "run", project / "sweep" / f"openes-{digest}")
     for file in (run / "config.toml", run / "provenance.json"):
         file.write_text(file.read_text().replace("@INPUTS@", str(project)))
     assert main(["eval", str(run)]) == 0
