@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from es.core.errors import InputError as InputError
 from es.core.errors import TrainingError as TrainingError
-from es.distributed.mpi.launch import abort_on_uncaught_errors as _abort_on_uncaught_errors
-from es.distributed.mpi.launch import is_launched as _is_launched
+from es.distributed.mpi.environment import abort_on_uncaught_errors as _abort_on_uncaught_errors
+from es.distributed.mpi.environment import is_launched as _is_launched
 
 if TYPE_CHECKING:
     from es.activity.strategy import ActivityES as ActivityES

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from es.core.errors import InputError
-from es.distributed.mpi.launch import launcher_size
+from es.distributed.mpi.environment import launcher_size
 from es.run import command_line
 from es.run.config import ES
 from es.run.settings import OFF, SwarmSettings

@@ -19,7 +19,8 @@ import es
 from es.core.errors import InputError, SeedwiseError, check_choice, first_line, is_out_of_memory
 from es.core.settings import Table, from_flags, read_table, with_paths
 from es.data.settings import USER_MODULE
-from es.distributed.mpi.launch import fail, launch, launcher_rank, launcher_size, tell_launcher
+from es.distributed.mpi.environment import fail, launcher_rank, launcher_size, tell_launcher
+from es.distributed.mpi.launch import launch
 from es.run import manifest
 from es.run.config import Program
 from es.run.progress import print_result

@@ -16,7 +16,7 @@ import torch
 
 from es.cli.forecast import EmulatedTrainer
 from es.core import journal
-from es.distributed.mpi.launch import is_launched
+from es.distributed.mpi.environment import is_launched
 from es.distributed.mpi.transport import join
 from experiments import harness
 from experiments.scaling import workload

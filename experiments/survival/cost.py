@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from es.distributed.mpi.launch import is_launched
+from es.distributed.mpi.environment import is_launched
 from es.distributed.mpi.transport import join
 from es.distributed.transport import Checks
 from es.run.config import ES

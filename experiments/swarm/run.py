@@ -21,7 +21,7 @@ from unittest import mock
 import torch
 
 import es
-from es.distributed.mpi.launch import is_launched
+from es.distributed.mpi.environment import is_launched
 from es.distributed.mpi.transport import join
 from es.distributed.swarm.messages import Found
 from experiments import harness, workloads

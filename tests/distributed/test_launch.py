@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from es.cli import main
-from es.distributed.mpi.launch import is_launched, launcher_size
+from es.distributed.mpi.environment import is_launched, launcher_size
 from tests.processes import PROGRAMS, TIMEOUT, run, warmed
 
 LAUNCH = Path(__file__).parents[2] / "launch"

@@ -22,7 +22,8 @@ from es.core.errors import InputError, TrainingError
 from es.core.files import write_json
 from es.core.readers import integer
 from es.core.settings import FORMAT, from_flags
-from es.distributed.mpi.launch import Stopper, launcher_size
+from es.distributed.mpi.environment import launcher_size
+from es.distributed.mpi.launch import Stopper
 from es.run.config import ES
 from es.run.kinds import kind_of
 from es.run.manifest import CONFIG, METRICS, TRIALS, TUNING

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from es.core.errors import InputError, TrainingError, first_line
-from es.distributed.mpi.launch import abort_on_uncaught_errors, is_launched, launcher_size, tell_launcher
+from es.distributed.mpi.environment import abort_on_uncaught_errors, is_launched, launcher_size, tell_launcher
 from es.distributed.transport import Membership, Transport, WorkerLost
 
 _PIECE = 2**30  # MPI counts are 32-bit
