@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import socket
 import struct
@@ -12,7 +11,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -25,18 +23,11 @@ from es.distributed.transport import Transport
 _TCP_INFO = struct.Struct("<144xI52xQQ")  # Linux's tcp_info: bytes not yet sent, sent, and sent again
 
 
-def gather_json(group: Transport, mine: Any) -> list[Any]:
-    """Every worker's value, in rank order. A collective."""
-    line = json.dumps(mine).encode() + b"\n"
-    sizes = np.frombuffer(group.gather(len(line).to_bytes(4, "little")), "<i4")
-    return [json.loads(line) for line in group.gather(line, sizes).splitlines()]
-
-
 def shares_a_gpu(group: Transport, device: torch.device) -> bool:
     """Whether any two workers are on one GPU. A collective."""
     if device.type != "cuda":
         return False
-    return len(set(gather_json(group, str(torch.cuda.get_device_properties(device).uuid)))) < group.size
+    return len(set(group.gather_values(str(torch.cuda.get_device_properties(device).uuid)))) < group.size
 
 
 def start(group: Transport, device: torch.device, shared_gpu: bool) -> None:

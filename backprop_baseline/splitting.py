@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from backprop_baseline.communication import gather_json
 from backprop_baseline.shards import local
 from es.core.batches import row_count, rows_of
 from es.core.errors import InputError, first_line
@@ -127,7 +126,7 @@ class Splitter:
 
         `changed` has the checksums of the buffers that they changed, in which the workers perhaps `must_agree`.
         """
-        buffers, draws = zip(*gather_json(self._group, [changed, has_drawn]), strict=True)
+        buffers, draws = zip(*self._group.gather_values([changed, has_drawn]), strict=True)
         for name in sorted(set().union(*buffers)):
             if self._cutter:
                 raise CannotSplit(f"each forward pass changes the buffer {name}")

@@ -19,7 +19,6 @@ import torch
 from torch import Tensor, nn
 
 from backprop_baseline import communication, shards
-from backprop_baseline.communication import gather_json
 from backprop_baseline.modules import RandomState, Snapshot, recompute_blocks, with_parameters
 from backprop_baseline.optimizers import LocalOptimizer
 from backprop_baseline.schemes import Scheme
@@ -186,7 +185,7 @@ class Trainer:
 
     def _checked_split(self, batch: Any) -> Split:
         must_compare = self._taken < _EARLY_STEPS and self.workers > 1
-        if must_compare and (ranks := differing_ranks(gather_json(self._group, fingerprint(batch)))):
+        if must_compare and (ranks := differing_ranks(self._group.gather_values(fingerprint(batch)))):
             raise TrainingError(
                 f"the batches differ between workers {ranks}. Every worker must pass the whole batch: seed the "
                 "shuffle alike on all, and use no DistributedSampler"
@@ -194,7 +193,7 @@ class Trainer:
         split = self._splitter.split(batch, is_first=self.steps == 0)
         if self._taken == 0 or self.steps in _PROBED:
             with torch.enable_grad():
-                reasons = gather_json(self._group, self._scheme.probe(split, self.whole_model))
+                reasons = self._group.gather_values(self._scheme.probe(split, self.whole_model))
             if any(reasons):
                 self._splitter.fall_back(next(filter(None, reasons)))
                 return self._splitter.split(batch, is_first=False)
@@ -245,7 +244,7 @@ class Trainer:
             raise self._bad_gradient(loss, gradients)
         if all(missed):  # A parameter that no worker's loss has reached gets no step, as in one process.
             unreached = [name for name, parameter in self._trained.items() if parameter in scheme.unreached]
-            for name in set(unreached).intersection(*gather_json(group, unreached)):
+            for name in set(unreached).intersection(*group.gather_values(unreached)):
                 del gradients[name]
         factor = split.part_size * len(parts) / sum(part.weight for part in parts)
         if self._options.clip is not None:
@@ -259,7 +258,7 @@ class Trainer:
         """It names the last of the workers' gradients that are not finite, or too large to be squared."""
         bad = [name for name, square in _square_norms(gradients).items() if not math.isfinite(square)]
         sizes = [(name, gradients[name].abs().max().item()) for name in bad]
-        *_, (name, largest) = chain(*gather_json(self._group, sizes))
+        *_, (name, largest) = chain(*self._group.gather_values(sizes))
         state = f"overflows, at {largest:.3g}" if math.isfinite(largest) else f"is {largest}"
         return NonFiniteError(
             f"in step {self.steps + 1} the loss is {loss:.5g}, but the gradient of {name} {state}: "
@@ -278,7 +277,7 @@ class Trainer:
 
     def measurements(self) -> dict[str, Any]:
         """The most that any worker holds (`held_bytes`), how traffic was counted, and a pipeline's `timeline`."""
-        everyone = gather_json(self._group, {"held": self._held, **self._scheme.measurements()})
+        everyone = self._group.gather_values({"held": self._held, **self._scheme.measurements()})
         found: dict[str, Any] = {
             "held_bytes": {name: max(worker["held"][name] for worker in everyone) for name in self._held},
             "bytes_counted": "measured" if self._meter or self.workers == 1 else "computed",

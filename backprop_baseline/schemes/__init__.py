@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from backprop_baseline.communication import gather_json
 from backprop_baseline.modules import Snapshot, named_tensors
 from backprop_baseline.settings import BaselineSettings
 from backprop_baseline.shards import is_sharded
@@ -190,7 +189,7 @@ class Scheme:
             return root(partial(self.mean_loss, root.model, self.prepared(copy_of(split.rows(start, length)))))
 
         def agreed(numbers: list[float]) -> list[float]:
-            everyone = gather_json(self.group, numbers) if is_collective else [numbers]
+            everyone = self.group.gather_values(numbers) if is_collective else [numbers]
             return [sum(column) / len(column) for column in zip(*everyone, strict=True)]
 
         snapshot = Snapshot(list(root.model.modules()))

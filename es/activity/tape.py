@@ -19,7 +19,7 @@ from torch.fx.node import map_aggregate
 from es.activity.layers import LAYERS, NORMS, Layer, Node, Operand, ParameterView, without_running_statistics
 from es.core.batches import tensors_in
 from es.core.members import KernelMode, written_by
-from es.core.space.parameters import Space, working_dtype
+from es.core.space.parameters import Space, extent_of, working_dtype
 from es.evaluation.compile.recorder import HIDDEN_READS
 from es.evaluation.precision import HALVES
 from es.evaluation.vmap.batched import CallMode, memory_of, name_of
@@ -109,7 +109,7 @@ class Tape(KernelMode):
         """Where `arranged`, which is `given` or its transpose, lies in a searched parameter."""
         for index in self.parameters.get(memory_of(given), ()):
             parameter = self.space.tensors[index]
-            part, whole = _extent(given), _extent(parameter)
+            part, whole = extent_of(given), extent_of(parameter)
             is_inside = parameter.is_contiguous() and whole.start <= part.start and part.stop <= whole.stop
             if given is parameter or (is_inside and 0 not in given.stride()):
                 return ParameterView(index, tuple(arranged.shape), arranged.stride(), part.start - whole.start)
@@ -117,7 +117,7 @@ class Tape(KernelMode):
 
     def _note_use(self, tensor: Tensor, name: str) -> None:
         for index in self.parameters.get(memory_of(tensor), ()):
-            part, whole = _extent(tensor), _extent(self.space.tensors[index])
+            part, whole = extent_of(tensor), extent_of(self.space.tensors[index])
             if part.start < whole.stop and whole.start < part.stop:
                 self.other_uses.setdefault(index, name)
 
@@ -192,13 +192,6 @@ class Tape(KernelMode):
 def _is_transformed() -> bool:
     """Whether the loss is inside autograd or a transform of its own. Only kernels are recorded there."""
     return torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
-
-
-def _extent(tensor: Tensor) -> range:
-    """The places in its memory from its first element to its last."""
-    first = int(tensor.storage_offset())
-    last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(first, last + 1)
 
 
 @cache

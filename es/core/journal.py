@@ -19,8 +19,6 @@ from es.core import migrate
 from es.core.batches import raw_bytes
 from es.core.files import whole_lines
 
-FORMAT = migrate.FORMAT
-
 
 def to_line(entry: Mapping[str, Any]) -> bytes:
     """Bytes become base64."""

@@ -19,9 +19,9 @@ from typing import Any, ClassVar, Self
 
 from es.core.errors import InputError, check_choice
 from es.core.files import read_text
+from es.core.migrate import FORMAT, check_format
 from es.core.readers import integer
 
-FORMAT = 2
 Table = dict[str, Any]
 _MAX_FILE_BYTES = 2**20
 _PATH = re.compile(r"(gym:)?(\.{0,2}/.*?)(/?)", re.DOTALL)  # what comes before it, the path, and a last slash
@@ -113,8 +113,7 @@ def read_table(path: Path) -> Table:
         table = tomllib.loads(read_text(path, _MAX_FILE_BYTES))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
-    if (version := integer(1)(f"{path}: format", table.get("format", FORMAT))) > FORMAT:
-        raise InputError(f"{path} has format {version}, from a later Seedwise: upgrade to read it")
+    check_format(path, integer(1)(f"{path}: format", table.get("format", FORMAT)))
     return table
 
 

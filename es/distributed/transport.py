@@ -225,6 +225,12 @@ class Transport:
         """`from_first` for what JSON can hold. Rank 0 too gets it by way of JSON, so that all have the same."""
         return json.loads(self.from_first(lambda: json.dumps(compute()).encode()))
 
+    def gather_values(self, mine: object) -> list[Any]:
+        """Every worker's value, in rank order, for what JSON can hold. It needs them all, so call it within `retry`."""
+        line = json.dumps(mine).encode() + b"\n"
+        sizes = np.frombuffer(self.gather(len(line).to_bytes(4, "little"), 4), "<i4")
+        return [json.loads(line) for line in self.gather(line, sizes).splitlines()]
+
     def host_peers(self) -> tuple[int, int]:
         """This worker's rank among those on its host, and their number."""
         hosts = np.frombuffer(self.gather(socket.gethostname().encode()[:255].ljust(255)), "S255")

@@ -30,11 +30,11 @@ from es.run.kinds import kind_of
 from es.run.manifest import BEST, JOURNAL, MODEL, PROVENANCE, START
 from es.run.provenance import Provenance
 from es.run.results import is_finished, read_summary
+from es.run.settings import LIMITS
 
 _SMALL = 2**16  # elements. Larger parameters are not moved for a trial loss, and so need no copy.
 _MOVE = 0.05
 _REPEATS, _DEVIATIONS = 8, 10  # for a loss that has noise of its own
-_LIMITS = ("steps", "seconds", "patience", "target")
 
 
 def survey(config: Table, task: LoadedTask, first_batch: Any) -> Provenance:
@@ -97,7 +97,7 @@ def _has_ended(folder: Path, began: Provenance, config: Table) -> bool:
     """Whether the run in `folder` would take no step under this config."""
     if not (summary := read_summary(folder)):
         return False
-    has_same_limits = all((began.settings or {}).get(name) == config.get(name) for name in _LIMITS)
+    has_same_limits = all((began.settings or {}).get(name) == config.get(name) for name in LIMITS)
     return (has_same_limits and is_finished(summary)) or summary["steps"] >= config.get("steps", math.inf)
 
 

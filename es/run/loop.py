@@ -19,10 +19,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from es.core import hardware, journal, stages, tensor_files
+from es.core import hardware, stages, tensor_files
 from es.core.errors import InputError, NonFiniteError
 from es.core.files import write_json
-from es.core.settings import FORMAT, Table, without
+from es.core.migrate import FORMAT
+from es.core.settings import Table, without
 from es.data.feeds import Feed
 from es.data.task import LoadedTask
 from es.distributed.mpi.transport import join
@@ -187,7 +188,7 @@ class Run:
         if self._is_fresh and self.learner.keeps_journal:
             if task.pretrained is None:
                 weights.write_weights(writer.claim(START), task.task.model.state_dict(), recipe=task.recipe)
-            writer.append(None, {"step": 0, "format": journal.FORMAT, **self.learner.journal_header()})
+            writer.append(None, {"step": 0, "format": FORMAT, **self.learner.journal_header()})
 
     def _begin(self, validation: dict[str, float]) -> None:
         """Take up the best model that the folder has. A new run's start is its first best, and its first checkpoint."""

@@ -14,7 +14,8 @@ from pathlib import Path
 from es.core import stored
 from es.core.errors import InputError, first_line
 from es.core.files import partial_of, write_json
-from es.core.settings import FORMAT, read_table
+from es.core.migrate import FORMAT
+from es.core.settings import read_table
 from es.run import migrate
 
 MANIFEST, CONFIG, PROVENANCE, SUMMARY = "manifest.json", "config.toml", "provenance.json", "summary.json"

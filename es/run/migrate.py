@@ -12,7 +12,8 @@ from pathlib import Path
 
 from es.core import stored
 from es.core.files import first_bytes, toml_bytes
-from es.core.settings import FORMAT, Table, as_stored
+from es.core.migrate import FORMAT
+from es.core.settings import Table, as_stored
 from es.run.kinds import PROMPTS, TABLE, find_kind
 
 # What format 1 meant by a key that it lacked.
@@ -40,7 +41,6 @@ _HOW_FILES_BEGIN = {
     "metrics.jsonl": rb'\{"step": \d+, "train_seconds": .*"phase_seconds"',
     "journal.log": rb'[0-9a-f]{8} \{"step":',
     "provenance.json": rb'\{\s*"format": 1,\s*"settings"',
-    "checkpoints/checkpoint-*.safetensors": rb'(?s).*"~crc"',
     "tensorboard/events.out.tfevents.*": rb"(?s).*phase_seconds/",
     "invitation": rb"seedwise://",
     "invitation.key": rb"-+BEGIN PRIVATE KEY",
@@ -80,13 +80,14 @@ def files(table: Table, folder: Path) -> list[str]:
         for file in folder.glob(pattern)
         if file.is_file() and re.match(start, first_bytes(file, _START_BYTES))
     ]
-    if not known:  # A run that was killed as it started has only its config, which must be as it was written.
+    if not known and not stored.checkpoints(folder / "checkpoints"):
+        # A run that was killed as it started has only its config, which must be as it was written.
         return ["config.toml"] if (folder / "config.toml").read_bytes() == toml_bytes(table) else []
     is_fine_tune = find_kind(str(table["task"])) is PROMPTS
     names = ["config.toml", "provenance.json", "metrics.jsonl"]
     if "method" in table:
         names += ["journal.log", ".audit"] if is_fine_tune else ["journal.log", "start.safetensors", ".audit"]
-    names += [name for name in known if not name.startswith("checkpoints/")]
+    names += known
     names += _of_a_fine_tune(folder) if is_fine_tune else ["model.safetensors"]
     return [name for name in dict.fromkeys([*names, "best.safetensors", "summary.json"]) if (folder / name).exists()]
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from es.core import stored
 from es.core.errors import InputError, first_line
 from es.core.files import checksum, read_bytes, write_json
-from es.core.settings import FORMAT, Table, anchor_path, relative_path
+from es.core.migrate import FORMAT
+from es.core.settings import Table, anchor_path, relative_path
 from es.run.manifest import ADAPTER_CONFIG, CHECKPOINTS, PROVENANCE
 
 _MAX_BYTES = 2**26

@@ -13,6 +13,7 @@ from es.core.settings import Settings, setting
 from es.strategies.methods import MODULE_METHODS
 
 BUDGET = ("steps", "seconds")
+LIMITS = (*BUDGET, "target", "patience")  # the settings that can end a run
 OFF = "off"
 SHARING = ("share_update", "min_chunks")  # the settings that are about many workers
 

@@ -64,7 +64,7 @@ def write_weights(path: Path, state: Mapping[str, Any], **remarks: Any) -> None:
     present = {name: value for name, value in remarks.items() if value is not None}
     with replacing(path) as partial:
         tensor_files.save(
-            partial, tensors_of(state), {"seedwise": json.dumps(present)} if present else {"format": "pt"}
+            partial, tensors_of(state), {stored.REMARKS: json.dumps(present)} if present else {"format": "pt"}
         )
 
 

@@ -18,7 +18,8 @@ from torch import nn
 from es.core import checkpoint, journal, stored
 from es.core.errors import InputError, TrainingError, first_line
 from es.core.files import LineLog, locked, parse_json_line, partial_of, replacing, toml_bytes, write_atomically
-from es.core.settings import FORMAT, Table
+from es.core.migrate import FORMAT
+from es.core.settings import Table
 from es.data.task import LoadedTask, Pretrained
 from es.distributed.transport import Transport
 from es.run import manifest, weights

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterable
 from contextlib import closing
@@ -201,9 +200,7 @@ class EvaluationLog:
         values = transport.run(Work(run, edges, np.ones(len(jobs)), None), Checks(), Audit()).numbers
         if are_members:
             return [(jobs[0].start, Outcome(values[:, None], 0.0))]
-        mine = json.dumps(answers).encode() + b"\n"
-        sizes = np.frombuffer(transport.gather(np.int64(len(mine)).tobytes(), np.full(transport.size, 8)), np.int64)
-        answers = [answer for line in transport.gather(mine, sizes).splitlines() for answer in json.loads(line)]
+        answers = [answer for theirs in transport.gather_values(answers) for answer in theirs]
         if errors := [answer for answer in answers if isinstance(answer, str)]:
             raise InputError(errors[0])
         return [(start, Outcome(np.array(numbers), *rest)) for start, numbers, *rest in answers]

@@ -138,10 +138,7 @@ def test_lines_of_format_1_are_not_used_without_the_first_line(tmp_path):
 @pytest.mark.parametrize("case", ["faulty-padding-openes", "faulty-spike-in-journal"])
 def test_a_journal_that_began_in_format_1_replays_across_the_change(case, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())  # A task's folder is added to it.
-    inputs = shutil.copytree(FIRST / "inputs", tmp_path / "inputs")
-    shutil.copy(FIRST / "tasks.py", inputs)
-    run = shutil.copytree(FIRST / "runs" / case, tmp_path / "run")
-    machine.replace_path(run, machine.PLACEHOLDER, inputs)
+    run = machine.copy_run(case, tmp_path)
     began = (run / "journal.log").read_bytes()
     for steps in ("5", "6", "8"):  # The first resume takes no step.
         assert main(["train", "--resume", "--out", str(run), "--workers", "1", "--steps", steps]) == 0

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from backprop_baseline import Trainer
-from backprop_baseline.communication import gather_json
 from es import InputError, TrainingError, unperturbed
 from es.data.models import for_arrays, for_text
 from es.distributed.mpi.transport import join
@@ -248,7 +247,7 @@ def bad_gradient(scheme):
     for step in range(3):
         trainer.step(make_batch(scheme, step) | {"bad": False})
     before = copy.deepcopy(trainer.whole_model())
-    messages = gather_json(group, outcome(trainer.step, make_batch(scheme, 3) | {"bad": True}))
+    messages = group.gather_values(outcome(trainer.step, make_batch(scheme, 3) | {"bad": True}))
     after = copy.deepcopy(trainer.whole_model())
     trainer.step(make_batch(scheme, 3) | {"bad": False})
     later = trainer.whole_model()
@@ -266,7 +265,7 @@ def full_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     message = outcome(trainer.save, sys.argv[1])
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    return gather_json(group, message)
+    return group.gather_values(message)
 
 
 def self_play(scheme):

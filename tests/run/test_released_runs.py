@@ -58,11 +58,7 @@ def tolerance():
 def run(case, tmp_path, monkeypatch):
     """A copy of the stored run, with its inputs beside it."""
     monkeypatch.setattr(sys, "path", sys.path.copy())  # A task's folder is added to it.
-    inputs = shutil.copytree(STORED / "inputs", tmp_path / "inputs")
-    shutil.copy(STORED / "tasks.py", inputs)
-    folder = shutil.copytree(STORED / "runs" / case, tmp_path / "run")
-    machine.replace_path(folder, machine.PLACEHOLDER, inputs)
-    return folder
+    return machine.copy_run(case, tmp_path)
 
 
 def stored_method(case):

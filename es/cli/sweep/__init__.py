@@ -20,8 +20,9 @@ from es.cli.sweep.folders import Folders, differing, values_of
 from es.cli.sweep.plan import Candidate, PlannedRun, plan
 from es.core.errors import InputError, TrainingError
 from es.core.files import write_json
+from es.core.migrate import FORMAT
 from es.core.readers import integer
-from es.core.settings import FORMAT, from_flags
+from es.core.settings import from_flags
 from es.distributed.mpi.environment import launcher_size
 from es.distributed.mpi.launch import Stopper
 from es.run.config import ES

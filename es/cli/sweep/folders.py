@@ -25,10 +25,9 @@ from es.run.kinds import kind_of, load_task
 from es.run.manifest import CONFIG
 from es.run.provenance import Provenance
 from es.run.results import is_finished, read_summary
-from es.run.settings import BUDGET
+from es.run.settings import LIMITS
 
 _IN_THE_LABEL = ("method", "parallel")
-_LIMITS = {*BUDGET, "target", "patience"}
 _LONGEST = 150  # characters of a name, before its digest
 
 
@@ -59,7 +58,7 @@ def _digest(program: Program, given: Table) -> str:
 
 def _differences(run: PlannedRun, stored: Table) -> set[str]:
     """Among the settings that the plan gives, and the limits that a resume gave. Defaults may have changed since."""
-    names = (run.given.keys() & run.decisive) | _LIMITS.intersection(stored.get("given", _LIMITS))
+    names = (run.given.keys() & run.decisive) | set(LIMITS).intersection(stored.get("given", LIMITS))
     return {name for name in names if stored.get(name) != run.config.get(name)}
 
 

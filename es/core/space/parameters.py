@@ -263,7 +263,7 @@ def find_ties(named: Mapping[str, Tensor]) -> dict[int, Tie]:
     return ties
 
 
-def _extent(tensor: Tensor) -> range:
+def extent_of(tensor: Tensor) -> range:
     """From its first element's place in its storage to its last one's."""
     start = int(tensor.storage_offset())
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -271,7 +271,7 @@ def _extent(tensor: Tensor) -> range:
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:
-    a, b = _extent(first), _extent(second)
+    a, b = extent_of(first), extent_of(second)
     if a.stop <= b.start or b.stop <= a.start:
         return False
     taken = torch.zeros(max(a.stop, b.stop), dtype=torch.bool)  # Columns of one matrix interleave without touching.
@@ -280,7 +280,7 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def _contains(owner: Tensor, view: Tensor) -> bool:
-    whole, part = _extent(owner), _extent(view)
+    whole, part = extent_of(owner), extent_of(view)
     has_no_gaps = len(whole) == owner.numel()
     return has_no_gaps and owner.dtype == view.dtype and whole.start <= part.start and part.stop <= whole.stop
 

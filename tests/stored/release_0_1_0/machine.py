@@ -1,7 +1,9 @@
 """What ties stored results to the machine that wrote them: its arithmetic, and its paths."""
 
 import hashlib
+import shutil
 import zlib
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -37,3 +39,13 @@ def replace_path(run, old, new):
         first, rest = journal.read_bytes().split(b"\n", 1)
         header = first.partition(b" ")[2].replace(str(old).encode(), str(new).encode())
         journal.write_bytes(b"%08x %s\n%s" % (zlib.crc32(header), header, rest))
+
+
+def copy_run(case, place):
+    """A copy of the stored run in `place`, with its inputs beside it."""
+    stored = Path(__file__).parent
+    inputs = shutil.copytree(stored / "inputs", place / "inputs")
+    shutil.copy(stored / "tasks.py", inputs)
+    run = shutil.copytree(stored / "runs" / case, place / "run")
+    replace_path(run, PLACEHOLDER, inputs)
+    return run
