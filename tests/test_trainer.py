@@ -17,7 +17,7 @@ from es.core.protocols import Options, as_objective
 from es.core.space.parameters import Space
 from es.distributed.transport import deal, updated_speeds
 from es.evaluation.engine import scorer
-from es.evaluation.vmap.backend import default_chunk_size, size_for_enough_chunks
+from es.evaluation.vmap.sizes import default_chunk_size, size_for_enough_chunks
 from tests.support import classification, cross_entropy, mlp, same
 
 

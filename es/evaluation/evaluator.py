@@ -17,8 +17,9 @@ from es.core.population import Population, spans
 from es.evaluation.calls import Caller, Calls, Reduce, outcome
 from es.evaluation.compile.backend import CompiledChunks, CompiledSteps
 from es.evaluation.plain import plain_losses
-from es.evaluation.vmap.backend import VmapBackend, size_for_enough_chunks
+from es.evaluation.vmap.backend import VmapBackend
 from es.evaluation.vmap.chunk import Unbatchable
+from es.evaluation.vmap.sizes import size_for_enough_chunks
 
 T = TypeVar("T")
 

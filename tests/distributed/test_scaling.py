@@ -17,7 +17,7 @@ from es.cli import main
 from es.cli.forecast import EmulatedTrainer
 from es.distributed.mpi.launch import mpirun_command
 from es.distributed.transport import EmulatedTransport
-from es.evaluation.vmap.backend import size_for_enough_chunks
+from es.evaluation.vmap.sizes import size_for_enough_chunks
 from es.strategies.optimizers import Sharing
 from tests.processes import PROGRAMS, printed, python, run, warmed
 from tests.support import classification, cross_entropy, mlp, same

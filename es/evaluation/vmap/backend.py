@@ -1,14 +1,9 @@
-"""The batched path: choosing the size of its chunks, running it, and checking it against the plain path.
-
-A matrix product's bits depend on its shape. So the size comes from the configuration and the kind of device alone,
-never from free memory or from the workers that there are now.
-"""
+"""The batched path: trying it, running it, and checking it against the plain path."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -19,12 +14,7 @@ from es.evaluation.calls import Caller, Calls, Reduce
 from es.evaluation.plain import disagreement, tolerance_for
 from es.evaluation.vmap.batched import WriteGuard, batched_losses
 from es.evaluation.vmap.chunk import Survey, Unbatchable
-
-_CHUNKS_TO_SHARE = 8
-_FEW_MEMBERS = 8  # Work before the first perturbed layer is done once a chunk, and fewer would not pay for it.
-_LARGE_WEIGHTS = 2**25  # elements read in a call: past this they come from main memory, for each chunk anew
-_COMPILED_BYTES = 2**27  # A compiled pass has few temporaries, so large weights may be given more rows.
-_ROWS_TO_PAY = {128: 2, 1024: 4}  # a product with so many rows is worth leaving only so many chunks
+from es.evaluation.vmap.sizes import default_chunk_size
 
 
 class VmapBackend:
@@ -117,47 +107,3 @@ class VmapBackend:
         if fault is None:
             self._checked_uses |= self._uses_in(survey)
         return fault
-
-
-class _Budget(NamedTuple):
-    """Bytes are those of a chunk's largest activation."""
-
-    usual_bytes: int
-    most_bytes: int  # allowed if that is what a few members need
-    least_bytes: int  # below this, fixed costs rule: Python's on a CPU, and kernel launches on a GPU
-    least_chunks: int  # kept even if they are then too small
-    held_bytes: int  # that all the members of a chunk may keep
-
-
-_CPU = _Budget(usual_bytes=2**23, most_bytes=2**24, least_bytes=2**22, least_chunks=4, held_bytes=2**30)
-_ACCELERATOR = _Budget(usual_bytes=2**29, most_bytes=2**29, least_bytes=2**25, least_chunks=1, held_bytes=2**32)
-
-
-def default_chunk_size(
-    population: int,
-    member_bytes: int,
-    device: torch.device,
-    survey: Survey | None = None,
-    held_bytes: int = 0,
-    is_compiled: bool = False,
-) -> int:
-    """A power of two, or the whole population. `held_bytes` is what a member keeps besides, such as a cache."""
-    budget = _CPU if device.type == "cpu" else _ACCELERATOR
-    member_bytes = max(member_bytes, 1)
-    worthwhile = min(budget.least_bytes // member_bytes, math.ceil(population / budget.least_chunks))
-    fitting = max(budget.usual_bytes // member_bytes, min(_FEW_MEMBERS, budget.most_bytes // member_bytes))
-    if survey is not None and survey.weights_read > _LARGE_WEIGHTS:  # as when a language model decodes
-        for rows, chunks in _ROWS_TO_PAY.items():
-            wanted = math.ceil(rows * survey.weights_read / max(survey.multiplications, 1))
-            worthwhile = max(worthwhile, min(wanted, population // chunks))
-        if is_compiled:
-            fitting = max(fitting, min(worthwhile, _COMPILED_BYTES // member_bytes))
-    fitting = min(fitting, budget.held_bytes // max(held_bytes, 1))
-    size = max(1, min(fitting, max(worthwhile, math.ceil(population / _CHUNKS_TO_SHARE))))
-    return size if size == population else 1 << (size.bit_length() - 1)
-
-
-def size_for_enough_chunks(population: int, size: int, chunks: int) -> int:
-    """`size`, if that makes so many chunks. Else whole pairs, where it can, and one or two chunks for each worker."""
-    sizes = [size, *(2 * math.ceil(population / (2 * each * chunks)) for each in (1, 2))]
-    return next((size for size in sizes if math.ceil(population / size) >= chunks), 1)
