@@ -55,6 +55,14 @@ class StepContext(NamedTuple):
     autocast: bool = False  # The loss will run under autocast to bfloat16.
 
 
+class Shortened(NamedTuple):
+    """Cheaper batches, on which an objective reads the weights as it does on a whole one. It may give any numbers."""
+
+    for_sizing: Any  # Its largest tensors are those of the whole batch.
+    for_checking: Any  # Its numbers show any change in the weights.
+    times_longer: float = 1.0  # the whole batch's time steps, over those of `for_sizing`
+
+
 class Objective(ABC):
     """A loss that says more about itself than a plain function can.
 
@@ -78,6 +86,10 @@ class Objective(ABC):
     def held_bytes(self, model: Any, batch: Any) -> int:
         """What one member keeps throughout a call, such as a cache. The default chunk size counts it."""
         return 0
+
+    def shortened(self, model: Any, batch: Any) -> Shortened:
+        """What stands for a prepared batch when the chunks are sized and the batched path is checked."""
+        return Shortened(batch, batch)
 
     def prepare(self, batch: Any) -> Any:
         """Work that is the same for all members, done once a generation. Its result is the batch that they get."""
