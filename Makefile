@@ -8,7 +8,7 @@ INSTALL := $(UV) $(TORCH)
 # Few of the installed modules are ever imported, so those are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dev test torches lint docs gpu experiments
+.PHONY: demo dev test torches lint docs gpu speed experiments
 
 demo: $(VENV)/.mpi
 	$(BIN)/es train digits --workers 2 --seconds 30
@@ -37,12 +37,12 @@ docs: $(VENV)/.dev
 	cp build/site/README.html build/site/index.html
 
 # This one installs nothing, since .venv has a CPU build and a GPU host may have no network. It takes the torch of PYTHON.
-GPU_FIGURES ?= runs/gpu
 gpu:
-	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no CUDA device')"
-	mkdir -p $(GPU_FIGURES)
-	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest --quiet -m gpu tests/evaluation/test_devices.py tests/activity/test_activity_local.py tests/*/test_compile*.py tests/*/*_gpu.py
-	$(PYTHON) -m experiments.throughput.compiled --device cuda --rounds 5 --profile --out $(GPU_FIGURES)
+	$(PYTHON) -m experiments.speed.gpu $(ARGS)
+
+# Times every feature, and writes the table in docs/results/speed.md.
+speed: experiments
+	$(BIN)/python -m experiments.speed $(ARGS)
 
 # Only installs: docs/results.md says how to run the experiments.
 experiments: $(VENV)/.dev

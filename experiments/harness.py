@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +20,10 @@ from es.distributed.mpi.launch import find_mpirun, mpirun_command
 from es.distributed.mpi.transport import join
 
 CPU = torch.device("cpu")
-ROOT = Path(__file__).parent.parent
 
 
 def side_by_side(
-    contenders: Mapping[str, Callable[[], object]], rounds: int, device: torch.device = CPU, warm_up: bool = True
+    contenders: Mapping[str, Callable[[], object]], rounds: int, warm_up: bool = True
 ) -> dict[str, list[float]]:
     """Seconds for each call. Contenders take turns, after one warm-up each, so that all meet the same noise."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
@@ -34,8 +31,6 @@ def side_by_side(
         for name, call in contenders.items():
             start = time.perf_counter()
             call()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
             seconds[name].append(time.perf_counter() - start)
     return {name: values[warm_up:] for name, values in seconds.items()}
 
@@ -68,32 +63,6 @@ def last_json_line(workers: int, *arguments: str, timeout: float = 1800, survive
     return json.loads(output.stdout.splitlines()[-1])
 
 
-@contextmanager
-def serving_commit(commit: str, *arguments: str) -> Iterator[Callable[[str], str]]:
-    """`serving`, on the code of a commit."""
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        with serving(Path(folder), *arguments) as ask:
-            yield ask
-
-
-@contextmanager
-def serving(tree: Path, *arguments: str) -> Iterator[Callable[[str], str]]:
-    """Run `python *arguments` on the code in `tree`. Yields a function that sends it a line, and reads its answer."""
-    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    environment = os.environ | {"PYTHONPATH": str(tree)}
-    with subprocess.Popen([sys.executable, *arguments], cwd=tree, env=environment, **pipes) as server:
-
-        def ask(line: str) -> str:
-            print(line, file=server.stdin, flush=True)
-            if not (answer := server.stdout.readline()):
-                raise RuntimeError(f"the process in {tree} has ended")
-            return answer
-
-        yield ask
-
-
 def train(
     task: str, *flags: object, package: str = "es", timeout: float = 3600, out: str | None = None
 ) -> tuple[Any, list[Any]]:
@@ -107,8 +76,8 @@ def train(
         return summary, [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
 
 
-def save(path: Path, results: Any, device: torch.device = CPU) -> None:
-    text = json.dumps({"hardware": hardware.describe(device), "results": results}, indent=1)
+def save(path: Path, results: Any) -> None:
+    text = json.dumps({"hardware": hardware.describe(CPU), "results": results}, indent=1)
     write_atomically(path, f"{text}\n".encode())
 
 

@@ -1,4 +1,4 @@
-"""Is the baseline sound: does ZeRO save what it should, do pipelines idle as they should, is one worker quick?"""
+"""Is the baseline sound: does ZeRO save what it should, and do pipelines idle as they should?"""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from backprop_baseline.settings import PIPELINE_SCHEDULES
 from es.data.builtin import next_byte_loss
 from es.data.models import for_text
 from es.distributed.mpi.transport import join
-from es.run.kinds import load_task
 from experiments import harness
 
 HERE = Path(__file__).parent
@@ -76,27 +75,8 @@ def draw(results: dict[str, Any]) -> None:
     figure.savefig(HERE / "pipelines.png", dpi=110)
 
 
-def overhead(model: str, data: str, rounds: int) -> dict[str, float]:
-    """Median seconds. The plain loop has the same fused AdamW, and reads its loss as a logger would."""
-    settings = {"task": "fashion-mnist", "data": data, "model": model}
-    ours, theirs = (load_task(settings, harness.CPU) for _ in range(2))
-    trainer, batch = Trainer(ours.task.model, ours.task.loss), ours.batch(0, 128)
-    optimizer, steps = torch.optim.AdamW(theirs.task.model.parameters(), weight_decay=0, fused=True), iter(range(10**9))
-
-    def plain() -> None:
-        optimizer.zero_grad()
-        loss = theirs.task.loss(theirs.task.model, batch).mean()
-        loss.backward()
-        optimizer.step()
-        loss.item()
-
-    turns = {"baseline": lambda: trainer.step(batch), "plain": plain, "loader": lambda: ours.batch(next(steps), 128)}
-    return harness.medians(harness.side_by_side(turns, rounds))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", help="the folder of Fashion-MNIST's IDX files")
     parser.add_argument("--part", choices=("zero", "pipelines"), help="run one measurement, as one rank of a job")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -108,8 +88,6 @@ def main() -> None:
         return
     program = ["-m", __spec__.name, "--part"]
     results = {"zero": {workers: harness.last_json_line(workers, *program, "zero") for workers in (2, 4)}}
-    rounds = {"mlp": 500, "cnn": 30, "transformer": 30}
-    results["one worker"] = {model: overhead(model, options.data, count) for model, count in rounds.items()}
     print(json.dumps(results))
     results["pipelines"] = harness.last_json_line(2, *program, "pipelines")
     draw(results["pipelines"])

@@ -12,7 +12,7 @@ from es.core.batches import tensors_in
 from es.lm.settings import PromptSettings
 from es.lm.task.base import load_base
 from experiments import harness
-from experiments.language.speed import MODELS, SEQUENCES, loss, strategy, tokens
+from experiments.language.memory import MODEL, SEQUENCES, loss, strategy, tokens
 
 MEMBERS = 16
 CASES: dict[str, dict[str, Any]] = {
@@ -31,7 +31,7 @@ def held_bytes(trainer: es.Trainer) -> int:
 
 
 def main() -> None:
-    models = {name: load_base(PromptSettings(model=MODELS[0], **flags)).model for name, flags in CASES.items()}
+    models = {name: load_base(PromptSettings(model=MODEL, **flags)).model for name, flags in CASES.items()}
     trainers = {name: es.Trainer(strategy(model, MEMBERS), loss) for name, model in models.items()}
     steps = {name: partial(trainer.step, tokens(SEQUENCES)) for name, trainer in trainers.items()}
     seconds = harness.side_by_side(steps, 5)

@@ -20,7 +20,7 @@ from es.lm.settings import PromptSettings
 from es.lm.task.rows import read_data
 from es.lm.task.task import TaskCompletions
 from experiments import harness
-from experiments.language.speed import load
+from experiments.language.memory import load
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LABELS = ("abbreviation", "description", "entity", "location", "number", "person")
