@@ -171,7 +171,7 @@ class ActivityEngine(Engine[Probes]):
         assert self._plan is not None
         assert self._sweep is not None
         numbers, device = gathered.numbers, self._space.device
-        is_finite = bool(np.isfinite(numbers).all()) and bool(self._clean.isfinite().all())
+        is_finite = bool(np.isfinite(numbers).all() and np.isfinite(self._losses).all())
         sizes = [full.shape.numel() for full in self._full]
         changes = torch.from_numpy(numbers[: sum(sizes)]).to(device).nan_to_num(0, 0, 0).split(sizes)
         scorer = Scorer(self._caller, exchange, self._compiles)

@@ -132,9 +132,11 @@ class NumpyActor:
         self._scale = [] if policy.scale is None else [part.cpu().numpy() for part in policy.scale.buffers()]
         self._running = list(range(members * episodes))
         self._arrays = {}  # by name, [running rows, height, width]. Biases and the recurrent "state" are columns.
-        for name, parameter in policy.named_parameters():
-            each = per_member(parameter).to("cpu", torch.float32).numpy()
-            self._arrays[name] = each.reshape(members, len(parameter), -1).repeat(episodes, axis=0)
+        named = dict(policy.named_parameters())
+        weights = torch.cat([per_member(parameter).reshape(members, -1) for parameter in named.values()], 1)
+        parts = weights.to("cpu", torch.float32).split([p.numel() for p in named.values()], 1)  # A GPU is read once.
+        for (name, parameter), part in zip(named.items(), parts, strict=True):
+            self._arrays[name] = part.numpy().reshape(members, len(parameter), -1).repeat(episodes, axis=0)
 
     def act(self, running: list[int], inputs: np.ndarray) -> np.ndarray:
         if len(running) < len(self._running):

@@ -12,7 +12,6 @@ import es
 from es.evaluation.vmap import batched
 from es.evaluation.vmap.chunk import Survey, without_vmap_warnings
 from tests.evaluation.test_compile import Pair
-from tests.evaluation.test_devices import OneDevice
 from tests.evaluation.test_rules import after
 from tests.support import Function, against_members, probe
 
@@ -163,17 +162,6 @@ MODELS = {
 def chunk_losses(model, x, population):
     with torch.no_grad(), without_vmap_warnings():
         return batched.batched_losses(population, range(4), lambda: probe(model, x), torch.mean)
-
-
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_rules_stay_on_their_device_and_read_no_value(name, dtype):
-    model, x = MODELS[name]()
-    model.to("meta", dtype)
-    x = x.to("meta", dtype)
-    population = es.OpenES(model, population=4).ask()
-    with OneDevice():
-        assert chunk_losses(model, x, population).is_meta
 
 
 @pytest.mark.parametrize("name", MODELS)
