@@ -10,13 +10,14 @@ from torch import nn
 import es
 from es.core import journal
 from es.core.batches import quick_fingerprint, to_device
-from es.evaluation.vmap.batched import batched_losses
-from tests.evaluation.test_contractions import MODELS
-from tests.gpu.flows import CPU, FLOWS, GAUSSIAN
+from tests.evaluation.test_contractions import MODELS, chunk_losses
+from tests.gpu.flows import CPU, FLOWS
 from tests.gpu.traffic import counting, traffic_of
-from tests.support import classification, cross_entropy, mlp, probe, same
+from tests.support import classification, cross_entropy, mlp, same
 
 SETTLING = 3  # generations, in which fast paths are checked, traced and captured
+# The most waits and uploads in an `ask` and a `tell`.
+ASKED = {es.SNES: (5, 2), es.PGPE: (8, 3), es.SepCMAES: (7, 3), es.LMMAES: (9, 5), es.CMAES: (9, 3), es.ARS: (4, 2)}
 
 
 @pytest.mark.parametrize("name", FLOWS)
@@ -42,7 +43,7 @@ def test_a_flow_gives_what_the_cpu_gives_with_few_waits(name, device):
     traffic_of(larger.step, batch).check(*np.add(flow.traffic, flow.growth))
 
 
-@pytest.mark.parametrize("kind", [*GAUSSIAN, es.ARS])
+@pytest.mark.parametrize("kind", ASKED)
 @pytest.mark.parametrize("bounds", [{}, {"lower": -1, "upper": 2}])
 def test_ask_and_tell_keep_a_vector_on_its_device(kind, bounds, device):
     strategy, twin = (kind(torch.ones(20, device=each), population=8, sigma=0.3, **bounds) for each in (device, CPU))
@@ -54,7 +55,7 @@ def test_ask_and_tell_keep_a_vector_on_its_device(kind, bounds, device):
         twin.tell(twin.ask(), losses.cpu())
     assert losses.device == device
     torch.testing.assert_close(strategy.mean, twin.mean.to(device), rtol=1e-4, atol=1e-4)
-    print("\n@@", kind, bounds, traffic)
+    traffic.check(*ASKED[kind])
 
 
 @pytest.mark.parametrize("noise", [{}, {"rank": 2}, {"noise": "dense"}])
@@ -79,9 +80,8 @@ def test_a_replica_keeps_the_cpus_bits(noise, dtype, matmul, device):
 def test_the_rules_stay_on_their_device_and_read_no_value(name, dtype, device):
     model, x = (each.to(device, dtype) for each in MODELS[name]())
     population = es.OpenES(model, population=4).ask()
-    with torch.no_grad(), counting() as traffic:
-        losses = batched_losses(population, range(4), lambda: probe(model, x), torch.mean)
-    assert losses.device == device
+    with counting() as traffic:
+        assert chunk_losses(model, x, population).device == device
     assert not traffic.waits
 
 
