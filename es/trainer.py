@@ -23,7 +23,7 @@ from es.core.protocols import Engine, Gathered, Loss, Objective, Options, StepCo
 from es.core.scopes import Uninterrupted
 from es.core.space.parameters import layout, tensor_scales
 from es.distributed.mpi.transport import join
-from es.distributed.teams import team_for
+from es.distributed.teams import default_team, team_for
 from es.distributed.transport import Audit, Checks
 from es.distributed.worker import align
 from es.evaluation import precision as rounding
@@ -79,6 +79,7 @@ class Trainer:
         compile: trace a chunk's pass once and compile it. That takes a while, and then each generation is quicker.
         min_chunks: the default chunk size makes at least so many. By default it is the workers that the run began with.
         share_update: the workers of a host each compute a part of the update. The result has the same bits.
+            By default they do so on CPUs, where it saves time and there is memory to spare.
     """
 
     def __init__(
@@ -94,7 +95,7 @@ class Trainer:
         timeout: float | None = None,
         compile: bool = False,
         min_chunks: int | None = None,
-        share_update: bool = False,
+        share_update: bool | None = None,
     ) -> None:
         if not isinstance(strategy, Strategy):
             raise InputError(f"the first argument must be a strategy, such as es.OpenES(model), not {type(strategy)}")
@@ -129,11 +130,8 @@ class Trainer:
         if self.workers > 1:
             self._take_scales()
         self._transport.lead(self)
-        if share_update and self.workers > 1:
-            if (size := strategy.bytes_to_share()) is not None:
-                self.engine.team = team_for(self._transport, strategy.space, size)
-            else:
-                self._notify_once("every worker repeats the update, as only those of OpenES with no Muon can be shared")
+        if self.workers > 1 and options.share_update is not False:
+            self.engine.team = (team_for if share_update else default_team)(self._transport, strategy)
 
     @property
     def rank(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from es.core.errors import AUTO
 from es.core.settings import Table, without
-from es.distributed.teams import EmulatedTeam
+from es.distributed.teams import EmulatedTeam, shares_by_default
 from es.distributed.transport import EmulatedTransport
 from es.distributed.worker import share_of_threads
 from es.run.command_line import Request
@@ -28,7 +28,7 @@ class EmulatedTrainer(Trainer):
 
     def __init__(self, strategy: Strategy[Any], loss: Any, workers: int, **options: Any) -> None:
         self.transport = EmulatedTransport(workers)
-        super().__init__(strategy, loss, comm=self.transport, **options)
+        super().__init__(strategy, loss, comm=self.transport, share_update=False, **options)
 
     def share_among(self, count: int) -> EmulatedTeam | None:
         """From now on, compute one part of each update. None if the strategy's cannot be shared."""
@@ -50,6 +50,7 @@ def forecast(config: Table, per_host: int) -> Iterator[str]:
     run.record(compile=should_compile(run.config, strategy, task.loss, batch))
     options = TrainerSettings.keywords(run.config)
     trainer = EmulatedTrainer(strategy, task.loss, workers, precision=run.config["precision"], **options)
+    is_default = shares_by_default(strategy, per_host)
     trainer.step(batch)
 
     members = f", {run.config['population']:,} members" if trainer.chunk_size else ""
@@ -69,7 +70,8 @@ def forecast(config: Table, per_host: int) -> Iterator[str]:
             shared = max(shared, _seconds(trainer, batch)[1])
         size = 2 * (strategy.bytes_to_share() or 0)
         cost = f"A host needs {size / 1e6:,.1f} MB in /dev/shm" if team.has_memory else "NCCL's time comes on top"
-        yield f"with --share-update on, its part takes {_loss(shared, evaluating)}. {cost}"
+        how = "shared, as by default" if is_default else "with --share-update on, which is not the default here"
+        yield f"{how}, its part takes {_loss(shared, evaluating)}. {cost}"
 
 
 def _seconds(trainer: Trainer, batch: Any) -> tuple[float, float]:

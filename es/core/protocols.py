@@ -33,14 +33,15 @@ class Options:
     audit: float = 0.0
     compile: bool = False
     min_chunks: int | None = None
-    share_update: bool = False
+    share_update: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("chunk_size", "min_chunks"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check_integer(name, value, 1))
-        for name in ("compile", "share_update"):
-            object.__setattr__(self, name, check_flag(name, getattr(self, name)))
+        object.__setattr__(self, "compile", check_flag("compile", self.compile))
+        if self.share_update is not None:
+            object.__setattr__(self, "share_update", check_flag("share_update", self.share_update))
         check_choice("precision", self.precision, PRECISIONS)
         if check_number("audit", self.audit, zero=True) > 1:
             raise InputError(f"audit is a share of the chunks, from 0 to 1, not {self.audit}")

@@ -80,6 +80,7 @@ class Transport:
     def __init__(self) -> None:
         self.timeout = 1800.0  # seconds that workers wait for one another
         self.bytes_sent = 0  # the payload that this worker has handed over
+        self.gathers = 0  # that this worker has begun with others. It is the same on all.
         self.seconds_waited = 0.0  # in `run`, for the others and their numbers
         self.own_status: Callable[[], Status] = Status  # read once in each `run`
         self.status = Status()  # the latest agreed one: the longest time, and any wish to stop
@@ -346,6 +347,7 @@ class EmulatedTransport(Transport):
         total = int(np.full(self.size, len(mine) if sizes is None else sizes).sum())
         self.bytes_sent += len(mine)
         self.gathered_bytes += total
+        self.gathers += 1
         return (mine * -(-total // len(mine)))[:total] if mine else bytes(total)
 
     def add_up(self, mine: np.ndarray) -> np.ndarray:

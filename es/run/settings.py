@@ -165,7 +165,7 @@ class TrainerSettings(Settings):
         "N", integer(1), "the default chunk size makes at least so many", usually="one for each worker", fixed=False
     )
     share_update: bool | None = setting(
-        "ON", switch, "the workers of a host each compute a part of the update", usually=OFF, fixed=False
+        "ON", switch, "the workers of a host each compute a part of the update", usually="where it pays", fixed=False
     )
     centre: bool | None = setting("ON", switch, "centre and scale each example's losses over the members", usually=OFF)
     audit: float | None = setting(

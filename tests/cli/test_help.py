@@ -63,7 +63,7 @@ def test_the_help_gives_the_defaults_of_the_strategies():
 
 def test_the_help_gives_the_defaults_of_the_trainers():
     library = defaults_of(es.Trainer) | {"timeout": Transport().timeout}
-    for name in ("audit", "centre", "share_update", "timeout"):
+    for name in ("audit", "centre", "timeout"):
         assert stated(name) == library[name], name
 
     def after_two_steps(**options):

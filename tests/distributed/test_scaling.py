@@ -117,6 +117,18 @@ def test_a_shared_update_keeps_the_bits_and_the_traffic(mpi):
     assert max(first["part"], second["part"]) < 0.75
 
 
+def test_workers_share_by_default_where_it_pays_and_fits_and_else_say_nothing(openmpi):
+    result = openmpi.python(3, SCRIPT, "default")
+    lines = printed(result)
+    assert (len(lines), "update" in result.stderr) == (3, False), result.stderr
+    for line in lines:
+        assert line["results"].pop("maps left") == 0
+        expected = {"large", "one tells", "redone", "small, asked for"}
+        expected |= {"a part of the world"} if line["rank"] < 2 else set()
+        assert {name for name, (has_team, _) in line["results"].items() if has_team} == expected
+        assert [name for name, (_, is_same) in line["results"].items() if not is_same] == []
+
+
 def test_each_host_shares_its_own_update(openmpi):
     found = check_same_bits(printed(openmpi.python(3, SCRIPT, "hosts")))
     assert (found[0]["part"] < 0.75, found[1]["part"] < 0.75, found[2]["part"]) == (True, True, 1)
@@ -144,8 +156,10 @@ def test_a_worker_that_stalls_in_a_shared_update_is_named(openmpi):
 
 
 def test_a_strategy_that_cannot_share_its_update_says_so():
-    trainer = EmulatedTrainer(es.SNES(np.zeros(3)), lambda x, _: x.sum(), 2, share_update=True)
-    assert "repeats the update" in " ".join(trainer._notified)
+    transport, notices = EmulatedTransport(2), []
+    transport.notify = notices.append
+    es.Trainer(es.SNES(np.zeros(3)), lambda x, _: x.sum(), comm=transport, share_update=True)
+    assert "repeats the update" in " ".join(notices)
     with pytest.raises(es.InputError, match="share_update must be True or False"):
         es.Trainer(es.OpenES(mlp()), cross_entropy, share_update="off")
 
@@ -172,4 +186,7 @@ def test_the_doctor_says_what_a_job_loses_to_the_update(capsys, monkeypatch):
     said = capsys.readouterr().out
     assert "650 parameters, 64 members, 100 workers, 8 a host" in said
     assert ("36 workers would sit idle" in said, said.count("% of a step")) == (True, 2)
+    assert "not the default here" in said
+    assert main(["doctor", "digits", "--model=mlp:width=256,depth=2", "--population=2048", "--workers=1024"]) == 0
+    assert "shared, as by default" in capsys.readouterr().out
     assert main(["doctor", "--workers=100"]) == 2

@@ -1,6 +1,7 @@
 """Shared updates, as a user's script. Each rank prints one line of JSON: what each case gave, shared and alone."""
 
 import copy
+import gc
 import hashlib
 import json
 import os
@@ -9,12 +10,14 @@ import resource
 import socket
 import sys
 import time
+from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
 
 import es
-from es.core import checkpoint
+from es.core import checkpoint, journal
 from es.distributed import teams
 from es.strategies import optimizers
 
@@ -72,6 +75,63 @@ def train(dtype, options, **sharing):
     return {"digests": [*digests, digest(trainer)], "bytes": report.bytes_sent, "workers": trainer.workers}
 
 
+def by_default():
+    """Whether each trainer has a team, and whether it ends with the bits of one worker."""
+    from mpi4py import MPI
+
+    def trained(width, options=(), comm=None, advance=es.Trainer.step, **sharing):
+        torch.manual_seed(0)
+        strategy = es.OpenES(nn.Linear(1024, width), population=4, **dict(options))
+        trainer = es.Trainer(strategy, lambda model, x: model(x).square(), comm=comm, chunk_size=2, **sharing)
+        for _ in range(4):
+            advance(trainer, torch.ones(1, 1024))
+        return trainer
+
+    def check(name, width=512, options=(), **how):
+        trainer = trained(width, options, **how)
+        results[name] = [trainer.engine.team is not None, digest(trainer) == digest(trained(width, options, "local"))]
+
+    def one_tells_and_saves(trainer, batch):
+        if rank == 0 and trainer.strategy.generation == 1:
+            population = trainer.strategy.ask()
+            trainer.strategy.tell(population, trainer.evaluate(population, batch))
+        else:
+            trainer.step(batch)
+        if rank == 1:
+            trainer.state_dict()
+
+    def redo(trainer, batch):
+        if not entries:
+            trained(
+                512,
+                comm="local",
+                advance=lambda alone, x: (alone.step(x), entries.append(journal.to_line(alone.entry()))),
+            )
+        time.sleep(0.01 * rank)
+        trainer.redo(journal.from_line(entries[trainer.strategy.generation]))
+
+    results, entries, teams._LATE_SECONDS = {}, [], 0
+    check("large")
+    check("one tells", advance=one_tells_and_saves)
+    check("redone", advance=redo)
+    check("a part of the world", comm=MPI.COMM_WORLD.Split(rank // 2))
+    check("small", 500)
+    check("small, asked for", 8, share_update=True)
+    check("refused", share_update=False)
+    check("muon", options={"optimizer": "muon"})
+    with mock.patch.object(socket, "gethostname", return_value=f"host-{rank // 2}"):
+        check("one is alone on its host")
+    with mock.patch.object(teams, "_FOLDER", Path("/dev/shm/missing") if rank else teams._FOLDER):
+        check("no shared memory")
+    with mock.patch.object(teams, "_memory_limit", return_value=2**50 if rank else 2**20):
+        check("little memory")
+    with mock.patch.object(os, "posix_fallocate", side_effect=os.posix_fallocate if rank else OSError(28, "")):
+        check("no room after all")
+    gc.collect()
+    results["maps left"] = Path("/proc/self/maps").read_text().count("/dev/shm/seedwise")
+    os.write(1, json.dumps({"rank": rank, "results": results}).encode() + b"\n")
+
+
 def count_rows_and_maybe_die(self, gradient, *others, **named):
     """The worker that is killed has by then written a part of its rows."""
     global computed
@@ -83,11 +143,15 @@ def count_rows_and_maybe_die(self, gradient, *others, **named):
     return result
 
 
+if hazard == "default":
+    by_default()
+    sys.exit()
+
 steps, optimizers.Adam._steps = optimizers.Adam._steps, count_rows_and_maybe_die
 if "hosts" in hazard:
     socket.gethostname = lambda: f"host-{rank // 2}"
 if "devices" in hazard:
-    teams.MemoryTeam = lambda transport, _: teams.DeviceTeam(transport, torch.device("cpu"))
+    teams.MemoryTeam = lambda transport, *_: teams.DeviceTeam(transport, torch.device("cpu"))
     teams._nccl = gloo
 if hazard == "no room":
     es.OpenES.bytes_to_share = lambda _: 2**30

@@ -61,6 +61,7 @@ class MpiTransport(Transport):
             return self.retry(lambda: self.gather(mine, len(mine)))
         counts = np.full(self.size, sizes)
         everything = bytearray(int(counts.sum()))
+        self.gathers += 1
         if counts.min() == counts.max():
             self._channel.collective(self, lambda comm: comm.Iallgather(mine, everything))
         else:
