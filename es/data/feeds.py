@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sized
-from contextlib import contextmanager
-from functools import lru_cache
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from es.core.batches import copy_of, map_leaves, tensors_in
 from es.core.errors import InputError
 from es.core.noise.philox import Key, Stream
 from es.core.scopes import seeded
+from es.data.prefetch import Fetcher, as_it_is, fetch_all, rows_at, start_worker
 
 _HELD_OUT_ROWS = 256  # that are evaluated at once, unless a loader says otherwise
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -42,11 +44,10 @@ class Shuffled:
 class Feed(ABC):
     """A task's `batch`, made from a loader. The caller seeds the global generators for each step."""
 
-    notice: str | None = None
-
     def __init__(self, loader: DataLoader[Any], is_users: bool) -> None:
         self._loader = loader
         self.own_size = batch_size_of(loader) if is_users else None  # None if the run chooses the size of a batch
+        self.draws = not isinstance(loader.dataset, _Columns)  # whether it may use those generators
         self._seed = 0
         self._rewind()
 
@@ -54,6 +55,10 @@ class Feed(ABC):
         if seed != self._seed:  # A sampler may count its own epochs, so none is drawn twice without need.
             self._seed = seed
             self._rewind()
+
+    def close(self) -> None:
+        """End the loader's workers. Another batch would start them again."""
+        self._rewind()
 
     @abstractmethod
     def _rewind(self) -> None: ...
@@ -71,9 +76,11 @@ class _ShuffledFeed(Feed):
     def _rewind(self) -> None:
         self._count = len(self._loader.dataset)  # type: ignore[arg-type]
         self._shuffled = Shuffled(self._count, self._seed)
+        self._fetcher = Fetcher(self._loader)
 
     def __call__(self, step: int, size: int) -> Any:
-        return fetch(self._loader, self._shuffled.batch(step, size).tolist())
+        rows = self._shuffled.batch(step, size)
+        return self._fetcher.fetch(rows.tolist() if self.draws else rows)
 
     def steps_per_epoch(self, size: int) -> float:
         return max(1.0, self._count / size)
@@ -83,28 +90,59 @@ class _SampledFeed(Feed):
     """For a plain `DataLoader`. Its sampler gives the order, so a step's examples are read without any earlier ones."""
 
     def _rewind(self) -> None:
-        if self._loader.num_workers:
-            self.notice = "the DataLoader's num_workers is not used, so that each batch follows from the seed"
         self._epoch = -1
         self._steps = range(0)  # of that epoch
+        self._fetcher = Fetcher(self._loader)
 
     def __call__(self, step: int, size: int) -> Any:
-        self._reach(step)
-        return fetch(self._loader, self._indices[step - self._steps.start])
+        return self._fetcher.fetch(self._indices_of(step))
 
-    def _reach(self, step: int) -> None:
+    def _indices_of(self, step: int) -> Any:
         if step < self._steps.start:
-            self._rewind()
+            self._epoch, self._steps = -1, range(0)
         while step >= self._steps.stop:  # A sampler's epochs may differ in length.
             self._epoch += 1
             with seeded_loader(self._loader, Key(self._seed, Stream.DATA, self._epoch, parameter=2)):
                 _set_epoch(self._loader, self._epoch)
                 self._indices = sample_epoch(self._loader)
             self._steps = range(self._steps.stop, self._steps.stop + len(self._indices))
+        return self._indices[step - self._steps.start]
 
     def steps_per_epoch(self, size: int) -> float:
-        self._reach(0)
+        self._indices_of(0)
         return len(self._steps)
+
+
+class _PrefetchedFeed(_SampledFeed):
+    """For a plain `DataLoader` with workers, which make the same batches ahead. They start anew after a jump."""
+
+    def _rewind(self) -> None:
+        super()._rewind()
+        self._batches: Iterator[Any] = iter(())  # To drop it ends the workers.
+        self._next_step = -1
+        # A sampler may count its own epochs, so a step that was read ahead must not make it begin again.
+        ahead = self._loader.num_workers * (self._loader.prefetch_factor or 0)
+        self._recent_indices = lru_cache(ahead + 1)(self._indices_of)
+
+    def __call__(self, step: int, size: int) -> Any:
+        if step != self._next_step or (batch := next(self._batches, _END)) is _END:
+            self._batches = fetch_all(self._loader, self._requests(step))
+            batch = next(self._batches)
+        self._next_step = step + 1
+        return batch
+
+    def _requests(self, first: int) -> Iterator[tuple[Key, Any]]:
+        """Workers copy the data set as they start. So if it is told of each epoch, they last for only one."""
+        has_epochs = any(hasattr(part, "set_epoch") for part in _parts(self._loader.dataset))
+        indices_of = self._indices_of if has_epochs else self._recent_indices
+        indices_of(first)
+
+        def requests() -> Iterator[tuple[Key, Any]]:
+            with suppress(InputError):  # The sampler has run dry, but the run may end sooner.
+                for step in range(first, self._steps.stop) if has_epochs else count(first):
+                    yield Key(self._seed, Stream.DATA, step), indices_of(step)
+
+        return requests()
 
 
 class _StreamFeed(Feed):
@@ -122,7 +160,7 @@ class _StreamFeed(Feed):
             self._rewind()
         while self._step < step:
             self._step += 1
-            with seeded_loader(self._loader, Key(self._seed, Stream.DATA, self._step)):
+            with seeded_loader(self._loader, Key(self._seed, Stream.DATA, self._step)), _our_workers(self._loader):
                 self._batch = next(self._batches, _END)
                 if self._batch is _END:
                     self._epoch += 1
@@ -144,7 +182,9 @@ def feed_of(data: Any, dtype: torch.dtype) -> Feed:
     loader = as_loader(data, "data", dtype)
     if is_stream(loader):
         return _StreamFeed(loader, loader is data)
-    return _SampledFeed(loader, True) if loader is data else _ShuffledFeed(loader, False)
+    if loader is not data:
+        return _ShuffledFeed(loader, False)
+    return _PrefetchedFeed(loader, True) if loader.num_workers else _SampledFeed(loader, True)
 
 
 def as_loader(data: Any, name: str, dtype: torch.dtype) -> DataLoader[Any]:
@@ -154,9 +194,9 @@ def as_loader(data: Any, name: str, dtype: torch.dtype) -> DataLoader[Any]:
             raise InputError("every worker needs the whole batch: use shuffle=True in place of a DistributedSampler")
         return data
     if isinstance(data, list) and data and all(isinstance(item, _ARRAYS) for item in data):
-        return _tensor_loader(_stacked(data, name), name, dtype)
+        return DataLoader(_Columns(_stacked(data, name), name, dtype), _HELD_OUT_ROWS, collate_fn=as_it_is)
     if isinstance(data, (*_ARRAYS, tuple, Mapping)):
-        return _tensor_loader(data, name, dtype)
+        return DataLoader(_Columns(data, name, dtype), _HELD_OUT_ROWS, collate_fn=as_it_is)
     if not isinstance(data, IterableDataset):
         is_indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
         if not is_indexed or isinstance(data, str) or hasattr(data, "iloc"):
@@ -178,25 +218,28 @@ def _stacked(arrays: list[Any], name: str) -> Any:
     return torch.stack(arrays) if isinstance(arrays[0], torch.Tensor) else np.stack(arrays)
 
 
-def _tensor_loader(data: Any, name: str, dtype: torch.dtype) -> DataLoader[Any]:
-    """Its examples are the numbers of rows, and collating them takes those rows of every tensor."""
+class _Columns(Dataset[Any]):
+    """Tensors or arrays with a row for each example, in any containers. A batch is taken from each in one call."""
 
-    def as_tensor(column: Any) -> torch.Tensor:
-        if isinstance(column, np.ndarray) and column.dtype.kind in "buif":
-            column = torch.tensor(np.ascontiguousarray(column), dtype=dtype if column.dtype.kind == "f" else None)
-        if not isinstance(column, torch.Tensor) or column.ndim == 0:
-            raise InputError(f"each part of {name} must be a tensor or an array of numbers, not {column!r:.60}")
-        return column.detach()
+    def __init__(self, data: Any, name: str, dtype: torch.dtype) -> None:
+        def as_tensor(column: Any) -> torch.Tensor:
+            if isinstance(column, np.ndarray) and column.dtype.kind in "buif":
+                column = torch.tensor(np.ascontiguousarray(column), dtype=dtype if column.dtype.kind == "f" else None)
+            if not isinstance(column, torch.Tensor) or column.ndim == 0:
+                raise InputError(f"each part of {name} must be a tensor or an array of numbers, not {column!r:.60}")
+            return column.detach()
 
-    def take(rows: list[int]) -> Any:
-        index = torch.from_numpy(np.array(rows))
-        return map_leaves(lambda column: column[index], columns)
+        self._columns = map_leaves(as_tensor, data)
+        counts = sorted({len(column) for column in tensors_in(self._columns)})
+        if len(counts) != 1 or not counts[0]:
+            raise InputError(f"the tensors of {name} must have the same number of rows, and some, not {counts}")
+        self._count = counts[0]
 
-    columns = map_leaves(as_tensor, data)
-    counts = sorted({len(column) for column in tensors_in(columns)})
-    if len(counts) != 1 or not counts[0]:
-        raise InputError(f"the tensors of {name} must have the same number of rows, and some, not {counts}")
-    return DataLoader(range(counts[0]), _HELD_OUT_ROWS, collate_fn=take)  # type: ignore[arg-type]
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitems__(self, rows: Any) -> Any:
+        return map_leaves(partial(rows_at, rows=np.asarray(rows)), self._columns)
 
 
 def has_own_loop(loader: DataLoader[Any]) -> bool:
@@ -230,14 +273,6 @@ def sample_epoch(loader: DataLoader[Any]) -> list[Any]:
     return indices
 
 
-def fetch(loader: DataLoader[Any], indices: Any) -> Any:
-    """The batch that the loader would make of these."""
-    if loader.batch_sampler is None:
-        return loader.collate_fn(loader.dataset[indices])
-    many = getattr(loader.dataset, "__getitems__", None)
-    return loader.collate_fn(many(indices) if many else [loader.dataset[index] for index in indices])
-
-
 def _parts(source: Any) -> list[Any]:
     """A loader or a data set, and whatever it draws on."""
     parts = [source]
@@ -252,6 +287,17 @@ def _set_epoch(loader: DataLoader[Any], epoch: int) -> None:
     for part in _parts(loader):
         if hasattr(part, "set_epoch"):
             part.set_epoch(epoch)
+
+
+@contextmanager
+def _our_workers(loader: DataLoader[Any]) -> Iterator[None]:
+    """Workers that the loader starts within it keep the batches in order, and live as long as the run."""
+    usual = loader.in_order, loader.worker_init_fn
+    loader.in_order, loader.worker_init_fn = True, partial(start_worker, loader.worker_init_fn)
+    try:
+        yield
+    finally:
+        loader.in_order, loader.worker_init_fn = usual
 
 
 @contextmanager

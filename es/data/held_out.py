@@ -20,6 +20,7 @@ from es.core.errors import InputError, first_line
 from es.core.noise.philox import Key, Stream
 from es.core.protocols import StepContext, as_objective
 from es.data import feeds
+from es.data.prefetch import Fetcher, fetch_all
 
 _KEPT_ELEMENTS = 2**27  # of a stream. A larger one is read anew each time.
 _ROOM = 2**30  # bytes, for the largest tensor that a loss makes of a part of the set
@@ -39,6 +40,7 @@ class _Pieces:
         self._are_lists = loader.batch_sampler is not None and not feeds.has_own_loop(loader)
         self._are_indices = self._are_lists and not feeds.is_stream(loader)
         self._kept: list[tuple[Any, int]] = []
+        self._made: list[Any] = []
         self._counts: list[int] = []  # of the pieces' examples, when they were first read
 
     def __iter__(self) -> Iterator[tuple[Any, int]]:
@@ -46,6 +48,24 @@ class _Pieces:
             with feeds.seeded_loader(self._loader, Key(0, Stream.HELD_OUT)):
                 self._kept = [(indices, len(indices)) for indices in feeds.sample_epoch(self._loader)]
         return iter(self._kept or self._streamed())
+
+    def batches(self) -> Iterator[Any]:
+        """Of pieces that are indices. What workers have made is kept if there is room, as they are slow to start."""
+        if self._made:
+            yield from map(copy_of, self._made)
+            return
+        requests = [(Key(0, Stream.HELD_OUT, number), indices) for number, (indices, _) in enumerate(self)]
+        made, room = [], _KEPT_ELEMENTS if self._loader.num_workers else -1
+        for batch in fetch_all(self._loader, requests):
+            if room >= 0 and (room := room - element_count(batch)) >= 0:
+                made.append(copy_of(batch))
+            yield batch
+        self._made = made if room >= 0 else []
+
+    def with_batches(self) -> Iterator[tuple[tuple[Any, int], Any]]:
+        if self._are_indices:
+            return zip(self, self.batches(), strict=True)
+        return ((piece, self.joined([piece[0]])) for piece in self)
 
     def _streamed(self) -> Iterator[tuple[Any, int]]:
         """They are kept if there is room, since the stream may not give them again."""
@@ -71,7 +91,7 @@ class _Pieces:
     def joined(self, pieces: list[Any]) -> Any:
         """One batch. It may raise if there are several pieces, and they do not fit together."""
         if self._are_indices:
-            return feeds.fetch(self._loader, list(chain(*pieces)))
+            return Fetcher(self._loader).fetch(list(chain(*pieces)))
         if self._are_lists:
             return self._loader.collate_fn(copy_of(list(chain(*pieces))))
         if len(pieces) > 1 and feeds.batch_size_of(self._loader) not in (0, self._counts[0]):
@@ -176,8 +196,8 @@ class _SetLoss:
         """None if pieces that are joined do not give their average. The lowest and the highest show that best."""
         scores: list[_Score] = []
         samples: dict[str, _Score] = {}
-        for piece, rows in self._pieces:
-            scores.append(self._tried(model, self._pieces.joined([piece]), rows))
+        for (piece, rows), batch in self._pieces.with_batches():
+            scores.append(self._tried(model, batch, rows))
             score = scores[-1]._replace(piece=piece)
             samples.setdefault("first", score)
             samples["lowest"] = min(samples.get("lowest", score), score, key=lambda one: one.value)

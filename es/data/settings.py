@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import importlib.util
+import sys
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from es.core.errors import InputError
@@ -12,6 +15,19 @@ from es.core.settings import Settings, Table, anchor_path, is_reference, setting
 
 USER_MODULE = "_seedwise_user_"  # begins the name of the module that the file of a FILE.py:NAME is run as
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
+
+
+def run_user_file(file: Path) -> ModuleType:
+    """As a module, with its folder on the import path as a script's would be."""
+    path = file.resolve()
+    spec = importlib.util.spec_from_file_location(USER_MODULE + path.stem, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"there is no file {file}")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    spec.loader.exec_module(module)
+    return module
 
 
 def _encoding(name: str, value: Any) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import inspect
 import numbers
 import sys
@@ -21,7 +20,7 @@ from es.core.errors import InputError, check_choice
 from es.core.settings import is_reference
 from es.data.feeds import Feed
 from es.data.held_out import MeanLoss
-from es.data.settings import USER_MODULE, TaskSettings
+from es.data.settings import TaskSettings, run_user_file
 from es.data.task import LoadedTask, Task
 
 # Limits on the search for a task's data
@@ -34,16 +33,10 @@ _NOT_DATA = (nn.Module, nn.Parameter, ModuleType, type, FunctionType, Feed, Mean
 
 
 def import_name(reference: str) -> Any:
-    """Run the file as a module, with its folder on the import path as a script's would be, and return NAME."""
+    """Run the file, and return NAME."""
     file, _, name = reference.rpartition(":")
-    path = Path(file).resolve()
-    spec = importlib.util.spec_from_file_location(USER_MODULE + path.stem, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"there is no file {file}")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
-    spec.loader.exec_module(module)
+    path = Path(file)
+    module = run_user_file(path)
     if not hasattr(module, name):
         check_choice(f"name in {path.name}", name, (name for name in vars(module) if not name.startswith("_")))
     return getattr(module, name)

@@ -162,6 +162,8 @@ def load_task(config: Table, device: torch.device, made: LoadedTask | None = Non
         with seeded(Key(settings.seed, Stream.MODEL), device):
             made = load(settings)
     made.task.model.to(device)
-    if isinstance(made.task.batch, Feed):
-        made.task.batch.begin(settings.seed)
-    return dataclasses.replace(made, seed=settings.seed, device=device, draws=kind.is_user_code)
+    draws = kind.is_user_code
+    if isinstance(feed := made.task.batch, Feed):
+        feed.begin(settings.seed)
+        draws = feed.draws
+    return dataclasses.replace(made, seed=settings.seed, device=device, draws=draws)

@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from es.core import hardware, stages, tensor_files
+from es.core.batches import copy_of
 from es.core.errors import InputError, NonFiniteError
 from es.core.files import write_json
 from es.core.migrate import FORMAT
@@ -71,7 +72,8 @@ class Run:
         folder = request.out or Path("runs", re.split(r"[.:]", self.name)[0] + time.strftime("-%Y%m%d-%H%M%S"))
         self.writer = RunWriter(folder, self.transport, bool(self.settings.tensorboard))
         until_exit.enter_context(closing(self.writer))
-        self.first_batch = self.batch(0)
+        self._made: dict[int, Any] = {}
+        self.first_batch = self._preview(0)
         self._is_fresh = not (request.resume and self.writer.on_first(lambda: resume.has_begun(folder)))
         self._provenance = self._take_provenance()
         self.totals = Totals()
@@ -84,7 +86,13 @@ class Run:
         self.config |= {name: value for name, value in chosen.items() if value is not None and name not in self.config}
 
     def batch(self, step: int) -> Any:
-        return self.task.batch(step, self.settings.batch_size or 0)
+        return self._made.pop(step) if step in self._made else self.task.batch(step, self.settings.batch_size or 0)
+
+    def _preview(self, step: int) -> Any:
+        """A batch to try things on. A copy is kept for its step, as a loader's workers have gone on to the next."""
+        batch = self.batch(step)
+        self._made = {step: copy_of(batch)}
+        return batch
 
     def _take_resources(self) -> torch.device:
         """Set this worker's threads, time-out and device."""
@@ -111,8 +119,7 @@ class Run:
     def _follow_the_loader(self) -> None:
         if not isinstance(feed := self.task.task.batch, Feed):
             return
-        if feed.notice is not None:
-            self.transport.notify(feed.notice)
+        until_exit.callback(feed.close)
         if feed.own_size is not None:
             size = self.config.get("batch_size")
             if "batch_size" in self.config.get("given", ()) and size != feed.own_size:
@@ -152,7 +159,7 @@ class Run:
             self.totals = resume.restore(self.writer.path, learner, self.task, settings.batch_size or 0, self.transport)
         if self.task.pretrained is not None:
             stages.announce("trying the loss on the first batch")
-        about = learner.prepare(self.first_batch if self._is_fresh else self.batch(self.totals.steps))
+        about = learner.prepare(self.first_batch if self._is_fresh else self._preview(self.totals.steps))
         del self.first_batch
         needs_metrics = self._is_fresh or settings.target is not None or settings.patience is not None
         validation = self._validate() if needs_metrics else {}

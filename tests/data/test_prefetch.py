@@ -1,0 +1,155 @@
+"""A loader's workers make the batches ahead, make the same ones as no workers would, and end with the run."""
+
+import multiprocessing
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, get_worker_info
+
+import es
+from es.cli import main
+from es.data.task import LoadedTask
+from tests.data.test_feeds import ROWS, Counting, batches
+from tests.processes import PROGRAMS, python
+from tests.programs.loader_task import Augmented
+
+TRAIN = ["train", f"{PROGRAMS / 'loader_task.py'}:task", "--population=8", "--threads=1", "--progress=none"]
+TRAIN += ["--lr=0.01", "--sigma=0.01", "--lr-schedule=constant", "--chunk-size=4"]
+
+
+def drawn(loader, steps):
+    task = LoadedTask(es.Task(model=nn.Linear(1, 1), loss=print, data=loader), "")
+    try:
+        return torch.stack([task.batch(step, 0) for step in steps])
+    finally:
+        task.task.batch.close()
+
+
+def fit(data, loss=lambda model, batch: model(batch).square(), **options):
+    return es.fit(nn.Linear(4, 1), loss, data, steps=4, population=4, lr=0.1, sigma=0.1, progress="none", **options)
+
+
+class ByEpoch(Augmented):
+    def set_epoch(self, epoch):
+        self.shift = epoch + torch.rand(())
+
+    def __getitem__(self, row):
+        return super().__getitem__(row) + self.shift
+
+
+@pytest.mark.parametrize("kind", [Augmented, ByEpoch])
+def test_random_batches_are_the_same_with_any_workers_and_from_any_step(kind):
+    steps = [0, 1, 2, 3, 4, 0, 7, 8, 9]
+    plain, *others = (drawn(DataLoader(kind(), 4, shuffle=True, num_workers=count), steps) for count in range(3))
+    assert all(torch.equal(plain, other) for other in others)
+    assert len(plain[:5, :, 1:].unique()) == 5 * 4 * 3
+    assert multiprocessing.active_children() == []
+
+
+def test_reading_ahead_neither_skips_a_samplers_epoch_nor_fails_on_one_that_is_not_needed():
+    found = drawn(DataLoader(ROWS, 8, sampler=Counting(), num_workers=1, prefetch_factor=3), [0, 0, 1, 2, 3])
+    assert torch.equal(found[1:].flatten(0, 1), ROWS[:32])
+    assert torch.equal(drawn(DataLoader(ROWS, 32, sampler=iter(range(64)), num_workers=1), [0, 1]).flatten(0, 1), ROWS)
+    with pytest.raises(es.InputError, match="gives no batch"):
+        drawn(DataLoader(ROWS, 32, sampler=iter(range(64)), num_workers=1), [0, 1, 2])
+
+
+class Opened(Augmented):
+    """It can be read only where `open_it` has been called, and counts its reads."""
+
+    def __init__(self):
+        self.reads = multiprocessing.Value("i")
+
+    def __getitem__(self, row):
+        with self.reads.get_lock():
+            self.reads.value += 1
+        return self.rows[row]
+
+
+def open_it(_):
+    get_worker_info().dataset.rows = torch.ones(12, 4)
+
+
+def wait_until(holds):
+    deadline = time.monotonic() + 60
+    while not holds() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert holds()
+
+
+def test_workers_read_as_far_ahead_as_the_loader_says():
+    data = Opened()
+    loader = DataLoader(data, 4, num_workers=2, prefetch_factor=3, worker_init_fn=open_it)
+    feed = es.Task(model=nn.Linear(1, 1), loss=print, data=loader).batch
+    feed(0, 0)
+    wait_until(lambda: data.reads.value == 4 * (1 + 2 * 3))
+    feed.close()
+
+
+def test_fit_reads_only_in_workers_and_reads_held_out_data_once():
+    data, held = (DataLoader(Opened(), 4, num_workers=1, worker_init_fn=open_it) for _ in range(2))
+    fit(data, validation=held, validate_every=1)
+    assert (16 <= data.dataset.reads.value <= 16 + 8, held.dataset.reads.value) == (True, 12)
+    assert multiprocessing.active_children() == []
+
+
+class Broken(Augmented):
+    def __getitem__(self, row):
+        return super().__getitem__(row) if row < 8 else {}["missing"]
+
+
+class Uneven(IterableDataset):
+    def __iter__(self):
+        number = get_worker_info().id
+        time.sleep(0.1 * (1 - number))
+        return iter(torch.full((8, 4), float(number)))
+
+
+def test_workers_end_with_a_run_that_fails():
+    with pytest.raises(KeyError, match="missing"):
+        fit(DataLoader(Broken(), 4, num_workers=1))
+    assert multiprocessing.active_children() == []
+    for data in (Augmented(), Uneven()):
+        with pytest.raises(es.TrainingError, match="NaN") as _kept_with_its_frames:
+            fit(DataLoader(data, 4, num_workers=2), lambda model, batch: model(batch) * torch.nan)
+        assert multiprocessing.active_children() == []
+
+
+def test_a_streams_workers_keep_their_order():
+    loader = DataLoader(Uneven(), 4, num_workers=2, in_order=False)
+    assert drawn(loader, range(4))[:, 0, 0].tolist() == [0, 1, 0, 1]
+    assert (loader.in_order, loader.worker_init_fn) == (False, None)
+
+
+def test_a_tensor_dataset_gives_what_torch_would_collate():
+    data = TensorDataset(torch.randn(9, 2, 3), torch.randn(3, 9).T, torch.arange(9).to(torch.uint16))
+    found, expected = (batches(DataLoader(one, 4), 3) for one in (data, Subset(data, range(9))))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert type(found[0]) is type(expected[0])
+
+
+def test_a_run_has_the_same_bits_with_a_spawned_worker_and_resumed_on_mpi_with_forked_ones(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LOADERS", "0")
+    assert main([*TRAIN, "--steps=5", "--out=plain"]) == 0
+    for flags, env in (
+        (["--steps=2"], {"LOADERS": "1", "CONTEXT": "spawn"}),
+        (["--steps=5", "--workers=2", "--resume"], {"LOADERS": "2"}),
+    ):
+        result = python("-m", "es", *TRAIN, *flags, "--out=run", env=env, cold="CONTEXT" in env)
+        assert result.returncode == 0, result.stderr
+    assert Path("run/model.safetensors").read_bytes() == Path("plain/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("stop", ["SIGTERM", "SIGKILL"])
+def test_a_signal_to_the_process_group_stops_the_run_and_leaves_no_worker(stop, tmp_path):
+    result = python("-m", "es", *TRAIN, "--out=run", env={"LOADERS": "1", "STOP": stop}, cwd=tmp_path, cold=True)
+    assert result.returncode == (-signal.SIGKILL if stop == "SIGKILL" else 130), result.stderr
+    assert (tmp_path / "run/summary.json").exists() == (stop != "SIGKILL")
+    worker = int(result.stdout.split()[0])
+    wait_until(lambda: not os.path.exists(f"/proc/{worker}/exe"))  # noqa: PTH110 - it does not raise for a dying one
