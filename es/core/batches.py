@@ -12,7 +12,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import fields, is_dataclass
-from operator import is_
+from operator import is_, methodcaller
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
@@ -152,7 +152,9 @@ def copy_of(batch: Any) -> Any:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    return map_leaves(lambda leaf: leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf, batch)
+    """The host does not wait for a copy to a GPU."""
+    move = methodcaller("to", device, non_blocking=device.type == "cuda")
+    return map_leaves(lambda leaf: move(leaf) if isinstance(leaf, torch.Tensor) else leaf, batch)
 
 
 def element_count(batch: Any) -> int:

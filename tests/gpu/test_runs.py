@@ -60,7 +60,7 @@ def test_a_step_of_a_run_adds_only_the_upload_of_its_batch(interface, device, ro
                 run(f"{OPENES} --device=cuda --precision=float32 --steps={steps} --out=run{steps}")
         counts.append(traffic)
     waits, uploads = FLOWS["adam"].traffic
-    (counts[1] - counts[0]).check(waits + 2, uploads + 2)
+    (counts[1] - counts[0]).check(waits, uploads + 2)
 
 
 def test_the_commands_train_evaluate_predict_and_replay(device, rows, capsys):
@@ -79,6 +79,22 @@ def test_the_commands_train_evaluate_predict_and_replay(device, rows, capsys):
     (metrics, classes), (expected_metrics, expected_classes) = outputs
     assert metrics == pytest.approx(expected_metrics, abs=1e-4)
     assert classes == expected_classes
+
+
+@pytest.mark.parametrize("objective", ["likelihood --lora=2", "choice --last=1", "reward --samples=2 --last=mlp"])
+def test_a_language_model_is_tuned_and_replayed(objective, device, rows):
+    pytest.importorskip("peft")
+    from tests.lm.test_language import make_model, make_tokenizer
+
+    make_model().save_pretrained("base")
+    make_tokenizer().save_pretrained("base")
+    lines = [json.dumps({"prompt": f"{a} {b}", "answer": "12"[a < b]}) for a in "abcdef" for b in "abcd"]
+    Path("rows.jsonl").write_text("\n".join(lines))
+    train = f"train rows.jsonl --model=base --objective {objective} --max-new-tokens=1 --batch-size=4 --device=cuda"
+    run(f"{train} --method=openes --population=4 --sigma=0.1 --lr=0.01 --steps=1 --out=run")
+    run("replay run --out=again")
+    (trained,), (replayed,) = (Path(folder).glob("*model.safetensors") for folder in ("run", "again"))
+    assert same(load_file(replayed), load_file(trained))
 
 
 @pytest.mark.parametrize("method", MODULE_METHODS)
