@@ -2,6 +2,7 @@
 
 It fails where CUDA would on a mix-up of devices, and it obeys `torch.cuda.set_sync_debug_mode`. It knows nothing of
 CUDA's kernels, their rounding, Triton or CUDA graphs, and it exists only in the thread that has called `pretending`.
+It has no generator but the default one.
 
 `_Calls` sees Python's calls of torch. It answers for `tensor.device`, and replaces each device that is asked for with a
 numbered CPU. That number passes through vmap, autograd and the recorder of compiled passes, down to `_Kernels`, which
@@ -18,6 +19,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction, DispatchKey, _functorch
+from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
@@ -103,46 +105,47 @@ class _Calls(TorchFunctionMode):
         self._card = card
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        card, kwargs = self._card, dict(kwargs or {})
-        is_on_device = bool(args) and isinstance(args[0], Tensor) and _is_on_device(args[0])
-        if func in _ANSWERS and is_on_device:
+        card, kwargs = self._card, kwargs or {}
+        if func in _ANSWERS and _is_on_device(args[0]):
             return _ANSWERS[func]
         if func in (torch.device, torch._C._nn._parse_to) or func.__name__ == "__get__":
             return func(*args, **kwargs)
         if func is Tensor.pin_memory:
-            return card.refuse("cannot pin a CUDA tensor") if is_on_device else args[0].clone()
-        if is_on_device and func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
+            return card.refuse("cannot pin a CUDA tensor") if _is_on_device(args[0]) else args[0].clone()
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and _is_on_device(args[0]):
             if func is not Tensor.tolist and not kwargs.get("force"):
                 card.refuse("can't convert cuda:0 device type tensor to numpy", TypeError)
-            return func(args[0].to(_TO_HOST), **kwargs)
-        if is_on_device and func is Tensor.__deepcopy__:
+            return func(_on_host(args[0]), **kwargs)
+        if func is Tensor.__deepcopy__ and _is_on_device(args[0]):
             with _disable_current_modes():
                 return _mark(func(*args))
-        if func in (Tensor.to, Tensor.type_as, Tensor.cpu, Tensor.cuda):
-            func, args, kwargs = Tensor.to, args[:1], _keywords_of_to(func, *args, **kwargs)
-        if func is Tensor.__setitem__ and isinstance(args[2], int | float):
-            args = (*args[:2], torch.scalar_tensor(args[2], dtype=args[0].dtype, device=_TO_HOST))
-        if func in (torch.tensor, torch.as_tensor) and isinstance(args[0], list | tuple):
-            args = (tree_map_only(Tensor, lambda item: item.to(_TO_HOST) if _is_on_device(item) else item, args[0]),)
-        kwargs.pop("pin_memory", None)
 
-        is_implied = any(map(_is_on_device, tensors_in((args, kwargs))))
-        if isinstance(func, torch._ops.OpOverload):  # It is passed on by a dispatch mode, or replayed from a record.
-            is_implied = func is not aten.lift_fresh.default if card.is_implied is None else card.is_implied
-        elif kwargs.get("device") is not None and (kind := torch.device(kwargs["device"]).type) != "meta":
-            is_implied = kind == "cuda"
-            stays = bool(args) and isinstance(args[0], Tensor) and is_on_device == is_implied
-            kwargs["device"] = _AS_OPERANDS if stays else _TO_DEVICE if is_implied else _TO_HOST
+        func, args, kwargs, is_implied = self._translated(*_spelt_out(func, args, kwargs))
         if kwargs.get("generator") is not None and is_implied != (kwargs["generator"] is card.generator):
             card.refuse(f"{func.__name__} got a generator of another device")
-
-        casts = is_implied and torch.is_autocast_enabled("cuda") and not isinstance(func, torch._ops.OpOverload)
         outer, card.is_implied = card.is_implied, is_implied
         try:
-            with torch.autocast("cpu", torch.get_autocast_dtype("cuda")) if casts else nullcontext(), _watched(card):
+            casts = is_implied and torch.is_autocast_enabled("cuda") and not isinstance(func, OpOverload)
+            is_hidden = torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.Python)
+            with (
+                torch.autocast("cpu", torch.get_autocast_dtype("cuda")) if casts else nullcontext(),
+                _watched(card) if is_hidden else nullcontext(),
+            ):
                 return func(*args, **kwargs)
         finally:
             card.is_implied = outer
+
+    def _translated(self, func, args, kwargs):
+        """The call with a numbered CPU as its device, and whether it is for the pretend one."""
+        if isinstance(func, OpOverload):  # A dispatch mode passes it on, or a compiled pass replays it.
+            outer = self._card.is_implied
+            return func, args, kwargs, func is not aten.lift_fresh.default if outer is None else outer
+        if kwargs.get("device") is None or (kind := torch.device(kwargs["device"]).type) == "meta":
+            return func, args, kwargs, any(map(_is_on_device, tensors_in((args, kwargs))))
+        is_cuda = kind == "cuda"
+        if args and isinstance(args[0], Tensor) and _is_on_device(args[0]) == is_cuda:
+            return func, args, kwargs | {"device": _AS_OPERANDS}, is_cuda
+        return func, args, kwargs | {"device": _TO_DEVICE if is_cuda else _TO_HOST}, is_cuda
 
     @contextmanager
     def alone(self):
@@ -157,13 +160,29 @@ class _Calls(TorchFunctionMode):
 @contextmanager
 def _watched(card):
     """Code that hides its kernels from dispatch modes cannot hide them from the device."""
-    with ExitStack() as stack:
-        if torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.Python):
-            stack.enter_context(_disable_current_modes())
-            stack.enter_context(_Kernels(card))
-            for key in (DispatchKey.Python, DispatchKey.PythonTLSSnapshot):
-                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+    guard = torch._C._SetExcludeDispatchKeyGuard
+    with (
+        _disable_current_modes(),
+        _Kernels(card),
+        guard(DispatchKey.Python, False),
+        guard(DispatchKey.PythonTLSSnapshot, False),
+    ):
         yield
+
+
+def _on_host(tensor):
+    return tensor.to(_TO_HOST) if _is_on_device(tensor) else tensor
+
+
+def _spelt_out(func, args, kwargs):
+    """The same call, in a form that shows its moves between devices."""
+    if func in (Tensor.to, Tensor.type_as, Tensor.cpu, Tensor.cuda):
+        return Tensor.to, args[:1], _keywords_of_to(func, *args, **kwargs)
+    if func is Tensor.__setitem__ and isinstance(args[2], int | float):  # The number stays on the host.
+        return func, (*args[:2], torch.scalar_tensor(args[2], dtype=args[0].dtype, device=_TO_HOST)), kwargs
+    if func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple):
+        args = (tree_map_only(Tensor, _on_host, args[0]), *args[1:])
+    return func, args, kwargs | {"pin_memory": False} if "pin_memory" in kwargs else kwargs
 
 
 def _keywords_of_to(func, tensor, *args, **kwargs):

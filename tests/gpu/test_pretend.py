@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from tests.gpu.pretend import pretending
-from tests.gpu.traffic import counting
+from tests.gpu.traffic import counting, traffic_of
 
 # In each case `x` is a matrix on the device, and `host` is its like on the host.
 MIXUPS = {
@@ -87,9 +87,7 @@ def test_a_mixup_fails(name, device, card):
 
 @pytest.mark.parametrize("name", READS)
 def test_a_read_is_a_wait(name, device):
-    x, host = operands(device)
-    with counting() as traffic:
-        READS[name](x, host)
+    traffic = traffic_of(READS[name], *operands(device))
     assert traffic.waits == {f"{__name__}:{READS[name].__code__.co_firstlineno}": 1}
     assert not traffic.uploads
 
@@ -110,6 +108,11 @@ def test_other_work_is_neither(name, device):
     with counting() as traffic:
         assert FREE[name](x, host).device == device
     traffic.check(waits=0, uploads=0)
+
+
+def test_a_limit_fails_and_names_the_line(device):
+    with pytest.raises(AssertionError, match=f"over 0 waits.*{__name__}:"):
+        traffic_of(Tensor.item, torch.ones(1, device=device)).check(waits=0, uploads=0)
 
 
 def test_an_upload_that_does_not_block_is_a_copy_and_no_wait(device, card):

@@ -34,9 +34,9 @@ def _source_line():
     """The line that has called torch. What a mode then does with the call is put down to that line."""
     for frame, line in reversed(list(traceback.walk_stack(sys._getframe()))):
         module = frame.f_globals.get("__name__", "")
-        if module == __name__ or frame.f_code.co_name.startswith("__torch_"):
+        if frame.f_code.co_name.startswith("__torch_"):
             break
-        if not module.startswith(("torch.", "warnings")):
+        if not module.startswith(("torch.", "warnings", __name__)):
             found = f"{module}:{line}"
     return found
 
