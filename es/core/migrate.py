@@ -4,6 +4,7 @@
 
 Releases 0.1.0 and 0.2.0 wrote format 1. They left out a key where it had its first value, and 0.1.0 followed other
 rules for updates: a view of another parameter and a padding row had noise of their own, and raw losses had no guard.
+Both drew Gaussian noise and the bits of `CompactGA` from Philox.
 """
 
 from __future__ import annotations
@@ -95,7 +96,7 @@ class JournalLines:
         """None if the line cannot be used, because the first line was damaged and its rules are unknown."""
         if entry["step"] == 0 or "revision" in entry:
             rules = {name: entry.get(name, []) for name in ("views", "padding_rows")}
-            self._rules = rules | {"guarded": entry.get("revision", 0) > 0}
+            self._rules = rules | {"guarded": entry.get("revision", 0) > 0, "philox": True}
         if "plan" not in entry or "guarded" in entry:
             return entry
         if self._rules is None:

@@ -13,19 +13,20 @@ import numpy as np
 import torch
 
 from es.core.errors import InputError, first_line
-from es.core.noise import signs
+from es.core.noise import signs, splitmix
 from es.core.noise.philox import Key, Stream
 from es.core.protocols import Team
+from es.core.space.domains import Domain
 from es.core.space.parameters import Space, working_dtype
 
-_ITERATION_ELEMENTS = 2**20
-_BLOCK_ELEMENTS = 2**24
+_BLOCK_ELEMENTS = 2**19  # on a CPU, where they stay in the cache
+_LARGE_BLOCK_ELEMENTS = 2**24
+_PRODUCT_ROWS = 16  # in a block, at the least, if a matrix is read for it
 BUFFER_BYTES = 2**30  # the most that a chunk's noise may take when it is made at once
 _NOTHING = torch.empty(0)
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of a float32
 Transform = Callable[[torch.Tensor], torch.Tensor]
-_ROOT_2 = torch.tensor(math.sqrt(2), dtype=torch.float64)
-_KEPT_ELEMENTS = 2**26  # directions up to this many are drawn once, for evaluation and update both
+_KEPT_ELEMENTS = {"cpu": 2**21, "accelerator": 2**26}  # Fewer are drawn once, for evaluation and update both.
 
 
 class Factors(NamedTuple):
@@ -58,11 +59,20 @@ class Population(ABC):
     confidence: float | None = None  # If given, a pair of members is scored only until one leads with this confidence.
     team: Team | None = None  # the workers that share its update
     is_quantised = False  # whether members lie on levels of their own, which rounding must keep
+    is_from_philox = False  # whether Gaussian noise and bits come from Philox. A journal's line may ask for that.
     keeps_mean = False  # whether it needs a copy of the mean, so that its members can be read after the update
+    _draws = 1  # the random numbers that each searched number takes
 
     def __post_init__(self) -> None:
         self.mean: list[torch.Tensor] | None = self.space.tensors  # After the update it is that copy, or None.
         self._thresholds = range(0), _NOTHING
+
+    @property
+    def block_size(self) -> int:
+        """How many whole members are best made at once. An update's last bits may depend on it."""
+        is_cached = self.space.tensors[0].is_cpu and not self.is_from_philox
+        elements = _BLOCK_ELEMENTS if is_cached else _LARGE_BLOCK_ELEMENTS
+        return max(2, elements // (self._draws * self.space.size) // 2 * 2)
 
     def members(self, parameter: int, span: range) -> torch.Tensor:
         """One searched tensor of consecutive members, in new memory: [len(span), *shape]."""
@@ -141,7 +151,7 @@ class Population(ABC):
         if self.space.module is not None:
             yield from map(self.state_dict, range(len(self)))
             return
-        for span in spans(range(len(self)), max(1, _ITERATION_ELEMENTS // self.space.size)):
+        for span in spans(range(self.size), self.block_size):
             yield from self.space.export(self.members(0, span))
 
 
@@ -183,25 +193,24 @@ class FlatPopulation(Population):
     Rows are made in fixed blocks, so a member has the same bits whoever asks for it, and beside whichever others.
     """
 
-    _draws = 1  # the random numbers that each searched number takes
-
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._block_rows = max(2, _BLOCK_ELEMENTS // (self._draws * self.space.size) // 2 * 2)  # whole pairs
         self._last_block = self._last_rows = range(0), _NOTHING
 
     @abstractmethod
     def _block(self, span: range) -> torch.Tensor:
-        """[len(span), space.size], for one of `blocks()`."""
+        """[len(span), space.size], for one of `blocks()`, in new memory."""
 
     def blocks(self) -> list[range]:
-        return spans(range(len(self)), self._block_rows)
+        return spans(range(self.size), self.block_size)
 
     def _unrounded(self, parameter: int, span: range) -> torch.Tensor:
-        rows, like = self.rows(span), self.space.tensors[parameter]
-        if self.space.module is None:
-            return rows.clone() if rows.dtype == like.dtype else rows.to(like.dtype)
-        return _shaped_like(like, rows[:, self.space.places[parameter]])
+        like = self.space.tensors[parameter]
+        if self.space.module is not None:
+            return _shaped_like(like, self.rows(span)[:, self.space.places[parameter]])
+        if len(span) == self.block_size and span.start % len(span) == 0:  # It is not kept, so it needs no copy.
+            return self._new_block(span).to(like.dtype)
+        return self._copied(span, like.dtype)
 
     def has_buffers(self, members: int) -> bool:
         return self.confidence is None and 8 * members * self.space.size <= BUFFER_BYTES
@@ -216,16 +225,34 @@ class FlatPopulation(Population):
     def rows(self, span: range) -> torch.Tensor:
         """Consecutive members, for reading only: [len(span), space.size]."""
         if self._last_rows[0] != span:
-            pieces = []
-            for start in range(span.start - span.start % self._block_rows, span.stop, self._block_rows):
-                block = range(start, min(start + self._block_rows, len(self)))
-                if self._last_block[0] != block:
-                    with self.space.without_autocast():
-                        self._last_block = block, self._block(block)
-                rows = self._last_block[1]
-                pieces.append(rows if block == span else rows[max(span.start - start, 0) : span.stop - start])
-            self._last_rows = span, pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+            rows = self._rest_of_block(span)
+            self._last_rows = span, rows if len(rows) == len(span) else self._copied(span, rows.dtype)
         return self._last_rows[1]
+
+    def _copied(self, span: range, dtype: torch.dtype) -> torch.Tensor:
+        """The same in new memory. Only one block is held at a time."""
+        part = self._rest_of_block(span)
+        if (filled := part.shape[0]) == len(span):
+            return part.clone() if part.dtype == dtype else part.to(dtype)
+        rows = part.new_empty(len(span), self.space.size, dtype=dtype)
+        rows[:filled] = part
+        while filled < len(span):
+            part = self._rest_of_block(span[filled:])
+            rows[filled : (filled := filled + len(part))] = part
+        return rows
+
+    def _rest_of_block(self, span: range) -> torch.Tensor:
+        """Those members that lie in the same block as the first."""
+        if span.start not in self._last_block[0]:
+            start = span.start - span.start % self.block_size
+            block = range(start, min(start + self.block_size, self.size))
+            self._last_block = block, self._new_block(block)
+        block, rows = self._last_block
+        return rows if span == block else rows[span.start - block.start : span.stop - block.start]
+
+    def _new_block(self, block: range) -> torch.Tensor:
+        with self.space.without_autocast():
+            return self._block(block)
 
 
 def draw_thresholds(seed: int, generation: int, span: range) -> np.ndarray:
@@ -292,38 +319,43 @@ def _as_number(loss: Any) -> float:
     return loss.item() if hasattr(loss, "item") else float(loss)
 
 
-def centred_uniforms(key: Key, directions: range, count: int, device: torch.device) -> torch.Tensor:
-    """float64 in (-1, 1): [directions, count].
-
-    NumPy does not promise that its samplers stay the same, so the numbers come from raw words. A direction takes whole
-    words. Each is two little-endian int32, and k stands for `(k + 1/2) / 2^31`.
-    """
-    integers = signs.draw(key, directions, 4 * count).view("<i4")
-    if device.type == "cpu":  # Every step is exact, so both ways give the same bits.
-        uniforms = integers + 0.5
-        uniforms *= 2.0**-31
-        return torch.from_numpy(uniforms)
-    return signs.upload(integers, device).double().add_(0.5).mul_(2.0**-31)
+def philox_integers(key: Key, directions: range, count: int, device: torch.device) -> torch.Tensor:
+    """Uniform int32: [directions, count]. A direction takes whole words."""
+    return signs.upload(signs.draw(key, directions, 4 * count).view("<i4"), device)
 
 
 @dataclass(eq=False, repr=False)
 class GaussianPopulation(FlatPopulation):
-    """Member i is `transform(z_i)`, for standard normal z. If `mirrored`, members 2k and 2k + 1 take z_k and -z_k.
+    """Member i is `domain.to_points(centre + deviations * shape(z_i))`, for standard normal z.
 
-    `transform` maps [rows, dimension] to [rows, space.size]. It must hold its own references to the state that it
-    reads, and the strategy must replace that state, not write to it.
+    If `mirrored`, members 2k and 2k + 1 take z_k and -z_k. `shape` is a linear map of rows, or None. It must hold its
+    own references to the state that it reads, and the strategy must replace that state, not write to it.
     """
 
-    like: torch.Tensor  # a vector with the size, type and device of a z
-    transform: Transform
+    domain: Domain
+    centre: torch.Tensor
+    deviations: torch.Tensor
+    shape: Transform | None
     mirrored: bool
     given: tuple[torch.Tensor, torch.Tensor] | None = None  # the first members, which were not drawn, and their z
     choices: tuple[torch.Tensor, torch.Tensor] | None = None  # columns that are not Gaussian, and each member's values
     _kept: dict[range, torch.Tensor] = field(default_factory=dict)  # the z of each block
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._last_shaped = range(0), _NOTHING
+        if self.mirrored:
+            self.deviations = torch.stack([self.deviations, -self.deviations])
+
+    @property
+    def block_size(self) -> int:
+        rows = super().block_size
+        return rows if self.shape is None or self.is_from_philox else max(rows, _PRODUCT_ROWS)
+
     def _block(self, span: range) -> torch.Tensor:
-        z = self._normals(span)
-        rows = self.transform(torch.stack([z, -z], 1).flatten(0, 1) if self.mirrored else z)
+        y = self.shaped(span)
+        rows = torch.addcmul(self.centre, self.deviations, y[:, None] if self.mirrored else y)
+        rows = self.domain.to_points(rows.flatten(0, 1) if self.mirrored else rows)
         if self.choices is not None:
             rows[:, self.choices[0]] = self.choices[1][span.start : span.stop].to(rows)
         return rows if self.given is None else _overwritten(rows, self.given[0], span)
@@ -332,32 +364,48 @@ class GaussianPopulation(FlatPopulation):
     def given_count(self) -> int:
         return 0 if self.given is None else len(self.given[0])
 
-    def _normals(self, span: range) -> torch.Tensor:
-        if (z := self._kept.get(span)) is None:
-            directions = range(span.start // 2, span.stop // 2) if self.mirrored else span
-            key, like = Key(self.seed, Stream.GAUSSIANS, self.generation), self.like
-            z = centred_uniforms(key, directions, like.numel(), like.device).erfinv_().mul_(_ROOT_2)
-            z = z if like.dtype == z.dtype else z.to(like.dtype)
-            z = z if self.given is None else _overwritten(z, self.given[1], span)
-            if len(self) * like.numel() <= _KEPT_ELEMENTS:
-                self._kept[span] = z
-        return z
+    def normals(self, block: range) -> torch.Tensor:
+        """The z of one of `blocks()`, with a row for each member or pair. They must not be written to."""
+        if block not in self._kept:
+            on_cpu, size = self.centre.is_cpu, self.block_size
+            if self.size * self.space.size > _KEPT_ELEMENTS["cpu" if on_cpu else "accelerator"]:
+                self._kept.clear()
+            # So many blocks are drawn at once that every thread has work.
+            at_once = size * max(1, splitmix.numbers_at_once(self.centre) // (size * self.space.size))
+            members = range(self.size)[block.start - block.start % at_once :][:at_once]
+            z = self._drawn(members)
+            parts = [z] if members == block else z.split(size // 2 if self.mirrored else size)
+            self._kept.update(zip(spans(members, size), parts, strict=True))
+        return self._kept[block]
 
-    def normals(self) -> Iterator[torch.Tensor]:
-        """All the z, one a member or pair, in blocks of rows. They must not be written to."""
-        return map(self._normals, self.blocks())
+    def _drawn(self, members: range) -> torch.Tensor:
+        directions = range(members.start // 2, members.stop // 2) if self.mirrored else members
+        if self.is_from_philox:
+            key = Key(self.seed, Stream.GAUSSIANS, self.generation)
+            integers = philox_integers(key, directions, len(self.centre), self.centre.device)
+            return integers.double().add_(0.5).mul_(2.0**-31).erfinv_().mul_(math.sqrt(2)).to(self.centre.dtype)
+        z = splitmix.normals(self.seed, self.generation, directions, self.centre)
+        return z if self.given is None else _overwritten(z.clone(), self.given[1], members)
+
+    def shaped(self, block: range) -> torch.Tensor:
+        """The same for `shape(z)`. The product is dear, so the last one is kept."""
+        if self.shape is None:
+            return self.normals(block)
+        if self._last_shaped[0] != block:
+            self._last_shaped = block, self.shape(self.normals(block))
+        return self._last_shaped[1]
 
     def moments(self, first: Any, second: Any = None) -> tuple[torch.Tensor, torch.Tensor]:
         """`sum of first[i] z_i` and `sum of second[i] z_i^2`, with one weight a member or pair."""
-        first = torch.as_tensor(first).to(self.like)
-        second = None if second is None else torch.as_tensor(second).to(self.like)
+        first = torch.as_tensor(first).to(self.centre)
+        second = None if second is None else torch.as_tensor(second).to(self.centre)
         wanted = len(self) // 2 if self.mirrored else len(self)
         if any(weights is not None and weights.shape != (wanted,) for weights in (first, second)):
             raise InputError(f"moments needs {wanted} weights, one for each member or, if they are mirrored, each pair")
-        linear = torch.zeros_like(self.like)
-        square = torch.zeros_like(self.like)
+        linear = torch.zeros_like(self.centre)
+        square = torch.zeros_like(self.centre)
         start = 0
-        for z in self.normals():
+        for z in map(self.normals, self.blocks()):
             rows = slice(start, start := start + len(z))
             linear.addmv_(z.T, first[rows])
             if second is not None:

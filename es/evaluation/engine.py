@@ -14,6 +14,7 @@ import torch
 
 from es.core.batches import row_count, rows_of
 from es.core.errors import InputError
+from es.core.noise.signs import upload
 from es.core.observations import Tally
 from es.core.population import Candidates, Population, spans
 from es.core.protocols import Engine, Gathered, Objective, Options, Share, Work
@@ -169,6 +170,7 @@ class PopulationEngine(Engine[Population]):
             space.padding_rows = dict(entry["padding_rows"])
             strategy.guards_losses = entry["guarded"]
             population = self.ask()
+            population.is_from_philox = entry.get("philox", False)
             self._advance(population, batch, base64.b64decode(entry.get("observed", "")))
             self.tell(population, numbers.reshape(len(population), -1)[:, 0])
         finally:
@@ -222,7 +224,7 @@ class RaceEngine(PopulationEngine):
             if not close.any():
                 break
             running, seen = running[close], seen[close]
-            members = members[torch.from_numpy(close)]
+            members = members[upload(np.flatnonzero(close), members.device)]
         return means
 
 

@@ -23,8 +23,6 @@ from es.search.loop import SearchLoop
 from es.search.noisy import NoisySearch
 from es.search.plan import Callback, Points, Result, SearchPlan, warm_started
 
-_HELD_ELEMENTS = 2**20  # of the points that are made at once for a function that takes one at a time
-
 
 def minimize(
     f: Callable[[Any], Any],
@@ -141,7 +139,7 @@ class _Functions:
         plan, f = self._plan, self._f
         size = plan.points_a_call(len(points))
         if not plan.batched and self._g is None and plan.out is None:  # Nothing comes between two calls of `f`.
-            size = max(1, _HELD_ELEMENTS // plan.space.size)
+            size = len(points) if isinstance(points, np.ndarray) else points.block_size
         for span in spans(places, size):
             began, given = time.perf_counter(), self._copy_of(points, span)
             numbers = as_losses(f(given) if plan.batched else [f(x) for x in given], len(span))[:, None]

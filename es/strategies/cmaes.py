@@ -16,11 +16,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from scipy.special import ndtr, ndtri
 
 from es.core.errors import InputError
 from es.core.noise.philox import Key, Stream
-from es.core.population import GaussianPopulation, Transform, centred_uniforms
+from es.core.population import GaussianPopulation, Transform
 from es.core.space.domains import MixedSpace
 from es.core.space.variables import Variables
 from es.strategies.gaussian import GaussianStrategy, lean, tensor
@@ -116,7 +115,6 @@ class CMAES(GaussianStrategy):
         self._root, self._condition = self._covariance.clone(), 1.0
         self._sigma_path = self._covariance_path = torch.zeros_like(self._centre)
         self._updates = 0
-        self._last_shaped: list[Any] = []  # the z, root and y of the members that were made last
 
     def resize(self, population: int) -> None:
         """Go on with another number of members. Call it between generations."""
@@ -131,22 +129,8 @@ class CMAES(GaussianStrategy):
         return np if self._centre.is_cpu else torch
 
     def _shape(self) -> Transform:
-        root, shaped = self._root, self._last_shaped
-
-        def shape(z: torch.Tensor) -> torch.Tensor:
-            y = lean(z) @ lean(root)  # (39)
-            shaped[:] = z, root, y
-            return tensor(y)
-
-        return shape
-
-    def _normals_and_shaped(self, population: GaussianPopulation) -> tuple[Any, Any]:
-        """z and y. The product is dear, so it is taken from the members if they were made."""
-        blocks, last = list(population.normals()), self._last_shaped
-        if len(blocks) == 1 and last and last[0] is blocks[0] and last[1] is self._root:
-            return lean(blocks[0]), last[2]
-        z = self._xp.concatenate([lean(block) for block in blocks])
-        return z, z @ lean(self._root)
+        root = lean(self._root)
+        return lambda z: tensor(lean(z) @ root)  # (39)
 
     def _unshape(self, y: torch.Tensor) -> torch.Tensor:
         return torch.linalg.solve(self._root, y, left=False)
@@ -162,7 +146,9 @@ class CMAES(GaussianStrategy):
         decay_sum = 1 + float(negative.sum())
         if xp is torch:
             positive, negative = self._tensor(positive), self._tensor(negative)  # type: ignore[assignment]
-        z, y = self._normals_and_shaped(population)
+        blocks = population.blocks()
+        z = xp.concatenate([lean(population.normals(block)) for block in blocks])
+        y = xp.concatenate([lean(population.shaped(block)) for block in blocks])
         step = positive @ y  # (41)
         self._centre = tensor(lean(self._centre) + self._sigma * lean(self._scale) * step)  # (42)
 
@@ -230,8 +216,8 @@ class MixedCMAES(CMAES):
         population = super()._sample()
         if self._categories is not None:
             key, columns = Key(self.seed, Stream.CHOICES, self.generation), self.variables.choices
-            uniforms = centred_uniforms(key, range(self._size), len(columns), self.space.device).numpy()
-            population.choices = torch.from_numpy(columns), torch.tensor(self._categories.draw((uniforms + 1) / 2))
+            uniforms = key.words(0, self._size * len(columns)).reshape(self._size, -1) / 2.0**64
+            population.choices = torch.from_numpy(columns), torch.tensor(self._categories.draw(uniforms))
         return population
 
     def _update(self, population: GaussianPopulation, costs: np.ndarray) -> None:
@@ -264,6 +250,8 @@ def with_margin(
 
     Between the ends, half of that goes to each side.
     """
+    from scipy.special import ndtr, ndtri  # It takes a while, and most searches have no integers.
+
     nearest = variables.from_unit(centre)
     half = variables.is_integer / 2
     below, above = variables.to_unit(nearest - half), variables.to_unit(nearest + half)

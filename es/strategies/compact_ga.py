@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from es.core.errors import InputError, check_integer, check_number
+from es.core.noise import signs, splitmix
 from es.core.noise.philox import Key, Stream
-from es.core.population import FlatPopulation, centred_uniforms
+from es.core.population import FlatPopulation, philox_integers
 from es.core.space.parameters import working_dtype
 from es.strategies.base import MAX_POPULATION, Control, Strategy, check_pairs
 
@@ -32,13 +33,15 @@ class BitPopulation(FlatPopulation):
         self._draws = self.probabilities.shape[1]
         super().__post_init__()
         self._last: tuple[range, torch.Tensor] | None = None
+        bars = (2 * self.probabilities - 1).double().mul_(2**31).sub_(0.5).ceil_()
+        self._bars = bars.clamp_(max=2**31 - 1).int()  # A bit is set if its uniform int32 is under its bar.
 
     def bits(self, span: range) -> torch.Tensor:
         """bool [members, weights, bits]."""
         if self._last is None or self._last[0] != span:
-            key, chances = Key(self.seed, Stream.BITS, self.generation), self.probabilities
-            draws = centred_uniforms(key, span, chances.numel(), chances.device)
-            self._last = span, draws.view(len(span), *chances.shape) < 2 * chances - 1
+            key, bars = Key(self.seed, Stream.BITS, self.generation), self._bars
+            draw = philox_integers if self.is_from_philox else splitmix.integers
+            self._last = span, draw(key, span, bars.numel(), bars.device).view(len(span), *bars.shape) < bars
         return self._last[1]
 
     def _block(self, span: range) -> torch.Tensor:
@@ -126,7 +129,7 @@ class CompactGA(Strategy[BitPopulation]):
         if not (wins.any() and self.lr):
             return
         probabilities, limits = self._distribution()
-        votes = torch.from_numpy(np.stack([wins, -wins], 1).flatten()).to(limits.device, limits.dtype)
+        votes = signs.upload(np.stack([wins, -wins], 1).flatten(), limits.device).to(limits.dtype)
         nudge = torch.zeros_like(probabilities)
         for block in population.blocks():
             nudge.view(-1).addmv_(population.bits(block).flatten(1).to(limits.dtype).T, votes[block.start : block.stop])

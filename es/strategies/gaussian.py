@@ -12,6 +12,7 @@ import torch
 
 from es.core.batches import fingerprint
 from es.core.errors import InputError, NonFiniteError, check_integer, check_number
+from es.core.noise.signs import upload
 from es.core.population import GaussianPopulation, Transform
 from es.core.space.domains import Domain, make_domain
 from es.core.space.parameters import Space, working_dtype
@@ -108,9 +109,9 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
     def _begin(self) -> None:
         """Make the subclass's constants and first state."""
 
-    def _shape(self) -> Transform:
-        """A linear map of rows z, bound to the present state."""
-        return lambda z: z
+    def _shape(self) -> Transform | None:
+        """A linear map of rows z, bound to the present state. None leaves them as they are."""
+        return None
 
     def _unshape(self, y: torch.Tensor) -> torch.Tensor:
         """The inverse of `_shape`. A class with a shape of its own needs this to take injected points."""
@@ -166,7 +167,7 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         return self._box.off_the_folds(centre) if self._MIRRORED else centre
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(values).to(self._centre.device, self._centre.dtype)
+        return upload(values, self._centre.device).to(self._centre.dtype)
 
     def _sample(self) -> GaussianPopulation:
         # Someone else may have written to a module. A vector is ours alone, once a Trainer has aligned it.
@@ -175,15 +176,9 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
             changed = (live != self._seen)[self._box.free]
             self._centre = torch.where(changed, self._centre_for(live.to(self._centre.dtype)), self._centre)
             self._seen = live
-        box = self._box
-        centre, scale, sigma = self._centre, self._scale, self._sigma
-        shape = self._shape()
-
-        def transform(z: torch.Tensor) -> torch.Tensor:
-            return box.to_points(torch.addcmul(centre, scale, shape(z), value=sigma))
-
+        distribution = self._box, self._centre, tensor(self._sigma * lean(self._scale)), self._shape()
         population = GaussianPopulation(
-            self.space, self._size, self.seed, self.generation, centre, transform, self._MIRRORED
+            self.space, self._size, self.seed, self.generation, *distribution, self._MIRRORED
         )
         if self._waiting_points:
             self._give_points(population)

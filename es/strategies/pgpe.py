@@ -50,7 +50,8 @@ class PGPE(GaussianStrategy):
         # Centred ranks sum to 0, so they need no baseline, and z^2 stands for z^2 - 1.
         direction, spread = population.moments(self._tensor(plus - minus), self._tensor((plus + minus) / self._size))
         direction *= self._scale
-        length = self.lr * self._sigma * float(vector_norm(self._scale)) / float(vector_norm(self._start_deviations))
+        radius, first_radius = torch.stack([vector_norm(self._scale), vector_norm(self._start_deviations)]).tolist()
+        length = self.lr * self._sigma * radius / first_radius
 
         # In units of `length`, so that no norm underflows however small sigma gets.
         velocity = _MOMENTUM * self._velocity + direction / vector_norm(direction).clamp_min(1e-30)

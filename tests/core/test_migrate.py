@@ -119,6 +119,7 @@ def test_each_line_of_a_stored_journal_gets_the_rules_of_its_release():
         for entry in entries:
             assert [entry[key] for key in (*RULES, "graphs")] == [[], [], guarded, []]
             assert entry["plan"][3:] == [False]
+            assert entry["philox"]
 
 
 def test_rules_and_graphs_of_format_1_hold_until_a_later_line_states_others(tmp_path):
@@ -146,6 +147,17 @@ def test_a_journal_that_began_in_format_1_replays_across_the_change(case, tmp_pa
     assert [entry["guarded"] for entry in entries_of(run / "journal.log")] == [False] * 5 + [True] * 3
     assert main(["replay", str(run), "--out", str(tmp_path / "again")]) == 0
     assert same(*(load_file(folder / "model.safetensors") for folder in (run, tmp_path / "again")))
+
+
+@pytest.mark.parametrize("case", ["snes", "cga"])
+def test_a_resumed_run_goes_on_with_the_present_noise_and_replays_across_the_change(case, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    run = machine.copy_run(case, tmp_path)
+    assert main(["train", "--resume", "--out", str(run), "--workers", "1", "--steps", "8"]) == 0
+    assert ["philox" in entry for entry in entries_of(run / "journal.log")] == [True] * 5 + [False] * 3
+    assert main(["replay", str(run), "--out", str(tmp_path / "again")]) == 0
+    # The stored checkpoint has the rounding of the machine that wrote it.
+    torch.testing.assert_close(*(load_file(folder / "model.safetensors") for folder in (run, tmp_path / "again")))
 
 
 def test_a_journal_of_the_second_release_replays_to_its_weights(tmp_path):

@@ -319,5 +319,7 @@ def test_a_copy_has_a_module_of_its_own_with_its_ties(kind, duplicate):
     strategy = kind(model)
     train(strategy)
     twin = duplicate(strategy)
+    if isinstance(strategy, es.CompactGA):  # At its usual rate, one step seldom flips a bit.
+        twin.lr = strategy.lr = 0.5
     assert not same(train(twin), model)
     assert same(twin.space.module, train(strategy))

@@ -7,14 +7,13 @@ import cmaes
 import numpy as np
 import pytest
 import torch
-from scipy import special, stats
+from scipy import stats
 from torch import nn
 
 import es
 from es.core import checkpoint
 from es.search.loop import Restarts
 from es.strategies.cmaes import Recombination
-from tests.core.test_noise import word
 
 
 def ellipsoid(x):
@@ -25,16 +24,12 @@ def generation(strategy, f=ellipsoid):
     """Members, losses and standard normal draws, all taken before the update."""
     population = strategy.ask()
     x = np.array(list(population))
-    losses, z = np.array([f(member) for member in x]), torch.cat(list(population.normals())).numpy()
+    losses, z = (
+        np.array([f(member) for member in x]),
+        torch.cat([population.normals(block) for block in population.blocks()]).numpy(),
+    )
     strategy.tell(population, losses)
     return x, losses, z
-
-
-def test_gaussians_follow_the_documented_layout_and_are_normal():
-    members = np.array(list(es.SNES(np.zeros(3), sigma=1, population=20_000, seed=7).ask()))
-    halves = np.array([word(7, 5, 0, 0, j) for j in (4, 5)], "<u8").view("<i4")[:3]  # member 2 takes words 4 and 5
-    np.testing.assert_allclose(members[2], special.ndtri((halves + 0.5) / 2**32 + 0.5), rtol=1e-12)
-    assert stats.kstest(members.ravel(), "norm").pvalue > 0.01
 
 
 @pytest.mark.parametrize("kind", [es.CMAES, es.LMMAES, es.PGPE, es.CompactGA])
@@ -48,7 +43,9 @@ def test_members_made_in_blocks_are_the_same(monkeypatch, kind):
 
     whole = search()
     monkeypatch.setattr("es.core.population._BLOCK_ELEMENTS", 20)
-    monkeypatch.setattr("es.core.population._KEPT_ELEMENTS", 20)
+    monkeypatch.setattr("es.core.population._KEPT_ELEMENTS", {"cpu": 20})
+    monkeypatch.setattr("es.core.population._PRODUCT_ROWS", 2)
+    monkeypatch.setattr("es.core.noise.splitmix._AHEAD_NUMBERS", 0)
     torch.testing.assert_close(search(), whole)
 
 
