@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 import backprop_baseline.cli
 import es.cli
+from es.core.population import Population
 from tests.stored.release_0_1_0 import library, machine
 from tests.support import same
 
@@ -61,6 +62,12 @@ def run(case, tmp_path, monkeypatch):
     return machine.copy_run(case, tmp_path)
 
 
+@pytest.fixture
+def released_noise(monkeypatch):
+    """The release took the expected later steps with Gaussian noise and bits from Philox."""
+    monkeypatch.setattr(Population, "is_from_philox", True)
+
+
 def stored_method(case):
     """None for the baseline."""
     return tomllib.loads((STORED / "runs" / case / "config.toml").read_text()).get("method")
@@ -96,6 +103,7 @@ def check_end(case, run):
 
 
 @pytest.mark.parametrize("case", [case for case in RUNS if not is_faulty(case)])
+@pytest.mark.usefixtures("released_noise")
 def test_a_run_resumes_with_its_whole_state(case, run):
     resume(case, run)
     check_end(case, run)
@@ -129,6 +137,7 @@ def test_a_faulty_run_goes_on_under_the_present_rules_and_replays_across_the_cha
 
 
 @pytest.mark.parametrize("case", ["openes-decay-to-start", "cma", "activity", "gym-pendulum", "baseline-adamw"])
+@pytest.mark.usefixtures("released_noise")
 def test_a_run_resumes_from_the_checkpoint_before_its_first_step(case, run):
     (run / "checkpoints" / "checkpoint-000002.safetensors").unlink()
     resume(case, run)
@@ -152,6 +161,7 @@ def test_a_faulty_checkpoint_loads_whole_and_goes_on_without_the_fault(case):
 
 
 @pytest.mark.parametrize("case", [case for case in library.PROGRAMS if not is_faulty(case)])
+@pytest.mark.usefixtures("released_noise")
 def test_a_checkpoint_loads_whole_and_goes_on(case, tmp_path):
     """On the way it is saved and loaded again, which must not change how it goes on."""
     folder = shutil.copytree(STORED / "checkpoints" / case, tmp_path / "checkpoints")
