@@ -1,16 +1,16 @@
 """Members of sign noise, mirrored unless asked otherwise, and the exact weighted sum of their directions.
 
 A member is made in one of two ways, which give the same bits: by NumPy from the packed signs, which is quicker on a
-CPU, or by torch alone from a chunk's buffers, for a GPU or a traced graph. So is the sum: in floats, or in bytes.
+CPU, or by torch alone from a chunk's buffers, for a GPU or a traced graph.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,17 +18,11 @@ from torch import Tensor
 
 from es.core.errors import InputError
 from es.core.hardware import rounds_products
-from es.core.noise import signs
+from es.core.noise import signs, sums
 from es.core.noise.signs import SignLayout, SignTable, Slot, layout_of, packed_size, upload_together
-from es.core.population import BUFFER_BYTES, Factors, Population, draw_thresholds, spans
+from es.core.population import BUFFER_BYTES, Factors, Population, draw_thresholds
 from es.core.space.parameters import Rows, working_dtype
 
-_BLOCK_SIGNS = {"cpu": 2**20, "accelerator": 2**26}  # unpacked at once
-_BYTE_BLOCK_SIGNS = 2**21
-_BASE = 255  # Digits lie between -127 and 127, so that a sign cannot make one overflow.
-_FEWEST_TERMS = 256  # With fewer, weights have more digits, and each digit's product is mostly a pass over its result.
-_FEWEST_PRODUCTS = 2**23  # in a call, to pay for its fixed costs
-_SIGN_PRODUCTS = 32  # To unpack a sign takes as long as so many products.
 EXACT_LIMIT = 2**24  # float32 holds every integer up to here
 _KEPT_ELEMENTS = 2**24
 _FLIPS = np.array([0x00, 0xFF], np.uint8).reshape(2, 1, 1)
@@ -59,6 +53,7 @@ class MirroredPopulation(Population):
         self._uploaded: tuple[range, list[Tensor]] | None = None
         self._last_chunk: tuple[range, _ChunkBuffers] | None = None
         self._only_chunk: _ChunkBuffers | None = None
+        self._unread: tuple[range, dict[int, Factors | Tensor]] = range(0), {}  # noise that was made with another's
 
     def focus(self, span: range) -> None:
         self._table.focus(self._directions_of(span))
@@ -104,7 +99,7 @@ class MirroredPopulation(Population):
         return self._uploaded[1]
 
     def _chunk_of(self, span: range) -> _ChunkBuffers | None:
-        """None where each parameter's signs are unpacked by themselves. On a CPU that is quicker."""
+        """None where the signs are unpacked a group at a time. On a CPU that is quicker."""
         if self._only_chunk is not None or self.space.device.type == "cpu" or not self.has_buffers(len(span)):
             return self._only_chunk
         if self._last_chunk is None or self._last_chunk[0] != span:
@@ -129,17 +124,37 @@ class MirroredPopulation(Population):
 
     def _noise(self, parameter: int, span: range) -> Factors | Tensor:
         """What the members add to one parameter, in new memory: factors, or else a row for each member."""
-        mean, slot = self.space.tensors[parameter], self._table.layout.slots[parameter]
-        dtype = working_dtype(mean.dtype)
         if (chunk := self._chunk_of(span)) is not None:
-            return chunk.noise(parameter, slot, dtype)
-        left, right = slot.split(self._table.of([parameter], self._directions_of(span))[:, 0])
+            dtype = working_dtype(self.space.tensors[parameter].dtype)
+            return chunk.noise(parameter, self._table.layout.slots[parameter], dtype)
+        if self._unread[0] != span:
+            self._unread = span, {}
+        unread = self._unread[1]
+        if parameter not in unread:
+            group = self._table.layout.group_of[parameter]
+            if not self._table.layout.slots[parameter].columns and self.space.tensors[parameter].ndim > 1:
+                group = [parameter]  # Dense noise is too large to wait for its turn.
+            unread.update(zip(group, self._unpacked(group, span), strict=True))
+        return unread.pop(parameter)
+
+    def _unpacked(self, group: Sequence[int], span: range) -> Iterable[Factors | Tensor]:
+        """The noise of some like parameters. A deep model has so many that each must take only a view."""
+        mean, slot = self.space.tensors[group[0]], self._table.layout.slots[group[0]]
+        dtype = working_dtype(mean.dtype)
+        left, right = slot.split(self._table.of(group, self._directions_of(span)).swapaxes(0, 1))
         if self.pairs:  # An odd member has its pair's a, flipped.
             wanted = slice(span.start % 2, span.start % 2 + len(span))
-            left, right = (left[:, None] ^ _FLIPS).reshape(-1, *left.shape[1:])[wanted], right.repeat(2, axis=0)[wanted]
-        sigma = self.sigma if self.scales is None else self.sigma * self.scales[parameter]
-        a = signs.unpack(left, slot.rows, dtype, mean.device, sigma / math.sqrt(slot.terms))
-        return Factors(a, signs.unpack(right, slot.columns, dtype, mean.device)) if slot.columns else a.contiguous()
+            left = (left[:, :, None] ^ _FLIPS).reshape(len(group), -1, *left.shape[2:])[:, wanted]
+            right = right.repeat(2, axis=1)[:, wanted]
+        sizes = [self.sigma * (self.scales[index] if self.scales else 1) / math.sqrt(slot.terms) for index in group]
+        if len(set(sizes)) == 1:
+            a = signs.unpack(left, slot.rows, dtype, mean.device, sizes[0])
+        else:
+            a = signs.unpack(left, slot.rows, dtype, mean.device)
+            a.mul_(signs.upload(np.reshape(sizes, (-1, 1, 1, 1)), mean.device).to(dtype))
+        if not slot.columns:
+            return a.contiguous().unbind()
+        return map(Factors, a.unbind(), signs.unpack(right, slot.columns, dtype, mean.device).unbind())
 
     def combine(self, parameter: int, weights: np.ndarray, scale: float) -> Tensor:
         """`scale * sum of weights[k] * direction k`, for one parameter."""
@@ -159,13 +174,12 @@ class MirroredPopulation(Population):
             exact = torch.float64 if rounds_products(device) else torch.float32
             return signs.upload(weights, device).to(exact)
 
-        digits = cache(partial(digits_of, weights))
-
-        def add_up(terms: Terms, device: torch.device, place: int = 0, count: int = 1) -> Tensor:
+        def add_up(terms: sums.Terms, device: torch.device, place: int = 0, count: int = 1) -> Tensor:
             directions = range(len(weights) * place // count, len(weights) * (place + 1) // count)
-            if device.type == "cpu" and weights.dtype.kind == "i" and bytes_pay(terms, directions):
-                return in_bytes(terms, directions, digits()).to(weights_on(device).dtype)
-            return in_floats(terms, directions, weights_on(device))
+            on_device = weights_on(device)
+            may_look_up = on_device.is_cpu and on_device.dtype == torch.float32 and weights.dtype.kind == "i"
+            way = sums.by_tables if may_look_up and sums.tables_pay(terms, directions) else sums.by_product
+            return way(terms, directions, on_device)
 
         return partial(self._combine, add_up, scale)
 
@@ -183,7 +197,7 @@ class MirroredPopulation(Population):
             left, right = slot.split(self._table.of(group, directions, rows_of))
             return left[..., first // 8 : packed_size(first + rows)], right
 
-        some = partial(add_up, Terms(len(group), slot.terms, rows, slot.columns, packed), mean.device)
+        some = partial(add_up, sums.Terms(len(group), slot.terms, rows, slot.columns, packed), mean.device)
         total = some() if self.team is None else self.team.add_up(some)
         total = total.to(working_dtype(mean.dtype)).mul_(scale / math.sqrt(slot.terms)).view(-1, *mean[part].shape)
         for place, index in enumerate(group):
@@ -198,7 +212,7 @@ class _ChunkBuffers:
     """The noise of one chunk, in a few tensors that a traced graph can take as its inputs.
 
     Args:
-        signs: int8 [members or pairs, 8 * layout.width], those of each one's direction.
+        signs: [members or pairs, 8 * layout.width], those of each one's direction, in any type.
         dense, low_rank: float64 [members], each member's plus or minus sigma, and that over the root of the rank.
             They are [members, parameters] if each tensor has a sigma of its own.
         thresholds: int32 [members], for rounding to half precision.
@@ -227,78 +241,3 @@ class _ChunkBuffers:
         """A row for each member, in new memory."""
         repeated = signs.unsqueeze(1).expand(-1, len(self.thresholds) // len(signs), *signs.shape[1:])
         return repeated.to(dtype, memory_format=torch.contiguous_format).flatten(0, 1)
-
-
-class Terms(NamedTuple):
-    """What is added up for each direction: for each parameter, `terms` outer products a b^T, or just one a."""
-
-    parameters: int
-    terms: int
-    rows: int  # signs in a
-    columns: int  # signs in b
-    packed: Callable[[range], tuple[Any, Any]]  # of some directions: bytes [directions, parameters, terms, bytes] each
-
-    def blocks(self, directions: range, most_signs: int) -> list[range]:
-        return spans(directions, max(1, most_signs // (self.parameters * self.terms * (self.rows + self.columns))))
-
-
-def in_floats(terms: Terms, directions: range, weights: Tensor) -> Tensor:
-    """The weighted sum [parameters, rows, columns or 1], on the device and in the type of `weights`."""
-    unpack = partial(signs.unpack, dtype=weights.dtype, device=weights.device)
-    total = weights.new_zeros(terms.parameters, terms.rows, max(terms.columns, 1))
-    for block in terms.blocks(directions, _BLOCK_SIGNS["cpu" if weights.is_cpu else "accelerator"]):
-        left, right = (packed.swapaxes(0, 1) for packed in terms.packed(block))  # [parameters, directions, ...]
-        a, mine = unpack(left, terms.rows), weights[block.start : block.stop]
-        if terms.columns:  # In-place products are out of autocast's reach.
-            total.baddbmm_(a.mul_(mine[:, None, None]).flatten(1, 2).mT, unpack(right, terms.columns).flatten(1, 2))
-        else:
-            total.view(len(total), 1, -1).baddbmm_(mine.expand(len(total), 1, -1), a[:, :, 0])
-    return total
-
-
-def bytes_pay(terms: Terms, directions: range) -> bool:
-    """Whether `in_bytes` is the quicker way on this CPU. Without VNNI, torch's int8 product is a plain loop."""
-    count = len(directions) * terms.terms
-    products = count * terms.rows * (terms.columns or _SIGN_PRODUCTS * terms.parameters)
-    is_large = count >= _FEWEST_TERMS and products >= _FEWEST_PRODUCTS
-    return is_large and bool(torch.backends.mkldnn.enabled and torch.cpu._is_vnni_supported())
-
-
-def digits_of(weights: np.ndarray) -> Tensor:
-    """int8 [places, len(weights)], the lowest place first."""
-    rest = weights.astype(np.int64)
-    places: list[np.ndarray] = []
-    while rest.any() or not places:
-        rest, shifted = np.divmod(rest + _BASE // 2, _BASE)
-        places.append(shifted - _BASE // 2)
-    return torch.from_numpy(np.array(places, np.int8))
-
-
-def in_bytes(terms: Terms, directions: range, digits: Tensor) -> Tensor:
-    """On the CPU, as int32: an int8 product for each place of the weights' `digits`."""
-    padded = 8 * packed_size(terms.rows), 8 * packed_size(terms.columns) or 1
-    total = torch.zeros(terms.parameters, *padded, dtype=torch.int32, device="cpu")
-    for block in terms.blocks(directions, _BYTE_BLOCK_SIGNS):
-        left, right = terms.packed(block)
-        mine = digits[:, block.start : block.stop].repeat_interleave(terms.terms, 1)
-        if terms.columns:
-            for parameter, sums in enumerate(total):
-                _add_matrix(sums, _as_bytes(left[:, parameter]), _as_bytes(right[:, parameter]), mine)
-        else:
-            for place, sums in enumerate(torch._int_mm(mine, _as_bytes(left).view(len(block), -1))):
-                total.view(-1).add_(sums, alpha=_BASE**place)
-    return total[:, : terms.rows, : max(terms.columns, 1)]
-
-
-def _as_bytes(packed: np.ndarray) -> Tensor:
-    """From bytes [..., n] to int8 signs [all the rest, 8 n]."""
-    return signs.unpack_to_bytes(np.ascontiguousarray(packed).reshape(-1, packed.shape[-1]))
-
-
-def _add_matrix(total: Tensor, a: Tensor, b: Tensor, digits: Tensor) -> None:
-    for place, factors in enumerate(digits):
-        (used,) = factors.nonzero(as_tuple=True)
-        if 2 * len(used) > len(factors):
-            total.add_(torch._int_mm((a * factors[:, None]).T, b), alpha=_BASE**place)
-        elif len(used):  # Often only the few largest weights reach the top place.
-            total.add_(torch._int_mm((a[used] * factors[used, None]).T, b[used]), alpha=_BASE**place)

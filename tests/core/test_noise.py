@@ -7,7 +7,7 @@ from torch import nn
 
 import es
 from es.core import mirrored
-from es.core.noise import signs
+from es.core.noise import signs, sums
 from es.core.noise.philox import Key, Stream
 from es.core.noise.signs import SignTable, layout_of
 from es.core.space.parameters import Space
@@ -112,11 +112,11 @@ def test_the_signs_of_a_table_are_those_drawn_alone(seed, generation):
         assert np.array_equal(table.of([index], range(5))[:, 0, : slot.size], alone)
 
 
-@pytest.mark.parametrize("options", [{}, {"rank": 3}, {"noise": "dense"}, {"baseline": "leave-one-out"}])
+@pytest.mark.parametrize("options", [{}, {"rank": 3}, {"rank": 64}, {"baseline": "leave-one-out"}])
 @pytest.mark.parametrize("population", [2, 14, 600])
-def test_int8_products_give_the_bits_of_float32(options, population, monkeypatch):
-    def trained(in_bytes):
-        monkeypatch.setattr(mirrored, "bytes_pay", lambda *_: in_bytes)
+def test_tables_give_the_bits_of_a_product(options, population, monkeypatch):
+    def trained(by_tables):
+        monkeypatch.setattr(sums, "tables_pay", lambda terms, _: by_tables and terms.columns > 0)
         torch.manual_seed(0)
         model = nn.Sequential(nn.Embedding(9, 1, 0), nn.Linear(1, 21), nn.Linear(21, 21), nn.Linear(21, 21), nn.PReLU())
         strategy = es.OpenES(model, population=population, optimizer="sgd", **options)
@@ -124,15 +124,20 @@ def test_int8_products_give_the_bits_of_float32(options, population, monkeypatch
             strategy.tell(strategy.ask(), losses)
         return strategy.mean.view(torch.int32)
 
-    monkeypatch.setattr(mirrored, "_BYTE_BLOCK_SIGNS", 5000)
+    monkeypatch.setattr(sums, "_TABLE_COLUMNS", 8)
+    monkeypatch.setattr(sums, "_TABLE_ELEMENTS", 5000)
     assert torch.equal(trained(True), trained(False))
 
 
-@given(st.lists(st.integers(-(2**24), 2**24), min_size=1, max_size=9))
-def test_digits_spell_their_weights_and_can_be_negated(weights):
-    digits = mirrored.digits_of(np.array(weights, np.int32)).long()
-    assert (255 ** torch.arange(len(digits)) @ digits).tolist() == weights
-    assert digits.min() >= -127
+@pytest.mark.parametrize("scales", [None, [1.0, 2.0, 0.5, 1.0, 4.0, 4.0]])
+@pytest.mark.parametrize("rank", [None, 1, 3])
+def test_noise_that_is_unpacked_by_groups_is_that_of_a_traced_chunk(rank, scales):
+    space = Space(nn.Sequential(*(nn.Linear(11, 11) for _ in range(3))))
+    population = mirrored.MirroredPopulation(space, 12, 5, 7, 0.1, rank, scales=scales)
+    for span in (range(4), range(3, 8), range(4)):
+        traced = population.on_buffers(population.buffers(span))
+        for index in (4, 0, 0, 1, 5, 3, 2, 4):
+            assert torch.equal(population.members(index, span), traced.members(index, span))
 
 
 @pytest.mark.parametrize("baseline", ["pairs", "leave-one-out"])

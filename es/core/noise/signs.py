@@ -72,10 +72,10 @@ def unpack(
     return signs[..., :count] if count % 8 else signs
 
 
-def unpack_to_bytes(packed: torch.Tensor | np.ndarray) -> torch.Tensor:
+def unpack_to_bytes(packed: torch.Tensor) -> torch.Tensor:
     """From uint8 [..., n] to int8 signs [..., 8 n]. A byte's eight signs are looked up as one word."""
-    if isinstance(packed, np.ndarray) or packed.is_cpu:
-        return torch.from_numpy(_SIGN_WORDS.take(np.asarray(packed), mode="clip")).view(torch.int8)
+    if packed.is_cpu:
+        return torch.from_numpy(_SIGN_WORDS.take(packed.numpy(), mode="clip")).view(torch.int8)
     words = _device_table(torch.int8, packed.device).view(torch.int64)
     return torch.embedding(words, packed.int()).view(torch.int8).flatten(-2)
 
@@ -112,6 +112,7 @@ class SignLayout:
 
     def __init__(self, space: Space, rank: int | None) -> None:
         self.groups = space.groups
+        self.group_of = {index: group for group in space.groups for index in group}
         self.slots: dict[int, Slot] = {}  # by the parameter's number, from left to right
         self.width = 0
         for index in itertools.chain(*space.groups):
