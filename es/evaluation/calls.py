@@ -61,7 +61,9 @@ class Calls:
         """Undo all that the last call did. A Ctrl-C that came during it takes effect here."""
         self._signals.let_through()
         if self.state is None:
-            self.state = ModuleState(self.caller.space, self.caller.constants)
+            space, last = self.caller.space, self.caller.closed_state
+            self.caller.closed_state = None  # A series within this one needs a state of its own.
+            self.state = ModuleState(space, {}) if last is None else last.renewed(space)
             self.caller.has_generators |= self.state.has_generators
         else:
             self.state.restore()
@@ -92,7 +94,7 @@ class Caller:
         self.chunk_size = 1  # to be named if memory runs out
         self.min_chunks = 1  # that the default chunk size must make. It decides bits, so it is part of a run's state.
         self.in_float32 = False  # as in a plan
-        self.constants: dict[int, Any] = {}  # the module's large values that the loss leaves alone: see `ModuleState`
+        self.closed_state: ModuleState | None = None  # that of the last series of calls
         self.has_generators = False  # whether the module holds a random generator
         # glibc hands large blocks back to the system, at the cost of page faults in each chunk, until it has seen a
         # larger one freed. It learns up to 32 MiB. To free an untouched block costs nothing, with any allocator.
@@ -119,7 +121,7 @@ class Caller:
                 if calls.state is not None:
                     calls.state.close()
             if calls.state is not None:  # Not after an error, as that call may not have come to its writes.
-                self.constants = calls.state.constants()
+                self.closed_state = calls.state
 
     def advance_buffers(self, trials: Seeded, batch: Any) -> None:
         """Call the loss on the mean weights, so that the module's running statistics and random generators move on."""

@@ -10,7 +10,6 @@ import builtins
 import dis
 import enum
 import functools
-import itertools
 import operator
 import types
 import weakref
@@ -25,6 +24,7 @@ from torch import Tensor, nn
 from es.core.batches import outline, raw_bytes, tensors_in
 from es.core.population import Population
 from es.evaluation.calls import Caller
+from es.evaluation.module_state import Contents
 from es.evaluation.vmap.batched import WriteGuard
 
 _LIBRARIES = {"builtins", "math", "typing", "torch", "transformers", "peft", "es"}  # Their code keeps no state.
@@ -118,20 +118,16 @@ class ValueWatch:
             self._collections, self._readers, self._waiting = [], [], []
         else:
             self.is_complete = True
-        self._lengths = list(map(len, self._collections))
-        self._filled = list(filter(None, self._collections))
+        self._contents = Contents(self._collections)
         self._shapes = list(map(Tensor.size, self._tensors))
-        self._values = self._read()
+        self._values = list(map(operator.call, self._readers))
 
     def holds(self) -> bool:
-        if not self.is_complete or list(map(len, self._collections)) != self._lengths:
+        if not self.is_complete or not self._contents.are_unchanged():
             return False
         if list(map(Tensor.size, self._tensors)) != self._shapes:
             return False
-        return all(map(operator.is_, self._read(), self._values))
-
-    def _read(self) -> list[Any]:
-        return [*itertools.chain.from_iterable(self._filled), *map(operator.call, self._readers)]
+        return all(map(operator.is_, map(operator.call, self._readers), self._values))
 
     def _follow_all(self, collection: Collection[Any]) -> None:
         self._collections.append(collection)
