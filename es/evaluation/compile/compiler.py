@@ -71,7 +71,7 @@ class TracedPass:
         self._program: Program
         self.may_capture = False
         self.survey = Survey()
-        self._noise = [buffer.clone(memory_format=torch.contiguous_format) for buffer in population.buffers(span)]
+        self._noise = list(map(_as_input, population.buffers(span)))
         members = population.on_buffers(self._noise)
 
         def call() -> Tensor:
@@ -145,6 +145,12 @@ class TracedPass:
         """[members, values], which last until the next run."""
         with self._caller.space.without_autocast():
             return self._program()[0]
+
+
+def _as_input(buffer: Tensor) -> Tensor:
+    """A fixed copy. A CPU's kernels would convert signs from int8 in their inner loops, which is slow under AVX2."""
+    dtype = torch.float32 if buffer.is_cpu and buffer.dtype == torch.int8 else buffer.dtype
+    return buffer.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def _generator_states() -> bytes:
