@@ -26,11 +26,12 @@ from es.core.population import Population
 from es.core.space.parameters import Space
 from es.evaluation.precision import HALVES, LOSSES, is_autocasting, widened
 from es.evaluation.vmap.chunk import Chunk, Survey, Unbatchable, eagerly, without_vmap_warnings
-from es.evaluation.vmap.rules import RULES
+from es.evaluation.vmap.rules import RULES, views
 from es.evaluation.vmap.rules.views import DESCRIPTIONS
 
-_PLAIN = {bool, int, float, str, slice, type(None), torch.dtype}
+_PLAIN = {bool, int, float, str, slice, type(None), type(...), torch.dtype}
 _LISTS = (tuple, list)
+_SPECIAL = LOSSES | RULES.keys() - views.ON_WEIGHTS.keys()  # These matter even if no argument is a weight.
 _FROM_NUMPY = torch.ops.aten.lift_fresh.default
 
 
@@ -48,7 +49,7 @@ def batched_losses(
         guard = _WeightGuard(population.space)
         intercept = _Intercept(chunk, guard)
         try:
-            with CallMode(intercept.handle), guard:
+            with intercept, guard:
                 value = loss()
         except RuntimeError:
             if guard.error is None:  # TorchScript wraps the guard's error in one of its own.
@@ -96,26 +97,32 @@ def name_of(function: Any) -> str:
     return function.__self__.__name__ if name == "__get__" else name
 
 
-class _Intercept:
-    """The guard is on between the loss's calls of torch, where only code that evades this mode launches kernels."""
+class _Intercept(CallMode):
+    """The guard is on between the loss's calls of torch, where only code that evades this mode launches kernels.
+
+    A deep model makes thousands of calls, so one that needs no rule and has no weights passes through few functions.
+    """
 
     def __init__(self, chunk: Chunk, guard: _WeightGuard) -> None:
+        super().__init__(self._unguarded)
         self._chunk = chunk
         self._guard = guard
         self.error: Exception | None = None  # the first that members may have caused, in case the loss catches it
 
-    def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
-        guard = self._guard
+    def _unguarded(self, func: Any, args: Any, kwargs: Any) -> Any:
+        chunk, guard = self._chunk, self._guard
         innermost = _pop_torch_dispatch_stack(None)
         if innermost is not guard:  # The loss has a mode of its own, which must stay on.
             _push_on_torch_dispatch_stack(innermost)
             guard.is_paused = True
         try:
             has_weights = self._note_weights(func, (*args, *kwargs.values()) if kwargs else args)
-            return self._call(func, args, kwargs, has_weights)
+            if has_weights or func in _SPECIAL or chunk.outdated or chunk.survey.measures or torch.is_grad_enabled():
+                return self._call(func, args, kwargs, has_weights)
+            return func(*args, **kwargs)
         except Exception as error:
             operands = tensors_in((args, kwargs))
-            if isinstance(error, Unbatchable) or is_out_of_memory(error) or any(map(self._chunk.varies, operands)):
+            if isinstance(error, Unbatchable) or is_out_of_memory(error) or any(map(chunk.varies, operands)):
                 self.error = self.error or error
             raise
         finally:
@@ -131,11 +138,11 @@ class _Intercept:
         for item in items:
             if type(item) in _PLAIN:
                 continue
-            if id(item) in searched:
-                self._chunk.survey.uses.add((func, searched[id(item)].parameter))
-                found = True
-            elif isinstance(item, Tensor):
-                if _has_storage(item) and func not in DESCRIPTIONS:
+            if isinstance(item, Tensor):
+                if id(item) in searched:
+                    self._chunk.survey.uses.add((func, searched[id(item)].parameter))
+                    found = True
+                elif _has_storage(item) and func not in DESCRIPTIONS:
                     self._guard.check_is_no_weight(item)
             elif isinstance(item, _LISTS):
                 found |= self._note_weights(func, item)
@@ -147,6 +154,7 @@ class _Intercept:
         chunk, survey = self._chunk, self._chunk.survey
         if survey.measures:
             chunk.operation = name_of(func)
+            survey.calls += 1
         if func in LOSSES and is_autocasting():
             args = tuple(map(widened, chunk.substitute(args)))
         result = NotImplemented

@@ -15,17 +15,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import _functorch
-from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 
 from es.core.members import is_tracing
 from es.core.population import Factors, Population
 
-outside_vmap = temporarily_pop_interpreter_stack  # for work on physical tensors
 _CACHE_BYTES = 2**26  # materialised members kept for a second use within one chunk
 
 
 class Unbatchable(Exception):
     """The loss does something that only works on one member at a time."""
+
+
+class outside_vmap:
+    """Around work on physical tensors, which vmap would inspect. It is a class since every layer pays for it."""
+
+    def __enter__(self) -> None:
+        self._layer = _functorch.pop_dynamic_layer_stack()
+
+    def __exit__(self, *_: object) -> None:
+        _functorch.push_dynamic_layer_stack(self._layer)
 
 
 @contextmanager
@@ -52,11 +60,12 @@ def eagerly() -> AbstractContextManager[Any]:
 class Survey:
     """What batched passes have done."""
 
-    measures: bool = False  # whether to look at every result, which `member_bytes` and `has_halves` need
+    measures: bool = False  # whether to look at every call, which all the numbers here need
     uses: set[tuple[Any, int | None]] = field(default_factory=set)  # torch functions, each with a parameter's number
     copied: dict[int, str] = field(default_factory=dict)  # low-rank parameters that were materialised, and for what
     member_bytes: int = 0  # of the largest tensor that one member adds
     has_halves: bool = False  # whether any result had half precision
+    calls: int = 0  # of torch
     weights_read: int = 0  # elements, by the matrix products
     multiplications: int = 0  # in those, for one member
 
@@ -100,7 +109,7 @@ class Scaled(NamedTuple):
     axis: int
 
 
-@dataclass
+@dataclass(slots=True)
 class _Searched:
     """A tensor that stands for all members' weights: a parameter, a low-rank view of one, or a `Scaled` weight."""
 
@@ -129,10 +138,12 @@ class Chunk:
         tensors = [] if population is None else population.space.tensors
         self.searched = {id(tensor): _Searched(tensor, number) for number, tensor in enumerate(tensors)}  # by id
         self._cached = 0
-        if population is not None and population.space.device.type == "cpu" and not is_tracing():
+        self.is_traced = is_tracing()
+        if population is not None and population.space.device.type == "cpu" and not self.is_traced:
             # Drawn between a pass's large temporaries, these small tensors would leave the heap full of holes.
-            for tensor in tensors:
-                self.noise(tensor)
+            with outside_vmap():
+                for number, tensor in enumerate(tensors):
+                    self.searched[id(tensor)].noise = population.factors(number, span)
 
     def count_temporary(self, physical: Tensor) -> None:
         """Let the chunk size allow for a tensor that a rule needs and does not return."""
@@ -140,8 +151,9 @@ class Chunk:
 
     def count_product(self, weight: Tensor, rows: int) -> None:
         """Let the chunk size allow for a product of `weight` with so many rows of each member."""
-        self.survey.weights_read += weight.numel()
-        self.survey.multiplications += weight.numel() * rows
+        if self.survey.measures:
+            self.survey.weights_read += weight.numel()
+            self.survey.multiplications += weight.numel() * rows
 
     def is_innermost(self) -> bool:
         """False while the loss runs a torch.func transform of its own, whose tensors the rules cannot see into."""
@@ -215,7 +227,8 @@ class Chunk:
         """
         if id(tensor) in self.searched:
             return self._materialise(self.searched[id(tensor)], wanted), True
-        self._check_current(tensor)
+        if self.outdated:
+            self._check_current(tensor)
         data, dimension = _functorch._unwrap_batched(tensor, self._level)
         if dimension is None:
             return data, False

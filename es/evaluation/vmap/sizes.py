@@ -15,6 +15,7 @@ from es.evaluation.vmap.chunk import Survey
 
 _CHUNKS_TO_SHARE = 8
 _FEW_MEMBERS = 8  # Work before the first perturbed layer is done once a chunk, and fewer would not pay for it.
+_MANY_CALLS = 100  # of torch. Python then takes over a millisecond for each chunk, too much to keep spare ones.
 _LARGE_WEIGHTS = 2**25  # elements read in a call: past this they come from main memory, for each chunk anew
 _COMPILED_BYTES = 2**27  # A compiled pass has few temporaries, so large weights may be given more rows.
 _ROWS_TO_PAY = {128: 2, 1024: 4}  # a product with so many rows is worth leaving only so many chunks
@@ -45,7 +46,9 @@ def default_chunk_size(
     """A power of two, or the whole population. `held_bytes` is what a member keeps besides, such as a cache."""
     budget = _CPU if device.type == "cpu" else _ACCELERATOR
     member_bytes = max(member_bytes, 1)
-    worthwhile = min(budget.least_bytes // member_bytes, math.ceil(population / budget.least_chunks))
+    is_dear = survey is not None and survey.calls > _MANY_CALLS
+    least_chunks = 1 if is_dear else budget.least_chunks
+    worthwhile = min(budget.least_bytes // member_bytes, math.ceil(population / least_chunks))
     fitting = max(budget.usual_bytes // member_bytes, min(_FEW_MEMBERS, budget.most_bytes // member_bytes))
     if survey is not None and survey.weights_read > _LARGE_WEIGHTS:  # as when a language model decodes
         for rows, chunks in _ROWS_TO_PAY.items():

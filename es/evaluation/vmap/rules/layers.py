@@ -33,9 +33,9 @@ def scaled_dot_product_attention(
 ) -> Any:
     """The fused kernel has no vmap rule on a CPU, so members are folded into its batch."""
     dimensions = query.ndim
-    given = [item for item in (query, key, value, attn_mask) if item is not None]
-    # Inside vmap, attention checks that its operands have one type before autocast has given them one.
-    operands = [chunk.substitute(item).to(autocast_dtype(item)) for item in given]
+    operands = chunk.substitute([item for item in (query, key, value, attn_mask) if item is not None])
+    if is_autocasting():  # Inside vmap, attention wants operands of one type before autocast has given them one.
+        operands = [item.to(autocast_dtype(item)) for item in operands]
     attend: Any = F.scaled_dot_product_attention
     if dropout_p or key.ndim != dimensions or value.ndim != dimensions:
         # Folded into the batch, members would not share a dropout mask. The fused kernels would not either.
@@ -45,9 +45,11 @@ def scaled_dot_product_attention(
     if not any(batched for _, batched in physical):
         with outside_vmap():
             return attend(*operands, is_causal=is_causal, **options)
-    count = max(len(query), len(key), len(value))
+    count = max(query.shape[0], key.shape[0], value.shape[0])
 
     def fold(data: Tensor, batched: bool, is_mask: bool) -> Tensor:
+        if batched and data.ndim == dimensions + 1 > 4 and data.shape[1] == count:  # the usual case
+            return data.flatten(0, 1)
         data = data if batched else data.unsqueeze(0)
         data = data.view(len(data), *[1] * (dimensions + 1 - data.ndim), *data.shape[1:])
         if dimensions < 4:
@@ -56,10 +58,11 @@ def scaled_dot_product_attention(
             return data[0]
         return data.expand(chunk.size, count, *data.shape[2:]).flatten(0, 1)
 
-    q, k, v, *mask = (fold(data, batched, index == 3) for index, (data, batched) in enumerate(physical))
     with outside_vmap():
+        q, k, v, *mask = (fold(data, batched, index == 3) for index, (data, batched) in enumerate(physical))
         out = _in_pieces(partial(attend, is_causal=is_causal, **options), q, k, v, *mask)
-    return chunk.hidden(out if dimensions < 4 else out.unflatten(0, (chunk.size, count)))
+        out = out if dimensions < 4 else out.view(chunk.size, count, *out.shape[1:])
+    return chunk.hidden(out)
 
 
 def _in_pieces(attend: Callable[..., Tensor], *operands: Tensor) -> Tensor:

@@ -19,8 +19,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from es.core.members import is_tracing
 from es.core.population import Factors
+from es.evaluation import onednn
 from es.evaluation.precision import HALVES, is_autocasting
 from es.evaluation.vmap.chunk import Chunk, Outer, outside_vmap, own_axes
 
@@ -31,34 +31,53 @@ _SMALL_STACK = 4  # Up to so many times its input's size, a stack is copied whol
 def _project(chunk: Chunk, input: Tensor, weight: Tensor, factors: Factors, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for every member. `weight` is the mean, [out, in]."""
     x, batched = chunk.physical(input)
-    rows = input.shape[:-1]
-    x = x.reshape(*x.shape[: int(batched)], math.prod(rows), x.shape[-1])  # [members?, rows, in]
-    shared = F.linear(x, weight)
-    chunk.count_product(weight, x.shape[-2])
-    left = factors.left.to(shared.dtype)
-    if batched and left.shape[1] == 1 and is_tracing():  # A compiler fuses this sum into whatever has made x.
-        along = (x * factors.right).sum(2, keepdim=True).to(shared.dtype)
-    else:
-        along = (factors.right.to(x.dtype) @ x.mT).mT  # [members, rows, rank]
-    if left.shape[1] > 1:
-        out = torch.baddbmm(shared, along, left)
-    elif batched:
-        out = shared.addcmul_(along, left)
-    else:
-        out = torch.addcmul(shared, along, left)
-    if bias is not None:
-        offset, batched = chunk.physical(bias)
-        out.add_(offset.unsqueeze(1) if batched else offset)
-    return chunk.hidden(out.view(chunk.size, *rows, len(weight)))
+    offset, offset_varies = (None, False) if bias is None else chunk.physical(bias)
+    *rows, width = input.shape
+    left, right = factors
+    with outside_vmap():
+        count = math.prod(rows)
+        x = x.reshape(chunk.size, count, width) if batched else x.reshape(count, width)
+        shared = (onednn.linear if onednn.pays(x, weight) else F.linear)(x, weight)
+        chunk.count_product(weight, count)
+        if shared.dtype != left.dtype:
+            left = left.to(shared.dtype)
+        rank = left.shape[1]
+        if chunk.is_traced and rank == 1 and (batched or count == 1):  # A compiler fuses this with what makes x or b.
+            along = (x * right).sum(2, keepdim=True).to(shared.dtype)
+        else:
+            right = right if right.dtype == x.dtype else right.to(x.dtype)
+            along = (torch.bmm(right, x.mT) if batched else F.linear(right, x)).mT  # [members, rows, rank]
+        if rank > 1:
+            out = torch.baddbmm(shared, along, left)
+        elif batched:
+            out = shared.addcmul_(along, left)
+        else:
+            out = torch.addcmul(shared, along, left)
+        if offset is not None:
+            out.add_(offset.unsqueeze(1) if offset_varies else offset)
+        out = out.view(chunk.size, *rows, weight.shape[0])
+    return chunk.hidden(out)
 
 
 def _matrix_factors(chunk: Chunk, weight: Any) -> Factors | None:
     return chunk.factors(weight) if chunk.is_searched(weight) and weight.ndim == 2 else None
 
 
-def linear(chunk: Chunk, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if not chunk.is_searched(weight) or weight.ndim != 2 or input.shape[-1:] != weight.shape[1:]:
+def _frozen_linear(chunk: Chunk, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    """For a weight that all members share, as an adapter's base has."""
+    if chunk.varies(weight) or not chunk.varies(input) or type(weight) not in (Tensor, torch.nn.Parameter):
         return NotImplemented
+    x, _ = chunk.physical(input)
+    if not onednn.pays(x, weight) or (bias is not None and bias.ndim != 1):
+        return NotImplemented
+    return _with_offset(chunk, chunk.hidden(onednn.linear(x, weight)), bias)
+
+
+def linear(chunk: Chunk, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if weight.ndim != 2 or not input.ndim or input.shape[-1] != weight.shape[1]:
+        return NotImplemented
+    if not chunk.is_searched(weight):
+        return _frozen_linear(chunk, input, weight, bias)
     if (factors := chunk.factors(weight)) is None:
         return _with_offset(chunk, einsum(chunk, "...i,oi->...o", input, weight), bias)
     if bias is None or bias.ndim == 1:

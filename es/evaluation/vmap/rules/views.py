@@ -87,12 +87,11 @@ _VIEWS = [
     *(Tensor.split, Tensor.chunk, torch.chunk, Tensor.unbind, torch.unbind),  # A loop over a tensor calls `unbind`.
 ]
 
-RULES: dict[Any, Callable[..., Any]] = {
+ON_WEIGHTS: dict[Any, Callable[..., Any]] = {
     **{function: partial(describe, function) for function in DESCRIPTIONS},
     **{function: partial(convert, function) for function in _CONVERSIONS},
     **{function: partial(alias, function) for function in (_getter("data"), Tensor.detach)},
     **{function: partial(view, function) for function in _VIEWS},
     Tensor.__getitem__: index,
-    per_member: show_members,
-    from_members: Chunk.hidden,
 }
+RULES = ON_WEIGHTS | {per_member: show_members, from_members: Chunk.hidden}
