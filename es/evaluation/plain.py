@@ -40,7 +40,8 @@ def plain_losses(calls: Calls, population: Population, span: range, batch: Any, 
 
     space = population.space
     if space.module is None:
-        return torch.stack([loss(population[member]).cpu() for member in span])
+        found = [loss(population[member]) for member in span]
+        return torch.stack([each.to(found[0].device) for each in found])
     mean = space.snapshot()
     losses = []
     for alone in spans(span, 1):
@@ -82,24 +83,29 @@ def tolerance_for(space: Space, has_halves: bool) -> Tolerance:
 
 
 def disagreement(
-    calls: Calls, population: Population, batch: Any, fast: Mapping[int, Tensor], tolerance: Tolerance
+    calls: Calls,
+    population: Population,
+    batch: Any,
+    fast: Mapping[int, Tensor],
+    tolerance: Tolerance,
+    audit: Callable[[Callable[[], Any]], Any] | None = None,
 ) -> str | None:
     """How a fast path's values, by member, differ from the true ones. None if rounding or chance can explain it.
 
     A loss can be chaotic, or jump at a threshold, or draw its dropout masks in another order under vmap. So a
     difference counts only if it is well above what the plain loss does when its members are moved a little and torch's
-    generators are moved on.
+    generators are moved on. `audit` makes the first plain call, and raises if the loss would write to the weights.
     """
 
-    def plain(member: int, stretch: float = 1.0, draws: int = 0) -> Tensor:
+    def plain(member: int, stretch: float = 1.0, draws: int = 0, is_first: bool = False) -> Tensor:
         call = calls.fresh(batch)
         for _ in range(draws):
             for device in {torch.device("cpu"), population.space.device}:
                 torch.rand(1, device=device)
         with holding(population, member, stretch), running(range(member, member + 1)):
-            return calls.caller.values(call()).cpu().clone()
+            return calls.caller.values(audit(call) if audit and is_first else call()).cpu().clone()
 
-    true = {member: plain(member) for member in fast}
+    true = {member: plain(member, is_first=place == 0) for place, member in enumerate(fast)}
     excess = {}
     for member, values in true.items():
         size = float(values.nan_to_num(0, 0, 0).abs().mean())

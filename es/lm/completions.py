@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from es.core.errors import InputError, check_choice, check_integer, check_number
 from es.core.members import from_members, per_member
 from es.core.noise.philox import Key, Stream
-from es.core.protocols import Objective, StepContext
-from es.core.scopes import evaluating
+from es.core.protocols import Objective, Shortened, StepContext
+from es.core.scopes import evaluating, seeded
 from es.lm import models, static_cache
 from es.lm.fast_paths import FastPaths
 from es.lm.generation import Completion, StopCriteria, generate
@@ -21,10 +22,11 @@ from es.lm.prefix_cache import BlockCut, PrefixCache
 from es.lm.prompts import PromptEncoder, Row
 from es.lm.rewards import Reward, Rewards, exact_match
 from es.lm.runners import Item, ModelRunner, Tokens
-from es.lm.scoring import ExpectedReward, Likelihood, MultipleChoice, SamplingDecoder, ScoredBatch, answered
+from es.lm.scoring import ExpectedReward, LastLogits, Likelihood, MultipleChoice, SamplingDecoder, ScoredBatch, answered
 from es.lm.settings import OBJECTIVES
 
 MAX_NEW_TOKENS = 32
+_CHECKED_TOKENS = (8, 6)  # of the rows on which the batched path is checked. They differ, so that one is padded.
 _SAMPLING = 3  # its place in the stream of the data's random numbers
 
 
@@ -114,7 +116,11 @@ class Completions(Objective):
         if self.objective != "reward":
             return self._scored(model, _checked(rows), self._runner(model, reuse=False)).values(model)
         tokens, stopping = self._write(model, _checked(rows))
-        rewards = [self._rewards.score(stopping.completions(member), rows).totals for member in per_member(tokens)]
+        rewards = []
+        with seeded(Key(np.random.randint(2**31), Stream.LOSS)) as rewind:
+            for member in per_member(tokens).cpu():
+                rewind()  # A reward's random numbers must not depend on the member's place in its chunk.
+                rewards.append(self._rewards.score(stopping.completions(member), rows).totals)
         return from_members(torch.tensor(rewards, dtype=torch.float64))
 
     def likelihood(self, model: Any, rows: Sequence[Row]) -> Tensor:
@@ -144,6 +150,19 @@ class Completions(Objective):
         length = max(map(len, self._prompts(model, _checked(batch)))) + self._limit
         runner = self._fast_paths.runner(model).up_to(model, length)
         return len(batch) * static_cache.padded_length(model, length) * runner.cache_bytes if runner.cache else 0
+
+    def shortened(self, model: Any, batch: Any) -> Shortened:
+        """A few tokens go through the model, and no reward sees them. What a subclass adds needs the whole batch."""
+        if type(self).__call__ is not Completions.__call__ or getattr(batch, "features", None) is not None:
+            return Shortened(batch, batch)
+        if isinstance(batch, ScoredBatch):
+            fed = [Item(item.prompt, item.prompt[-1:]) for item in _ends(batch.items)]
+            return Shortened(batch, LastLogits(batch.runner, fed, batch.columns))
+        items, runner = list(map(Item, self._prompts(model, batch))), self._runner(model, self._reuse)
+        few = LastLogits(runner, _ends(items), None, self._limit)
+        if not self.held_bytes(model, batch):  # Without a cache of known size, only the whole text shows its memory.
+            return Shortened(batch, few)
+        return Shortened(LastLogits(runner, items, None, self._limit), few, self._limit / 2)
 
     @torch.no_grad()
     def precompute(self, model: Any, batch: Any, context: StepContext) -> Any:
@@ -246,6 +265,10 @@ class Completions(Objective):
             for place, text in enumerate(texts)
         ]
         return ExpectedReward(runner, decoder, samples, rewards, temperature)
+
+
+def _ends(items: Sequence[Item]) -> list[Item]:
+    return [Item(item.prompt[-count:]) for item, count in zip(items, _CHECKED_TOKENS, strict=False)]
 
 
 def _checked(rows: Any) -> Sequence[Row]:

@@ -6,10 +6,12 @@ import bisect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from es.core.members import from_members, per_member, repeat
+from es.core.noise.signs import upload
 from es.lm import static_cache
 from es.lm.runners import TextDecoder
 
@@ -107,8 +109,8 @@ def generate(
     size, start = len(logits), decoder.batches[0].mask.shape[1]
     length = static_cache.padded_length(model, start + limit) if static else start + limit
     rows = _LiveRows(
-        slot=torch.tensor([start - 1], device=device),
-        ends=torch.tensor(stopping.ends, device=device),
+        slot=torch.full((1,), start - 1, device=device),
+        ends=upload(np.array(stopping.ends, np.int64), device),
         numbers=torch.arange(size, device=device),
         ended=torch.zeros(size, 1, dtype=torch.bool, device=device),
         tokens=static_cache.owned(torch.full((size, length), NO_TOKEN, device=device)),

@@ -12,11 +12,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from es.core.errors import InputError
+from es.core.noise.signs import upload
 from es.lm import models
 
 Tokens = tuple[int, ...]
@@ -50,7 +52,7 @@ def padded(
 
     tokens = [fill(row, pad) for row in sequences]
     mask = [fill([1] * len(row), 0) for row in sequences]
-    return torch.tensor(tokens, device=device), torch.tensor(mask, device=device)
+    return upload(np.array(tokens, np.int64), device), upload(np.array(mask, np.int64), device)
 
 
 @dataclass

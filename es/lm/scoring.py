@@ -59,6 +59,23 @@ class ScoredBatch(ABC):
         return (logits if self.columns is None or forwards else logits[..., self.columns]).float()
 
 
+class LastLogits(ScoredBatch):
+    """Each item's last log-probabilities. Any change in the weights shows in them, where a reward may well tie.
+
+    With a `limit`, the items are prompts that may grow by so many tokens, and only the first two are decoded.
+    """
+
+    def __init__(self, runner: ModelRunner, items: Sequence[Item], columns: Tensor | None, limit: int = 0) -> None:
+        super().__init__(runner, items, len(items), columns)
+        self._limit = limit
+
+    def values(self, model: Any) -> Tensor:
+        if not self._limit:
+            return self._logits(model)[:, -1].log_softmax(1)
+        decoder = self.runner.decoder(model, [item.prompt for item in self.items], self._limit)
+        return decoder.next_logits(decoder.next_logits().argmax(1, keepdim=True)).float().log_softmax(1)
+
+
 def narrow_head(model: Any, columns: Tensor) -> dict[nn.Module, Any]:
     """For `replaced_forwards`: a head that computes only these outputs. It must be a plain `nn.Linear`."""
     head = model.get_output_embeddings()

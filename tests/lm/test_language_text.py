@@ -115,7 +115,7 @@ def test_by_default_there_is_room_to_write_the_longest_answer(tmp_path):
     rows = tmp_path / "rows.jsonl"
     rows.write_text("".join(json.dumps({"prompt": "a" * n, "answer": "2" * 40}) + "\n" for n in range(1, 11)))
     built = make_task(PromptSettings(task=str(rows), model=str(tmp_path)))
-    assert built.pretrained.samples()[0]["text"].startswith("2" * 40)
+    assert built.showing()["samples"][0]["text"].startswith("2" * 40)
 
 
 def test_the_assistants_last_message_is_continued():

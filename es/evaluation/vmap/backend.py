@@ -9,12 +9,14 @@ import torch
 
 from es.core.errors import TrainingError
 from es.core.members import repeating_with
-from es.core.population import Population
+from es.core.population import Population, spans
 from es.evaluation.calls import Caller, Calls, Reduce
 from es.evaluation.plain import disagreement, tolerance_for
 from es.evaluation.vmap.batched import WriteGuard, batched_losses
 from es.evaluation.vmap.chunk import Survey, Unbatchable
 from es.evaluation.vmap.sizes import default_chunk_size
+
+_CHECKED_TOGETHER = 4  # members: two pairs, whose directions a faulty rule could mix up
 
 
 class VmapBackend:
@@ -32,9 +34,13 @@ class VmapBackend:
     def default_chunk_size(self, population: Population, batch: Any) -> int:
         """Try the path on one member, and see what that takes."""
         caller, space = self.caller, self.caller.space
-        survey = Survey(measures=True)
+        survey, short = Survey(measures=True), caller.objective.shortened(space.module, batch)
         with caller.isolated(population) as calls:
-            batched_losses(population, range(1), calls.fresh(batch), caller.mean, survey)
+            batched_losses(population, range(1), calls.fresh(short.for_sizing), caller.mean, survey)
+        # Each time step that was left out would read the weights again, for one row of each example.
+        left_out = round(survey.weights_read * (short.times_longer - 1))
+        survey.weights_read += left_out
+        survey.multiplications += left_out * (caller.objective.count_examples(batch) or 1)
         if survey.copied:
             uses = ", ".join(f"{space.names[index]} (in {use})" for index, use in survey.copied.items())
             caller.notify(f"these parameters are copied for each member, as their use has no low-rank rule: {uses}")
@@ -59,13 +65,14 @@ class VmapBackend:
         """Check the losses, unless that has been done with the module in its present training mode."""
         mode = tuple(part.training for part in self.caller.space.parts())
         if mode not in self._checked_modes:
-            self._check(population, batch, chunk_size)
+            self._check(population, batch, chunk_size, shorten=True)
             self._checked_modes.add(mode)
 
     def _check_uses(self, calls: Calls, population: Population, batch: Any, chunk_size: int, survey: Survey) -> None:
         if not (uses := self._uses_in(survey)) <= self._checked_uses:
             calls.reset()
-            self._check(population, batch, chunk_size)
+            # Only the whole batch is known to read a parameter in the new way.
+            self._check(population, batch, chunk_size, shorten=survey.uses <= self._checked_uses)
             self._checked_uses |= uses
 
     def _uses_in(self, survey: Survey) -> set[Hashable]:
@@ -73,14 +80,12 @@ class VmapBackend:
         unread = set(range(len(self.caller.space.tensors))).difference(parameter for _, parameter in survey.uses)
         return {*survey.uses, *unread}
 
-    def _check(self, population: Population, batch: Any, chunk_size: int) -> None:
+    def _check(self, population: Population, batch: Any, chunk_size: int, shorten: bool) -> None:
         """Compare a few members with plain calls, and raise `Unbatchable` if they differ."""
         caller = self.caller
         with repeating_with(None):  # A plain call has no members to compile a step for.
-            with caller.isolated(population) as calls:
-                WriteGuard(caller.space).audit(calls.fresh(batch))  # The plain calls must not write to the weights.
-            if caller.space.device.type == "meta":  # which has no values to compare
-                return
+            if shorten:
+                batch = caller.objective.shortened(caller.space.module, batch).for_checking
             try:
                 fault = self._compare(population, batch, chunk_size, autocast=False)  # float32 shows far smaller faults
             except Exception as error:
@@ -91,19 +96,22 @@ class VmapBackend:
             raise Unbatchable(fault)
 
     def _compare(self, population: Population, batch: Any, chunk_size: int, autocast: bool) -> str | None:
-        """It takes the first members and the last, so that one call follows another, as a later chunk does."""
-        caller, count = self.caller, len(population)
-        size = min(2, chunk_size, count // 2)
+        """It takes the last members, since a path that ignored where a chunk starts would get the first ones right."""
+        caller, audit = self.caller, WriteGuard(self.caller.space).audit
+        members = range(len(population))[-min(_CHECKED_TOGETHER, 2 * chunk_size) :]
         survey = Survey(measures=True)
         fast: dict[int, torch.Tensor] = {}
         with caller.isolated(population, autocast) as calls:
-            for span in (range(size), range(count - size, count)):
+            if caller.space.device.type == "meta":  # which has no values to compare
+                audit(calls.fresh(batch))
+                return None
+            for span in spans(members, chunk_size):
                 values = batched_losses(population, span, calls.fresh(batch), caller.values, survey)
                 fast.update(zip(span, values, strict=True))
-            if len(fast) == 4:
-                del fast[count - 2]  # A plain call is dear, and its mirror image shows as much.
+            if len(fast) == _CHECKED_TOGETHER:
+                del fast[members[-2]]  # A plain call is dear, and its mirror image shows as much.
             self._has_halves = survey.has_halves
-            fault = disagreement(calls, population, batch, fast, tolerance_for(caller.space, survey.has_halves))
+            fault = disagreement(calls, population, batch, fast, tolerance_for(caller.space, self._has_halves), audit)
         if fault is None:
             self._checked_uses |= self._uses_in(survey)
         return fault

@@ -31,6 +31,8 @@ _TOGETHER = 32  # held-out rows in one batch
 class TaskCompletions(Completions):
     """With what a run needs besides the loss: a check of its rows, and measurements."""
 
+    _tested: Sequence[tuple[str | None, float]] = ()  # the first texts of the latest test, with their rewards
+
     def check_row(self, model: Any, row: Row) -> None:
         """Refuse it now, if training or a measurement would."""
         if self.objective != "choice":
@@ -54,6 +56,9 @@ class TaskCompletions(Completions):
             texts = [text for part in _parts(rows, f"{split}: writing") for text in self._texts(model, part)]
             scores = self._rewards.score(texts, rows)
             each, found = scores.totals, self._rewards.metrics(scores)
+            if split == "test":
+                first = zip(texts[:_SHOWN], each, strict=False)
+                self._tested = [(None if text is None else text.text, reward) for text, reward in first]
         if self.objective == "likelihood":
             scored = [self._ready(model, part).values(model) for part in _parts(rows, f"{split}: scoring")]
             found["log_likelihood"] = statistics.fmean(torch.cat(scored).tolist())
@@ -62,16 +67,13 @@ class TaskCompletions(Completions):
         return found
 
     def outputs(self, model: Any, rows: Sequence[Row]) -> list[dict[str, Any]]:
-        """Each row's prompt, with what the model writes or chooses, and the reward for that."""
+        """The first test rows' prompts, with what the model chooses or wrote in the latest test, and the rewards."""
+        found = self._tested
         if self.objective == "choice":
-            texts = self.generate(model, rows)
-            rewards = [float(text == str(row["answer"])) for text, row in zip(texts, rows, strict=True)]
-        else:
-            written = self._texts(model, rows)
-            texts = [None if completion is None else completion.text for completion in written]
-            rewards = self._rewards.score(written, rows).totals
-        found = zip(rows, texts, rewards, strict=True)
-        return [{"prompt": row["prompt"], "text": text, "reward": reward} for row, text, reward in found]
+            choices = zip(self.generate(model, rows), rows, strict=True)
+            found = [(text, float(text == str(row["answer"]))) for text, row in choices]
+        pairs = zip(rows, found, strict=True)
+        return [{"prompt": row["prompt"], "text": text, "reward": reward} for row, (text, reward) in pairs]
 
 
 def _parts(rows: Sequence[Row], stage: str) -> Iterator[Sequence[Row]]:
