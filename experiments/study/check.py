@@ -26,6 +26,7 @@ def main() -> None:
         rung = next((one for one in ladder if statistics.median(one["accuracy"]) >= levels(MODEL)[0]), ladder[-1])
         settings = settings_of(name, MODEL) | {"data": data, "model": MODEL, "steps": rung["steps"], "lr": rung["lr"]}
         flags = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
+        flags += ["--share-update=off"] if name in ES else []  # Each worker stands for a host.
         before, package = links.wire_bytes(), "es" if name in ES else "backprop_baseline"
         summary, _ = harness.train("fashion-mnist", *flags, "--workers=2", "--threads=1", package=package)
         results[name] = {

@@ -100,7 +100,8 @@ class Entrant:
             strategy, chosen = make_strategy(self.settings, self.model, False)
             self.settings = chosen | self.settings
             options = TrainerSettings.keywords(self.settings) | {"precision": self.settings.get("precision", "float32")}
-            self.trainer = es.Trainer(strategy, self.task.loss, comm=comm, **options)
+            # Each worker stands for a host, so they share no memory.
+            self.trainer = es.Trainer(strategy, self.task.loss, comm=comm, share_update=False, **options)
         else:
             self.settings = _scaled(baseline.BASELINE.resolve(given), "batch_size", scale)
             options = baseline.BaselineSettings.keywords(self.settings)
