@@ -45,6 +45,7 @@ class Examples(NamedTuple):
     recipe: Recipe
     checksum: int
     notes: Sequence[str] = ()  # for the user
+    are_on_disk: bool = False  # so that `inputs` is slow
 
 
 class Inputs(NamedTuple):

@@ -110,7 +110,9 @@ def read_folder(root: Path, side: int | None, megabytes: float, by_content: bool
     for path in paths:
         checksum = zlib.crc32(path.stat().st_size.to_bytes(8) + first_bytes(path, _CHECKED_BYTES), checksum)
     recipe = Recipe("images", shape, classes, levels=levels if by_content else None)
-    return Examples(images, y, splits, recipe, fingerprint((checksum, y, classes, counts)), notes)
+    return Examples(
+        images, y, splits, recipe, fingerprint((checksum, y, classes, counts)), notes, len(held) < len(paths)
+    )
 
 
 def _split(parts: Sequence[str], sound: np.ndarray, keys: np.ndarray | None) -> dict[str, np.ndarray]:

@@ -6,7 +6,8 @@ import dataclasses
 import math
 from collections import OrderedDict
 from collections.abc import Iterable
-from functools import cache
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -96,9 +97,20 @@ def build(data: Examples, model_spec: str, seed: int, curriculum_steps: int | No
     model = make_model(recipe, model_spec, data.inputs(train[:sampled]), y[train])
     deviation = (1 / model[0].scale).nan_to_num(posinf=0) if isinstance(model[0], Affine) else torch.ones(())
 
+    reader = ThreadPoolExecutor(1)  # It only decodes files, and draws no random numbers.
+
+    @lru_cache(2)
+    def reading(step: int, size: int) -> Future[np.ndarray]:
+        return reader.submit(data.inputs, train[shuffled.batch(step, size)])
+
     def batch(step: int, size: int) -> Batch:
         rows = train[shuffled.batch(step, size)]
-        x = curriculum(data.inputs(rows), step, curriculum_steps, seed) if curriculum_steps else data.inputs(rows)
+        if data.are_on_disk:
+            x = reading(step, size).result()
+            reading(step + 1, size)
+        else:
+            x = data.inputs(rows)
+        x = curriculum(x, step, curriculum_steps, seed) if curriculum_steps else x
         return torch.from_numpy(x).float(), torch.from_numpy(y.take(rows, 0))
 
     def evaluate(model: nn.Module, split: str) -> dict[str, float]:
