@@ -22,7 +22,7 @@ def _main(arguments: list[str]) -> int:
     if request.needs_launch:
         return command_line.launch_train(request, arguments, survive=False)
 
-    command_line.import_torch()
+    command_line.import_torch("torch._dynamo")  # Torch's optimizers import it, and it is nearly as large.
     from backprop_baseline.command import train
 
     return train(request)

@@ -44,6 +44,7 @@ class Request:
     resume: bool = False
     overwrite: bool = False
     progress: str = "none"
+    is_scratch: bool = False  # The folder goes with the run, so it needs nothing for a resume or a replay.
 
     def __post_init__(self) -> None:
         if self.config.get("tensorboard") and importlib.util.find_spec("tensorboard") is None:
@@ -127,12 +128,12 @@ def train(run: Run, learner: Learner) -> int:
     return INTERRUPTED if summary["stop_reason"] == "signal" else 0
 
 
-def import_torch() -> None:
+def import_torch(part: str = "torch") -> None:
     """Sooner than a plain import: torch's objects live to the end, so the garbage collector need not walk them."""
     if "torch" not in sys.modules:
         gc.disable()
         try:
-            importlib.import_module("torch")
+            importlib.import_module(part)
             gc.freeze()
         finally:
             gc.enable()

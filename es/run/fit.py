@@ -94,12 +94,10 @@ def fit(
             task.batch.begin(config["seed"])
             per_epoch = task.batch.steps_per_epoch(config.get("batch_size", 1))
             config["steps"] = math.ceil(check_number("epochs", epochs) * per_epoch)
-        if out is None:
-            config["checkpoint_seconds"] = 1e9
         script = Path(getattr(sys.modules.get("__main__"), "__file__", "")).resolve()
         checksum = fingerprint(sorted(held_checksums(task, [])))
         made = LoadedTask(task, "es.fit", checksum, sources=[script] if script.is_file() else [])
-        run = Run(Request(ES, config, folder, stored is not None, overwrite, progress), transport, made)
+        run = Run(Request(ES, config, folder, stored is not None, overwrite, progress, out is None), transport, made)
         summary = run.train(EsLearner(run))
         if summary["stop_reason"] == "signal":
             raise KeyboardInterrupt

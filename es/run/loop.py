@@ -78,6 +78,7 @@ class Run:
         self._provenance = self._take_provenance()
         self.totals = Totals()
         self._best: Best | None = None
+        self._latest = Best(-1, {})  # the latest validation, good or not
         self._is_on_target = self._is_signalled = False
         self._bytes_sent = 0  # by this worker, not yet in the totals
 
@@ -192,7 +193,7 @@ class Run:
         writer.cut(self.totals.steps)
         for name in self.more_files:
             writer.claim(name)
-        if self._is_fresh and self.learner.keeps_journal:
+        if self._is_fresh and self.learner.keeps_journal and not self.request.is_scratch:
             if task.pretrained is None:
                 weights.write_weights(writer.claim(START), task.task.model.state_dict(), recipe=task.recipe)
             writer.append(None, {"step": 0, "format": FORMAT, **self.learner.journal_header()})
@@ -244,7 +245,8 @@ class Run:
             if totals.steps % settings.validate_every == 0 and (validation := self._validate()):
                 row["validation"] = validation
                 self._offer(totals.steps, validation)
-            self.writer.log(row, self.learner.entry())
+            if not self.request.is_scratch:
+                self.writer.log(row, self.learner.entry())
             if transport.status.seconds - self._saved_at >= settings.checkpoint_seconds:
                 self._save()
             rate = (totals.evaluations - first.evaluations) / (totals.seconds - first.seconds)
@@ -270,6 +272,7 @@ class Run:
 
     def _validate(self) -> dict[str, float]:
         metrics = self._with_model(lambda task: task.metrics("validation"))
+        self._latest = Best(self.totals.steps, metrics)
         if (target := self.settings.target) is not None:
             name, sign = self._main_metric(metrics, "--target")
             self._is_on_target = sign * metrics[name] >= sign * target and not self.kind.breach(metrics)
@@ -319,10 +322,11 @@ class Run:
         sent, peaks = zip(*_SENT_AND_PEAK.iter_unpack(self.transport.gather(mine)), strict=True)
         self.totals.bytes_sent += sum(sent) / len(sent)
         self._bytes_sent, self._saved_at = 0, self.transport.status.seconds
-        run = {"totals": dataclasses.asdict(self.totals), "data_checksum": self.task.data_checksum}
-        with self.writer.writing():
-            state = self.learner.state(self.writer.path / CHECKPOINTS) | {"run": run}
-        self.writer.on_first(lambda: self.writer.write_checkpoint(state))
+        if not self.request.is_scratch:
+            run = {"totals": dataclasses.asdict(self.totals), "data_checksum": self.task.data_checksum}
+            with self.writer.writing():
+                state = self.learner.state(self.writer.path / CHECKPOINTS) | {"run": run}
+            self.writer.on_first(lambda: self.writer.write_checkpoint(state))
         return int(max(peaks))
 
     def _finish(self, reason: str) -> dict[str, Any]:
@@ -343,7 +347,8 @@ class Run:
             **({} if totals.before is None else {"before": totals.before}),
         }
         self._with_model(lambda task: writer.write_model(task.task.model, task.pretrained, task.recipe))
-        summary |= self._with_model(lambda task: {"validation": task.metrics("validation"), **task.showing()})
+        known = self._latest.validation if self._latest.step == totals.steps and reason != "nonfinite" else None
+        summary |= self._with_model(lambda task: {"validation": known or task.metrics("validation"), **task.showing()})
         if reason != "signal":  # A run that is resumed must find the same best as one that never stopped.
             self._offer(totals.steps, summary["validation"])
         if self._best is not None and self._saves_best:

@@ -72,6 +72,26 @@ def test_fit_learns_a_count_of_errors_shows_a_bar_and_leaves_nothing_behind(caps
     assert "100%|" in capsys.readouterr().err
 
 
+def test_a_fit_with_no_folder_ends_as_one_with_a_folder_and_validates_no_step_twice(monkeypatch):
+    def fitted(**options):
+        torch.manual_seed(0)
+        model, held = mlp(), classification(3, 7)
+        validations.clear()
+        options |= {"steps": 4, "validate_every": 2, "population": 8, "lr": 0.1, "sigma": 0.1, "progress": "none"}
+        summary = es.fit(model, counting, (X, Y), validation=held, **options)
+        return model.state_dict(), summary["validation"], summary["best"]["step"], len(validations)
+
+    def counting(model, batch):
+        validations.extend([None] * (len(batch[0]) == 7))
+        return cross_entropy(model, batch)
+
+    validations = []
+    kept = fitted(out="run")
+    monkeypatch.delattr("es.core.checkpoint.write")
+    torch.testing.assert_close(fitted(), kept, rtol=0, atol=0)
+    assert kept[-1] == 3
+
+
 def test_the_model_ends_with_its_best_weights():
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(model.weight)

@@ -150,7 +150,7 @@ def _end_if_stuck(job: subprocess.Popen[bytes], folder: Path) -> bool:
         elif time.monotonic() - last_healthy > (_EXIT_SECONDS if has_ended else _JOIN_SECONDS):
             job.terminate()
             return is_stuck
-        time.sleep(_POLL_SECONDS)
+        time.sleep(_POLL_SECONDS / 20 if has_ended else _POLL_SECONDS)
     return False
 
 
