@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -58,7 +60,7 @@ def command(setting: Setting, package: str, task: str, steps: int, workers: int,
     else:
         name, step = "a plain torch loop", networks.plain_loop(module, loaded.task.loss)
     step(batch)
-    yield Contender(name, lambda: [step(batch) for _ in range(steps // 2)], steps // 2)
+    yield Contender(name, lambda: Reading(timeit.Timer(partial(step, batch), gc.enable).timeit(steps)), steps)
 
 
 def _in_new_processes(workers: int, function: str, setting: Setting, *arguments: Any) -> Any:

@@ -124,7 +124,7 @@ def completions(
     module, tokenizer = _writer(model)
     matrices = [parameter.detach() for parameter in module.parameters() if parameter.ndim == 2]
 
-    def generate(copies: int) -> None:
+    def generate(copies: int, tokens: int = tokens) -> None:
         inputs = tokenizer(prompts * copies, padding=True, padding_side="left", return_tensors="pt")
         module.generate(**inputs, max_new_tokens=tokens, do_sample=False, pad_token_id=tokenizer.pad_token_id)
 
@@ -137,6 +137,7 @@ def completions(
         for matrix, left, right in noise:
             matrix.addr_(left, right, alpha=-1e-3)
 
+    generate(1, 2)  # A row with one round has no other warm-up.
     if beside == "limit":
         yield Contender("`generate` on as many rows, with no noise", partial(generate, members))
     else:

@@ -70,7 +70,7 @@ def execute(command: list[str], timeout: float, log: Path, environment: Mapping[
     except subprocess.TimeoutExpired:
         status = None
     finally:
-        for number in (signal.SIGTERM, signal.SIGKILL):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):  # On the first, Python says where it was.
             with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.killpg(process.pid, number)
                 process.wait(_GRACE_SECONDS)

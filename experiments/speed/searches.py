@@ -17,14 +17,19 @@ from experiments.speed.measure import Case, Contender, Reading, Setting
 _QUIET = {"seed": 1, "verbose": -9, "verb_log": 0, "verb_disp": 0}  # pycma's options
 
 
-def gaussian(setting: Setting, method: str, dimension: int, members: int) -> Case:
-    """On a sphere in float32, where EvoTorch is at its quickest."""
+def _sphere(points: torch.Tensor) -> torch.Tensor:
+    return torch.linalg.vector_norm(points, dim=-1)  # It makes no copy of the population.
+
+
+def gaussian(setting: Setting, method: str, dimension: int, members: int, batched: bool = False) -> Case:
+    """On a sphere in float32, where EvoTorch is at its quickest. A GPU needs all members in one call, as `batched`."""
     start = torch.ones(dimension, device=setting.device)
     strategy = getattr(es, method)(start.clone(), population=members, sigma=0.5)
 
     def step() -> None:
         population = strategy.ask()
-        strategy.tell(population, torch.stack([x @ x for x in population]))
+        losses = _sphere(population.members(0, range(members))) if batched else [x @ x for x in population]
+        strategy.tell(population, losses)
 
     step()
     if method == "LMMAES":  # It adds a direction each generation. Skip to where it uses all, as that costs most.
@@ -45,12 +50,9 @@ def _evotorch(method: str, start: torch.Tensor, members: int) -> dict[str, Calla
 
     logging.getLogger("evotorch").setLevel(logging.WARNING)
 
-    def sphere(points: torch.Tensor) -> torch.Tensor:
-        return torch.linalg.vector_norm(points, dim=-1)  # It makes no copy of the population.
-
     def searcher(kind: Any, **options: Any) -> Callable[[], object]:
         shape = {"solution_length": len(start), "initial_bounds": (-1, 1), "device": start.device}
-        problem = Problem("min", sphere, vectorized=True, store_solution_stats=False, **shape)
+        problem = Problem("min", _sphere, vectorized=True, store_solution_stats=False, **shape)
         return kind(problem, popsize=members, center_init=start.clone(), stdev_init=0.5, **options).step
 
     if method == "SNES":
@@ -63,7 +65,7 @@ def _evotorch(method: str, start: torch.Tensor, members: int) -> dict[str, Calla
     def functional() -> None:
         nonlocal state
         population = pgpe_ask(state, popsize=members)
-        state = pgpe_tell(state, population, sphere(population))
+        state = pgpe_tell(state, population, _sphere(population))
 
     return {"PGPE": searcher(PGPE, **rates), "functional PGPE": functional}
 
