@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from experiments.speed.runner import PEER, Row
+from experiments.speed.runner import LIMIT, PEER, Row
 
 TINY, MLP, WIDE = "MLP 64-32-10", "MLP 784-256-256-10", "MLP 4 x 1024"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
