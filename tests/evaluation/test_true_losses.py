@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import es
+from es.evaluation.module_state import ModuleState
 from es.evaluation.plain import holding
 from es.evaluation.vmap import rules
 from tests.support import Function, against_members, classification, cross_entropy, mlp, probe, same
@@ -107,6 +108,33 @@ def test_any_state_that_a_module_holds(name):
     against_members(model, torch.randn(4, 6))
 
 
+@pytest.mark.parametrize("change", ["used", "replaced", "added"])
+@pytest.mark.parametrize("name", STATES)
+def test_state_that_changes_between_generations(name, change):
+    make, use = STATES[name]
+    model = Function(lambda self, x: use(self.state, x @ self.weight), weight=(6, 3))
+    model.state, x = make(), torch.randn(4, 6)
+    strategy = es.OpenES(model, population=4)
+    trainer = es.Trainer(strategy, probe)
+    for _ in range(2):
+        trainer.step(x)
+    if change == "used":
+        with torch.no_grad():
+            model(x)
+    elif change == "replaced":
+        model.state = make()
+    else:
+        model.other = make()
+        model.function = lambda self, x: use(self.other, x @ self.weight)
+    population, expected = strategy.ask(), []
+    for member in population:
+        alone = copy.deepcopy(model)
+        alone.load_state_dict(member, strict=False)
+        with torch.no_grad():
+            expected.append(probe(alone, x).detach())
+    torch.testing.assert_close(trainer.evaluate(population, x), torch.stack(expected).float(), rtol=1e-4, atol=1e-4)
+
+
 def test_a_modules_generator_moves_on_once_a_generation():
     model = Function(lambda self, x: self.weight * self.random.random(), weight=(1,))
     model.random, twin = np.random.default_rng(0), np.random.default_rng(0)
@@ -114,6 +142,16 @@ def test_a_modules_generator_moves_on_once_a_generation():
     for _ in range(3):
         trainer.step()
     assert model.random.random() == twin.random(4)[-1]
+
+
+def test_a_module_that_has_not_changed_is_not_walked_again(monkeypatch):
+    model = nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3))
+    trainer = es.Trainer(es.OpenES(model, population=4), cross_entropy)
+    trainer.step(classification())
+    monkeypatch.setattr(ModuleState, "_visit", None)
+    for step in range(3):
+        trainer.step(classification(step))
+    assert model[1].num_batches_tracked == 4
 
 
 def test_an_object_with_a_handle_is_not_wound_back():

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from es.core.batches import tensors_in
 from es.core.members import is_tracing
+from es.evaluation import onednn
 from es.evaluation.precision import autocast_dtype
 from es.evaluation.vmap.chunk import Chunk, outside_vmap
 
@@ -46,7 +47,8 @@ class _Weight:
         self.left, self.right = _times(left, self.output_scale).to(dtype), right.to(dtype)
 
     def product(self, x: Tensor) -> Tensor:
-        return _times(x @ self.mean.mT, self.output_scale)
+        product = onednn.linear(x, self.mean) if onednn.pays(x, self.mean) else x @ self.mean.mT
+        return _times(product, self.output_scale)
 
 
 def _times(values: Tensor, scale: Tensor | None) -> Tensor:
@@ -82,7 +84,8 @@ class _Gates:
         for weight, x in pairs:
             if weight.mean.ndim == 2:
                 self._chunk.count_product(weight.mean, x.shape[1])
-            if weight.mean.ndim == 2 and weight.output_scale is None and len(x) == len(out):
+            is_plain = weight.mean.ndim == 2 and weight.output_scale is None and len(x) == len(out)
+            if is_plain and not onednn.pays(x, weight.mean):
                 out.flatten(0, 1).addmm_(x.flatten(0, 1), weight.mean.T)  # with no pass of its own
             else:
                 out.add_(weight.product(x))
