@@ -287,6 +287,7 @@ def pretending():
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.object(torch._C, "DisableTorchFunction", calls.alone),
         mock.patch.object(compiler, "CudaGraph", lambda program, device: program),
+        mock.patch.object(torch.backends.cudnn.m, "is_acceptable", return_value=False),
         _Kernels(card),
         calls,
     ):
