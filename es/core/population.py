@@ -7,6 +7,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from es.core.space.parameters import Space, working_dtype
 
 _BLOCK_ELEMENTS = 2**19  # on a CPU, where they stay in the cache
 _LARGE_BLOCK_ELEMENTS = 2**24
-_PRODUCT_ROWS = 16  # in a block, at the least, if a matrix is read for it
+_PRODUCT_ROWS = 16  # With fewer, a matrix product spends its time on reading the matrix.
 BUFFER_BYTES = 2**30  # the most that a chunk's noise may take when it is made at once
 _NOTHING = torch.empty(0)
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of a float32
@@ -62,17 +63,18 @@ class Population(ABC):
     is_from_philox = False  # whether Gaussian noise and bits come from Philox. A journal's line may ask for that.
     keeps_mean = False  # whether it needs a copy of the mean, so that its members can be read after the update
     _draws = 1  # the random numbers that each searched number takes
+    _fewest_rows = 2  # in a block
 
     def __post_init__(self) -> None:
         self.mean: list[torch.Tensor] | None = self.space.tensors  # After the update it is that copy, or None.
         self._thresholds = range(0), _NOTHING
 
-    @property
+    @cached_property
     def block_size(self) -> int:
-        """How many whole members are best made at once. An update's last bits may depend on it."""
+        """How many whole members are best made at once, in whole pairs. An update's last bits may depend on it."""
         is_cached = self.space.tensors[0].is_cpu and not self.is_from_philox
-        elements = _BLOCK_ELEMENTS if is_cached else _LARGE_BLOCK_ELEMENTS
-        return max(2, elements // (self._draws * self.space.size) // 2 * 2)
+        elements, fewest = (_BLOCK_ELEMENTS, self._fewest_rows) if is_cached else (_LARGE_BLOCK_ELEMENTS, 2)
+        return max(fewest, elements // (self._draws * self.space.size) // 2 * 2)
 
     def members(self, parameter: int, span: range) -> torch.Tensor:
         """One searched tensor of consecutive members, in new memory: [len(span), *shape]."""
@@ -232,13 +234,13 @@ class FlatPopulation(Population):
     def _copied(self, span: range, dtype: torch.dtype) -> torch.Tensor:
         """The same in new memory. Only one block is held at a time."""
         part = self._rest_of_block(span)
-        if (filled := part.shape[0]) == len(span):
+        if part.shape[0] == len(span):
             return part.clone() if part.dtype == dtype else part.to(dtype)
-        rows = part.new_empty(len(span), self.space.size, dtype=dtype)
-        rows[:filled] = part
+        rows, filled = part.new_empty(len(span), self.space.size, dtype=dtype), 0
         while filled < len(span):
             part = self._rest_of_block(span[filled:])
-            rows[filled : (filled := filled + len(part))] = part
+            rows[filled : filled + len(part)] = part
+            filled += len(part)
         return rows
 
     def _rest_of_block(self, span: range) -> torch.Tensor:
@@ -326,7 +328,7 @@ def philox_integers(key: Key, directions: range, count: int, device: torch.devic
 
 @dataclass(eq=False, repr=False)
 class GaussianPopulation(FlatPopulation):
-    """Member i is `domain.to_points(centre + deviations * shape(z_i))`, for standard normal z.
+    """Member i is `domain.to_points(centre + sigma * scale * shape(z_i))`, for standard normal z.
 
     If `mirrored`, members 2k and 2k + 1 take z_k and -z_k. `shape` is a linear map of rows, or None. It must hold its
     own references to the state that it reads, and the strategy must replace that state, not write to it.
@@ -334,7 +336,8 @@ class GaussianPopulation(FlatPopulation):
 
     domain: Domain
     centre: torch.Tensor
-    deviations: torch.Tensor
+    sigma: float
+    scale: torch.Tensor
     shape: Transform | None
     mirrored: bool
     given: tuple[torch.Tensor, torch.Tensor] | None = None  # the first members, which were not drawn, and their z
@@ -345,16 +348,13 @@ class GaussianPopulation(FlatPopulation):
         super().__post_init__()
         self._last_shaped = range(0), _NOTHING
         if self.mirrored:
-            self.deviations = torch.stack([self.deviations, -self.deviations])
-
-    @property
-    def block_size(self) -> int:
-        rows = super().block_size
-        return rows if self.shape is None or self.is_from_philox else max(rows, _PRODUCT_ROWS)
+            self.scale = torch.stack([self.scale, -self.scale])
+        if self.shape is not None:
+            self._fewest_rows = _PRODUCT_ROWS
 
     def _block(self, span: range) -> torch.Tensor:
         y = self.shaped(span)
-        rows = torch.addcmul(self.centre, self.deviations, y[:, None] if self.mirrored else y)
+        rows = torch.addcmul(self.centre, self.scale, y[:, None] if self.mirrored else y, value=self.sigma)
         rows = self.domain.to_points(rows.flatten(0, 1) if self.mirrored else rows)
         if self.choices is not None:
             rows[:, self.choices[0]] = self.choices[1][span.start : span.stop].to(rows)
@@ -366,15 +366,15 @@ class GaussianPopulation(FlatPopulation):
 
     def normals(self, block: range) -> torch.Tensor:
         """The z of one of `blocks()`, with a row for each member or pair. They must not be written to."""
-        if block not in self._kept:
-            on_cpu, size = self.centre.is_cpu, self.block_size
-            if self.size * self.space.size > _KEPT_ELEMENTS["cpu" if on_cpu else "accelerator"]:
+        if len(block) == self.size and not self._kept:
+            self._kept[block] = self._drawn(block)
+        elif block not in self._kept:
+            if self.size * self.space.size > _KEPT_ELEMENTS["cpu" if self.centre.is_cpu else "accelerator"]:
                 self._kept.clear()
-            # So many blocks are drawn at once that every thread has work.
+            size = self.block_size
             at_once = size * max(1, splitmix.numbers_at_once(self.centre) // (size * self.space.size))
-            members = range(self.size)[block.start - block.start % at_once :][:at_once]
-            z = self._drawn(members)
-            parts = [z] if members == block else z.split(size // 2 if self.mirrored else size)
+            members = range(self.size)[block.start - block.start % at_once :][:at_once]  # work for every thread
+            parts = self._drawn(members).split(size // 2 if self.mirrored else size)
             self._kept.update(zip(spans(members, size), parts, strict=True))
         return self._kept[block]
 

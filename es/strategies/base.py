@@ -150,10 +150,11 @@ class Strategy(ABC, Generic[P]):
     def _moving_on(self) -> Iterator[None]:
         """Around a change of the mean. Unless it fails, the populations that were asked for are stale after it."""
         with Uninterrupted():
-            is_needed = any(population.keeps_mean for population in self._asked)
+            asked = list(self._asked)
+            is_needed = any(population.keeps_mean for population in asked)
             old_mean = list(self.space.snapshot().values()) if is_needed else None
             yield
-            for population in self._asked:
+            for population in asked:
                 population.mean = old_mean
             self._asked.clear()
 

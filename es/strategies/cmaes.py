@@ -29,6 +29,7 @@ DEFAULT_SIGMA = 0.25
 MAX_DIMENSION = 10_000
 _MAX_CONDITION = 1e14
 _UNLIKE_UNITS = 1e10  # the ratio of two coordinates' variances
+_CHECK_EVERY = 8  # roots, between which the condition cannot grow from `_UNLIKE_UNITS` to the limit of float64
 _UNCHANGED = 0.73  # At most this share of members has the likeliest option of every choice.
 _SIGNAL_TO_NOISE = 1.5
 _FAVOUR = 0.3  # the probability that a start value gets, on top of its even share of the rest
@@ -88,10 +89,11 @@ def cumulate(path: Any, rate: float, mu_eff: float, step: Any) -> Any:
 class CMAES(GaussianStrategy):
     """Learns a full covariance matrix: the choice for hard problems in up to some hundreds of dimensions.
 
-    Members are drawn with the symmetric root of C. Unlike the eigenvectors, whose signs and order depend on the
-    library and its threads, that root is unique, so replicas can differ by rounding only. It also makes
-    `C^(-1/2) y` simply z. The arguments are those of `GaussianStrategy`, and the subject may also be a dict of
-    `Float`, `Int` and `Choice`.
+    Members are drawn with a root of C, so that `C^(-1/2) y` is simply z. In few dimensions it is the symmetric root.
+    In more it is the Cholesky factor, which searches as well and costs far less (Krause et al. 2016). Unlike the
+    eigenvectors, whose signs and order depend on the library and its threads, both are unique, so replicas can differ
+    by rounding only. The arguments are those of `GaussianStrategy`, and the subject may also be a dict of `Float`,
+    `Int` and `Choice`.
     """
 
     _ALWAYS_DOUBLE = True
@@ -146,9 +148,8 @@ class CMAES(GaussianStrategy):
         decay_sum = 1 + float(negative.sum())
         if xp is torch:
             positive, negative = self._tensor(positive), self._tensor(negative)  # type: ignore[assignment]
-        blocks = population.blocks()
-        z = xp.concatenate([lean(population.normals(block)) for block in blocks])
-        y = xp.concatenate([lean(population.shaped(block)) for block in blocks])
+        blocks = [(lean(population.normals(block)), lean(population.shaped(block))) for block in population.blocks()]
+        z, y = blocks[0] if len(blocks) == 1 else map(xp.concatenate, zip(*blocks, strict=True))
         step = positive @ y  # (41)
         self._centre = tensor(lean(self._centre) + self._sigma * lean(self._scale) * step)  # (42)
 
@@ -166,7 +167,15 @@ class CMAES(GaussianStrategy):
         covariance *= rates.decay(h_sigma, decay_sum)
         covariance += weighted.T @ rows
         if self._updates % self._lag == 0:
+            self._renew_root(not population.is_from_philox)  # Such a journal's steps all had the symmetric root.
+
+    def _renew_root(self, may_be_triangular: bool) -> None:
+        """Where C changes slowly and is far from singular, its eigenvalues need only be checked now and then."""
+        may_be_triangular &= self._lag > 1
+        if not may_be_triangular or self._condition > _UNLIKE_UNITS or self._updates % (_CHECK_EVERY * self._lag) == 0:
             self._decompose()
+        if may_be_triangular and self._condition <= _UNLIKE_UNITS:
+            self._root = tensor(self._xp.linalg.cholesky(lean(self._covariance))).T.contiguous()
 
     def _take_out_units(self) -> None:
         """Move C's diagonal into the scales, so that coordinates with unlike units do not use up its condition."""

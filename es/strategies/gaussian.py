@@ -176,7 +176,7 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
             changed = (live != self._seen)[self._box.free]
             self._centre = torch.where(changed, self._centre_for(live.to(self._centre.dtype)), self._centre)
             self._seen = live
-        distribution = self._box, self._centre, tensor(self._sigma * lean(self._scale)), self._shape()
+        distribution = self._box, self._centre, self._sigma, self._scale, self._shape()
         population = GaussianPopulation(
             self.space, self._size, self.seed, self.generation, *distribution, self._MIRRORED
         )
