@@ -216,4 +216,12 @@ def divisors(number: int) -> str:
 @cache
 def _widen_cross_entropy() -> None:
     """CUDA's autocast rounds the log-probabilities to the logits' type. The host's computes them in float32."""
-    torch.library.register_autocast("aten::cross_entropy_loss", "cuda", torch.float32)
+
+    def kernel(*args: Any) -> Tensor:
+        halves = (torch.float16, torch.bfloat16)
+        widened = [item.float() if isinstance(item, Tensor) and item.dtype in halves else item for item in args]
+        with torch.autocast("cuda", enabled=False):
+            return torch.ops.aten.cross_entropy_loss.default(*widened)
+
+    # In torch 2.11, `register_autocast` fails on torch's own operators.
+    torch.library.impl("aten::cross_entropy_loss", "AutocastCUDA", kernel)
