@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from es.core.batches import copy_of, map_leaves, tensors_in
+from es.core.batches import copy_of, fingerprint, map_leaves, tensors_in
 from es.core.errors import InputError
 from es.core.noise.philox import Key, Stream
 from es.core.scopes import seeded
@@ -55,6 +55,10 @@ class Feed(ABC):
         if seed != self._seed:  # A sampler may count its own epochs, so none is drawn twice without need.
             self._seed = seed
             self._rewind()
+
+    def varies_in_workers(self) -> bool:
+        """Whether a worker makes the first batch differently a second time, as with a generator of its own."""
+        return False
 
     def close(self) -> None:
         """End the loader's workers. Another batch would start them again."""
@@ -130,6 +134,10 @@ class _PrefetchedFeed(_SampledFeed):
             batch = next(self._batches)
         self._next_step = step + 1
         return batch
+
+    def varies_in_workers(self) -> bool:
+        first, *_, again = fetch_all(self._loader, [next(self._requests(0))] * (self._loader.num_workers + 1))
+        return fingerprint(first) != fingerprint(again)
 
     def _requests(self, first: int) -> Iterator[tuple[Key, Any]]:
         """Workers copy the data set as they start. So if it is told of each epoch, they last for only one."""

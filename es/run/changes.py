@@ -22,7 +22,7 @@ from es.core.noise.philox import Key, Stream
 from es.core.protocols import StepContext, as_objective
 from es.core.scopes import seeded
 from es.core.settings import Table
-from es.data.feeds import steers_its_batches
+from es.data.feeds import Feed, steers_its_batches
 from es.data.task import LoadedTask, Pretrained
 from es.data.user import held_checksums
 from es.run import provenance
@@ -62,9 +62,11 @@ def check_unchanged(folder: Path, config: Table, task: LoadedTask, batch: Any, n
     """
     began, model, refusal = provenance.read(folder), task.task.model, f"cannot resume {folder}"
     rounding = began.loss_rounding(now)
-    if began.samples and fingerprint(task.batch(0, config.get("batch_size", 0))) not in now.samples:
+    feed = task.task.batch
+    varies = began.has_other_data(now) and isinstance(feed, Feed) and feed.varies_in_workers()
+    if began.samples and (varies or fingerprint(task.batch(0, config.get("batch_size", 0))) not in now.samples):
         yield "the task's batch for a step is not the same each time, so its data cannot be checked"
-        began.samples = []
+        began.samples, began.losses = [], []
     missing = set(began.samples) - set(now.samples)
     if len(missing) == 1 and not began.losses and steers_its_batches(task.task.data):
         # A run that recorded no losses took its first batch without the loader's own loop, so it cannot be made again.

@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -30,8 +31,8 @@ def drawn(loader, steps):
         task.task.batch.close()
 
 
-def fit(data, loss=lambda model, batch: model(batch).square(), **options):
-    return es.fit(nn.Linear(4, 1), loss, data, steps=4, population=4, lr=0.1, sigma=0.1, progress="none", **options)
+def fit(data, loss=lambda model, batch: model(batch).square(), steps=4, **options):
+    return es.fit(nn.Linear(4, 1), loss, data, steps=steps, population=4, lr=0.1, sigma=0.1, progress="none", **options)
 
 
 class ByEpoch(Augmented):
@@ -96,6 +97,27 @@ def test_fit_reads_only_in_workers_and_reads_held_out_data_once():
     fit(data, validation=held, validate_every=1)
     assert (16 <= data.dataset.reads.value <= 16 + 8, held.dataset.reads.value) == (True, 12)
     assert multiprocessing.active_children() == []
+
+
+class OwnGenerator(Augmented):
+    def __init__(self):
+        self.generator = np.random.default_rng()
+
+    def __getitem__(self, row):
+        return super().__getitem__(row) + self.generator.random()
+
+
+class Shifted(Augmented):
+    def __getitem__(self, row):
+        return super().__getitem__(row) + 1
+
+
+def test_a_resume_refuses_other_data_but_not_a_data_set_that_draws_for_itself(tmp_path, caplog):
+    fit(DataLoader(OwnGenerator(), 4, num_workers=2), out=tmp_path / "run")
+    with pytest.raises(es.InputError, match="data have changed"):
+        fit(DataLoader(Shifted(), 4, num_workers=2), out=tmp_path / "run", steps=5)
+    assert fit(DataLoader(OwnGenerator(), 4, num_workers=2), out=tmp_path / "run", steps=5)["steps"] == 5
+    assert "not the same each time" in caplog.text
 
 
 class Broken(Augmented):
