@@ -75,6 +75,34 @@ def test_cma_follows_the_cmaes_package_on_the_same_samples(n, size):
         assert ours.sigma == pytest.approx(peer._sigma, rel=1e-5)
 
 
+@pytest.mark.parametrize("condition", [1, 1e12])
+def test_cma_in_many_dimensions_draws_with_a_root_of_its_covariance_and_watches_its_condition(condition):
+    strategy = es.CMAES(np.ones(40))
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(40, 40)))[0]
+    strategy._covariance = torch.from_numpy((rotation * np.geomspace(1 / condition, 1, 40)) @ rotation.T)
+    strategy._decompose()
+    for _ in range(16 * strategy._lag):
+        mean, sigma, root = strategy.mean, strategy.sigma, strategy._root.numpy()
+        x, _, z = generation(strategy)
+        np.testing.assert_allclose(x, mean + sigma * z @ root, atol=1e-12)
+    root, covariance = strategy._root.numpy(), strategy._covariance.numpy()
+    np.testing.assert_allclose(root.T @ root, covariance, atol=1e-12)
+    assert strategy._condition == pytest.approx(np.linalg.cond(covariance), rel=0.01)
+    assert np.tril(root, -1).any() == (condition > 1), "only the symmetric root is safe near a singular matrix"
+
+
+def test_cma_solves_a_rotated_cigar_as_soon_with_the_cholesky_factor(monkeypatch):
+    rotation, scales = np.linalg.qr(np.random.default_rng(0).normal(size=(25, 25)))[0], np.r_[1, [1e6] * 24]
+
+    def evaluations():
+        return es.minimize(lambda x: (x @ rotation) ** 2 @ scales, np.ones(25), target=1e-10, max_evaluations=3e4).nfev
+
+    triangular = evaluations()
+    monkeypatch.setattr(es.CMAES, "_renew_root", lambda strategy, _: strategy._decompose())
+    assert triangular == pytest.approx(evaluations(), rel=0.1)
+    assert triangular < 15_000
+
+
 def test_sepcma_follows_the_cmaes_package_on_the_same_samples():
     ours, peer = es.SepCMAES(np.ones(8), sigma=0.01), cmaes.SepCMA(np.ones(8), 0.01)
     rates = ours._rates

@@ -26,7 +26,7 @@ def integers(key: Key, directions: range, count: int, device: torch.device) -> t
     """Uniform int32: [directions, count]."""
     first, skip = divmod(directions.start * count, 2)
     size = len(directions) * count
-    return _words(key, first, size // 2 + 1, device).view(torch.int32)[skip : skip + size].view(-1, count)
+    return _words(key, first, _steps(size // 2 + 1, device)).view(torch.int32)[skip : skip + size].view(-1, count)
 
 
 def numbers_at_once(like: torch.Tensor) -> int:
@@ -46,8 +46,9 @@ def normals(seed: int, generation: int, directions: range, like: torch.Tensor) -
     z = like.new_empty(-(-(skip + size) // _ROW), _ROW)
     at_once = numbers_at_once(like)
     for number, part in enumerate(z.split(at_once // _ROW)):
-        levels = _words(key, first + number * at_once // 4, part.numel() // 4, device).view(torch.uint16).long()
-        torch.gather(_quantiles(dtype, device).expand(len(part), -1), 1, levels.view_as(part), out=part)
+        words = _words(key, first + number * at_once // 4, _kept_steps(part.numel() // 4, device))
+        levels = words.view(torch.uint16).long().view_as(part)
+        torch.gather(_quantiles(dtype, device).expand(len(part), -1), 1, levels, out=part)
     return z.view(-1)[skip : skip + size].view(-1, count)
 
 
@@ -62,15 +63,17 @@ def _normals_ahead(
     return z.view(len(z), -1, count).unbind()
 
 
-def _words(key: Key, first: int, count: int, device: torch.device) -> torch.Tensor:
-    """Words [first, first + count) of the key's generation, as int64."""
+def _words(key: Key, first: int, steps: torch.Tensor) -> torch.Tensor:
+    """A word of the key's generation for each of the `_steps`, from word `first` on, as int64."""
     origin = int(Key(key.seed, key.stream).words(key.generation, 1)[0])
-    return _hashed(_steps(count, device) + _signed(origin + first * _GAMMA))
+    return _hashed(steps + _signed(origin + first * _GAMMA))
 
 
-@lru_cache(maxsize=8)
 def _steps(count: int, device: torch.device) -> torch.Tensor:
     return torch.arange(1, count + 1, device=device).mul_(_signed(_GAMMA))
+
+
+_kept_steps = lru_cache(maxsize=4)(_steps)
 
 
 def _hashed(words: torch.Tensor) -> torch.Tensor:
