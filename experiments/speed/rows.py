@@ -185,7 +185,7 @@ ROWS = [
 
 def gpu_rows(tiny: bool = False) -> list[Row]:
     """The most important come first. `tiny` gives sizes at which a CPU can rehearse them."""
-    llama, members, rows = ("Llama 3 x 64", 8, 1) if tiny else ("Llama 1B", 128, 4)
+    llama, members, rows = ("Llama 3 x 64", 16, 1) if tiny else ("Llama 1B", 128, 4)
     mlp, wide = (TINY, TINY) if tiny else (MLP, "MLP 4 x 4096")
     many, dimension = (64, 100) if tiny else (1024, 100_000)
     bf16: dict[str, Any] = {"dtype": "bfloat16", "rounds": 5}
