@@ -177,9 +177,8 @@ class MirroredPopulation(Population):
         def add_up(terms: sums.Terms, device: torch.device, place: int = 0, count: int = 1) -> Tensor:
             directions = range(len(weights) * place // count, len(weights) * (place + 1) // count)
             on_device = weights_on(device)
-            may_look_up = on_device.is_cpu and on_device.dtype == torch.float32 and weights.dtype.kind == "i"
-            way = sums.by_tables if may_look_up and sums.tables_pay(terms, directions) else sums.by_product
-            return way(terms, directions, on_device)
+            is_quick = on_device.is_cpu and on_device.dtype == torch.float32 and weights.dtype.kind == "i"
+            return (sums.of_integers if is_quick else sums.by_product)(terms, directions, on_device)
 
         return partial(self._combine, add_up, scale)
 

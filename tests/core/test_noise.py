@@ -88,7 +88,9 @@ def test_the_weighted_sum_is_exact(shape, noise, values):
     assert np.array_equal(population.combine(0, weights, root).numpy(), expected)
 
 
-def test_the_sum_is_exact_across_blocks_under_autocast_and_lowered_matmul_precision():
+@pytest.mark.parametrize("way", [sums.by_product, sums.by_tables, sums.in_bytes])
+def test_the_sum_is_exact_across_blocks_under_autocast_and_lowered_matmul_precision(way, monkeypatch):
+    monkeypatch.setattr(sums, "of_integers", way)
     population = es.OpenES(zero_model((600, 700)), population=4000, sigma=1.0).ask()
     weights, _ = to_integers(np.random.default_rng(0).normal(size=2000), 2**24)
     left, right = (factor[0::2, 0].double() for factor in population.factors(0, range(4000)))
@@ -112,11 +114,15 @@ def test_the_signs_of_a_table_are_those_drawn_alone(seed, generation):
         assert np.array_equal(table.of([index], range(5))[:, 0, : slot.size], alone)
 
 
-@pytest.mark.parametrize("options", [{}, {"rank": 3}, {"rank": 64}, {"baseline": "leave-one-out"}])
+@pytest.mark.parametrize("options", [{}, {"rank": 3}, {"rank": 64}, {"noise": "dense"}, {"baseline": "leave-one-out"}])
 @pytest.mark.parametrize("population", [2, 14, 600])
-def test_tables_give_the_bits_of_a_product(options, population, monkeypatch):
-    def trained(by_tables):
-        monkeypatch.setattr(sums, "tables_pay", lambda terms, _: by_tables and terms.columns > 0)
+@pytest.mark.parametrize("way", [sums.by_tables, sums.in_bytes])
+def test_the_quick_sums_give_the_bits_of_a_product(way, options, population, monkeypatch):
+    def trained(way):
+        def add_up(terms, *rest):
+            return (sums.by_product if way is sums.by_tables and not terms.columns else way)(terms, *rest)
+
+        monkeypatch.setattr(sums, "of_integers", add_up)
         torch.manual_seed(0)
         model = nn.Sequential(nn.Embedding(9, 1, 0), nn.Linear(1, 21), nn.Linear(21, 21), nn.Linear(21, 21), nn.PReLU())
         strategy = es.OpenES(model, population=population, optimizer="sgd", **options)
@@ -126,7 +132,15 @@ def test_tables_give_the_bits_of_a_product(options, population, monkeypatch):
 
     monkeypatch.setattr(sums, "_TABLE_COLUMNS", 8)
     monkeypatch.setattr(sums, "_TABLE_ELEMENTS", 5000)
-    assert torch.equal(trained(True), trained(False))
+    monkeypatch.setattr(sums, "_BYTE_BLOCK_SIGNS", 5000)
+    assert torch.equal(trained(way), trained(sums.by_product))
+
+
+@given(st.lists(st.integers(-(2**24), 2**24), min_size=1, max_size=9))
+def test_digits_spell_their_weights_and_can_be_negated(weights):
+    digits = sums.digits_of(np.array(weights, np.int32)).long()
+    assert (255 ** torch.arange(len(digits)) @ digits).tolist() == weights
+    assert digits.min() >= -127
 
 
 @pytest.mark.parametrize("scales", [None, [1.0, 2.0, 0.5, 1.0, 4.0, 4.0]])

@@ -1,6 +1,6 @@
-"""The weighted sum of many directions of signs: by a matrix product, or on a CPU by looking partial sums up.
+"""The weighted sum of many directions of signs: by a matrix product, or on a CPU in one of two quicker ways.
 
-With integer weights both are exact, and so give the same bits.
+With integer weights all three are exact, and so give the same bits.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from es.core.noise import signs
+from es.core.noise.signs import packed_size
 from es.core.population import spans
 
 _BLOCK_SIGNS = {"cpu": 2**20, "accelerator": 2**26}  # unpacked at once
@@ -27,6 +28,10 @@ _TABLE_ELEMENTS = 2**18  # of all tables that are in use at once, so that they s
 _FEWEST_TERMS = 64  # With fewer, the time goes on passes over the result.
 _FEWEST_ROWS = 128  # With fewer, it goes on making the tables.
 _FEWEST_PRODUCTS = 2**23  # in a call, to pay for its fixed costs
+_BYTE_BLOCK_SIGNS = 2**21
+_BASE = 255  # Digits lie between -127 and 127, so that a sign cannot make one overflow.
+_FEWEST_BYTE_TERMS = 256  # With fewer, weights have more digits, whose products are mostly passes over the result.
+_SIGN_PRODUCTS = 32  # To unpack a sign takes as long as so many products.
 
 
 class Terms(NamedTuple):
@@ -38,13 +43,33 @@ class Terms(NamedTuple):
     columns: int  # signs in b
     packed: Callable[[range], tuple[Any, Any]]  # of some directions: bytes [directions, parameters, terms, bytes] each
 
+    def blocks(self, directions: range, most_signs: int) -> list[range]:
+        return spans(directions, max(1, most_signs // (self.parameters * self.terms * (self.rows + self.columns))))
+
+
+def of_integers(terms: Terms, directions: range, weights: Tensor) -> Tensor:
+    """`by_product` for whole numbers in float32 on a CPU, in whichever way is quickest."""
+    count = len(directions) * terms.terms
+    products = count * terms.rows * (terms.columns or _SIGN_PRODUCTS * terms.parameters)
+    if count >= _FEWEST_BYTE_TERMS and products >= _FEWEST_PRODUCTS and _multiplies_bytes():
+        return in_bytes(terms, directions, weights)
+    is_large = terms.parameters * count * terms.rows * terms.columns >= _FEWEST_PRODUCTS
+    if is_large and count >= _FEWEST_TERMS and terms.rows >= _FEWEST_ROWS:
+        return by_tables(terms, directions, weights)
+    return by_product(terms, directions, weights)
+
+
+def _multiplies_bytes() -> bool:
+    """Without AVX-512 VNNI, torch's int8 product is a plain loop."""
+    has_vnni = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_vnni_supported()
+    return bool(has_vnni and torch.backends.mkldnn.enabled)
+
 
 def by_product(terms: Terms, directions: range, weights: Tensor) -> Tensor:
     """The weighted sum [parameters, rows, columns or 1], on the device and in the type of `weights`."""
     unpack = partial(signs.unpack, dtype=weights.dtype, device=weights.device)
     total = weights.new_zeros(terms.parameters, terms.rows, max(terms.columns, 1))
-    most = _BLOCK_SIGNS["cpu" if weights.is_cpu else "accelerator"]
-    for block in spans(directions, max(1, most // (terms.parameters * terms.terms * (terms.rows + terms.columns)))):
+    for block in terms.blocks(directions, _BLOCK_SIGNS["cpu" if weights.is_cpu else "accelerator"]):
         left, right = (packed.swapaxes(0, 1) for packed in terms.packed(block))  # [parameters, directions, ...]
         a, mine = unpack(left, terms.rows), weights[block.start : block.stop]
         if terms.columns:  # In-place products are out of autocast's reach.
@@ -54,15 +79,8 @@ def by_product(terms: Terms, directions: range, weights: Tensor) -> Tensor:
     return total
 
 
-def tables_pay(terms: Terms, directions: range) -> bool:
-    """Whether `by_tables` is the quicker way on a CPU."""
-    count = len(directions) * terms.terms
-    products = terms.parameters * count * terms.rows * terms.columns
-    return count >= _FEWEST_TERMS and terms.rows >= _FEWEST_ROWS and products >= _FEWEST_PRODUCTS
-
-
 def by_tables(terms: Terms, directions: range, weights: Tensor) -> Tensor:
-    """The same for matrices, in float32 on a CPU, by the method of the Four Russians.
+    """The same for matrices, by the method of the Four Russians.
 
     Row i is the sum over the terms of `weight * a[i] * b`. Four terms give only 16 different such sums, so those are
     put in a table, and each row adds the one that its four signs select.
@@ -100,3 +118,44 @@ def _selected(left: np.ndarray, rows: int) -> Tensor:
     starts = len(_PATTERNS) * np.arange(parameters * bundles, dtype=np.int32).reshape(parameters, 1, bundles)
     places = np.ascontiguousarray(patterns.view(np.uint8)[..., :rows].swapaxes(1, 2)) + starts
     return torch.from_numpy(places.reshape(-1, bundles))
+
+
+def digits_of(weights: np.ndarray) -> Tensor:
+    """int8 [places, len(weights)], the lowest place first."""
+    rest = weights.astype(np.int64)
+    places: list[np.ndarray] = []
+    while rest.any() or not places:
+        rest, shifted = np.divmod(rest + _BASE // 2, _BASE)
+        places.append(shifted - _BASE // 2)
+    return torch.from_numpy(np.array(places, np.int8))
+
+
+def in_bytes(terms: Terms, directions: range, weights: Tensor) -> Tensor:
+    """The same with an int8 product for each place of the weights' digits."""
+    digits = digits_of(weights.numpy()[directions.start : directions.stop])
+    padded = 8 * packed_size(terms.rows), 8 * packed_size(terms.columns) or 1
+    total = torch.zeros(terms.parameters, *padded, dtype=torch.int32, device="cpu")
+    for block in terms.blocks(directions, _BYTE_BLOCK_SIGNS):
+        left, right = terms.packed(block)
+        mine = digits[:, block.start - directions.start :][:, : len(block)].repeat_interleave(terms.terms, 1)
+        if terms.columns:
+            for parameter, sums in enumerate(total):
+                _add_matrix(sums, _as_bytes(left[:, parameter]), _as_bytes(right[:, parameter]), mine)
+        else:
+            for place, sums in enumerate(torch._int_mm(mine, _as_bytes(left).view(len(block), -1))):
+                total.view(-1).add_(sums, alpha=_BASE**place)
+    return total[:, : terms.rows, : max(terms.columns, 1)].float()
+
+
+def _as_bytes(packed: np.ndarray) -> Tensor:
+    """From bytes [..., n] to int8 signs [all the rest, 8 n]."""
+    return signs.unpack_to_bytes(torch.from_numpy(np.ascontiguousarray(packed).reshape(-1, packed.shape[-1])))
+
+
+def _add_matrix(total: Tensor, a: Tensor, b: Tensor, digits: Tensor) -> None:
+    for place, factors in enumerate(digits):
+        (used,) = factors.nonzero(as_tuple=True)
+        if 2 * len(used) > len(factors):
+            total.add_(torch._int_mm((a * factors[:, None]).T, b), alpha=_BASE**place)
+        elif len(used):  # Often only the few largest weights reach the top place.
+            total.add_(torch._int_mm((a[used] * factors[used, None]).T, b[used]), alpha=_BASE**place)
