@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from es.core.hardware import rounds_products
 from es.core.members import running
+from es.core.noise.signs import upload
 from es.core.population import Factors, Population, spans
 from es.core.scopes import Uninterrupted
 from es.core.space.parameters import Space, working_dtype
@@ -178,19 +179,21 @@ def _add_noise(weight: Tensor, noise: Factors, rounded: Callable[[Tensor], Tenso
             return guess
         return guess.sub_(rounded(noise.added_to(guess))[0] - values)  # Random rounding often leaves it one off.
 
+    def lost_places() -> Tensor:
+        """torch indexes by places several times faster than by a mask."""
+        return upload(np.flatnonzero(np.unpackbits(np.frombuffer(marks, np.uint8)).view(bool)), weight.device)
+
     def restore() -> None:
         values = without_noise(weight)
         if lost:
-            is_lost = torch.from_numpy(np.unpackbits(np.frombuffer(marks, np.uint8), count=weight.numel()).view(bool))
-            kept = torch.frombuffer(bytearray(lost), dtype=weight.dtype)
-            values[is_lost.view(weight.shape).to(weight.device)] = kept.to(weight.device)
+            values.view(-1)[lost_places()] = torch.frombuffer(bytearray(lost), dtype=weight.dtype).to(weight.device)
         weight.copy_(values)
 
     perturbed = rounded(noise.added_to(weight))[0]
-    back = without_noise(perturbed)
-    is_lost = (back != weight) | (back.signbit() != weight.signbit())
+    bits = getattr(torch, f"int{8 * weight.itemsize}")
+    is_lost = (without_noise(perturbed).view(bits) ^ weight.view(bits)).bool()
     # As bytes: a tensor kept for each block would pin the holes that its temporaries leave in the heap.
     marks = np.packbits(is_lost.cpu().numpy()).tobytes()
-    lost = weight[is_lost].view(torch.uint8).cpu().numpy().tobytes()
+    lost = weight.take(lost_places()).view(torch.uint8).cpu().numpy().tobytes()
     undo.callback(restore)
     weight.copy_(perturbed)
