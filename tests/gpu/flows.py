@@ -31,6 +31,12 @@ def mlp(depth):
     return layers(depth), errors, classification()
 
 
+def wide(depth):
+    """Large enough for the paths that only pay on a CPU."""
+    model = nn.Sequential(nn.Linear(6, 512), nn.Linear(512, 512), nn.Linear(512, 6), layers(depth))
+    return model, errors, classification(rows=32)
+
+
 def halves(depth):
     return layers(depth).bfloat16(), errors, classification()
 
@@ -113,7 +119,7 @@ PROBES = partial(es.ActivityES, probes=8)
 CNN, PATCHES = partial(built_in, "cnn:width=4"), partial(built_in, "transformer:width=8")
 WRITING, LIKELIHOOD = partial(language, max_new_tokens=3), partial(language, objective="likelihood")
 TRACED = {"options": {"compile": True}, "notice": "Triton is not installed"}
-GAUSSIAN = {es.SNES: (6, 2), es.PGPE: (9, 3), es.SepCMAES: (8, 3), es.LMMAES: (10, 5), es.CMAES: (7, 3)}
+GAUSSIAN = {es.SNES: (5, 1), es.PGPE: (6, 2), es.SepCMAES: (6, 2), es.LMMAES: (6, 4), es.CMAES: (5, 2)}
 
 FLOWS = {
     "adam": Flow(mlp, OPENES),
@@ -128,7 +134,8 @@ FLOWS = {
     # Each tensor has two uploads for its random rounding.
     "bf16 without masters": Flow(halves, eight(es.OpenES, masters=False), (2, 14), (0, 8), rounding=0.05),
     "plain": Flow(unbatchable, OPENES, notice="slow path"),
-    "vector": Flow(vector, OPENES, (9, 2)),
+    "vector": Flow(vector, OPENES),
+    "wide": Flow(wide, OPENES),
     "cnn": Flow(CNN, OPENES),
     "patches": Flow(PATCHES, OPENES),
     "text": Flow(text, OPENES),
@@ -137,19 +144,20 @@ FLOWS = {
     "traced": Flow(mlp, OPENES, **TRACED),
     "traced text": Flow(text, OPENES, **TRACED),
     **{kind.__name__: Flow(mlp, eight(kind), traffic) for kind, traffic in GAUSSIAN.items()},
-    "CompactGA": Flow(mlp, eight(es.CompactGA), (4, 2)),
-    "races": Flow(mlp, eight(es.CompactGA, confidence=0.9), (4, 2), (1, 0)),  # The host judges each chunk's lap.
+    "wide SNES": Flow(wide, eight(es.SNES), GAUSSIAN[es.SNES]),
+    "CompactGA": Flow(mlp, eight(es.CompactGA), (3, 1)),
+    "races": Flow(mlp, eight(es.CompactGA, confidence=0.9), (3, 1), (1, 0)),  # The host judges each chunk's lap.
     # Environments run on the host. It takes a built-in policy's members once a chunk, or else each step's actions.
-    "episodes": Flow(control, ARS, (18, 5), (6, 1)),
-    "episodes of a module": Flow(partial(control, is_built_in=False), ARS, (24, 9), (12, 5)),
+    "episodes": Flow(control, ARS, (17, 4), (6, 1)),
+    "episodes of a module": Flow(partial(control, is_built_in=False), ARS, (23, 8), (12, 5)),
     # Each probed call has an upload for its signs.
     "ActivityES": Flow(mlp, PROBES, (5, 1), (0, 1)),
     "ActivityES on a cnn": Flow(CNN, PROBES, (5, 1), (0, 1)),
     "ActivityES on patches": Flow(PATCHES, PROBES, (5, 9), (0, 8)),
     "full probes": Flow(mlp, partial(PROBES, estimator="full"), (5, 4), (0, 2)),
     # Transformers reads the attention mask in each pass, and the host looks for ended rows between tokens.
-    "writing": Flow(WRITING, TUNING, (19, 6), (10, 4)),
-    "traced writing": Flow(WRITING, TUNING, (16, 6), (7, 4), **TRACED),
-    "likelihood": Flow(LIKELIHOOD, TUNING, (8, 6), (4, 2)),
-    "LoRA": Flow(partial(LIKELIHOOD, lora=True), TUNING, (8, 6), (4, 2)),
+    "writing": Flow(WRITING, TUNING, (8, 5), (7, 3)),
+    "traced writing": Flow(WRITING, TUNING, (5, 5), (4, 3), **TRACED),
+    "likelihood": Flow(LIKELIHOOD, TUNING, (4, 6), (2, 2)),
+    "LoRA": Flow(partial(LIKELIHOOD, lora=True), TUNING, (4, 6), (2, 2)),
 }

@@ -242,6 +242,8 @@ class _Kernels(TorchDispatchMode):
                 self._card.refuse(f"Expected all tensors to be on the same device, but {func} got cuda:0 and cpu")
         if func.overloadpacket in _PRODUCTS and not (args[0].is_floating_point() or args[0].is_complex()):
             self._card.refuse(f"CUDA's {func} is not implemented for {args[0].dtype}")
+        if "mkldnn" in func.name():
+            self._card.refuse(f"CUDA has no {func}")
         reads = not _READING_TAGS.isdisjoint(func.tags) and kwargs.get("output_size") is None
         if reads or func.overloadpacket in _READING_A_STATUS:
             self._card.wait()

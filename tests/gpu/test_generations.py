@@ -17,7 +17,7 @@ from tests.support import classification, cross_entropy, mlp, same
 
 SETTLING = 3  # generations, in which fast paths are checked, traced and captured
 # The most waits and uploads in an `ask` and a `tell`.
-ASKED = {es.SNES: (5, 2), es.PGPE: (8, 3), es.SepCMAES: (7, 3), es.LMMAES: (9, 5), es.CMAES: (9, 3), es.ARS: (4, 2)}
+ASKED = {es.SNES: (4, 1), es.PGPE: (5, 2), es.SepCMAES: (5, 2), es.LMMAES: (5, 4), es.CMAES: (7, 2), es.ARS: (3, 1)}
 
 
 @pytest.mark.parametrize("name", FLOWS)

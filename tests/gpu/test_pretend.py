@@ -32,6 +32,7 @@ MIXUPS = {
     "a host's generator": lambda x, host: torch.randn(3, device=x.device, generator=torch.Generator()),
     "a host's generator in place": lambda x, host: x.normal_(generator=torch.Generator()),
     "a device's generator": lambda x, host: torch.randn(3, generator=torch.cuda.default_generators[0]),
+    "a kernel of oneDNN": lambda x, host: x.to_mkldnn(),
     "pinning": lambda x, host: x.pin_memory(),
     "a product of integers": lambda x, host: x.long() @ x.long(),
 }
