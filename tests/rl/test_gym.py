@@ -244,13 +244,14 @@ def test_a_policy_that_cannot_reach_the_bounds_is_stopped(low, high, start):
         trainer.step()
 
 
-@pytest.mark.parametrize(("low", "high", "start"), [(15, 25, 20), (15, 25, 14.8)])
-def test_a_policy_that_reaches_the_bounds_learns(low, high, start):
+@pytest.mark.parametrize(("low", "high", "start", "least"), [(15, 25, 20, -0.1), (15, 25, 14.8, -0.5)])
+def test_a_policy_that_reaches_the_bounds_learns(low, high, start, least):
+    """From 14.8 the return is -1.2. One of the two actions is clipped, and if it stays so the best is -0.4."""
     episodes, policy = es.Episodes(lambda: Thermostat(low, high, low + 3, 5)), own_policy(start)
     trainer = es.Trainer(es.ARS(policy, population=8, sigma=0.1, lr=0.1, maximize=True), episodes)
     for _ in range(50):
         trainer.step()
-    assert episodes.evaluate(policy, 1) > -0.1
+    assert episodes.evaluate(policy, 1) > least
 
 
 @pytest.mark.parametrize(
