@@ -59,6 +59,13 @@ def _mark(result):
     return result
 
 
+def _is_only_for_cpus(kernel):
+    """A CPU build of torch cannot say which of its own kernels CUDA has."""
+    if kernel.namespace == "aten":
+        return kernel is aten.to_mkldnn.default
+    return not torch._C._dispatch_has_computed_kernel_for_dispatch_key(kernel.name(), "CUDA")
+
+
 class Card:
     """The device's state.
 
@@ -242,7 +249,7 @@ class _Kernels(TorchDispatchMode):
                 self._card.refuse(f"Expected all tensors to be on the same device, but {func} got cuda:0 and cpu")
         if func.overloadpacket in _PRODUCTS and not (args[0].is_floating_point() or args[0].is_complex()):
             self._card.refuse(f"CUDA's {func} is not implemented for {args[0].dtype}")
-        if "mkldnn" in func.name():
+        if _is_only_for_cpus(func):
             self._card.refuse(f"CUDA has no {func}")
         reads = not _READING_TAGS.isdisjoint(func.tags) and kwargs.get("output_size") is None
         if reads or func.overloadpacket in _READING_A_STATUS:

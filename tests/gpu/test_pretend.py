@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from es.evaluation import onednn
 from tests.gpu.pretend import pretending
 from tests.gpu.traffic import counting, traffic_of
 
@@ -33,6 +34,7 @@ MIXUPS = {
     "a host's generator in place": lambda x, host: x.normal_(generator=torch.Generator()),
     "a device's generator": lambda x, host: torch.randn(3, generator=torch.cuda.default_generators[0]),
     "a kernel of oneDNN": lambda x, host: x.to_mkldnn(),
+    "an operator for CPUs": lambda x, host: onednn.linear(x, x),
     "pinning": lambda x, host: x.pin_memory(),
     "a product of integers": lambda x, host: x.long() @ x.long(),
 }
