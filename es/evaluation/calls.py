@@ -96,9 +96,6 @@ class Caller:
         self.in_float32 = False  # as in a plan
         self.closed_state: ModuleState | None = None  # that of the last series of calls
         self.has_generators = False  # whether the module holds a random generator
-        # glibc hands large blocks back to the system, at the cost of page faults in each chunk, until it has seen a
-        # larger one freed. It learns up to 32 MiB. To free an untouched block costs nothing, with any allocator.
-        torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
     @property
     def autocasts(self) -> bool:

@@ -73,14 +73,16 @@ class Box(Domain):
         self.widest = torch.where(self._high > self._low, (self._high - self._low) / 3, math.inf)
 
     def to_points(self, coordinates: torch.Tensor) -> torch.Tensor:
-        low, high, margin = self._low, self._high, self._margin
-        floor, ceiling = low - margin, high + margin
-        x, period = coordinates, 2 * (ceiling - floor)
-        wraps = period.isfinite() & (period > 0)  # It is 0 if every coordinate is fixed.
-        x = torch.where(wraps & ((x < floor) | (x > ceiling)), floor + (x - floor) % period, x)
-        x = torch.where(x > ceiling, 2 * ceiling - x, torch.where(x < floor, 2 * floor - x, x))
-        near_low, near_high = low + (x - floor).square() / (4 * margin), high - (ceiling - x).square() / (4 * margin)
-        x = torch.where(x < low + margin, near_low, torch.where(x > high - margin, near_high, x)).clamp_(low, high)
+        if coordinates.is_cpu:  # Most coordinates are far from the ends, and NumPy's calls are cheaper than torch's.
+            low, high, margin = self._low.numpy(), self._high.numpy(), self._margin.numpy()
+            values = coordinates.numpy().copy()
+            near = np.nonzero((values < low + margin) | (values > high - margin))
+            if len(columns := near[-1]):
+                with np.errstate(all="ignore"):  # An infinite end gives NaN in the branch that is not taken.
+                    values[near] = _folded(np, values[near], low[columns], high[columns], margin[columns])
+            x = torch.from_numpy(values)
+        else:
+            x = _folded(torch, coordinates, self._low, self._high, self._margin)
         if isinstance(self.free, slice):
             return x
         return self._fixed.expand(*x.shape[:-1], -1).index_copy(-1, self.free, x)
@@ -100,6 +102,17 @@ class Box(Domain):
     def off_the_folds(self, coordinates: torch.Tensor) -> torch.Tensor:
         """On a bound, the two members of a mirrored pair fold onto one point, and so show no slope."""
         return coordinates.clamp(self._low - self._margin / 2, self._high + self._margin / 2)
+
+
+def _folded(xp: Any, x: Any, low: Any, high: Any, margin: Any) -> Any:
+    """The map of `Box`, on arrays of the library `xp`."""
+    floor, ceiling = low - margin, high + margin
+    period = 2 * (ceiling - floor)
+    wraps = xp.isfinite(period) & (period > 0)  # It is 0 if every coordinate is fixed.
+    x = xp.where(wraps & ((x < floor) | (x > ceiling)), floor + (x - floor) % period, x)
+    x = xp.where(x > ceiling, 2 * ceiling - x, xp.where(x < floor, 2 * floor - x, x))
+    near_low, near_high = low + (x - floor) ** 2 / (4 * margin), high - (ceiling - x) ** 2 / (4 * margin)
+    return xp.where(x < low + margin, near_low, xp.where(x > high - margin, near_high, x)).clip(low, high)
 
 
 def _inward(space: Space, low: torch.Tensor, high: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -45,6 +45,9 @@ class Space:
         if any(tensor.device.type == "mps" for tensor in named.values()):
             raise InputError("the device mps has no float64, which exact updates need: use the CPU or a CUDA device")
         self._hold(named)
+        # glibc hands large blocks back to the system, at the cost of page faults in each chunk, until it has seen a
+        # larger one freed. It learns up to 32 MiB. To free an untouched block costs nothing, with any allocator.
+        torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy of a parameter has memory of its own, so views are tied to their owners again."""
