@@ -216,7 +216,7 @@ def _as_vector(subject: Any) -> torch.Tensor:
             raise InputError(f"a strategy searches a torch module or a vector: {first_line(error)}") from None
     if vector.ndim != 1 or len(vector) == 0:
         raise InputError(f"the start must be a vector of one or more numbers, not of shape {list(vector.shape)}")
-    if not vector.is_meta and not vector.isfinite().all():
+    if not vector.isfinite().all():
         raise InputError("the start holds NaN or infinity")
     return vector
 

@@ -163,7 +163,7 @@ class CompiledChunks(VmapBackend):
 
     def _miscompiled(self, calls: Calls, population: Population, batch: Any, values: Tensor, traced: Any) -> str | None:
         tolerance = tolerance_for(self.caller.space, self.caller.autocasts or self._has_halves)
-        if values.is_meta or (values - traced).abs().mean() <= tolerance.relative * traced.abs().mean():
+        if (values - traced).abs().mean() <= tolerance.relative * traced.abs().mean():
             return None
         fast = {member: values[member].clone() for member in {0, len(values) // 2, len(values) - 1}}
         return disagreement(calls, population, batch, fast, tolerance)

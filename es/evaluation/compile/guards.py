@@ -69,7 +69,7 @@ class DryRun(WriteGuard):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.lift_fresh.default:  # a tensor made from Python's numbers, or from an array
             fresh = args[0]
-            self.kernels.append((fresh.shape, fresh.dtype, fresh.is_meta or raw_bytes(fresh).tobytes()))
+            self.kernels.append((fresh.shape, fresh.dtype, raw_bytes(fresh).tobytes()))
         else:
             self.kernels.append((func, self._describe(args), kwargs and self._describe(list(kwargs.items()))))
         result = super().__torch_dispatch__(func, types, args, kwargs)

@@ -173,8 +173,6 @@ class Recorder(KernelMode):
             self.fall_back("it uses a sparse, nested or subclassed tensor")
         if _storage(tensor) in self._made:
             self.fall_back("it takes a view of a tensor by way of an extension")
-        if tensor.is_meta and not tensor.numel():  # `torch.tensor([])` makes no kernel there
-            return self._constant(tensor)
         self._nodes[tensor] = self._input(tensor, self._outside.setdefault(_storage(tensor), Memory(Origin.OUTSIDE)))
         return self._nodes[tensor]
 
