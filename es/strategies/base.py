@@ -68,7 +68,7 @@ class Strategy(ABC, Generic[P]):
         self.space = subject if isinstance(subject, Space) else Space(subject)
         self.generation = 0
         self._best: tuple[torch.Tensor, float] | None = None
-        self._asked: weakref.WeakSet[Population] = weakref.WeakSet()
+        self._asked: list[weakref.ref[Population]] = []  # A `WeakSet` is slow enough to show in a small search.
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -83,7 +83,7 @@ class Strategy(ABC, Generic[P]):
         return {name: value for name, value in vars(self).items() if name != "_asked"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _asked=weakref.WeakSet())
+        vars(self).update(state, _asked=[])
 
     @abstractmethod
     def _sample(self) -> P:
@@ -113,7 +113,7 @@ class Strategy(ABC, Generic[P]):
     def ask(self) -> P:
         """The members of this generation. Asking again before `tell` gives the same ones."""
         population = self._sample()
-        self._asked.add(population)
+        self._asked = [asked for asked in self._asked if asked() is not None] + [weakref.ref(population)]
         return population
 
     def inject(self, x: Any) -> None:
@@ -150,19 +150,19 @@ class Strategy(ABC, Generic[P]):
     def _moving_on(self) -> Iterator[None]:
         """Around a change of the mean. Unless it fails, the populations that were asked for are stale after it."""
         with Uninterrupted():
-            asked = list(self._asked)
+            asked = [population for reference in self._asked if (population := reference()) is not None]
             is_needed = any(population.keeps_mean for population in asked)
             old_mean = list(self.space.snapshot().values()) if is_needed else None
             yield
             for population in asked:
                 population.mean = old_mean
-            self._asked.clear()
+            self._asked = []
 
     def check_current(self, population: Population) -> None:
         """Refuse a population that is not this strategy's, or not of this generation."""
         if not isinstance(population, Population):
             raise InputError(f"expected the population that ask() returned, not a {type(population).__name__}")
-        if population not in self._asked:
+        if weakref.ref(population) not in self._asked:
             raise InputError(
                 f"this population (generation {population.generation}) is stale or from another strategy: "
                 f"the strategy is at generation {self.generation}, so call ask() again"
@@ -171,7 +171,7 @@ class Strategy(ABC, Generic[P]):
     def renew(self, population: P) -> None:
         """After another replica's state of this same generation is loaded, make `population` current again."""
         vars(population).update(vars(self._sample()), team=population.team)
-        self._asked.add(population)
+        self._asked.append(weakref.ref(population))
 
     def stop(self) -> dict[str, float]:
         """The reasons to stop, by name, each with the value that gave it. Empty while the search should go on."""

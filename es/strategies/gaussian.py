@@ -235,7 +235,7 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
             reasons["tolx"] = width
         if growth > _GROWTH_LIMIT:
             reasons["diverged"] = growth
-        if (centre + 0.2 * deviations == centre).all():
+        if centre[0] + 0.2 * deviations[0] == centre[0] and (centre + 0.2 * deviations == centre).all():
             reasons["noeffect"] = self._sigma
         return reasons
 

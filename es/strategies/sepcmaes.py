@@ -27,7 +27,8 @@ class SepCMAES(GaussianStrategy):
     def _adapt(self, population: GaussianPopulation, costs: np.ndarray) -> None:
         rates = self._rates
         positive, _, mu_eff = rates.weights(costs)
-        step, squares = population.moments(self._tensor(positive), self._tensor(positive))  # (41)
+        weights = self._tensor(positive)
+        step, squares = population.moments(weights, weights)  # (41)
         deviations = self._sigma * self._scale
         self._centre = torch.addcmul(self._centre, deviations, step)  # (42)
 
