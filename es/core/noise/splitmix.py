@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
+import numpy as np
 import torch
 
 from es.core.noise.philox import Key, Stream
@@ -18,7 +19,7 @@ _ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, None)  # a sh
 _LEVELS = 2**16
 _THREAD_NUMBERS = 2**18  # made at once by each thread: their temporaries stay in the cache
 _ACCELERATOR_NUMBERS = 2**24
-_AHEAD_NUMBERS = 2**15
+_AHEAD_NUMBERS, _AHEAD_GENERATIONS = 2**15, 64
 _ROW = 256  # Torch shares a gather among its threads by rows.
 
 
@@ -38,9 +39,11 @@ def normals(seed: int, generation: int, directions: range, like: torch.Tensor) -
     """Standard normal numbers, for reading only: [directions, len(like)], with the type and device of `like`."""
     count, dtype, device = like.numel(), like.dtype, like.device
     size = len(directions) * count
-    if like.is_cpu and directions.start == 0 and (ahead := _AHEAD_NUMBERS // size) > 1:
+    room = 4 << (size // 4).bit_length()  # so that the numbers still serve if the population is resized a little
+    if like.is_cpu and directions.start == 0 and (ahead := min(_AHEAD_NUMBERS // room, _AHEAD_GENERATIONS)) > 1:
         place = generation % ahead
-        return _normals_ahead(seed, range(generation - place, generation - place + ahead), size, count, dtype)[place]
+        drawn = _normals_ahead(seed, generation - place, ahead, room, dtype)
+        return torch.from_numpy(drawn[place, :size].reshape(-1, count))
     key = Key(seed, Stream.GAUSSIANS, generation)
     first, skip = divmod(directions.start * count, 4)
     z = like.new_empty(-(-(skip + size) // _ROW), _ROW)
@@ -53,14 +56,11 @@ def normals(seed: int, generation: int, directions: range, like: torch.Tensor) -
 
 
 @lru_cache(maxsize=4)
-def _normals_ahead(
-    seed: int, generations: range, size: int, count: int, dtype: torch.dtype
-) -> tuple[torch.Tensor, ...]:
-    """The first `size` numbers of several generations. For a small search, the calls cost more than the numbers."""
-    origins = torch.from_numpy(Key(seed, Stream.GAUSSIANS).words(generations.start, len(generations)).view("i8"))
-    levels = _hashed(origins[:, None] + _steps(-(-size // 4), origins.device)).view(torch.uint16)[:, :size].long()
-    z = _quantiles(dtype, origins.device).expand(len(levels), -1).gather(1, levels)
-    return z.view(len(z), -1, count).unbind()
+def _normals_ahead(seed: int, first: int, generations: int, size: int, dtype: torch.dtype) -> np.ndarray:
+    """[generations, size], from the generation `first` on. In a small search, calls cost more than numbers."""
+    origins = torch.from_numpy(Key(seed, Stream.GAUSSIANS).words(first, generations).view(np.int64))
+    levels = _hashed(origins[:, None] + _steps(size // 4, origins.device)).view(torch.uint16).long()
+    return _quantiles(dtype, origins.device).expand(generations, -1).gather(1, levels).numpy()
 
 
 def _words(key: Key, first: int, steps: torch.Tensor) -> torch.Tensor:
