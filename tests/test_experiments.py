@@ -48,6 +48,10 @@ def works(setting):
 """
 
 
+def python(program):
+    return [sys.executable, "-c", program]
+
+
 def test_every_experiment_finds_the_names_that_it_imports():
     names = sorted(".".join(path.relative_to(ROOT).with_suffix("").parts) for path in ROOT.glob("experiments/**/*.py"))
     done = subprocess.run([sys.executable, "-c", PROGRAM, *names], cwd=ROOT, capture_output=True, text=True, timeout=60)
@@ -90,7 +94,7 @@ def test_on_a_gpu_a_part_that_fails_or_hangs_does_not_stop_the_later_ones(tmp_pa
         Row("works", "", "", "", "parts:works", timeout=60),
         Row("too-long", "", "", "", "parts:works", timeout=1000),
     ]
-    assert not run_all(rows, [sys.executable, "-c", "print('tested')"], "cpu", 200, tmp_path)
+    assert not run_all(rows, {"tests.txt": python("print('tested')")}, "cpu", 200, tmp_path)
     assert (tmp_path / "tests.txt").read_text() == "tested\n"
     lines = (tmp_path / "speed.md").read_text().splitlines()
     shown = [line.split(" | ") for line in lines if line.startswith("| `")]
@@ -104,5 +108,7 @@ def test_on_a_gpu_a_part_that_fails_or_hangs_does_not_stop_the_later_ones(tmp_pa
 
 
 @pytest.mark.parametrize("status", [0, 1])
-def test_on_a_gpu_the_tests_decide_the_outcome_too(tmp_path, status):
-    assert run_all([], [sys.executable, "-c", f"exit({status})"], "cpu", 60, tmp_path) == (status == 0)
+def test_on_a_gpu_tests_that_fail_decide_the_outcome_and_do_not_stop_later_ones(tmp_path, status):
+    tests = {"first.txt": python(f"exit({status})"), "second.txt": python("print('tested')")}
+    assert run_all([], tests, "cpu", 60, tmp_path) == (status == 0)
+    assert (tmp_path / "second.txt").read_text() == "tested\n"

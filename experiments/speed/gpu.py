@@ -16,13 +16,17 @@ from experiments.speed.runner import ROOT, Row, execute, missing, run_row
 
 # Other tests import packages that a GPU's host may lack.
 _TESTS = ("tests/gpu", "tests/*/test_compile*.py", "tests/activity/test_activity_local.py")
+_SLOW = "traced or compile"  # These wait for the compiler, so they come last.
 _TESTS_SHARE = 0.2  # of the time, which the benchmarks leave to the tests
 
 
-def run_all(rows: list[Row], tests: list[str], device: str, seconds: float, out: Path) -> bool:
-    """Whether nothing failed. Each part runs whatever became of those before it, for as long as there is time."""
+def run_all(rows: list[Row], tests: dict[str, list[str]], device: str, seconds: float, out: Path) -> bool:
+    """Whether nothing failed. Each part runs whatever became of those before it, for as long as there is time.
+
+    `tests` has commands, by the name of the file for their output.
+    """
     end = time.monotonic() + seconds
-    for name in ("speed.json", "profile.txt", "tests.txt"):
+    for name in ("speed.json", "profile.txt", *tests):
         (out / name).unlink(missing_ok=True)
     results, passed = table.Table(rows, out / "speed.json", out / "speed.md"), True
     for row in rows:
@@ -39,9 +43,12 @@ def run_all(rows: list[Row], tests: list[str], device: str, seconds: float, out:
         passed &= "failed" not in result
         print(table.line(row, [result]), f"took {result.get('cost', 0):.0f} s", flush=True)
 
-    fault = missing(("pytest", "hypothesis")) or execute(tests, max(1, end - time.monotonic()), out / "tests.txt")
-    print(f"\n{results}\n\nThe tests {f'failed: {fault}' if fault else 'passed'}. The files are in {out}.")
-    return passed and not fault
+    print(f"\n{results}\n\nThe files are in {out}.", flush=True)
+    for name, command in tests.items():
+        fault = missing(("pytest", "hypothesis")) or execute(command, max(1, end - time.monotonic()), out / name)
+        passed &= fault is None
+        print(f"{name}: {fault or 'passed'}", flush=True)
+    return passed
 
 
 def main() -> int:
@@ -61,7 +68,8 @@ def main() -> int:
         if not torch.cuda.is_available():
             parser.error("torch sees no CUDA device: give PYTHON a CUDA build of torch, or use --rehearse")
     files = [str(path) for pattern in _TESTS for path in sorted(ROOT.glob(pattern))]
-    tests = [sys.executable, "-m", "pytest", "--verbose", "-m", "gpu", *files]
+    pytest = [sys.executable, "-m", "pytest", "--verbose", *files, "-m", "gpu", "-k"]
+    tests = {"tests.txt": [*pytest, f"not ({_SLOW})"], "compiled-tests.txt": [*pytest, _SLOW]}
     chosen = [rows[name] for name in options.rows or rows]
     seconds = options.seconds - (time.monotonic() - start)
     return not run_all(chosen, tests, "cpu" if options.rehearse else "cuda", seconds, options.out.resolve())
