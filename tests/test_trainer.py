@@ -252,6 +252,27 @@ def test_chunks_are_bounded_by_bytes_and_leave_some_to_share():
     assert [size_for_enough_chunks(1024, on_a_gpu, workers) for workers in (1, 2, 6, 8)] == [1024, 512, 172, 128]
 
 
+def deep_model():
+    return nn.Sequential(*(layer for _ in range(60) for layer in (nn.Linear(6, 6), nn.Tanh())))
+
+
+@pytest.mark.parametrize(
+    ("population", "options", "chunk_size", "is_batched"),
+    [(16, {}, 16, True), (2, {}, 1, False), (2, {"chunk_size": 2}, 2, True), (2, {"precision": "bfloat16"}, 2, True)],
+)
+def test_a_deep_pass_is_one_chunk_and_for_two_members_is_plain(population, options, chunk_size, is_batched):
+    trainer = es.Trainer(es.OpenES(deep_model(), population=population, sigma=0.3), cross_entropy, **options)
+    trainer.step(classification())
+    plan = trainer.state_dict()["plan"]
+    assert (plan["chunk_size"], plan["batched"]) == (chunk_size, is_batched)
+    assert not any("slow path" in notice for notice in trainer._notified)
+
+
+def test_episodes_keep_chunks_to_share():
+    strategy = es.OpenES(nn.Sequential(nn.Linear(3, 1)), population=16, maximize=True)
+    assert es.Trainer(strategy, es.Episodes("Pendulum-v1")).prepare() == 4
+
+
 def test_chunks_shrink_when_batches_grow():
     trainer = es.Trainer(es.OpenES(nn.Linear(6, 2**12), population=64), cross_entropy)
     assert trainer.prepare(classification(rows=2)) > trainer.prepare(classification(rows=512))

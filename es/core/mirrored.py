@@ -7,7 +7,7 @@ CPU, or by torch alone from a chunk's buffers, for a GPU or a traced graph.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, cast
@@ -16,9 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from es.core import sums
 from es.core.errors import InputError
 from es.core.hardware import rounds_products
-from es.core.noise import signs, sums
+from es.core.noise import signs
 from es.core.noise.signs import SignLayout, SignTable, Slot, layout_of, packed_size, upload_together
 from es.core.population import BUFFER_BYTES, Factors, Population, draw_thresholds
 from es.core.space.parameters import Rows, working_dtype
@@ -119,6 +120,16 @@ class MirroredPopulation(Population):
         mean, noise = self.mean[parameter].detach(), self._noise(parameter, span)
         return noise.added_to(mean) if isinstance(noise, Factors) else noise.view(-1, *mean.shape).add_(mean)
 
+    def alike(self, group: Sequence[int], member: int) -> list[Tensor]:
+        space, like = self.space, self.space.tensors[group[0]]
+        is_special = any(index in space.ties or index in space.padding_rows for index in group)
+        if len(group) == 1 or is_special or like.dtype != working_dtype(like.dtype) or self.mean is None:
+            return super().alike(group, member)
+        a, b = self._unpacked(group, range(member, member + 1))
+        noise = a if b is None else Factors(a[:, 0], b[:, 0]).product()
+        means = torch.stack([self.mean[index] for index in group]).detach()
+        return list(means.add_(noise.reshape(means.shape)).unbind())
+
     def _own_factors(self, parameter: int, span: range) -> Factors | None:
         return cast(Factors, self._noise(parameter, span)) if self._table.layout.slots[parameter].columns else None
 
@@ -130,15 +141,17 @@ class MirroredPopulation(Population):
         if self._unread[0] != span:
             self._unread = span, {}
         unread = self._unread[1]
-        if parameter not in unread:
+        if parameter not in unread:  # A deep model has so many that like ones are made together.
             group = self._table.layout.group_of[parameter]
             if not self._table.layout.slots[parameter].columns and self.space.tensors[parameter].ndim > 1:
                 group = [parameter]  # Dense noise is too large to wait for its turn.
-            unread.update(zip(group, self._unpacked(group, span), strict=True))
+            a, b = self._unpacked(group, span)
+            each = a.contiguous().unbind() if b is None else map(Factors, a.unbind(), b.unbind())
+            unread.update(zip(group, each, strict=True))
         return unread.pop(parameter)
 
-    def _unpacked(self, group: Sequence[int], span: range) -> Iterable[Factors | Tensor]:
-        """The noise of some like parameters. A deep model has so many that each must take only a view."""
+    def _unpacked(self, group: Sequence[int], span: range) -> tuple[Tensor, Tensor | None]:
+        """Like parameters' a, times sigma, and b: [parameters, members, terms, signs]. Dense noise has no b."""
         mean, slot = self.space.tensors[group[0]], self._table.layout.slots[group[0]]
         dtype = working_dtype(mean.dtype)
         left, right = slot.split(self._table.of(group, self._directions_of(span)).swapaxes(0, 1))
@@ -152,9 +165,7 @@ class MirroredPopulation(Population):
         else:
             a = signs.unpack(left, slot.rows, dtype, mean.device)
             a.mul_(signs.upload(np.reshape(sizes, (-1, 1, 1, 1)), mean.device).to(dtype))
-        if not slot.columns:
-            return a.contiguous().unbind()
-        return map(Factors, a.unbind(), signs.unpack(right, slot.columns, dtype, mean.device).unbind())
+        return a, signs.unpack(right, slot.columns, dtype, mean.device) if slot.columns else None
 
     def combine(self, parameter: int, weights: np.ndarray, scale: float) -> Tensor:
         """`scale * sum of weights[k] * direction k`, for one parameter."""

@@ -38,11 +38,15 @@ class Factors(NamedTuple):
 
     def added_to(self, mean: torch.Tensor) -> torch.Tensor:
         """The members themselves, not yet rounded to half precision: [members, *mean.shape]."""
+        return self.product().view(-1, *mean.shape).add_(mean.detach())
+
+    def product(self) -> torch.Tensor:
+        """[members, rows, columns]."""
         left, right = self.left.unsqueeze(-1), self.right.unsqueeze(-2)
         noise = left[:, 0] * right[:, 0]
         for term in range(1, left.shape[1]):
             noise.addcmul_(left[:, term], right[:, term])
-        return noise.view(-1, *mean.shape).add_(mean.detach())
+        return noise
 
 
 @dataclass(eq=False, repr=False)
@@ -85,6 +89,10 @@ class Population(ABC):
         if (row := self.space.padding_rows.get(parameter)) is not None:
             values[:, row] = mean.detach()[row]
         return values
+
+    def alike(self, group: Sequence[int], member: int) -> list[torch.Tensor]:
+        """One member's values of a whole group of the space's, or of one tensor."""
+        return [self.members(parameter, range(member, member + 1))[0] for parameter in group]
 
     @abstractmethod
     def _unrounded(self, parameter: int, span: range) -> torch.Tensor:

@@ -77,7 +77,8 @@ class Evaluator:
             size, reason = _either(measure, partial(self._try_plainly, population, batch))
             if size is not None:
                 return Plan(min(wanted or size, len(population)), True, element_count(batch))
-            self.stop_batching(str(reason))
+            if reason is not None:
+                self.stop_batching(reason)
         return Plan(1, False, 0)
 
     def _try_plainly(self, population: Population, batch: Any) -> None:

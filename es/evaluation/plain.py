@@ -44,12 +44,17 @@ def plain_losses(calls: Calls, population: Population, span: range, batch: Any, 
         found = [loss(population[member]) for member in span]
         return torch.stack([each.to(found[0].device) for each in found])
     mean = space.snapshot()
+    groups = space.groups
+    if space.ties:  # A view is written with its owner.
+        groups = [[index] for index in range(len(space.tensors)) if index not in space.ties]
     losses = []
     for alone in spans(span, 1):
         try:
-            for parameter, tensor in enumerate(space.tensors):
-                if parameter not in space.ties:
-                    tensor.detach().copy_(population.members(parameter, alone)[0])
+            with torch.no_grad():
+                for group in groups:
+                    torch._foreach_copy_(
+                        [space.tensors[index] for index in group], population.alike(group, alone.start)
+                    )
             torch.clear_autocast_cache()  # it would serve the last member's weights
             with running(alone):
                 losses.append(loss().to(space.device, copy=True))

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -6,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import es
-from es.core import mirrored
-from es.core.noise import signs, sums
+from es.core import mirrored, sums
+from es.core.noise import signs
 from es.core.noise.philox import Key, Stream
 from es.core.noise.signs import SignTable, layout_of
 from es.core.space.parameters import Space
@@ -141,6 +143,16 @@ def test_digits_spell_their_weights_and_can_be_negated(weights):
     digits = sums.digits_of(np.array(weights, np.int32)).long()
     assert (255 ** torch.arange(len(digits)) @ digits).tolist() == weights
     assert digits.min() >= -127
+
+
+@pytest.mark.parametrize("scales", [None, [1.0, 2.0, 0.5, 1.0, 4.0, 4.0]])
+@pytest.mark.parametrize("rank", [None, 1, 3])
+def test_a_members_like_tensors_have_the_bits_of_each_alone(rank, scales):
+    space = Space(nn.Sequential(*(nn.Conv1d(3, 5, 2) for _ in range(3))))
+    population = mirrored.MirroredPopulation(space, 4, 5, 7, 0.1, rank, scales=scales)
+    for member, group in itertools.product(range(4), [*space.groups, [4]]):
+        for index, values in zip(group, population.alike(group, member), strict=True):
+            assert torch.equal(values, population.members(index, range(member, member + 1))[0])
 
 
 @pytest.mark.parametrize("scales", [None, [1.0, 2.0, 0.5, 1.0, 4.0, 4.0]])

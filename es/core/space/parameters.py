@@ -139,14 +139,15 @@ class Space:
         return torch.from_numpy(array).expand(self.size)
 
     def snapshot(self) -> dict[str, torch.Tensor]:
-        return {name: tensor.detach().clone() for name, tensor in zip(self.names, self.tensors, strict=True)}
+        with torch.no_grad():
+            return {name: tensor.clone() for name, tensor in zip(self.names, self.tensors, strict=True)}
 
     def named(self) -> dict[str, torch.Tensor]:
         return dict(zip(self.names, self.tensors, strict=True))
 
     def assign(self, values: Mapping[str, torch.Tensor]) -> None:
-        for name, tensor in zip(self.names, self.tensors, strict=True):
-            tensor.detach().copy_(values[name])
+        with torch.no_grad():
+            torch._foreach_copy_(self.tensors, [values[name] for name in self.names])
 
     def check_attached(self) -> None:
         """Searching a parameter that the module has since dropped would train nothing, silently."""

@@ -14,7 +14,7 @@ from es.evaluation.calls import Caller, Calls, Reduce
 from es.evaluation.plain import disagreement, tolerance_for
 from es.evaluation.vmap.batched import WriteGuard, batched_losses
 from es.evaluation.vmap.chunk import Survey, Unbatchable
-from es.evaluation.vmap.sizes import default_chunk_size
+from es.evaluation.vmap.sizes import default_chunk_size, is_plain_quicker
 
 _CHECKED_TOGETHER = 4  # members: two pairs, whose directions a faulty rule could mix up
 
@@ -31,12 +31,17 @@ class VmapBackend:
         self._checked_uses: set[Hashable] = set()
         self._has_halves = False  # whether the loss uses half precision of its own accord
 
-    def default_chunk_size(self, population: Population, batch: Any) -> int:
-        """Try the path on one member, and see what that takes."""
+    def default_chunk_size(self, population: Population, batch: Any) -> int | None:
+        """Try the path on one member, and see what that takes. None if the plain path would be quicker."""
         caller, space = self.caller, self.caller.space
         survey, short = Survey(measures=True), caller.objective.shortened(space.module, batch)
         with caller.isolated(population) as calls:
             batched_losses(population, range(1), calls.fresh(short.for_sizing), caller.mean, survey)
+        is_free = caller.options.chunk_size is None and not caller.options.compile
+        if is_free and is_plain_quicker(len(population), space.size, survey):
+            return None
+        if caller.objective.runs_outside_torch:
+            survey.calls = 0  # Its time goes on each member's own work, which is worth sharing.
         # Each time step that was left out would read the weights again, for one row of each example.
         left_out = round(survey.weights_read * (short.times_longer - 1))
         survey.weights_read += left_out
@@ -102,9 +107,6 @@ class VmapBackend:
         survey = Survey(measures=True)
         fast: dict[int, torch.Tensor] = {}
         with caller.isolated(population, autocast) as calls:
-            if caller.space.device.type == "meta":  # which has no values to compare
-                audit(calls.fresh(batch))
-                return None
             for span in spans(members, chunk_size):
                 values = batched_losses(population, span, calls.fresh(batch), caller.values, survey)
                 fast.update(zip(span, values, strict=True))

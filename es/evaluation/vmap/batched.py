@@ -157,7 +157,7 @@ class _Intercept(CallMode):
             survey.calls += 1
         if func in LOSSES and is_autocasting():
             args = tuple(map(widened, chunk.substitute(args)))
-        result = NotImplemented
+        result: Any = NotImplemented
         if chunk.is_innermost():
             if torch.is_grad_enabled():
                 if func is not torch._C._set_grad_enabled:

@@ -1,4 +1,4 @@
-"""The default size of a chunk.
+"""The default size of a chunk, and whether to batch at all.
 
 A matrix product's bits depend on its shape. So the size comes from the configuration and the kind of device alone,
 never from free memory or from the workers that there are now.
@@ -16,6 +16,8 @@ from es.evaluation.vmap.chunk import Survey
 _CHUNKS_TO_SHARE = 8
 _FEW_MEMBERS = 8  # Work before the first perturbed layer is done once a chunk, and fewer would not pay for it.
 _MANY_CALLS = 100  # of torch. Python then takes over a millisecond for each chunk, too much to keep spare ones.
+_MEMBERS_TO_BATCH = 4  # A batched call takes Python about as long as so many plain ones.
+_WEIGHTS_TO_A_CALL = 1000  # To write and restore so many takes half as long as a plain call.
 _LARGE_WEIGHTS = 2**25  # elements read in a call: past this they come from main memory, for each chunk anew
 _COMPILED_BYTES = 2**27  # A compiled pass has few temporaries, so large weights may be given more rows.
 _ROWS_TO_PAY = {128: 2, 1024: 4}  # a product with so many rows is worth leaving only so many chunks
@@ -59,6 +61,15 @@ def default_chunk_size(
     fitting = min(fitting, budget.held_bytes // max(held_bytes, 1))
     size = max(1, min(fitting, max(worthwhile, math.ceil(population / _CHUNKS_TO_SHARE))))
     return size if size == population else 1 << (size.bit_length() - 1)
+
+
+def is_plain_quicker(population: int, weights: int, survey: Survey) -> bool:
+    """Whether to write each member into the module costs less than to batch a deep pass.
+
+    In half precision it would also round the noise, which a batched product keeps.
+    """
+    is_deep = survey.calls > max(_MANY_CALLS, weights / _WEIGHTS_TO_A_CALL)
+    return is_deep and population < _MEMBERS_TO_BATCH and not survey.has_halves
 
 
 def size_for_enough_chunks(population: int, size: int, chunks: int) -> int:
