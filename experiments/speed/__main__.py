@@ -30,8 +30,10 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, help="in place of each row's own number")
     parser.add_argument("--instructions", choices=("both", "native", "avx2"), default="both")
     parser.add_argument("--cached", action="store_true", help="let the compiler use its cache, which shortens start-up")
-    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; commands are timed as before")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; commands keep the wall clock")
     options = parser.parse_args()
+    if options.prompts and not options.prompts.is_file():
+        parser.error(f"there is no file {options.prompts}")
     rows = [against(options.against, row) for row in ROWS] if options.against else ROWS
     if unknown := [name for name in options.rows if not fnmatch.filter((row.name for row in rows), name)]:
         parser.error(f"no row is called {unknown[0]}: --help lists them")

@@ -120,9 +120,9 @@ def hardware(device: str) -> dict[str, Any]:
     from es.core.hardware import describe
 
     found = describe(torch.device(device))
-    inductor = sys.modules.get("torch._inductor.cpu_vec_isa")
-    compiled = inductor and inductor.valid_vec_isa_list.cache_info().currsize
-    if compiled and found["instructions"] == "AVX2" and "avx512" in str(inductor.pick_vec_isa()):
+    inductor = sys.modules.get("torch._inductor.cpu_vec_isa") if found["instructions"] == "AVX2" else None
+    has_compiled = inductor and inductor.valid_vec_isa_list.cache_info().currsize
+    if has_compiled and "avx512" in str(inductor.pick_vec_isa()):
         raise RuntimeError("torch is limited to AVX2, but Inductor compiled for AVX-512")
     return found
 
