@@ -87,7 +87,7 @@ class MirroredPopulation(Population):
         """All that these directions' members need on the device. The last is their rows of the table."""
         if self._uploaded is None or self._uploaded[0] != directions:
             members = self._members_of(directions)
-            sides = np.resize([1.0, -1.0] if self.pairs else [1.0], len(members))
+            sides = np.tile([1.0, -1.0] if self.pairs else [1.0], len(directions))
             if self.scales is not None:
                 sides = np.outer(sides, self.scales)
             arrays = [

@@ -567,9 +567,8 @@ def test_ctrl_c_leaves_all_weights_stepped_or_none(where, monkeypatch):
     if where == "update":
         train(expected).step(classification())
     trainer = train(model)
-    home, name = {"update": (torch, "_foreach_sub_"), "plain": (torch, "_foreach_copy_")}.get(
-        where, (torch.Tensor, "copy_")
-    )
+    names = {"update": "_foreach_sub_", "plain": "_foreach_copy_"}
+    home, name = (torch, names[where]) if where in names else (torch.Tensor, "copy_")
     write, writes = getattr(home, name), itertools.count()
 
     def interrupted(target, *rest):
