@@ -123,7 +123,8 @@ class MirroredPopulation(Population):
     def alike(self, group: Sequence[int], member: int) -> list[Tensor]:
         space, like = self.space, self.space.tensors[group[0]]
         is_special = any(index in space.ties or index in space.padding_rows for index in group)
-        if len(group) == 1 or is_special or like.dtype != working_dtype(like.dtype) or self.mean is None:
+        is_usual = like.is_cpu and like.dtype == working_dtype(like.dtype)
+        if len(group) == 1 or is_special or not is_usual or self.mean is None:
             return super().alike(group, member)
         a, b = self._unpacked(group, range(member, member + 1))
         noise = a if b is None else Factors(a[:, 0], b[:, 0]).product()

@@ -567,15 +567,13 @@ def test_ctrl_c_leaves_all_weights_stepped_or_none(where, monkeypatch):
     if where == "update":
         train(expected).step(classification())
     trainer = train(model)
-    names = {"update": "_foreach_sub_", "plain": "_foreach_copy_"}
-    home, name = (torch, names[where]) if where in names else (torch.Tensor, "copy_")
+    home, name = (torch, "_foreach_sub_") if where == "update" else (torch.Tensor, "copy_")
     write, writes = getattr(home, name), itertools.count()
 
     def interrupted(target, *rest):
         result = write(target, *rest)
-        first = target[0] if isinstance(target, list) else target
-        is_weight = where == "update" or first.data_ptr() == model[0].weight.data_ptr()
-        if is_weight and next(writes) == (where != "update"):  # as the first member is taken out again
+        is_weight = where == "update" or target.data_ptr() == model[0].weight.data_ptr()
+        if is_weight and next(writes) == (where not in ("update", "plain")):  # as the first member is taken out again
             signal.raise_signal(signal.SIGINT)
         return result
 

@@ -147,7 +147,8 @@ class Space:
 
     def assign(self, values: Mapping[str, torch.Tensor]) -> None:
         with torch.no_grad():
-            torch._foreach_copy_(self.tensors, [values[name] for name in self.names])
+            for name, tensor in zip(self.names, self.tensors, strict=True):
+                tensor.copy_(values[name])
 
     def check_attached(self) -> None:
         """Searching a parameter that the module has since dropped would train nothing, silently."""

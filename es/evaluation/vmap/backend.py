@@ -37,7 +37,7 @@ class VmapBackend:
         survey, short = Survey(measures=True), caller.objective.shortened(space.module, batch)
         with caller.isolated(population) as calls:
             batched_losses(population, range(1), calls.fresh(short.for_sizing), caller.mean, survey)
-        is_free = caller.options.chunk_size is None and not caller.options.compile
+        is_free = caller.options.chunk_size is None and not caller.options.compile and space.device.type == "cpu"
         if is_free and is_plain_quicker(len(population), space.size, survey):
             return None
         if caller.objective.runs_outside_torch:
