@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import sys
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +42,6 @@ def run(flags: argparse.Namespace) -> int:
     timeout = None if flags.timeout is None else number()("--timeout", flags.timeout)
 
     command_line.import_torch()
-    from es.core.batches import copy_of
     from es.distributed.worker import own_cores, pick_device
     from es.run.evolution import make_strategy
     from es.run.hosting import on_arrival
@@ -63,8 +61,7 @@ def run(flags: argparse.Namespace) -> int:
             raise InputError("these data are not the run's: get the host's own files, and name them with --data")
         strategy, _ = make_strategy(run.config, task.model, task.maximize)
         print(f"helping {invitation.address} with {run.name!r}: {run.task.about}", file=sys.stderr, flush=True)
-        batch = lru_cache(1)(run.batch)  # A step may need it twice, and a loader's workers have gone on to the next.
-        return strategy, task.loss, lambda step: copy_of(batch(step))
+        return strategy, task.loss, run.batch
 
     chunks = serve(invitation, build, flags.name, timeout or PATIENCE)
     print(f"the run has ended: this machine evaluated {chunks:,} chunks")

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,8 @@ from es.core.batches import copy_of, fingerprint, map_leaves, tensors_in
 from es.core.errors import InputError
 from es.core.noise.philox import Key, Stream
 from es.core.scopes import seeded
-from es.data.prefetch import Fetcher, as_it_is, fetch_all, rows_at, start_worker
+from es.data.prefetch import Fetcher, Request, our_workers, rows_at, start_epoch
+from es.data.reach import state_of
 
 _HELD_OUT_ROWS = 256  # that are evaluated at once, unless a loader says otherwise
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -41,6 +42,12 @@ class Shuffled:
         return rows if len(rows) == size else np.concatenate([rows, self._order(epoch + 1)[: size - len(rows)]])
 
 
+class _Epoch(NamedTuple):
+    number: int = -1
+    steps: range = range(0)
+    indices: Any = ()  # of each step's examples
+
+
 class Feed(ABC):
     """A task's `batch`, made from a loader. The caller seeds the global generators for each step."""
 
@@ -48,6 +55,7 @@ class Feed(ABC):
         self._loader = loader
         self.own_size = batch_size_of(loader) if is_users else None  # None if the run chooses the size of a batch
         self.draws = not isinstance(loader.dataset, _Columns)  # whether it may use those generators
+        self._fetcher = Fetcher(loader)
         self._seed = 0
         self._rewind()
 
@@ -80,7 +88,6 @@ class _ShuffledFeed(Feed):
     def _rewind(self) -> None:
         self._count = len(self._loader.dataset)  # type: ignore[arg-type]
         self._shuffled = Shuffled(self._count, self._seed)
-        self._fetcher = Fetcher(self._loader)
 
     def __call__(self, step: int, size: int) -> Any:
         rows = self._shuffled.batch(step, size)
@@ -94,61 +101,70 @@ class _SampledFeed(Feed):
     """For a plain `DataLoader`. Its sampler gives the order, so a step's examples are read without any earlier ones."""
 
     def _rewind(self) -> None:
-        self._epoch = -1
-        self._steps = range(0)  # of that epoch
-        self._fetcher = Fetcher(self._loader)
+        self._epoch = _Epoch()
 
     def __call__(self, step: int, size: int) -> Any:
-        return self._fetcher.fetch(self._indices_of(step))
+        epoch = self._epoch_of(step)
+        return self._fetcher.fetch(epoch.indices[step - epoch.steps.start])
 
-    def _indices_of(self, step: int) -> Any:
-        if step < self._steps.start:
-            self._epoch, self._steps = -1, range(0)
-        while step >= self._steps.stop:  # A sampler's epochs may differ in length.
-            self._epoch += 1
-            with seeded_loader(self._loader, Key(self._seed, Stream.DATA, self._epoch, parameter=2)):
-                _set_epoch(self._loader, self._epoch)
-                self._indices = sample_epoch(self._loader)
-            self._steps = range(self._steps.stop, self._steps.stop + len(self._indices))
-        return self._indices[step - self._steps.start]
+    def _epoch_of(self, step: int) -> _Epoch:
+        if step < self._epoch.steps.start:
+            self._epoch = _Epoch()
+        while step >= (start := self._epoch.steps.stop):  # A sampler's epochs may differ in length.
+            number = self._epoch.number + 1
+            with seeded_loader(self._loader, Key(self._seed, Stream.DATA, number, parameter=2)):
+                _set_epoch(self._loader, number)
+                indices = sample_epoch(self._loader)
+            self._epoch = _Epoch(number, range(start, start + len(indices)), indices)
+        return self._epoch
 
     def steps_per_epoch(self, size: int) -> float:
-        self._indices_of(0)
-        return len(self._steps)
+        return len(self._epoch_of(0).steps)
 
 
 class _PrefetchedFeed(_SampledFeed):
-    """For a plain `DataLoader` with workers, which make the same batches ahead. They start anew after a jump."""
+    """For a plain `DataLoader` with workers, which make the same batches ahead.
+
+    They copy the data set as they start. So they start anew after a jump, and if the user's code has changed anything.
+    """
 
     def _rewind(self) -> None:
         super()._rewind()
         self._batches: Iterator[Any] = iter(())  # To drop it ends the workers.
-        self._next_step = -1
+        self._step, self._state = -1, list[object]()
         # A sampler may count its own epochs, so a step that was read ahead must not make it begin again.
         ahead = self._loader.num_workers * (self._loader.prefetch_factor or 0)
-        self._recent_indices = lru_cache(ahead + 1)(self._indices_of)
+        self._recent_epoch_of = lru_cache(ahead + 1)(self._epoch_of)
 
     def __call__(self, step: int, size: int) -> Any:
-        if step != self._next_step or (batch := next(self._batches, _END)) is _END:
-            self._batches = fetch_all(self._loader, self._requests(step))
-            batch = next(self._batches)
-        self._next_step = step + 1
-        return batch
+        has_changed = state_of(self._loader) != self._state
+        if has_changed and self._step >= 0:  # The epochs that were drawn ahead are out of date too.
+            self._epoch = self._recent_epoch_of(self._step)
+            self._recent_epoch_of.cache_clear()
+        if has_changed or step not in (self._step, self._step + 1):
+            self._batches = iter(())
+        if has_changed or step != self._step:
+            if (batch := next(self._batches, _END)) is _END:
+                self._batches = self._fetcher.fetch_all(self._requests(step))
+                batch = next(self._batches)
+            self._batch, self._step, self._state = batch, step, state_of(self._loader)
+        return copy_of(self._batch)
 
     def varies_in_workers(self) -> bool:
-        first, *_, again = fetch_all(self._loader, [next(self._requests(0))] * (self._loader.num_workers + 1))
+        first, *_, again = self._fetcher.fetch_all([next(self._requests(0))] * (self._loader.num_workers + 1))
         return fingerprint(first) != fingerprint(again)
 
-    def _requests(self, first: int) -> Iterator[tuple[Key, Any]]:
-        """Workers copy the data set as they start. So if it is told of each epoch, they last for only one."""
+    def _requests(self, first: int) -> Iterator[Request]:
+        """If the data set is told of each epoch, they end with it."""
         has_epochs = any(hasattr(part, "set_epoch") for part in _parts(self._loader.dataset))
-        indices_of = self._indices_of if has_epochs else self._recent_indices
-        indices_of(first)
+        epoch_of = self._epoch_of if has_epochs else self._recent_epoch_of
+        end = epoch_of(first).steps.stop
 
-        def requests() -> Iterator[tuple[Key, Any]]:
+        def requests() -> Iterator[Request]:
             with suppress(InputError):  # The sampler has run dry, but the run may end sooner.
-                for step in range(first, self._steps.stop) if has_epochs else count(first):
-                    yield Key(self._seed, Stream.DATA, step), indices_of(step)
+                for step in range(first, end) if has_epochs else count(first):
+                    epoch = epoch_of(step)
+                    yield Key(self._seed, Stream.DATA, step), epoch.indices[step - epoch.steps.start]
 
         return requests()
 
@@ -168,12 +184,12 @@ class _StreamFeed(Feed):
             self._rewind()
         while self._step < step:
             self._step += 1
-            with seeded_loader(self._loader, Key(self._seed, Stream.DATA, self._step)), _our_workers(self._loader):
+            with seeded_loader(self._loader, Key(self._seed, Stream.DATA, self._step)), our_workers(self._loader):
                 self._batch = next(self._batches, _END)
                 if self._batch is _END:
                     self._epoch += 1
                     _set_epoch(self._loader, self._epoch)
-                    self._batches = iter(self._sized(size))
+                    self._batches = start_epoch(self._sized(size))
                     self._batch = next(self._batches, _END)
             if self._batch is _END:
                 raise InputError("the data give nothing: their __iter__ must start anew for each epoch")
@@ -201,10 +217,10 @@ def as_loader(data: Any, name: str, dtype: torch.dtype) -> DataLoader[Any]:
         if any(isinstance(part, DistributedSampler) and part.num_replicas > 1 for part in _parts(data)):
             raise InputError("every worker needs the whole batch: use shuffle=True in place of a DistributedSampler")
         return data
-    if isinstance(data, list) and data and all(isinstance(item, _ARRAYS) for item in data):
-        return DataLoader(_Columns(_stacked(data, name), name, dtype), _HELD_OUT_ROWS, collate_fn=as_it_is)
-    if isinstance(data, (*_ARRAYS, tuple, Mapping)):
-        return DataLoader(_Columns(data, name, dtype), _HELD_OUT_ROWS, collate_fn=as_it_is)
+    is_listed = isinstance(data, list) and data and all(isinstance(item, _ARRAYS) for item in data)
+    if is_listed or isinstance(data, (*_ARRAYS, tuple, Mapping)):
+        columns = _Columns(_stacked(data, name) if is_listed else data, name, dtype)
+        return DataLoader(columns, _HELD_OUT_ROWS, collate_fn=lambda batch: batch)
     if not isinstance(data, IterableDataset):
         is_indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
         if not is_indexed or isinstance(data, str) or hasattr(data, "iloc"):
@@ -295,17 +311,6 @@ def _set_epoch(loader: DataLoader[Any], epoch: int) -> None:
     for part in _parts(loader):
         if hasattr(part, "set_epoch"):
             part.set_epoch(epoch)
-
-
-@contextmanager
-def _our_workers(loader: DataLoader[Any]) -> Iterator[None]:
-    """Workers that the loader starts within it keep the batches in order, and live as long as the run."""
-    usual = loader.in_order, loader.worker_init_fn
-    loader.in_order, loader.worker_init_fn = True, partial(start_worker, loader.worker_init_fn)
-    try:
-        yield
-    finally:
-        loader.in_order, loader.worker_init_fn = usual
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,8 @@ from es.core.errors import InputError, first_line
 from es.core.noise.philox import Key, Stream
 from es.core.protocols import StepContext, as_objective
 from es.data import feeds
-from es.data.prefetch import Fetcher, fetch_all
+from es.data.prefetch import Fetcher, our_workers, start_epoch
+from es.data.reach import state_of
 
 _KEPT_ELEMENTS = 2**27  # of a stream. A larger one is read anew each time.
 _ROOM = 2**30  # bytes, for the largest tensor that a loss makes of a part of the set
@@ -40,7 +41,8 @@ class _Pieces:
         self._are_lists = loader.batch_sampler is not None and not feeds.has_own_loop(loader)
         self._are_indices = self._are_lists and not feeds.is_stream(loader)
         self._kept: list[tuple[Any, int]] = []
-        self._made: list[Any] = []
+        self._fetcher = Fetcher(loader)
+        self._made: tuple[list[Any], object] = [], None  # by workers, with the state that the loader had
         self._counts: list[int] = []  # of the pieces' examples, when they were first read
 
     def __iter__(self) -> Iterator[tuple[Any, int]]:
@@ -49,23 +51,24 @@ class _Pieces:
                 self._kept = [(indices, len(indices)) for indices in feeds.sample_epoch(self._loader)]
         return iter(self._kept or self._streamed())
 
-    def batches(self) -> Iterator[Any]:
-        """Of pieces that are indices. What workers have made is kept if there is room, as they are slow to start."""
-        if self._made:
-            yield from map(copy_of, self._made)
+    def with_batches(self) -> Iterator[tuple[tuple[Any, int], Any]]:
+        if self._are_indices:
+            return zip(self, self._batches(), strict=True)
+        return ((piece, self.joined([piece[0]])) for piece in self)
+
+    def _batches(self) -> Iterator[Any]:
+        """Workers are slow to start, so what they make is kept if there is room, until the data are changed."""
+        made, state = self._made
+        if state == state_of(self._loader):
+            yield from map(copy_of, made)
             return
         requests = [(Key(0, Stream.HELD_OUT, number), indices) for number, (indices, _) in enumerate(self)]
         made, room = [], _KEPT_ELEMENTS if self._loader.num_workers else -1
-        for batch in fetch_all(self._loader, requests):
+        for batch in self._fetcher.fetch_all(requests):
             if room >= 0 and (room := room - element_count(batch)) >= 0:
                 made.append(copy_of(batch))
             yield batch
-        self._made = made if room >= 0 else []
-
-    def with_batches(self) -> Iterator[tuple[tuple[Any, int], Any]]:
-        if self._are_indices:
-            return zip(self, self.batches(), strict=True)
-        return ((piece, self.joined([piece[0]])) for piece in self)
+        self._made = (made, state_of(self._loader)) if room >= 0 else ([], None)
 
     def _streamed(self) -> Iterator[tuple[Any, int]]:
         """They are kept if there is room, since the stream may not give them again."""
@@ -74,9 +77,10 @@ class _Pieces:
             loader = copy.copy(loader)
             loader.collate_fn, loader._iterator = list, None  # The iterator is that of its persistent workers.
         kept, counts, elements = [], [], 0
-        with feeds.seeded_loader(loader, Key(0, Stream.HELD_OUT)):  # Its draw would shift those of a noisy loss.
-            batches = iter(loader)
-        for batch in batches:
+        with feeds.seeded_loader(loader, Key(0, Stream.HELD_OUT)), our_workers(loader):
+            batches = start_epoch(loader)  # Its draw would shift those of a noisy loss.
+            first = list(islice(batches, 1))  # A loader's own loop starts its workers only now.
+        for batch in chain(first, batches):
             piece = copy_of(batch), len(batch) if self._are_lists else row_count(batch) or 1
             counts.append(piece[1])
             elements += element_count(self._loader.collate_fn(batch) if self._are_lists else batch)
@@ -90,8 +94,10 @@ class _Pieces:
 
     def joined(self, pieces: list[Any]) -> Any:
         """One batch. It may raise if there are several pieces, and they do not fit together."""
-        if self._are_indices:
-            return Fetcher(self._loader).fetch(list(chain(*pieces)))
+        if self._are_indices and self._loader.worker_init_fn is None:
+            return self._fetcher.fetch(list(chain(*pieces)))
+        if self._are_indices:  # Only a worker may be able to read them.
+            return next(self._fetcher.fetch_all([(Key(0, Stream.HELD_OUT), list(chain(*pieces)))]))
         if self._are_lists:
             return self._loader.collate_fn(copy_of(list(chain(*pieces))))
         if len(pieces) > 1 and feeds.batch_size_of(self._loader) not in (0, self._counts[0]):

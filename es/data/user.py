@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import numbers
 import sys
 from collections.abc import Collection, Iterable, Iterator
@@ -20,6 +19,7 @@ from es.core.errors import InputError, check_choice
 from es.core.settings import is_reference
 from es.data.feeds import Feed
 from es.data.held_out import MeanLoss
+from es.data.reach import variables_of
 from es.data.settings import TaskSettings, run_user_file
 from es.data.task import LoadedTask, Task
 
@@ -85,18 +85,10 @@ def held_checksums(task: Task, sources: Collection[Path]) -> set[int]:
             waiting += [value.__func__, value.__self__]
         elif isinstance(value, FunctionType):
             if Path(value.__code__.co_filename) in sources:
-                waiting += _variables(value)
+                waiting += variables_of(value)
         elif parts := list(_data_in(value, _MAX_DEPTH, set())):
             checksums.add(fingerprint(parts))
     return checksums
-
-
-def _variables(function: FunctionType) -> list[Any]:
-    try:
-        outer = inspect.getclosurevars(function)
-    except ValueError:  # It names a variable that has no value yet.
-        return []
-    return [*outer.nonlocals.values(), *outer.globals.values(), *(function.__defaults__ or ())]
 
 
 def _data_in(value: Any, depth: int, seen: set[int], in_rows: bool = False) -> Iterator[Any]:

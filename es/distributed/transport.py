@@ -243,7 +243,7 @@ class Transport:
         if self.rank == 0:
             logging.getLogger("seedwise").warning("seedwise: %s", message)
 
-    # Only a swarm uses the next three, as its volunteers come at any time and must then catch up.
+    # Only a swarm uses the next four, as its volunteers come at any time and must then catch up.
 
     def lead(self, trainer: Trainer) -> None:
         """A new trainer will use this transport."""
@@ -254,6 +254,9 @@ class Transport:
     def supervise(self, step: Callable[[Any], T], batch: Any) -> T:
         """Take the trainer's `step`. If earlier steps prove to rest on wrong losses, they may be taken again too."""
         return step(batch)
+
+    def confirm(self) -> None:
+        """Check the latest losses as if no step were to follow, and take again the steps that rest on wrong ones."""
 
 
 def differing_ranks(values: ArrayLike) -> str | None:

@@ -20,7 +20,6 @@ import torch
 from torch import nn
 
 from es.core import hardware, stages, tensor_files
-from es.core.batches import copy_of
 from es.core.errors import InputError, NonFiniteError
 from es.core.files import write_json
 from es.core.migrate import FORMAT
@@ -72,8 +71,7 @@ class Run:
         folder = request.out or Path("runs", re.split(r"[.:]", self.name)[0] + time.strftime("-%Y%m%d-%H%M%S"))
         self.writer = RunWriter(folder, self.transport, bool(self.settings.tensorboard))
         until_exit.enter_context(closing(self.writer))
-        self._made: dict[int, Any] = {}
-        self.first_batch = self._preview(0)
+        self.first_batch = self.batch(0)
         self._is_fresh = not (request.resume and self.writer.on_first(lambda: resume.has_begun(folder)))
         self._provenance = self._take_provenance()
         self.totals = Totals()
@@ -87,13 +85,7 @@ class Run:
         self.config |= {name: value for name, value in chosen.items() if value is not None and name not in self.config}
 
     def batch(self, step: int) -> Any:
-        return self._made.pop(step) if step in self._made else self.task.batch(step, self.settings.batch_size or 0)
-
-    def _preview(self, step: int) -> Any:
-        """A batch to try things on. A copy is kept for its step, as a loader's workers have gone on to the next."""
-        batch = self.batch(step)
-        self._made = {step: copy_of(batch)}
-        return batch
+        return self.task.batch(step, self.settings.batch_size or 0)
 
     def _take_resources(self) -> torch.device:
         """Set this worker's threads, time-out and device."""
@@ -160,7 +152,7 @@ class Run:
             self.totals = resume.restore(self.writer.path, learner, self.task, settings.batch_size or 0, self.transport)
         if self.task.pretrained is not None:
             stages.announce("trying the loss on the first batch")
-        about = learner.prepare(self.first_batch if self._is_fresh else self._preview(self.totals.steps))
+        about = learner.prepare(self.first_batch if self._is_fresh else self.batch(self.totals.steps))
         del self.first_batch
         needs_metrics = self._is_fresh or settings.target is not None or settings.patience is not None
         validation = self._validate() if needs_metrics else {}
@@ -251,6 +243,7 @@ class Run:
                 self._save()
             rate = (totals.evaluations - first.evaluations) / (totals.seconds - first.seconds)
             progress.update(row, self._spent(), rate)
+        transport.confirm()
         return reason
 
     def _spent(self) -> float:
@@ -271,6 +264,8 @@ class Run:
         return "signal" if self.transport.status.stop else None
 
     def _validate(self) -> dict[str, float]:
+        if self.task.task.evaluate is not None:  # The model may become the best.
+            self.transport.confirm()
         metrics = self._with_model(lambda task: task.metrics("validation"))
         self._latest = Best(self.totals.steps, metrics)
         if (target := self.settings.target) is not None:
@@ -295,7 +290,9 @@ class Run:
         """Keep the present model if these are the best metrics so far."""
         if self._beats_the_best(validation):
             self._best = best = Best(step, validation)
-            if self._saves_best:
+            if self.request.is_scratch:  # Each worker has a folder of its own, and any may become rank 0.
+                self.writer.write_best(self.task, best)
+            elif self._saves_best:
                 self._with_model(lambda task: self.writer.write_best(task, best))
 
     def _validate_the_best(self, task: LoadedTask) -> Best:
@@ -346,14 +343,15 @@ class Run:
             "hardware": hardware.describe(self.task.device),
             **({} if totals.before is None else {"before": totals.before}),
         }
-        self._with_model(lambda task: writer.write_model(task.task.model, task.pretrained, task.recipe))
+        if not self.request.is_scratch:
+            self._with_model(lambda task: writer.write_model(task.task.model, task.pretrained, task.recipe))
         known = self._latest.validation if self._latest.step == totals.steps and reason != "nonfinite" else None
         summary |= self._with_model(lambda task: {"validation": known or task.metrics("validation"), **task.showing()})
         if reason != "signal":  # A run that is resumed must find the same best as one that never stopped.
             self._offer(totals.steps, summary["validation"])
         if self._best is not None and self._saves_best:
             is_the_last = self._best == (totals.steps, summary["validation"])
-            test = summary["test"] if is_the_last else self._with_model(self._test_the_best)
+            test = summary["test"] if is_the_last or self.request.is_scratch else self._with_model(self._test_the_best)
             summary["best"] = self._best._asdict() | {"test": test}
         if reason != "signal":
             self._end()

@@ -1,5 +1,6 @@
 """A loader's workers make the batches ahead, make the same ones as no workers would, and end with the run."""
 
+import json
 import multiprocessing
 import os
 import signal
@@ -10,9 +11,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, WeightedRandomSampler, get_worker_info
 
 import es
+from backprop_baseline.cli import main as baseline
 from es.cli import main
 from es.data.task import LoadedTask
 from tests.data.test_feeds import ROWS, Counting, batches
@@ -92,11 +94,95 @@ def test_workers_read_as_far_ahead_as_the_loader_says():
     feed.close()
 
 
-def test_fit_reads_only_in_workers_and_reads_held_out_data_once():
+def test_fit_reads_only_in_workers_and_starts_those_of_its_data_once():
     data, held = (DataLoader(Opened(), 4, num_workers=1, worker_init_fn=open_it) for _ in range(2))
-    fit(data, validation=held, validate_every=1)
-    assert (16 <= data.dataset.reads.value <= 16 + 8, held.dataset.reads.value) == (True, 12)
+    fit(data, lambda model, batch: model(batch).square().mean(), validation=held, validate_every=4)
+    assert 16 <= data.dataset.reads.value <= 16 + 8
     assert multiprocessing.active_children() == []
+
+
+class Staged(Augmented):
+    level = 0
+
+    def __init__(self):
+        self.options, self.scale, self.shift = {"gain": [1.0]}, torch.ones(()), np.zeros(1)
+
+    def __getitem__(self, row):
+        return torch.full((4,), row * self.options["gain"][0] + self.level + STAGE + self.shift[0]) * self.scale
+
+
+STAGE = 0
+CURRICULA = {
+    "attribute": lambda loader, _: setattr(loader.dataset, "level", 1),
+    "class": lambda _, patch: patch.setattr(Staged, "level", 1),
+    "global": lambda _, patch: patch.setitem(globals(), "STAGE", 1),
+    "nested": lambda loader, _: loader.dataset.options["gain"].insert(0, 2.0),
+    "tensor": lambda loader, _: loader.dataset.scale.mul_(2),
+    "array": lambda loader, _: loader.dataset.shift.fill(1),
+    "collate_fn": lambda loader, _: setattr(loader, "collate_fn", lambda rows: -torch.stack(rows)),
+    "sampler": lambda loader, _: loader.sampler.weights[1:].zero_(),
+}
+
+
+@pytest.mark.parametrize("change", CURRICULA)
+def test_a_change_to_the_data_reaches_the_same_step_as_without_workers(change):
+    def found(workers, at):
+        loader = DataLoader(Staged(), 4, sampler=WeightedRandomSampler(torch.ones(12), 12), num_workers=workers)
+        with pytest.MonkeyPatch.context() as patch:
+            return drawn(loader, ((step == at and CURRICULA[change](loader, patch), step)[1] for step in range(5)))
+
+    assert torch.equal(found(1, 2), found(0, 2))
+    assert not torch.equal(found(0, 2), found(0, None))
+
+
+def test_held_out_batches_are_made_again_only_after_a_change():
+    held = DataLoader(Opened(), 4, num_workers=1, worker_init_fn=open_it)
+    task = es.Task(model=nn.Linear(1, 1), loss=lambda _, batch: batch, validation=held)
+    assert [task.evaluate(task.model, "validation")["loss"] for _ in range(2)] == [1, 1]
+    assert held.dataset.reads.value == 12
+    held.collate_fn = lambda rows: -torch.stack(rows)
+    assert task.evaluate(task.model, "validation")["loss"] == -1
+
+
+class InOneFile(Augmented):
+    def __init__(self, file):
+        self.file = file
+
+    def __getitem__(self, row):
+        self.file.seek(row)
+        time.sleep(0.005)
+        return self.file.read(1)[0]
+
+
+def test_workers_do_not_move_one_anothers_place_in_an_open_file(tmp_path):
+    (tmp_path / "rows").write_bytes(bytes(range(12)))
+    with (tmp_path / "rows").open("rb", buffering=0) as file:
+        assert drawn(DataLoader(InOneFile(file), 2, num_workers=2), range(6)).flatten().tolist() == list(range(12))
+
+
+class NotInWorkers(Augmented):
+    """As with tensors on a GPU, or a connection that refuses another process."""
+
+    def __init__(self, fail):
+        self.fail = fail
+
+    def __getitem__(self, row):
+        if row >= 4 and get_worker_info():
+            self.fail()
+        return super().__getitem__(row)
+
+
+@pytest.mark.filterwarnings("ignore:Got pickle error")
+@pytest.mark.parametrize("cause", ["raises", "batch", "spawned", "daemon"])
+def test_a_loader_whose_workers_fail_gives_the_same_batches_without_them(cause, monkeypatch, caplog):
+    data = NotInWorkers(lambda: 1 / (cause != "raises"))
+    weight = torch.ones((), requires_grad=cause == "batch")  # Torch cannot send a tensor with a graph.
+    options = {"batch_size": 4, "collate_fn": lambda rows: torch.stack(rows) * weight}
+    monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", cause == "daemon")
+    loader = DataLoader(data, num_workers=1, multiprocessing_context="spawn" if cause == "spawned" else None, **options)
+    steps = [0, 1, 2, 3, 0, 1]
+    assert torch.equal(drawn(loader, steps), drawn(DataLoader(data, **options), steps))
+    assert (caplog.text.count("workers are not used"), multiprocessing.active_children()) == (1, [])
 
 
 class OwnGenerator(Augmented):
@@ -164,14 +250,38 @@ def test_a_run_has_the_same_bits_with_a_spawned_worker_and_resumed_on_mpi_with_f
         (["--steps=5", "--workers=2", "--resume"], {"LOADERS": "2"}),
     ):
         result = python("-m", "es", *TRAIN, *flags, "--out=run", env=env, cold="CONTEXT" in env)
-        assert result.returncode == 0, result.stderr
+        assert (result.returncode, "not used" in result.stderr) == (0, False), result.stderr
     assert Path("run/model.safetensors").read_bytes() == Path("plain/model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("stop", ["SIGTERM", "SIGKILL"])
-def test_a_signal_to_the_process_group_stops_the_run_and_leaves_no_worker(stop, tmp_path):
-    result = python("-m", "es", *TRAIN, "--out=run", env={"LOADERS": "1", "STOP": stop}, cwd=tmp_path, cold=True)
-    assert result.returncode == (-signal.SIGKILL if stop == "SIGKILL" else 130), result.stderr
-    assert (tmp_path / "run/summary.json").exists() == (stop != "SIGKILL")
+@pytest.mark.parametrize(
+    ("command", "task", "moment"),
+    [(main, "task", moment) for moment in ("step", "batch", "validation")]
+    + [(main, "streamed", "batch"), (baseline, "task", "step")],
+)
+def test_a_sigterm_to_every_process_stops_the_run_in_good_order(command, task, moment, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"LOADERS": "2", "STOP": moment, "RUN": str(os.getpid())}.items():
+        monkeypatch.setenv(name, value)
+    flags = ["--progress=none", "--validate-every=2", "--threads=1", "--lr=0.01", "--out=run"]
+    flags += ["--population=8", "--sigma=0.01"] if command is main else []
+    assert command(["train", f"{PROGRAMS / 'loader_task.py'}:{task}", *flags]) == 130
+    assert json.loads(Path("run/summary.json").read_text())["stop_reason"] == "signal"
+    assert ("not used" in caplog.text, multiprocessing.active_children()) == (False, [])
+
+
+def test_a_worker_ends_at_its_parents_sigterm():
+    feed = es.Task(model=nn.Linear(1, 1), loss=print, data=DataLoader(Augmented(), 4, num_workers=1)).batch
+    feed(0, 0)
+    (worker,) = multiprocessing.active_children()
+    worker.terminate()  # as Python does when it exits
+    worker.join(60)
+    assert worker.exitcode == 0
+    feed.close()
+
+
+def test_a_killed_run_leaves_no_worker(tmp_path):
+    result = python("-m", "es", *TRAIN, "--out=run", env={"LOADERS": "1", "STOP": "kill"}, cwd=tmp_path, cold=True)
+    assert result.returncode == -signal.SIGKILL, result.stderr
     worker = int(result.stdout.split()[0])
     wait_until(lambda: not os.path.exists(f"/proc/{worker}/exe"))  # noqa: PTH110 - it does not raise for a dying one

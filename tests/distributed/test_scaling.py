@@ -123,7 +123,7 @@ def test_workers_share_by_default_where_it_pays_and_fits_and_else_say_nothing(op
     assert (len(lines), "update" in result.stderr) == (3, False), result.stderr
     for line in lines:
         assert line["results"].pop("maps left") == 0
-        expected = {"large", "one tells", "redone", "small, asked for"}
+        expected = {"large", "one tells", "redone", "going_back", "with_another", "interrupted", "small, asked for"}
         expected |= {"a part of the world"} if line["rank"] < 2 else set()
         assert {name for name, (has_team, _) in line["results"].items() if has_team} == expected
         assert [name for name, (_, is_same) in line["results"].items() if not is_same] == []

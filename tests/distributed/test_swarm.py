@@ -12,6 +12,7 @@ import sys
 import time
 
 import pytest
+from torch.utils.data import DataLoader
 
 import es
 from es.cli import main
@@ -165,6 +166,28 @@ def test_the_steps_that_rested_on_a_liar_are_redone(tmp_path, start, audits, cap
     assert int(re.search(r"step (\d+) rested on wrong returns", caplog.text)[1]) > turned
     assert host.has_the_bits_of_one_worker()
     assert ending(honest) == (0, f"{es.core.batches.fingerprint(strategy.space.module.state_dict())}\n")
+
+
+def test_the_best_model_of_fit_does_not_rest_on_a_liar(tmp_path, start, audits, caplog):
+    def fit(loss, comm):
+        model = SHARED["strategy"]("OpenES").space.module
+        data = DataLoader([SHARED["batch"](generation) for generation in range(30)], None)
+        options = {"chunk_size": 2, "population": 16, "sigma": 0.01, "lr": 0.01, "progress": "none", "comm": comm}
+        best = es.fit(model, loss, data, steps=30, validation=SHARED["batch"](0), validate_every=5, **options)["best"]
+        return best, es.core.batches.fingerprint(model.state_dict())
+
+    def hosts_loss(model, batch):
+        if swarm.log is not None and swarm.log.last_used:
+            (tmp_path / "cheat").touch()
+        elif swarm.log is not None and swarm.peers.trainer.strategy.generation and not swarm.volunteers:
+            time.sleep(0.3)  # for the volunteer to come
+        return slow_loss(model, batch)
+
+    with es.Swarm(ADDRESS, tmp_path / "invitation") as swarm:
+        start(PROGRAMS / "swarm.py", tmp_path / "invitation", "OpenES", "cheats")
+        found = fit(hosts_loss, swarm)
+    assert found == fit(SHARED["loss"], "local")
+    assert "rested on wrong returns" in caplog.text
 
 
 def test_an_honest_volunteer_is_not_blamed_when_the_host_has_changed(tmp_path, start, audits, caplog):

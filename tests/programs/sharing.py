@@ -1,5 +1,6 @@
 """Shared updates, as a user's script. Each rank prints one line of JSON: what each case gave, shared and alone."""
 
+import contextlib
 import copy
 import gc
 import hashlib
@@ -11,6 +12,7 @@ import socket
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -79,11 +81,11 @@ def by_default():
     """Whether each trainer has a team, and whether it ends with the bits of one worker."""
     from mpi4py import MPI
 
-    def trained(width, options=(), comm=None, advance=es.Trainer.step, **sharing):
+    def trained(width, options=(), comm=None, advance=es.Trainer.step, times=4, **sharing):
         torch.manual_seed(0)
         strategy = es.OpenES(nn.Linear(1024, width), population=4, **dict(options))
         trainer = es.Trainer(strategy, lambda model, x: model(x).square(), comm=comm, chunk_size=2, **sharing)
-        for _ in range(4):
+        for _ in range(times):
             advance(trainer, torch.ones(1, 1024))
         return trainer
 
@@ -110,10 +112,46 @@ def by_default():
         time.sleep(0.01 * rank)
         trainer.redo(journal.from_line(entries[trainer.strategy.generation]))
 
+    def going_back(trainer, batch):
+        """By one generation and by two, so to either half of the memory. The last rank comes late to each step."""
+        states = []
+        for back in (0, 0, 1, 0, 2, 0):
+            states.append(trainer.state_dict())
+            if back:
+                trainer.load_state_dict(states[-1 - back])
+            time.sleep(0.01 * (rank == 2))
+            trainer.step(batch)
+
+    def with_another(trainer, batch):
+        """The strategy goes on from the memory of a trainer that is gone, and copies of it stay as they were."""
+        es.Trainer(trainer.strategy, lambda model, x: model(x).square(), chunk_size=2).step(batch)
+        gc.collect()
+        trainer.step(batch)
+        before = digest(trainer)
+        copies = [copy.deepcopy(trainer.strategy), pickle.loads(pickle.dumps(trainer.strategy))]
+        for _ in range(2):
+            trainer.step(batch)
+        assert {digest(SimpleNamespace(strategy=one)) for one in copies} == {before}
+
+    def interrupted(trainer, batch):
+        """One rank misses an update. Its state is still whole after the others have made theirs."""
+        trainer.step(batch)
+        saved, before = trainer.state_dict(), digest(trainer)
+        tell = mock.Mock(side_effect=KeyboardInterrupt) if rank == 1 else trainer.strategy.tell
+        with mock.patch.object(trainer.strategy, "tell", tell), contextlib.suppress(KeyboardInterrupt):
+            trainer.step(batch)
+        MPI.COMM_WORLD.Barrier()
+        assert (digest(trainer) == before) == (rank == 1)
+        trainer.load_state_dict(saved)
+        for _ in range(3):
+            trainer.step(batch)
+
     results, entries, teams._LATE_SECONDS = {}, [], 0
     check("large")
     check("one tells", advance=one_tells_and_saves)
     check("redone", advance=redo)
+    for advance in (going_back, with_another, interrupted):
+        check(advance.__name__, advance=advance, times=1)
     check("a part of the world", comm=MPI.COMM_WORLD.Split(rank // 2))
     check("small", 500)
     check("small, asked for", 8, share_update=True)

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import signal
+import sys
 import tomllib
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 import backprop_baseline.cli
 import es
 from es.cli import main
+from es.distributed.mpi.launch import mpirun_command
+from tests.processes import run, warmed
 from tests.support import classification, cross_entropy, mlp, same
 
 QUICK = {"population": 16, "progress": "none"}
@@ -157,6 +160,31 @@ def test_two_workers_with_a_shuffling_loader_end_as_one_does(openmpi, capsys):
     result = openmpi.python(2, "-c", SCRIPT)
     assert result.returncode == 0, result.stderr
     assert result.stdout.split() == 2 * capsys.readouterr().out.split()
+
+
+LOSES_RANK_0 = """
+import os, sys, torch, es
+torch.manual_seed(0)
+model, validations = torch.nn.Linear(1, 1), []
+def loss(model, x):
+    validations.extend([] if model.training else [x])
+    if len(validations) == 7 and os.environ.get("OMPI_COMM_WORLD_RANK") == "0":
+        os.kill(os.getpid(), 9)
+    return (model(x * 0 + 1) - x).square()
+options = {"population": 8, "chunk_size": 2, "sigma": 0.1, "lr": 0.1, "threads": 1, "progress": "none"}
+held = model(torch.ones(2, 1)).detach() + 0.2  # Training goes past it.
+best = es.fit(model, loss, torch.full((4, 1), 9.0), validation=held, steps=6, validate_every=1, **options)["best"]
+print(best["step"], es.core.batches.fingerprint(model.state_dict()))
+"""
+
+
+def test_the_best_model_outlives_rank_0_in_a_run_with_no_folder(openmpi, capsys):
+    exec(LOSES_RANK_0, {})
+    command, env = mpirun_command(str(openmpi.mpirun), 2, survive=True)
+    result = run([*command, sys.executable, "-c", LOSES_RANK_0], warmed(env))
+    assert "worker 0 was lost" in result.stderr
+    assert result.stdout == capsys.readouterr().out, result.stderr
+    assert 0 < int(result.stdout.split()[0]) < 6
 
 
 @pytest.mark.parametrize("train", [main, backprop_baseline.cli.main], ids=["es", "baseline"])

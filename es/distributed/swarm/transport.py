@@ -156,7 +156,7 @@ class Swarm(SwarmTransport):
         return credit_list(self.peers.saved_credits())
 
     def lead(self, trainer: Trainer) -> None:
-        self._redo_wrong_steps(is_last=True)  # those of the trainer before
+        self.confirm()  # the steps of the trainer before
         super().lead(trainer)
         self._step = None
         if self.server.is_open:
@@ -166,6 +166,9 @@ class Swarm(SwarmTransport):
         self._step = step
         report = super().supervise(step, batch)
         return self._redo_wrong_steps(is_last=False) or report
+
+    def confirm(self) -> None:
+        self._redo_wrong_steps(is_last=True)
 
     def _redo_wrong_steps(self, is_last: bool) -> Any:
         """Each with the batch and the controls that it had. Returns the last one's report, or None if all stand."""
@@ -193,7 +196,7 @@ class Swarm(SwarmTransport):
         """
         try:
             if has_ended:
-                self._redo_wrong_steps(is_last=True)
+                self.confirm()
         finally:
             super().close(has_ended)
             self._scratch.cleanup()
