@@ -263,7 +263,8 @@ def test_a_sigterm_to_every_process_stops_the_run_in_good_order(command, task, m
     monkeypatch.chdir(tmp_path)
     for name, value in {"LOADERS": "2", "STOP": moment, "RUN": str(os.getpid())}.items():
         monkeypatch.setenv(name, value)
-    flags = ["--progress=none", "--validate-every=2", "--threads=1", "--lr=0.01", "--out=run"]
+    monkeypatch.setattr("es.data.held_out._KEPT_ELEMENTS", 0)  # so that each validation has workers
+    flags = ["--progress=none", "--steps=20", "--validate-every=2", "--threads=1", "--lr=0.01", "--out=run"]
     flags += ["--population=8", "--sigma=0.01"] if command is main else []
     assert command(["train", f"{PROGRAMS / 'loader_task.py'}:{task}", *flags]) == 130
     assert json.loads(Path("run/summary.json").read_text())["stop_reason"] == "signal"
