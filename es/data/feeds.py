@@ -174,6 +174,7 @@ class _StreamFeed(Feed):
 
     def _rewind(self) -> None:
         self._step = self._epoch = -1
+        self._loader._iterator = None  # Persistent workers are seeded only as they start.
         self._batches: Iterator[Any] = iter(())
 
     def _sized(self, size: int) -> DataLoader[Any]:

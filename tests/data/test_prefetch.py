@@ -19,7 +19,7 @@ from es.cli import main
 from es.data.task import LoadedTask
 from tests.data.test_feeds import ROWS, Counting, batches
 from tests.processes import PROGRAMS, python
-from tests.programs.loader_task import Augmented
+from tests.programs.loader_task import Augmented, Streamed
 
 TRAIN = ["train", f"{PROGRAMS / 'loader_task.py'}:task", "--population=8", "--threads=1", "--progress=none"]
 TRAIN += ["--lr=0.01", "--sigma=0.01", "--lr-schedule=constant", "--chunk-size=4"]
@@ -232,6 +232,13 @@ def test_a_streams_workers_keep_their_order():
     loader = DataLoader(Uneven(), 4, num_workers=2, in_order=False)
     assert drawn(loader, range(4))[:, 0, 0].tolist() == [0, 1, 0, 1]
     assert (loader.in_order, loader.worker_init_fn) == (False, None)
+
+
+def test_a_streams_persistent_workers_begin_each_run_alike_and_end_with_it():
+    loader = DataLoader(Streamed(), 4, num_workers=2, persistent_workers=True)
+    next(iter(loader))
+    assert torch.equal(drawn(loader, range(8))[5:], drawn(loader, range(5, 8)))
+    assert multiprocessing.active_children() == []
 
 
 def test_a_tensor_dataset_gives_what_torch_would_collate():
