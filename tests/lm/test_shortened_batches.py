@@ -90,6 +90,31 @@ def test_a_reward_is_called_once_for_each_text_and_draws_alike_for_all_members()
     assert len(set(draws)) == 2 * len(ROWS)
 
 
+@pytest.mark.parametrize("kind", ["here", "in a thread", "from the second step"])
+def test_a_reward_that_runs_the_model_gets_each_members_weights(kind, monkeypatch, caplog):
+    model, prompt = make_model(), torch.tensor([[4, 5, 6]])
+    is_idle = kind == "from the second step"
+
+    def here(text, row):
+        return 0 if is_idle else model.model(prompt).last_hidden_state.sum().item()
+
+    async def in_a_thread(text, row):
+        return here(text, row)
+
+    trainer = make_trainer(model, reward=here if kind == "here" else in_a_thread)
+    if is_idle:
+        trainer.step(ROWS)
+        assert trainer.chunk_size > 1
+        is_idle = False
+    members, told, tell = list(trainer.strategy.ask()), [], trainer.strategy.tell
+    monkeypatch.setattr(trainer.strategy, "tell", lambda *given: told.extend(given[1]) or tell(*given))
+    trainer.step(ROWS)
+    assert "the reward runs the model" in caplog.text
+    for member, found in zip(members, told, strict=True):
+        model.load_state_dict(member, strict=False)  # The head is tied.
+        assert found == pytest.approx(here("", {}), abs=1e-5)
+
+
 def test_a_subclass_gets_its_rows_and_is_sized_as_the_shortened_batch_is(monkeypatch):
     class Whole(es.Completions):
         def __call__(self, model, rows):
