@@ -17,6 +17,7 @@ from es.core.protocols import Options, as_objective
 from es.core.space.parameters import Space
 from es.distributed.transport import deal, updated_speeds
 from es.evaluation.engine import scorer
+from es.evaluation.vmap.chunk import Survey
 from es.evaluation.vmap.sizes import default_chunk_size, size_for_enough_chunks
 from tests.support import classification, cross_entropy, mlp, same
 
@@ -266,6 +267,11 @@ def test_a_deep_pass_is_one_chunk_and_for_two_members_is_plain(population, optio
     plan = trainer.state_dict()["plan"]
     assert (plan["chunk_size"], plan["batched"]) == (chunk_size, is_batched)
     assert not any("slow path" in notice for notice in trainer._notified)
+
+
+def test_a_deep_pass_of_large_products_keeps_chunks_to_share():
+    light, heavy = (Survey(calls=200, multiplications=count) for count in (2**20, 2**28))
+    assert [default_chunk_size(64, 2**10, torch.device("cpu"), survey) for survey in (light, heavy)] == [64, 16]
 
 
 def test_episodes_keep_chunks_to_share():

@@ -40,12 +40,12 @@ class VmapBackend:
         is_free = caller.options.chunk_size is None and not caller.options.compile and space.device.type == "cpu"
         if is_free and is_plain_quicker(len(population), space.size, survey):
             return None
-        if caller.objective.runs_outside_torch:
-            survey.calls = 0  # Its time goes on each member's own work, which is worth sharing.
         # Each time step that was left out would read the weights again, for one row of each example.
         left_out = round(survey.weights_read * (short.times_longer - 1))
         survey.weights_read += left_out
         survey.multiplications += left_out * (caller.objective.count_examples(batch) or 1)
+        # Outside torch, the time goes on each member's own work, which is worth sharing however many calls there are.
+        survey.calls = 0 if caller.objective.runs_outside_torch else round(survey.calls * short.times_longer)
         if survey.copied:
             uses = ", ".join(f"{space.names[index]} (in {use})" for index, use in survey.copied.items())
             caller.notify(f"these parameters are copied for each member, as their use has no low-rank rule: {uses}")

@@ -16,6 +16,7 @@ from es.evaluation.vmap.chunk import Survey
 _CHUNKS_TO_SHARE = 8
 _FEW_MEMBERS = 8  # Work before the first perturbed layer is done once a chunk, and fewer would not pay for it.
 _MANY_CALLS = 100  # of torch. Python then takes over a millisecond for each chunk, too much to keep spare ones.
+_LARGE_CALL = 2**24  # multiplications, beside which Python's time for a few chunks is under a tenth
 _MEMBERS_TO_BATCH = 4  # A batched call takes Python about as long as so many plain ones.
 _WEIGHTS_TO_A_CALL = 1000  # To write and restore so many takes half as long as a plain call.
 _LARGE_WEIGHTS = 2**25  # elements read in a call: past this they come from main memory, for each chunk anew
@@ -48,7 +49,7 @@ def default_chunk_size(
     """A power of two, or the whole population. `held_bytes` is what a member keeps besides, such as a cache."""
     budget = _CPU if device.type == "cpu" else _ACCELERATOR
     member_bytes = max(member_bytes, 1)
-    is_dear = survey is not None and survey.calls > _MANY_CALLS
+    is_dear = survey is not None and survey.calls > max(_MANY_CALLS, population * survey.multiplications / _LARGE_CALL)
     least_chunks = 1 if is_dear else budget.least_chunks
     worthwhile = min(budget.least_bytes // member_bytes, math.ceil(population / least_chunks))
     fitting = max(budget.usual_bytes // member_bytes, min(_FEW_MEMBERS, budget.most_bytes // member_bytes))
