@@ -97,6 +97,9 @@ class Caller:
         self.closed_state: ModuleState | None = None  # that of the last series of calls
         self.has_generators = False  # whether the module holds a random generator
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"closed_state": None}  # It watches the original module.
+
     @property
     def autocasts(self) -> bool:
         return self.options.precision == "bfloat16" and not self.in_float32

@@ -268,7 +268,7 @@ def _save_dict(live: dict[Any, Any]) -> _Saved:
     def differs() -> bool:
         return not (_same_objects(live.values(), values) and _same_objects(live, keys))
 
-    return _Saved(differs, put_back, contents=(live, live.values()))
+    return _Saved(differs, put_back, contents=(live, dict.values(live)))
 
 
 def _save_collection(live: list[Any] | deque[Any] | set[Any]) -> _Saved:

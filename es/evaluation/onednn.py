@@ -23,7 +23,8 @@ def pays(x: Tensor, weight: Tensor) -> bool:
         return False
     is_plain = all(item.is_cpu and item.dtype == torch.float32 and item.layout == torch.strided for item in (x, weight))
     is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return bool(is_plain and weight.ndim == 2 and is_on and not is_autocasting())
+    is_packed = is_plain and weight.ndim == 2 and (weight.is_contiguous() or weight.T.is_contiguous())
+    return bool(is_packed and is_on and not is_autocasting())  # On a weight with gaps it takes a plain loop.
 
 
 def _linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -50,11 +50,10 @@ def plain_losses(calls: Calls, population: Population, span: range, batch: Any, 
     losses = []
     for alone in spans(span, 1):
         try:
-            with torch.no_grad():
-                for group in groups:
-                    torch._foreach_copy_(
-                        [space.tensors[index] for index in group], population.alike(group, alone.start)
-                    )
+            for group in groups:
+                values = population.alike(group, alone.start)
+                with torch.inference_mode():  # as in `Space.assign`
+                    torch._foreach_copy_([space.tensors[index] for index in group], values)
             torch.clear_autocast_cache()  # it would serve the last member's weights
             with running(alone):
                 losses.append(loss().to(space.device, copy=True))

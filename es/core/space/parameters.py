@@ -146,7 +146,7 @@ class Space:
         return dict(zip(self.names, self.tensors, strict=True))
 
     def assign(self, values: Mapping[str, torch.Tensor]) -> None:
-        with torch.no_grad():
+        with torch.inference_mode():  # Unlike `no_grad`, it allows for a model that was made in that mode.
             for name, tensor in zip(self.names, self.tensors, strict=True):
                 tensor.copy_(values[name])
 

@@ -20,7 +20,7 @@ from torch._C import _has_storage, _pop_torch_dispatch_stack, _push_on_torch_dis
 from torch.overrides import TorchFunctionMode
 
 from es.core.batches import tensors_in
-from es.core.errors import first_line, is_out_of_memory
+from es.core.errors import TrainingError, first_line, is_out_of_memory
 from es.core.members import KernelMode, running, written_by
 from es.core.population import Population
 from es.core.space.parameters import Space
@@ -51,8 +51,9 @@ def batched_losses(
         try:
             with intercept, guard:
                 value = loss()
-        except RuntimeError:
-            if guard.error is None:  # TorchScript wraps the guard's error in one of its own.
+        except RuntimeError as raised:
+            is_wrapped = isinstance(raised, TrainingError) and intercept.error is not None  # as a reward's errors are
+            if guard.error is None and not is_wrapped:  # TorchScript wraps the guard's error in one of its own.
                 raise
         # An error that the loss has handled may be vmap's, or one member's. Its answer cannot stand for all.
         if (error := guard.error or intercept.error) is not None:
