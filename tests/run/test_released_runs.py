@@ -136,6 +136,14 @@ def test_a_faulty_run_goes_on_under_the_present_rules_and_replays_across_the_cha
         )
 
 
+@pytest.mark.parametrize("case", [case for case in REPLAYED if stored_method(case) in ("cma", "snes", "cga")])
+def test_a_journal_with_both_kinds_of_noise_replays_to_its_weights(case, run, tolerance, tmp_path):
+    resume(case, run, "--steps", "8")
+    weights = load_file(run / "model.safetensors")
+    assert not same(weights, EXPECTED["runs", case, "resumed"])
+    torch.testing.assert_close(replay(run, tmp_path / "again"), weights, **tolerance)
+
+
 @pytest.mark.parametrize("case", ["openes-decay-to-start", "cma", "activity", "gym-pendulum", "baseline-adamw"])
 @pytest.mark.usefixtures("released_noise")
 def test_a_run_resumes_from_the_checkpoint_before_its_first_step(case, run):
