@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -117,11 +117,15 @@ class Completions(Objective):
         if self.objective != "reward":
             return self._scored(model, _checked(rows), self._runner(model, reuse=False)).values(model)
         tokens, stopping = self._write(model, _checked(rows))
-        rewards = []
-        with seeded(Key(np.random.randint(2**31), Stream.LOSS), model.device) as rewind, _unless_run(model, tokens):
+        rewards, parts_run = [], []
+        with seeded(Key(np.random.randint(2**31), Stream.LOSS), model.device) as rewind, ExitStack() as hooks:
+            for part in model.modules() if torch._C._functorch.is_batchedtensor(tokens) else ():
+                hooks.enter_context(part.register_forward_pre_hook(lambda part, _: parts_run.append(part)))
             for member in per_member(tokens).cpu():
                 rewind()  # A reward's random numbers must not depend on the member's place in its chunk.
                 rewards.append(self._rewards.score(stopping.completions(member), rows).totals)
+        if parts_run:  # In a thread of its own it has had the mean weights. This leaves the batched path.
+            raise RuntimeError("the reward runs the model that is trained")
         return from_members(torch.tensor(rewards, dtype=torch.float64))
 
     def likelihood(self, model: Any, rows: Sequence[Row]) -> Tensor:
@@ -266,20 +270,6 @@ class Completions(Objective):
             for place, text in enumerate(texts)
         ]
         return ExpectedReward(runner, decoder, samples, rewards, temperature)
-
-
-@contextmanager
-def _unless_run(model: Any, tokens: Tensor) -> Iterator[None]:
-    """Leave the batched path if a reward runs the model. In a thread of its own it would get the mean weights."""
-    calls: list[None] = []
-    with ExitStack() as hooks:
-        for part in model.modules() if torch._C._functorch.is_batchedtensor(tokens) else ():
-            hooks.enter_context(part.register_forward_pre_hook(lambda *_: calls.append(None)))
-        try:
-            yield
-        finally:
-            if calls:
-                raise RuntimeError("the reward runs the model that is trained")
 
 
 def _ends(items: Sequence[Item]) -> list[Item]:

@@ -109,7 +109,7 @@ def test_a_reward_that_runs_the_model_gets_each_members_weights(kind, monkeypatc
     members, told, tell = list(trainer.strategy.ask()), [], trainer.strategy.tell
     monkeypatch.setattr(trainer.strategy, "tell", lambda *given: told.extend(given[1]) or tell(*given))
     trainer.step(ROWS)
-    assert "the reward runs the model" in caplog.text
+    assert "take the slow path" in caplog.text
     for member, found in zip(members, told, strict=True):
         model.load_state_dict(member, strict=False)  # The head is tied.
         assert found == pytest.approx(here("", {}), abs=1e-5)
