@@ -146,9 +146,10 @@ class MirroredPopulation(Population):
             group = self._table.layout.group_of[parameter]
             if not self._table.layout.slots[parameter].columns and self.space.tensors[parameter].ndim > 1:
                 group = [parameter]  # Dense noise is too large to wait for its turn.
-            a, b = self._unpacked(group, span)
-            each = a.contiguous().unbind() if b is None else map(Factors, a.unbind(), b.unbind())
-            unread.update(zip(group, each, strict=True))
+            with torch.inference_mode(False):  # The others may be written to outside that mode.
+                a, b = self._unpacked(group, span)
+                each = a.contiguous().unbind() if b is None else map(Factors, a.unbind(), b.unbind())
+                unread.update(zip(group, each, strict=True))
         return unread.pop(parameter)
 
     def _unpacked(self, group: Sequence[int], span: range) -> tuple[Tensor, Tensor | None]:

@@ -16,6 +16,7 @@ from es.core.members import from_members, per_member
 from es.core.noise.philox import Key, Stream
 from es.core.protocols import Objective, Shortened, StepContext
 from es.core.scopes import evaluating, seeded
+from es.data.reach import state_of
 from es.lm import models, static_cache
 from es.lm.fast_paths import FastPaths
 from es.lm.generation import Completion, StopCriteria, generate
@@ -160,6 +161,8 @@ class Completions(Objective):
         """A few tokens go through the model, and no reward sees them. What a subclass adds needs the whole batch."""
         if type(self).__call__ is not Completions.__call__ or getattr(batch, "features", None) is not None:
             return Shortened(batch, batch)
+        if not set(map(id, (*model.modules(), *model.parameters()))).isdisjoint(state_of(self._rewards)):
+            return Shortened(batch, batch)  # A reward holds the model, and may read its weights unseen in a thread.
         if isinstance(batch, ScoredBatch):
             fed = [Item(item.prompt, item.prompt[-1:]) for item in _ends(batch.items)]
             return Shortened(batch, LastLogits(batch.runner, fed, batch.columns))

@@ -75,3 +75,13 @@ def test_a_weight_with_gaps_is_not_given_to_onednn(monkeypatch):
     assert onednn.pays(x, x.T) == onednn.pays(x, x)
     assert not onednn.pays(x, packed[:, :256])
     assert not onednn.pays(x, packed[:, :256].T)
+
+
+def test_a_loss_that_runs_one_of_two_like_layers_in_inference_mode_is_batched():
+    def partly(model, x):
+        with torch.inference_mode():
+            hidden = model[0](x)
+        return model[1](hidden).square().mean()
+
+    model = torch.nn.Sequential(torch.nn.Linear(6, 6), torch.nn.Linear(6, 6))
+    assert trainer_of(model, partly).prepare(X) > 1

@@ -90,12 +90,14 @@ def test_a_reward_is_called_once_for_each_text_and_draws_alike_for_all_members()
     assert len(set(draws)) == 2 * len(ROWS)
 
 
-@pytest.mark.parametrize("kind", ["here", "in a thread", "from the second step"])
+@pytest.mark.parametrize("kind", ["here", "in a thread", "from the second step", "a weight in a thread"])
 def test_a_reward_that_runs_the_model_gets_each_members_weights(kind, monkeypatch, caplog):
     model, prompt = make_model(), torch.tensor([[4, 5, 6]])
     is_idle = kind == "from the second step"
 
     def here(text, row):
+        if kind == "a weight in a thread":
+            return model.model.norm.weight.sum().item()
         return 0 if is_idle else model.model(prompt).last_hidden_state.sum().item()
 
     async def in_a_thread(text, row):
