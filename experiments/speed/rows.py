@@ -116,12 +116,12 @@ def _first_step(name: str, model: str, tokens: int, **options: Any) -> Row:
 
 
 ROWS = [
-    _network("llama", "Llama 3 x 64", 32, 1, goal=0.65),
-    _network("llama-compiled", "Llama 3 x 64", 32, 1, compile=True, goal=1.3),
-    _network("thin-llama", "Llama 32 x 16", 2, 1, goal=0.3),
+    _network("llama", "Llama 3 x 64", 32, 1, goal=0.65, rounds=31),
+    _network("llama-compiled", "Llama 3 x 64", 32, 1, compile=True, goal=1.3, rounds=31),
+    _network("thin-llama", "Llama 32 x 16", 2, 1, goal=0.3, rounds=31),
     _network("thin-llama-compiled", "Llama 32 x 16", 2, 1, compile=True),
     _network("mlp-1", MLP, 1024, 1),
-    _network("mlp-1-compiled", MLP, 1024, 1, compile=True, goal=0.8),
+    _network("mlp-1-compiled", MLP, 1024, 1, compile=True, goal=0.8, rounds=31),
     _network("mlp-16", MLP, 1024, 16),
     _network("mlp-16-compiled", MLP, 1024, 16, compile=True),
     _network("wide-mlp", WIDE, 256, 16, rounds=3),

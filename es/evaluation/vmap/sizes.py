@@ -20,7 +20,8 @@ _LARGE_CALL = 2**24  # multiplications, beside which Python's time for a few chu
 _MEMBERS_TO_BATCH = 4  # A batched call takes Python about as long as so many plain ones.
 _WEIGHTS_TO_A_CALL = 1000  # To write and restore so many takes half as long as a plain call.
 _LARGE_WEIGHTS = 2**25  # elements read in a call: past this they come from main memory, for each chunk anew
-_COMPILED_BYTES = 2**27  # A compiled pass has few temporaries, so large weights may be given more rows.
+_LARGE_BYTES = 2**25  # of an activation, which are little beside such weights
+_COMPILED_BYTES = 2**27  # the same for a compiled pass, which has few temporaries
 _ROWS_TO_PAY = {128: 2, 1024: 4}  # a product with so many rows is worth leaving only so many chunks
 
 
@@ -57,8 +58,7 @@ def default_chunk_size(
         for rows, chunks in _ROWS_TO_PAY.items():
             wanted = math.ceil(rows * survey.weights_read / max(survey.multiplications, 1))
             worthwhile = max(worthwhile, min(wanted, population // chunks))
-        if is_compiled:
-            fitting = max(fitting, min(worthwhile, _COMPILED_BYTES // member_bytes))
+        fitting = max(fitting, min(worthwhile, (_COMPILED_BYTES if is_compiled else _LARGE_BYTES) // member_bytes))
     fitting = min(fitting, budget.held_bytes // max(held_bytes, 1))
     size = max(1, min(fitting, max(worthwhile, math.ceil(population / _CHUNKS_TO_SHARE))))
     return size if size == population else 1 << (size.bit_length() - 1)

@@ -18,6 +18,7 @@ from es.evaluation.vmap.chunk import Chunk, Scaled, outside_vmap
 from es.evaluation.vmap.rules import convolution, products
 
 _WHOLE = -1  # as weight norm's `dim`: one norm for the whole tensor
+_FEW_CLASSES = 16  # With fewer than fill a vector register, a CPU's softmax is ten times as slow.
 _MOST_ROWS = 65_535  # of the batch, in one launch of a fused CUDA kernel
 
 
@@ -92,13 +93,11 @@ def cross_entropy(
     if not batched:
         return NotImplemented
     labels = chunk.physical(target)[0].expand(chunk.size, *target.shape)
-    each = F.cross_entropy(
-        logits.flatten(0, 1),
-        labels.flatten(0, 1),
-        ignore_index=ignore_index,
-        reduction="none",
-        label_smoothing=label_smoothing,
-    ).view(labels.shape)
+    scores, classes = logits.flatten(0, 1), labels.flatten(0, 1)
+    if scores.is_cpu and scores.ndim == 2 and scores.shape[1] < _FEW_CLASSES and not chunk.is_traced:
+        scores, classes = scores.T[None], classes[None]  # Vectors then run along the examples.
+    options: Any = {"ignore_index": ignore_index, "reduction": "none", "label_smoothing": label_smoothing}
+    each = F.cross_entropy(scores, classes, **options).view(labels.shape)
     if reduction == "none":
         return chunk.hidden(each)
     total = each.flatten(1).sum(1)
