@@ -16,7 +16,7 @@ import tempfile
 import threading
 import time
 import tomllib
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -36,6 +36,7 @@ _USAGE = "es minimize SPACE.toml --out DIR [options] -- PROGRAM --rate {rate} ..
 _MEMBERS_A_WORKER = 2  # so that one that comes free early finds another
 _MOST_VARIABLES = 1000
 _MAX_SPACE_BYTES = 2**20
+_SIGNAL_SECONDS = 0.2
 _KEPT_BYTES = 4096  # of each output's end
 _LOOKS_LIKE_A_NAME = re.compile(r"(?<!\$)\{([A-Za-z_][\w.-]*)\}")
 
@@ -188,8 +189,9 @@ class _OutsideProgram:
         with ThreadPoolExecutor(self._workers) as pool:
             try:
                 places = {pool.submit(self._outcome, rows[place]): place for place in span}
-                for future in as_completed(places):
-                    yield places[future], future.result()
+                while places:  # A signal that lands in another thread would not end a wait with no time-out.
+                    for future in wait(places, _SIGNAL_SECONDS, FIRST_COMPLETED).done:
+                        yield places.pop(future), future.result()
             finally:  # After an interruption, those that are cut short must not count as failures.
                 self._stopping.set()
                 pool.shutdown(cancel_futures=True)

@@ -5,12 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
-from es.cli import main
+from es.cli import main, minimize
 from tests.processes import TIMEOUT, warmed
 
 SPACE = """
@@ -99,6 +100,19 @@ def test_a_slow_evaluation_holds_up_no_other_of_its_generation(tune):
     script = f'if [ "$1 $2" = "0.0 2" ]; then {wait_for_the_rest}; fi; echo $1'
     assert tune("--max-evaluations", 6, "--workers", 2, "--timeout", 60, *shell(script)) == 0
     assert summary()["failures"] == 0
+
+
+def test_a_signal_that_lands_in_another_thread_stops_the_programs(tune, monkeypatch):
+    run = minimize._OutsideProgram._run
+
+    def signalled(*given):
+        time.sleep(0.3)  # until the main thread waits
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        return run(*given)
+
+    monkeypatch.setattr(minimize._OutsideProgram, "_run", signalled)
+    assert tune(*shell("sleep 10; touch ended; echo $1")) == 130
+    assert not Path("ended").exists()
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
