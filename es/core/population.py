@@ -27,7 +27,7 @@ BUFFER_BYTES = 2**30  # the most that a chunk's noise may take when it is made a
 _NOTHING = torch.empty(0)
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of a float32
 Transform = Callable[[torch.Tensor], torch.Tensor]
-_KEPT_ELEMENTS = {"cpu": 2**21, "accelerator": 2**26}  # Fewer are drawn once, for evaluation and update both.
+_KEPT_ELEMENTS = {"cpu": 2**24, "accelerator": 2**26}  # Fewer are drawn once, for evaluation and update both.
 
 
 class Factors(NamedTuple):
