@@ -27,7 +27,8 @@ BUFFER_BYTES = 2**30  # the most that a chunk's noise may take when it is made a
 _NOTHING = torch.empty(0)
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of a float32
 Transform = Callable[[torch.Tensor], torch.Tensor]
-_KEPT_ELEMENTS = {"cpu": 2**24, "accelerator": 2**26}  # Fewer are drawn once, for evaluation and update both.
+# Less Gaussian noise is drawn once, for evaluation and update both. To keep more costs page faults.
+_KEPT_BYTES = {"cpu": 2**25, "accelerator": 2**29}
 
 
 class Factors(NamedTuple):
@@ -377,7 +378,8 @@ class GaussianPopulation(FlatPopulation):
         if len(block) == self.size and not self._kept:
             self._kept[block] = self._drawn(block)
         elif block not in self._kept:
-            if self.size * self.space.size > _KEPT_ELEMENTS["cpu" if self.centre.is_cpu else "accelerator"]:
+            directions = self.size // 2 if self.mirrored else self.size
+            if directions * self.centre.nbytes > _KEPT_BYTES["cpu" if self.centre.is_cpu else "accelerator"]:
                 self._kept.clear()
             size = self.block_size
             at_once = size * max(1, splitmix.numbers_at_once(self.centre) // (size * self.space.size))

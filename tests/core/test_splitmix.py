@@ -79,7 +79,7 @@ def test_noise_does_not_depend_on_how_much_is_made_at_once(kind, monkeypatch):
 
     whole = drawn()
     monkeypatch.setattr(population, "_BLOCK_ELEMENTS", 7000)
-    monkeypatch.setattr(population, "_KEPT_ELEMENTS", {"cpu": 0})
+    monkeypatch.setattr(population, "_KEPT_BYTES", {"cpu": 0})
     for numbers in (256, 2**15):  # as with few threads, and with many
         monkeypatch.setattr(splitmix, "_THREAD_NUMBERS", numbers)
         assert torch.equal(drawn(), whole)

@@ -43,7 +43,7 @@ def test_members_made_in_blocks_are_the_same(monkeypatch, kind):
 
     whole = search()
     monkeypatch.setattr("es.core.population._BLOCK_ELEMENTS", 20)
-    monkeypatch.setattr("es.core.population._KEPT_ELEMENTS", {"cpu": 20})
+    monkeypatch.setattr("es.core.population._KEPT_BYTES", {"cpu": 20})
     monkeypatch.setattr("es.core.population._PRODUCT_ROWS", 2)
     monkeypatch.setattr("es.core.noise.splitmix._AHEAD_NUMBERS", 0)
     torch.testing.assert_close(search(), whole)
