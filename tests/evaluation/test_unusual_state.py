@@ -1,6 +1,8 @@
 """Modules, weights and losses of unusual kinds, which the quick ways of saving, writing and batching must allow for."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ import torch
 import es
 from es.core.errors import TrainingError
 from es.evaluation import onednn
+from es.evaluation.vmap import batched
+from es.evaluation.vmap.chunk import Chunk
 from tests.support import mlp, same
 
 X = torch.linspace(-1, 1, 24).view(4, 6)
@@ -85,3 +89,15 @@ def test_a_loss_that_runs_one_of_two_like_layers_in_inference_mode_is_batched():
 
     model = torch.nn.Sequential(torch.nn.Linear(6, 6), torch.nn.Linear(6, 6))
     assert trainer_of(model, partly).prepare(X) > 1
+
+
+def test_a_chunks_noise_is_freed_without_the_garbage_collector(monkeypatch):
+    made = weakref.WeakSet()
+    monkeypatch.setattr(batched, "Chunk", lambda *given: made.add(chunk := Chunk(*given)) or chunk)
+    trainer = trainer_of(mlp(), loss)
+    gc.disable()
+    try:
+        trainer.step(X)
+        assert not made
+    finally:
+        gc.enable()

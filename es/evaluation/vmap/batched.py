@@ -49,7 +49,7 @@ def batched_losses(
         guard = _WeightGuard(population.space)
         intercept = _Intercept(chunk, guard)
         try:
-            with intercept, guard:
+            with CallMode(intercept.handle), guard:
                 value = loss()
         except RuntimeError as raised:
             is_wrapped = isinstance(raised, TrainingError) and intercept.error is not None  # as a reward's errors are
@@ -98,19 +98,18 @@ def name_of(function: Any) -> str:
     return function.__self__.__name__ if name == "__get__" else name
 
 
-class _Intercept(CallMode):
+class _Intercept:
     """The guard is on between the loss's calls of torch, where only code that evades this mode launches kernels.
 
     A deep model makes thousands of calls, so one that needs no rule and has no weights passes through few functions.
     """
 
     def __init__(self, chunk: Chunk, guard: _WeightGuard) -> None:
-        super().__init__(self._unguarded)
         self._chunk = chunk
         self._guard = guard
         self.error: Exception | None = None  # the first that members may have caused, in case the loss catches it
 
-    def _unguarded(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
         chunk, guard = self._chunk, self._guard
         innermost = _pop_torch_dispatch_stack(None)
         if innermost is not guard:  # The loss has a mode of its own, which must stay on.
