@@ -149,7 +149,7 @@ def in_bytes(terms: Terms, directions: range, weights: Tensor) -> Tensor:
 
 def _as_bytes(packed: np.ndarray) -> Tensor:
     """From bytes [..., n] to int8 signs [all the rest, 8 n]."""
-    return signs.unpack_to_bytes(torch.from_numpy(np.ascontiguousarray(packed).reshape(-1, packed.shape[-1])))
+    return signs.unpack_to_bytes(np.ascontiguousarray(packed).reshape(-1, packed.shape[-1]))
 
 
 def _add_matrix(total: Tensor, a: Tensor, b: Tensor, digits: Tensor) -> None:

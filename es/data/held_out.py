@@ -59,7 +59,7 @@ class _Pieces:
     def _batches(self) -> Iterator[Any]:
         """Workers are slow to start, so what they make is kept if there is room, until the data are changed."""
         made, state = self._made
-        if state == state_of(self._loader):
+        if state is not None and state == state_of(self._loader):
             yield from map(copy_of, made)
             return
         requests = [(Key(0, Stream.HELD_OUT, number), indices) for number, (indices, _) in enumerate(self)]

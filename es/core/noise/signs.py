@@ -72,10 +72,10 @@ def unpack(
     return signs[..., :count] if count % 8 else signs
 
 
-def unpack_to_bytes(packed: torch.Tensor) -> torch.Tensor:
+def unpack_to_bytes(packed: torch.Tensor | np.ndarray) -> torch.Tensor:
     """From uint8 [..., n] to int8 signs [..., 8 n]. A byte's eight signs are looked up as one word."""
-    if packed.is_cpu:
-        return torch.from_numpy(_SIGN_WORDS.take(packed.numpy(), mode="clip")).view(torch.int8)
+    if isinstance(packed, np.ndarray) or packed.is_cpu:
+        return torch.from_numpy(_SIGN_WORDS.take(np.asarray(packed), mode="clip")).view(torch.int8)
     words = _device_table(torch.int8, packed.device).view(torch.int64)
     return torch.embedding(words, packed.int()).view(torch.int8).flatten(-2)
 

@@ -17,7 +17,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from es.core.batches import tensors_in
-from es.core.members import is_tracing
 from es.evaluation import onednn
 from es.evaluation.precision import autocast_dtype
 from es.evaluation.vmap.chunk import Chunk, outside_vmap
@@ -75,7 +74,7 @@ class _Gates:
         ]
         along = torch.cat([(weight.right @ x.mT).mT for weight, x in pairs], 2)  # [members, rows, terms]
         along = F.pad(along, (0, 1), value=1.0) if self._has_bias else along
-        if is_tracing():  # A compiler fuses these passes.
+        if self._chunk.is_traced:  # A compiler fuses these passes.
             out = reduce(torch.add, [weight.product(x) for weight, x in pairs])
             for term in range(along.shape[2]):
                 out = torch.addcmul(out, along[:, :, term, None], self._spread[:, None, term])
