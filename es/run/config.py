@@ -117,9 +117,9 @@ class Program:
         meaning = with_paths(table, self.settings, lambda path: Path(path).name if is_reference(path) else kind.form)
         return without(meaning, "model") if kind is PROMPTS else meaning
 
-    def read_unedited(self, folder: Path) -> Table:
-        """For a command that takes the run's steps further, or takes them again."""
-        stored = self.read_stored(folder)
+    def read_unedited(self, folder: Path, of_either: bool = False) -> Table:
+        """For a command that takes the run's steps further, takes them again, or acts with its model."""
+        stored = self.read_stored(folder, of_either)
         if edit := self.edit_of(folder):
             raise InputError(f"{edit}: put that back, or start a new run")
         return stored
