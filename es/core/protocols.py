@@ -174,6 +174,7 @@ class Engine(ABC, Generic[T]):
     needs_example_losses: ClassVar[bool] = False
     keeps_numbers: ClassVar[bool] = True  # whether `entry` holds all that an update reads
     team: Team | None = None  # the workers that share the updates of what it asks for
+    env_steps = 0  # the sum of the objective's column of that name, over all generations
 
     @abstractmethod
     def ask(self) -> T: ...

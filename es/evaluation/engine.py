@@ -107,11 +107,17 @@ class PopulationEngine(Engine[Population]):
             by_example, measured = np.hsplit(self._rows, [self._examples(batch)])
             self._rows = np.column_stack([centred_by_example(by_example), measured])
         self._observed = b"" if gathered.observed is None else Tally(trials.space.parts()).pool(gathered.observed)
+        self._count_steps(self._rows, self._columns)
         losses = self._rows[:, 0].copy()
         # With no finite loss the batch may be the cause, and must not reach the running statistics.
         if np.isfinite(losses).any():
             self._advance(trials, batch, self._observed)
         return losses
+
+    def _count_steps(self, rows: np.ndarray, columns: list[str]) -> None:
+        if "env_steps" in columns:
+            counts = rows[:, 1 + columns.index("env_steps")]
+            self.env_steps += int(counts[np.isfinite(counts)].sum(dtype=np.float64))
 
     def _advance(self, population: Population, batch: Any, observed: bytes) -> None:
         if batch is not ...:
@@ -172,7 +178,9 @@ class PopulationEngine(Engine[Population]):
             population = self.ask()
             population.is_from_philox = entry.get("philox", False)
             self._advance(population, batch, base64.b64decode(entry.get("observed", "")))
-            self.tell(population, numbers.reshape(len(population), -1)[:, 0])
+            rows = numbers.reshape(len(population), -1)
+            self._count_steps(rows, entry.get("columns", []))
+            self.tell(population, rows[:, 0])
         finally:
             space.ties, space.padding_rows, strategy.guards_losses = own_rules
 
