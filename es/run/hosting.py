@@ -15,7 +15,6 @@ from es.core import checkpoint, journal
 from es.core.errors import InputError
 from es.core.files import replacing
 from es.core.settings import Table, from_table, is_reference, with_paths, without
-from es.distributed.swarm.messages import HostedTask
 from es.distributed.swarm.transport import SwarmTransport
 from es.distributed.transport import Status
 from es.run import command_line
@@ -49,6 +48,8 @@ class HostedRun(Run):
     more_files = HOSTING
 
     def _begin(self, validation: dict[str, float]) -> None:
+        from es.distributed.swarm.messages import HostedTask  # It needs the extra `swarm`.
+
         super()._begin(validation)
         folder, swarm = self.writer.path, self.transport
         entries, _ = journal.following(folder / JOURNAL, 0)
