@@ -1,7 +1,8 @@
-"""`es train --listen`: a run that volunteers help, and its config on its way to a volunteer."""
+"""A run that volunteers help, and for `es train --listen`, its config on its way to a volunteer."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 import re
@@ -15,9 +16,11 @@ from es.core import checkpoint, journal
 from es.core.errors import InputError
 from es.core.files import replacing
 from es.core.settings import Table, from_table, is_reference, with_paths, without
+from es.data.task import LoadedTask
 from es.distributed.swarm.transport import SwarmTransport
 from es.distributed.transport import Status
 from es.run import command_line
+from es.run.command_line import Request
 from es.run.config import ES
 from es.run.evolution import EsLearner
 from es.run.kinds import GYM, PROMPTS, kind_of
@@ -30,7 +33,7 @@ _OF_THE_MACHINE = ("listen", "advertise", "workers", "device", "tensorboard", "t
 _STAND_IN = re.compile(r"/file-\d+/[^/]*")  # for a path
 
 
-def host(request: command_line.Request) -> int:
+def host(request: Request) -> int:
     """Train with a door for volunteers. Returns the exit status."""
     config = request.config
     swarm = SwarmTransport(config["listen"], config.get("advertise"), request.out and request.out / INVITATION)
@@ -41,23 +44,23 @@ def host(request: command_line.Request) -> int:
         swarm.close(has_ended=False)  # A run that has ended has told its volunteers already.
 
 
-class HostedRun(Run):
+class HelpedRun(Run):
     """Its one worker is the host. It goes back when a step proves to rest on a volunteer's wrong losses."""
 
     transport: SwarmTransport
-    more_files = HOSTING
+
+    def __init__(self, request: Request, swarm: Any, made: LoadedTask | None = None) -> None:
+        super().__init__(dataclasses.replace(request, is_scratch=False), swarm, made)  # To go back, it reads its logs.
 
     def _begin(self, validation: dict[str, float]) -> None:
-        from es.distributed.swarm.messages import HostedTask  # It needs the extra `swarm`.
-
         super()._begin(validation)
-        folder, swarm = self.writer.path, self.transport
-        entries, _ = journal.following(folder / JOURNAL, 0)
-        swarm.server.open(folder / INVITATION, self._is_fresh)
-        hosted = HostedTask(to_travel(self.config), self.task.data_checksum)
-        with_frozen = self.task.pretrained is None
-        self._log = swarm.begin(folder / AUDIT, self.batch, [folder / BEST], hosted, with_frozen, entries)
-        print(f"volunteers can dial {swarm.server.address}: es join {folder / INVITATION}", file=sys.stderr, flush=True)
+        self._let_in()
+        assert self.transport.log is not None
+        self._log, self.transport.is_in_a_run = self.transport.log, True
+        self._log.files = [self.writer.path / BEST]
+
+    def _let_in(self) -> None:
+        """A script's `Swarm` is open to volunteers already."""
 
     def _stop_reason(self) -> str | None:
         while (sound := self._log.sound_steps(is_last=super()._stop_reason() is not None)) is not None:
@@ -82,10 +85,10 @@ class HostedRun(Run):
 
     def _find_the_best_again(self, rows: list[Table]) -> None:
         """It is the one from when the host's log began, or one of the `rows` of metrics that still stand."""
-        folder = self.writer.path
-        if self._saves_best and (folder / AUDIT / BEST).is_file():
+        folder, kept = self.writer.path, self._log.folder / BEST
+        if self._saves_best and kept.is_file():
             with self.writer.writing(), replacing(folder / BEST) as partial:
-                shutil.copyfile(folder / AUDIT / BEST, partial)
+                shutil.copyfile(kept, partial)
         else:
             self.writer.remove(BEST)
         self._best = read_best(folder) if self._saves_best else None
@@ -94,6 +97,22 @@ class HostedRun(Run):
         if self._saves_best and self._beats_the_best(validation):
             self._log.revisit(step)
         self._offer(step, validation)
+
+
+class HostedRun(HelpedRun):
+    """That of `es train --listen`. Its folder holds the invitation and the host's log."""
+
+    more_files = HOSTING
+
+    def _let_in(self) -> None:
+        from es.distributed.swarm.messages import HostedTask  # It needs the extra `swarm`.
+
+        folder, swarm = self.writer.path, self.transport
+        entries, _ = journal.following(folder / JOURNAL, 0)
+        swarm.server.open(folder / INVITATION, self._is_fresh)
+        hosted = HostedTask(to_travel(self.config), self.task.data_checksum)
+        swarm.begin(folder / AUDIT, self.batch, hosted, with_frozen=self.task.pretrained is None, entries=entries)
+        print(f"volunteers can dial {swarm.server.address}: es join {folder / INVITATION}", file=sys.stderr, flush=True)
 
     def _end(self) -> None:
         self.transport.close(has_ended=True)

@@ -83,14 +83,14 @@ class AuditLog:
     Args:
         folder: its own. If that holds a log, this goes on with it.
         batches: gives a generation's batch again. Without it the log keeps copies, so its folder must be temporary.
-        files: are copied into the folder when the log begins.
     """
 
-    def __init__(self, folder: Path, peers: Peers, batches: Callable[[int], Any] | None, files: Sequence[Path]) -> None:
+    def __init__(self, folder: Path, peers: Peers, batches: Callable[[int], Any] | None) -> None:
+        self.files: Sequence[Path] = ()  # that are copied into the folder when the log begins
         self.last_used: dict[str, int] = {}  # by volunteer: the last generation that used a return of its unchecked
         self._end = 0  # the generation that the logged steps lead to
         self._used: Mapping[str, Claim] = {}  # in the step under way
-        self._folder, self._peers, self._batches, self._files = folder, peers, batches, files
+        self.folder, self._peers, self._batches = folder, peers, batches
         self._trainer, self._strategy = peers.trainer, peers.trainer.strategy
         folder.mkdir(exist_ok=True)
         self._database = sqlite3.connect(folder / "steps.sqlite", check_same_thread=False)
@@ -128,7 +128,7 @@ class AuditLog:
         self._saved = generations
 
     def _state_file(self, generation: int) -> Path:
-        return self._folder / f"{generation}.safetensors"
+        return self.folder / f"{generation}.safetensors"
 
     def _state(self) -> bytes:
         return checkpoint.encode(self._trainer.checkpoint_state(False))
@@ -140,10 +140,10 @@ class AuditLog:
             return
         generation = self._strategy.generation
         if not self._saved:
-            for file in self._files:
-                (self._folder / file.name).unlink(missing_ok=True)
+            for file in self.files:
+                (self.folder / file.name).unlink(missing_ok=True)
                 if file.is_file():
-                    shutil.copy(file, self._folder)
+                    shutil.copy(file, self.folder)
         if not self._saved or generation - self._saved[-1] >= SAVE_EVERY:
             write_atomically(self._state_file(generation), self._state())
             self._keep_states(sorted({*self._saved[:1], *self._saved[-1:], generation}))
@@ -161,7 +161,7 @@ class AuditLog:
                 database.execute("INSERT OR REPLACE INTO steps VALUES (?, ?, ?, ?)", step)
                 database.executemany("INSERT INTO claims VALUES (?, ?, ?)", rows)
         except sqlite3.OperationalError as error:
-            raise TrainingError(f"cannot write to {self._folder}: {error}") from None
+            raise TrainingError(f"cannot write to {self.folder}: {error}") from None
         self.last_used |= dict.fromkeys(self._used, generation)
 
     def step(self, generation: int) -> tuple[dict[str, Any], Any]:
@@ -169,7 +169,7 @@ class AuditLog:
         query = "SELECT line, batch FROM steps WHERE generation = ?"
         line, batch = self._database.execute(query, [generation]).fetchone()
         if (entry := journal.from_line(line)) is None:
-            raise TrainingError(f"step {generation + 1} is damaged in {self._folder}: delete that to go on unchecked")
+            raise TrainingError(f"step {generation + 1} is damaged in {self.folder}: delete that to go on unchecked")
         return entry, self._batches(generation) if self._batches else pickle.loads(batch)
 
     def revisit(self, generation: int, start: int | None = None) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -42,6 +42,7 @@ class SwarmTransport(Transport):
         self.server = Server(listen, advertise, earlier)
         self.peers = Peers(self.server, self.notify)
         self.log: AuditLog | None = None  # None unless volunteers can help
+        self.is_in_a_run = False  # A run checks the log itself, as its files must go back with the weights.
         self._has_told_of_idlers = False
 
     @property
@@ -60,12 +61,11 @@ class SwarmTransport(Transport):
         self,
         folder: Path,
         batches: Callable[[int], Any] | None,
-        files: Sequence[Path] = (),
         task: HostedTask | None = None,
         with_frozen: bool = True,
         entries: Iterable[dict[str, Any]] | None = None,
-    ) -> AuditLog:
-        """From now on volunteers help the trainer. The first three arguments are those of the log, which is returned.
+    ) -> None:
+        """From now on volunteers help the trainer. The first two arguments are those of the `log`.
 
         Volunteers are told the `task`, and catch up from checkpoints, or from the journal's `entries` since step 1.
         """
@@ -74,8 +74,7 @@ class SwarmTransport(Transport):
         self.peers.begin(task, with_frozen, entries)
         if self.log is not None:
             self.log.close()
-        self.log = AuditLog(folder, self.peers, batches, files)
-        return self.log
+        self.log = AuditLog(folder, self.peers, batches)
 
     def supervise(self, step: Callable[[Any], T], batch: Any) -> T:
         if self.log is None:
@@ -158,7 +157,7 @@ class Swarm(SwarmTransport):
     def lead(self, trainer: Trainer) -> None:
         self.confirm()  # the steps of the trainer before
         super().lead(trainer)
-        self._step = None
+        self._step, self.is_in_a_run = None, False
         if self.server.is_open:
             self.begin(Path(tempfile.mkdtemp(dir=self._scratch.name)), self._batches)
 
@@ -172,7 +171,7 @@ class Swarm(SwarmTransport):
 
     def _redo_wrong_steps(self, is_last: bool) -> Any:
         """Each with the batch and the controls that it had. Returns the last one's report, or None if all stand."""
-        if self._step is None or self.log is None:
+        if self._step is None or self.log is None or self.is_in_a_run:
             return None
         strategy = self.peers.trainer.strategy
         end, controls = strategy.generation, strategy.controls()
