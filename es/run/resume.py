@@ -25,6 +25,7 @@ class Totals:
 
     steps: int = 0
     evaluations: int = 0
+    env_steps: int = 0
     seconds: float = 0.0
     bytes_sent: float = 0.0  # mean over the workers
     phase_seconds: dict[str, float] = field(default_factory=dict)
@@ -41,6 +42,7 @@ class Totals:
         self.count(row)
         self.seconds = row["train_seconds"]
         self.bytes_sent += row["bytes_sent"]
+        self.env_steps = row.get("env_steps", 0)  # A logged row has the total.
 
 
 def logged_rows(folder: Path) -> dict[int, Table]:
