@@ -94,7 +94,7 @@ def load_policy(folder: str | os.PathLike[str]) -> Controller:
         A controller. Call it with an observation to get an action, and call its `reset()` before each episode.
     """
     path = Path(folder)
-    config = ES.read_unedited(path)
+    config = ES.read_unedited(path, of_either=True)
     if kind_of(config) is not GYM:
         raise InputError(f"{path} is a run on {config['task']}, and not in an environment")
     loaded = load_task(config, torch.device("cpu"))
