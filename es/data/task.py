@@ -16,6 +16,7 @@ from torch import nn
 from es.core.batches import to_device
 from es.core.errors import InputError
 from es.core.noise.philox import Key, Stream
+from es.core.protocols import Objective
 from es.core.scopes import evaluating, seeded
 from es.data.feeds import Feed, as_loader, feed_of
 from es.data.held_out import MeanLoss
@@ -40,7 +41,8 @@ class Task:
             it runs, the global generators of torch, NumPy and Python are seeded from the run's seed and the step, so
             all workers draw the same batch. It must keep no state, or a resumed run would differ.
         evaluate: A function `evaluate(model, split)` that returns numbers by name. The split is "validation" or "test".
-        maximize: Whether a higher `loss` is better.
+            A `Rollout` brings its own.
+        maximize: Whether a higher `loss` is better. It always is for an objective that gives rewards.
         data: Training data in place of `batch`: a `DataLoader`, a `Dataset`, or tensors with one row per example.
         validation: Held-out data of the same kinds, in place of `evaluate`. The metric is the loss of the whole set.
         test: Test data, which are used in the same way at the end of the run.
@@ -63,6 +65,7 @@ class Task:
             if not callable(value) and not (name == "evaluate" and value is None):
                 raise InputError(f"a task's {name} must be a function, not {type(value).__name__}")
 
+        self.maximize = self.maximize or (isinstance(self.loss, Objective) and self.loss.is_reward)
         floats = (parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point())
         dtype = next(floats, torch.float32)
         # A copy that `dataclasses.replace` makes already has a feed and a mean loss.
@@ -76,6 +79,8 @@ class Task:
                 raise InputError(f"a task takes {next(iter(held_out))} or evaluate, and not both")
             loaders = {name: as_loader(data, name, dtype) for name, data in held_out.items()}
             self.evaluate = MeanLoss(self.loss, "reward" if self.maximize else "loss", loaders)
+        if self.evaluate is None and isinstance(self.loss, Objective):  # A `Rollout` plays held-out episodes itself.
+            self.evaluate = getattr(self.loss, "held_out_metrics", None)
 
 
 class Frequencies:
