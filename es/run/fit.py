@@ -21,11 +21,13 @@ from es.data.feeds import Feed
 from es.data.task import LoadedTask, Task
 from es.data.user import held_checksums
 from es.distributed.mpi.transport import join
+from es.distributed.swarm.transport import Swarm
 from es.distributed.transport import Transport
 from es.run import manifest
 from es.run.command_line import Request, until_exit
 from es.run.config import ES
 from es.run.evolution import EsLearner
+from es.run.hosting import HelpedRun
 from es.run.loop import Run
 from es.run.manifest import BEST, CONFIG
 from es.run.settings import RunSettings, StrategySettings, TrainerSettings, WorkerSettings
@@ -97,7 +99,9 @@ def fit(
         script = Path(getattr(sys.modules.get("__main__"), "__file__", "")).resolve()
         checksum = fingerprint(sorted(held_checksums(task, [])))
         made = LoadedTask(task, "es.fit", checksum, sources=[script] if script.is_file() else [])
-        run = Run(Request(ES, config, folder, stored is not None, overwrite, progress, out is None), transport, made)
+        request = Request(ES, config, folder, stored is not None, overwrite, progress, out is None)
+        is_helped = isinstance(transport, Swarm) and transport.server.is_open
+        run = (HelpedRun if is_helped else Run)(request, transport, made)
         summary = run.train(EsLearner(run))
         if summary["stop_reason"] == "signal":
             raise KeyboardInterrupt

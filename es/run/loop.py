@@ -243,7 +243,6 @@ class Run:
                 self._save()
             rate = (totals.evaluations - first.evaluations) / (totals.seconds - first.seconds)
             progress.update(row, self._spent(), rate)
-        transport.confirm()
         return reason
 
     def _spent(self) -> float:
@@ -264,8 +263,6 @@ class Run:
         return "signal" if self.transport.status.stop else None
 
     def _validate(self) -> dict[str, float]:
-        if self.task.task.evaluate is not None:  # The model may become the best.
-            self.transport.confirm()
         metrics = self._with_model(lambda task: task.metrics("validation"))
         self._latest = Best(self.totals.steps, metrics)
         if (target := self.settings.target) is not None:
