@@ -50,6 +50,7 @@ class Report:
         nonfinite: the members, or for `ActivityES` the examples, whose loss was NaN or infinite.
         bytes_sent: what this worker sent in this generation.
         seconds: by phase: "evaluate", "gather" (waiting included) and "update".
+        env_steps: the time steps of all training episodes so far, or 0 if the loss plays none.
     """
 
     step: int
@@ -58,6 +59,7 @@ class Report:
     nonfinite: int
     bytes_sent: int
     seconds: dict[str, float]
+    env_steps: int = 0
 
 
 class Trainer:
@@ -177,6 +179,7 @@ class Trainer:
             nonfinite=len(losses) - len(finite),
             bytes_sent=transport.bytes_sent - sent_before,
             seconds={"evaluate": evaluated - start - waited, "gather": waited, "update": updating},
+            env_steps=self.engine.env_steps,
         )
 
     def evaluate(self, population: Population, batch: Any = None) -> torch.Tensor:
@@ -344,6 +347,7 @@ class Trainer:
             "module": {name: tensor.detach() for name, tensor in unsearched.items() if name not in left_out},
             "frozen": _digest(left_out) if left_out else None,
             "min_chunks": self._caller.min_chunks,
+            "env_steps": self.engine.env_steps,
             **self.engine.state_dict(),
         }
 
@@ -367,6 +371,7 @@ class Trainer:
             for name, tensor in unsearched.items():
                 tensor.detach().copy_(state["module"][name])
             self.engine.load_state_dict(state)
+            self.engine.env_steps = state["env_steps"]
         self._precision_checked = -1
         if self.options.chunk_size is None and self.options.min_chunks is None:
             self._caller.min_chunks = state["min_chunks"]

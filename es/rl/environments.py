@@ -1,76 +1,113 @@
-"""Copies of a Gymnasium environment, and the way between its spaces and a policy's arrays."""
+"""What is known of a Gymnasium environment, and the way between its spaces and a policy's arrays."""
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from es.core.errors import InputError, first_line
+from es.rl.batches import Batch, Copies, Pool, Vector
+
+SEEDS = 2**30  # Training takes seeds below this and evaluation the next as many, so evaluated episodes are fresh.
+_ATARI_FRAMES = 108_000  # after which ALE ends an episode itself
 
 
 class Environments:
-    """`env` is an id, or a function that makes a new environment. Copies are made as they are needed, and kept."""
+    """`env` is an id, or a function that makes a new environment. If it `is_vector`, the function takes a count.
 
-    def __init__(self, env: str | Callable[..., Any]) -> None:
+    Attributes:
+        seed_form: turns the rows' seeds into what `reset` takes. None if it takes only one seed for all rows.
+    """
+
+    def __init__(self, env: str | Callable[..., Any], is_vector: bool = False) -> None:
         try:
             import gymnasium as gym
         except ImportError:
             raise InputError("environments need Gymnasium: install the extra seedwise[gym]") from None
+        if is_vector and not callable(env):
+            raise InputError(f"vector must be a function from a count to an environment, not {type(env).__name__}")
         if not (isinstance(env, str) or callable(env)):
             raise InputError(f"env must be an id or a function that makes an environment, not {type(env).__name__}")
-        self.make = partial(_make, env) if isinstance(env, str) else env
-        self.first = self.make()
-        if not isinstance(self.first, gym.Env):
-            raise InputError(f"expected a gymnasium.Env, not {type(self.first).__name__}")
-        self._copies = [self.first]
-        self.step_limit = _step_limit(self.first)
-        self.action_space = self.first.action_space
+        self.make, self.is_vector = partial(_make, env) if isinstance(env, str) else env, is_vector
+        first = self.make(1) if is_vector else self.make()
+        if is_vector != isinstance(first, gym.vector.VectorEnv) or not (is_vector or isinstance(first, gym.Env)):
+            raise InputError(f"env must make a gymnasium.Env and vector a VectorEnv, not {type(first).__name__}")
+        with closing(first):
+            kind, self.seed_form, self.step_limit = _vector_form(first) if is_vector else (Copies, list, _limit(first))
+        self._kind: type[Batch] = kind
+        self.metadata = first.metadata
+        self.action_space = first.single_action_space if is_vector else first.action_space
         self.bounds = output_bounds(self.action_space)
-        self.observation_space = space = self.first.observation_space
+        self.observation_space = space = first.single_observation_space if is_vector else first.observation_space
         if not space.is_np_flattenable:
             raise InputError(f"observations of the space {space} have no fixed size: add an observation wrapper")
         # A Box keeps its shape. Any other observation becomes a vector, whose discrete parts are one-hot.
         self._flatten = None if isinstance(space, gym.spaces.Box) else partial(gym.spaces.flatten, space)
         self.input_shape = (gym.spaces.flatdim(space),) if self._flatten else space.shape or (1,)
+        self.has_bytes = space.dtype == np.uint8 and not self._flatten  # as pictures have
         self.has_discrete_observations = isinstance(space, gym.spaces.Discrete)
         self.has_discrete_actions = isinstance(self.action_space, gym.spaces.Discrete)
 
-    def copies(self, count: int) -> list[Any]:
-        while len(self._copies) < count:
-            with ExitStack() as stack:
-                if mujoco := sys.modules.get("mujoco"):  # It would repeat the first copy's warnings for each.
-                    stack.callback(mujoco.set_mju_user_warning, mujoco.get_mju_user_warning())
-                    mujoco.set_mju_user_warning(lambda _: None)
-                copy = self.make()
-            if copy is self.first:
-                raise InputError("the function must make a new environment each time, not return the same one")
-            self._copies.append(copy)
-        return self._copies[:count]
+    def batch(self) -> Batch:
+        """A new one, which the caller must close."""
+        return self._kind(self)
 
     def inputs(self, observations: Sequence[Any]) -> np.ndarray:
-        """What a policy is given: float64 [len(observations), *input_shape]."""
+        """What a policy is given: [len(observations), *input_shape]. It is float64, unless the space holds bytes."""
         rows = observations if self._flatten is None else list(map(self._flatten, observations))
-        return np.array(rows, np.float64).reshape(len(rows), *self.input_shape)
+        return np.array(rows, None if self.has_bytes else np.float64).reshape(len(rows), *self.input_shape)
 
-    def actions(self, outputs: np.ndarray, allow_infinity: bool) -> Any:
-        """An action for each row of a policy's outputs [rows, outputs], or None if the row has no valid one."""
-        flat = outputs.ravel()
-        if math.isfinite(flat.dot(flat)):  # A simulator pushes NumPy's code out of the cache, so each call is dear.
-            return decode(self.action_space, outputs)
-        is_valid = (~np.isnan(outputs) if allow_infinity else np.isfinite(outputs)).all(1)
-        actions = decode(self.action_space, np.where(is_valid[:, None], outputs, 0))
-        return [action if valid else None for action, valid in zip(actions, is_valid, strict=True)]
+    def actions(self, outputs: np.ndarray) -> Any:
+        """An action for each row of a policy's outputs [rows, outputs]."""
+        if self.is_vector and self.has_discrete_actions:  # It wants them in an array.
+            return outputs.argmax(1) + self.action_space.start
+        return decode(self.action_space, outputs)
 
-    def close(self) -> None:
-        for env in self._copies:
-            env.close()
+    def sample(self, count: int, seed: int, every: int = 1) -> np.ndarray:
+        """[count, *input_shape]: the inputs at `every` so many time steps of random play."""
+        space, seen, has_ended = copy.deepcopy(self.action_space), [], True
+        space.seed(seed)
+        with closing(self.batch()) as batch:
+            for _ in range(count * every):
+                if has_ended:
+                    batch.reset([int(space.np_random.integers(SEEDS))])
+                inputs, _, terminated, truncated = batch.act([space.sample()])
+                has_ended = terminated[0] or truncated[0]
+                seen.append(inputs)
+        return np.concatenate(seen[every - 1 :: every])
+
+
+def invalid_rows(outputs: np.ndarray, allow_infinity: bool) -> np.ndarray | None:
+    """[rows]: whether the outputs give no valid action. None is the quick answer, if all do."""
+    flat = outputs.ravel("K")
+    if math.isfinite(flat.dot(flat)):  # A simulator pushes NumPy's code out of the cache, so each call is dear.
+        return None
+    return np.asarray((np.isnan(outputs) if allow_infinity else ~np.isfinite(outputs)).any(1))
+
+
+def _vector_form(env: Any) -> tuple[type[Batch], Callable[[list[int]], Any] | None, int | None]:
+    """The kind of batch that steps it, the form of its seeds, and its step limit."""
+    import gymnasium as gym
+
+    core = env.unwrapped
+    if isinstance(core, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
+        with closing(core.env_fns[0]()) as single:
+            return Vector, list, _limit(single)
+    if (ale := sys.modules.get("ale_py.vector_env")) and isinstance(core, ale.AtariVectorEnv):
+        return Vector, np.array, _ATARI_FRAMES
+    if (pools := sys.modules.get("envpool.python.envpool")) and isinstance(core, pools.EnvPoolMixin):
+        if core is not env:
+            raise InputError("an EnvPool is made again for new seeds, which would lose its wrappers: give it bare")
+        return Pool, list, core.config["max_episode_steps"]
+    return Vector, None, getattr(core, "max_episode_steps", None) or (core.spec and core.spec.max_episode_steps)
 
 
 def _make(name: str, **options: Any) -> Any:
@@ -89,7 +126,7 @@ def _make(name: str, **options: Any) -> Any:
         raise InputError(f"cannot make environment {name}: {first_line(error)}") from None
 
 
-def _step_limit(env: Any) -> int | None:
+def _limit(env: Any) -> int | None:
     """That of the outermost TimeLimit. Only a registered environment has a spec to say it."""
     import gymnasium as gym
 

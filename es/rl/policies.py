@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -17,11 +18,14 @@ from es.core.errors import InputError, check_choice
 from es.core.members import from_members, per_member
 from es.core.observations import ObservationNorm
 from es.data.models import build_sized
-from es.rl.environments import Environments
+from es.rl.environments import SEEDS, Environments
+from es.rl.pictures import ConvPolicy
 
 _UNBOUNDED = 1e18  # Environments often write the largest number of their type for no bound.
 _ORDINARY = 3  # Bounds that are -b and b, where b is within this factor of 1, suit the default sigmas as they are.
 _HELD_ELEMENTS = 2**20  # observations held back before they are counted
+_REFERENCE_PICTURES, _REFERENCE_GAP = 128, 8  # of virtual batch norm, and the time steps between two of them
+_ACTIVATIONS: dict[str, Any] = {"tanh": (torch.tanh, np.tanh), "relu": (torch.relu, partial(np.maximum, 0))}
 
 
 class ActionScale(nn.Module):
@@ -47,7 +51,7 @@ class ActionScale(nn.Module):
 
 
 class Policy(nn.Module):
-    """Observations [episodes, ...] to outputs [episodes, outputs], through `depth` tanh layers.
+    """Observations [episodes, ...] to outputs [episodes, outputs], through `depth` hidden layers.
 
     With no hidden layer and no bias it is ARS's linear policy. The last layer starts at zero. If `recurrent`,
     the first hidden layer also reads its own last value, and `forward` takes and returns that state.
@@ -61,18 +65,19 @@ class Policy(nn.Module):
         self.feedback = nn.Linear(width, width, bias=False) if recurrent else None
         self.out = nn.Linear(sizes[-1], outputs)
         self.scale: ActionScale | None = None
+        self.activation = "tanh"
         for parameter in self.out.parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, observations: torch.Tensor, state: torch.Tensor | None = None) -> Any:
-        x = observations.flatten(1)
+        x, activate = observations.flatten(1), _ACTIVATIONS[self.activation][0]
         x = x if self.norm is None else self.norm(x)
         for level, layer in enumerate(self.hidden):
             x = layer(x)
             if level == 0 and self.feedback is not None:
-                x = state = torch.tanh(x if state is None else x + self.feedback(state))
+                x = state = activate(x if state is None else x + self.feedback(state))
             else:
-                x = torch.tanh(x)
+                x = activate(x)
         x = self.out(x)
         x = x if self.scale is None else self.scale(x)
         return x if self.feedback is None else (x, state)
@@ -85,10 +90,20 @@ class Policy(nn.Module):
 
 def build_policy(model: str, envs: Environments, normalise: bool) -> nn.Module:
     """`model` is a name with sizes, as in "mlp:width=64,depth=2"."""
-    name = check_choice("policy", model.partition(":")[0], ("linear", "mlp", "recurrent"))
-    build = partial(Policy, math.prod(envs.input_shape), len(envs.bounds), name == "recurrent", normalise)
-    has_bias, sizes = (False, {}) if name == "linear" else (True, {"width": 16, "depth": 1})
-    policy = build_sized(model, build, has_bias, **sizes)
+    name = check_choice("policy", model.partition(":")[0], ("linear", "mlp", "recurrent", "cnn"))
+    policy: Any
+    if name == "cnn":
+        pictures = partial(ConvPolicy, envs.input_shape, len(envs.bounds), 255 if envs.has_bytes else 1)
+        policy = build_sized(model, pictures, width=16)
+        if normalise:
+            seen = envs.sample(_REFERENCE_PICTURES, np.random.randint(SEEDS), every=_REFERENCE_GAP)
+            policy.normalise_by(torch.from_numpy(seen if envs.has_bytes else seen.astype(np.float32)))
+    else:
+        build = partial(Policy, math.prod(envs.input_shape), len(envs.bounds), name == "recurrent", normalise)
+        has_bias, sizes = (False, {}) if name == "linear" else (True, {"width": 16, "depth": 1})
+        option = re.search(r"(?<=[:,]) *activation=([^,]*)", model) if sizes else None
+        policy = build_sized(model.replace(option[0], "") if option else model, build, has_bias, **sizes)
+        policy.activation = check_choice("activation", option[1] if option else "tanh", _ACTIVATIONS)
     if (scale := ActionScale(envs.bounds)).is_needed:
         policy.scale = scale.eval()
     return policy
@@ -103,11 +118,13 @@ class TorchActor:
         self._dtype, self._device = like.dtype, like.device
         self._state: tuple[Any, ...] = ()
 
-    def act(self, running: list[int], inputs: np.ndarray) -> np.ndarray:
+    def act(self, running: np.ndarray, inputs: np.ndarray) -> np.ndarray:
         """The outputs [len(running), outputs] of the rows that are still running."""
         (members, episodes), width = self._shape, len(self._envs.bounds)
-        rows = np.full((members * episodes, *inputs.shape[1:]), np.nan)  # An ObservationNorm skips NaN.
-        rows[running] = inputs
+        rows = inputs
+        if len(running) < members * episodes:  # The others are NaN, which an ObservationNorm skips.
+            rows = np.full((members * episodes, *inputs.shape[1:]), np.nan, np.result_type(inputs, np.float32))
+            rows[running] = inputs
         x = torch.as_tensor(rows.reshape(members, episodes, *rows.shape[1:]), dtype=self._dtype, device=self._device)
         result = self._policy(from_members(x), *self._state)
         if isinstance(result, tuple) and len(result) == 2:
@@ -127,10 +144,11 @@ class NumpyActor:
 
     def __init__(self, policy: Policy, members: int, episodes: int) -> None:
         self._depth, self._norm, self._seen = len(policy.hidden), policy.norm, list[np.ndarray]()
+        self._activate = _ACTIVATIONS[policy.activation][1]
         if policy.norm is not None:
             self._mean, self._gain = policy.norm.mean.cpu().numpy(), policy.norm.gain().cpu().numpy()
         self._scale = [] if policy.scale is None else [part.cpu().numpy() for part in policy.scale.buffers()]
-        self._running = list(range(members * episodes))
+        self._running = np.arange(members * episodes)
         self._arrays = {}  # by name, [running rows, height, width]. Biases and the recurrent "state" are columns.
         named = dict(policy.named_parameters())
         weights = torch.cat([per_member(parameter).reshape(members, -1) for parameter in named.values()], 1)
@@ -138,10 +156,10 @@ class NumpyActor:
         for (name, parameter), part in zip(named.items(), parts, strict=True):
             self._arrays[name] = part.numpy().reshape(members, len(parameter), -1).repeat(episodes, axis=0)
 
-    def act(self, running: list[int], inputs: np.ndarray) -> np.ndarray:
+    def act(self, running: np.ndarray, inputs: np.ndarray) -> np.ndarray:
         if len(running) < len(self._running):
             kept = np.searchsorted(self._running, running)
-            self._arrays, self._running = {name: array[kept] for name, array in self._arrays.items()}, running
+            self._arrays, self._running = {name: array.take(kept, 0) for name, array in self._arrays.items()}, running
         x = inputs.reshape(len(running), -1)
         if self._norm is not None:
             if self._norm.training:
@@ -154,9 +172,9 @@ class NumpyActor:
             x = self._linear(f"hidden.{level}", x)
             if level == 0 and "feedback.weight" in self._arrays:
                 state = self._arrays.get("state")
-                x = self._arrays["state"] = np.tanh(x if state is None else x + self._linear("feedback", state))
+                x = self._arrays["state"] = self._activate(x if state is None else x + self._linear("feedback", state))
             else:
-                x = np.tanh(x)
+                x = self._activate(x)
         outputs = self._linear("out", x)[:, :, 0]
         return self._scale[0] + self._scale[1] * outputs if self._scale else outputs
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import logging
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,60 +15,44 @@ from torch import nn
 from es.core.errors import InputError, check_choice, check_integer, check_number, first_line
 from es.core.members import from_members, member_numbers
 from es.core.noise.philox import MAX_SEED, Key, Stream
-from es.core.protocols import Objective, StepContext
+from es.core.protocols import Objective, Shortened, StepContext
 from es.core.scopes import evaluating, seeded
-from es.rl.environments import Environments
+from es.rl.batches import Batch, Copies
+from es.rl.environments import SEEDS, Environments, invalid_rows
+from es.rl.pictures import ConvPolicy
 from es.rl.policies import build_policy, make_actor
 from es.rl.safety import Controller, Guard, OutputRange, ranked
 
 _DEFAULT_STEP_LIMIT = 1000
 _MAX_EPISODES = 4096
 _EVALUATED_TOGETHER = 16
-_SEEDS = 2**30  # Training takes seeds below this and evaluation the next as many, so evaluated episodes are fresh.
+_NOISE_STEPS = 64  # time steps whose action noise is drawn at once
+_PROBED_STEPS = 4
 Watcher = Callable[[np.ndarray], object]  # is shown each time step's outputs, before they are acted on
 
 
-class Episode:
-    """A row of a rollout: the state of one member's play from one seed, until it has ended."""
+class Played(NamedTuple):
+    """The episodes of a rollout. Each array is [rows]."""
 
-    def __init__(self, env: Any, seed: int, guard: Guard | None, counts_cost: bool) -> None:
-        self._env, self.guard, self._counts_cost = env, guard, counts_cost
-        self.observation = env.reset(seed=seed)[0]
-        self.steps, self.reward, self.cost = 0, 0.0, 0.0
-        self.has_ended = False
-
-    def step(self, action: Any) -> None:
-        """`action` is None where the policy has given no valid one."""
-        if self.guard is not None:
-            action = self.guard(self.observation, action)
-        elif action is None:  # The member has failed. Many environments would raise.
-            self.reward, self.has_ended = math.nan, True
-            return
-        self.observation, reward, terminated, truncated, info = self._env.step(action)
-        self.steps += 1
-        self.reward += float(reward.item() if isinstance(reward, np.ndarray) else reward)
-        self.has_ended = terminated or truncated
-        if self._counts_cost:
-            if "cost" not in info:
-                raise InputError(f'a cost limit needs info["cost"] from every step, and this one has only {list(info)}')
-            self.cost += np.asarray(info["cost"]).item()
+    returns: np.ndarray
+    steps: np.ndarray
+    costs: np.ndarray
+    takeovers: np.ndarray
+    is_cut: np.ndarray
 
 
-def rollout(
-    policy: nn.Module, envs: Environments, rows: list[Episode], members: int, limit: int, watch: Watcher | None
-) -> None:
-    """Play for up to `limit` time steps, and drop each row as it ends. `rows` has each member's episodes in turn."""
-    actor = make_actor(policy, envs, members, len(rows) // members)
-    running = list(range(len(rows)))
-    for _ in range(limit):
-        outputs = actor.act(running, envs.inputs([rows[row].observation for row in running]))
-        if watch is not None:
-            watch(outputs)
-        for row, action in zip(running, envs.actions(outputs, allow_infinity=rows[0].guard is None), strict=True):
-            rows[row].step(action)
-        if not (running := [row for row in running if not rows[row].has_ended]):
-            break
-    actor.flush()
+class _Probe(NamedTuple):
+    """Stands for a batch. No episode is played, and the loss is the policy's outputs for these inputs in turn."""
+
+    inputs: np.ndarray  # [time steps, *input_shape]
+
+
+def _action_noise(seeds: list[int], width: int, deviation: float) -> Iterator[np.ndarray]:
+    """[rows, width] for each time step. Like its start, a row's noise follows from its seed alone."""
+    distinct, rows = np.unique(seeds, return_inverse=True)
+    generators = [np.random.default_rng([seed, 1]) for seed in distinct]  # The environment's own has the bare seed.
+    while True:
+        yield from np.stack([one.normal(0, deviation, (_NOISE_STEPS, width)) for one in generators], 1)[:, rows]
 
 
 class Episodes(Objective):
@@ -77,12 +60,16 @@ class Episodes(Objective):
 
     Args:
         env: a Gymnasium id, or a function that makes a new environment.
+        vector: in place of `env`, a function that makes a vector environment of so many rows: Gymnasium's, ALE's or
+            EnvPool's.
         episodes: for each member, in each generation. Their returns are averaged.
         max_steps: cuts training episodes at so many time steps. If the environment has no `TimeLimit`, evaluations
             are cut too, with a warning, and the default is 1,000.
         survival_bonus: is taken off each step's reward in training, so that merely staying alive does not pay.
         episode_seeds: with "shared", all members of a generation play the same episodes, and so compare best.
-            With "pairs", each pair has its own, so that an update does not fit one start.
+            With "pairs", each pair has its own, so that an update does not fit one start. The default is "shared",
+            but a vector environment that takes one seed for all its rows allows neither: each row has its own start.
+        action_noise: the standard deviation of Gaussian noise that is added to the policy's outputs in training.
         cost_limit: the most that an episode's `info["cost"]` may add up to. One that is over it ranks below all others.
         fallback: your own controller: a function from an observation to an action, or a class that is instantiated
             for each episode. It acts where the policy's output is not finite, or where its own method
@@ -99,26 +86,38 @@ class Episodes(Objective):
 
     def __init__(
         self,
-        env: str | Callable[..., Any],
+        env: str | Callable[..., Any] | None = None,
         *,
+        vector: Callable[[int], Any] | None = None,
         episodes: int = 1,
         max_steps: int | None = None,
         survival_bonus: float = 0.0,
-        episode_seeds: str = "shared",
+        episode_seeds: str | None = None,
+        action_noise: float = 0.0,
         cost_limit: float | None = None,
         fallback: Callable[..., Any] | None = None,
     ) -> None:
         self.episodes = self.evaluations_per_member = check_integer("episodes", episodes, 1, _MAX_EPISODES)
         self._max_steps = None if max_steps is None else check_integer("max_steps", max_steps, 1)
         self._bonus = check_number("survival_bonus", survival_bonus, zero=True)
-        self._by_pair = check_choice("episode_seeds", episode_seeds, ("shared", "pairs")) == "pairs"
+        self._noise = check_number("action_noise", action_noise, zero=True)
+        self._by_pair = check_choice("episode_seeds", episode_seeds or "shared", ("shared", "pairs")) == "pairs"
         self._cost_limit = None if cost_limit is None else check_number("cost_limit", cost_limit, zero=True)
-        self._envs, self._fallback = Environments(env), fallback
-        self.observation_space, self.action_space = self._envs.observation_space, self._envs.action_space
-        self._guard()  # refuses a fallback that cannot be called
-        self._own_limit = self._envs.step_limit or self._max_steps or _DEFAULT_STEP_LIMIT
-        self.columns = () if cost_limit is None else ("reported",)
-        self._returns: dict[int, float] = {}  # each member's latest mean, whatever its cost
+        if (env is None) == (vector is None):
+            raise InputError("give Episodes either env or vector")
+        given: Any = env if vector is None else vector
+        self.environments = envs = Environments(given, is_vector=vector is not None)
+        if episode_seeds is not None and envs.seed_form is None:
+            raise InputError(
+                "this vector environment takes one seed for all its rows, so members cannot share their starts: leave "
+                'episode_seeds out, or make it with vectorization_mode="sync"'
+            )
+        self._batch, self._fallback = envs.batch(), fallback
+        self.observation_space, self.action_space = envs.observation_space, envs.action_space
+        self._guards(1)  # refuses a fallback that cannot be called
+        self._own_limit = envs.step_limit or self._max_steps or _DEFAULT_STEP_LIMIT
+        self.columns = ("env_steps",) if cost_limit is None else ("env_steps", "reported")
+        self._measured: dict[int, list[float]] = {}  # by member. Its mean return is reported whatever its cost.
         self._first_outputs: OutputRange | None = None  # during a first generation
         self._has_told_of_cut = False
 
@@ -126,42 +125,62 @@ class Episodes(Objective):
         """A new built-in policy. Its outputs are in the environment's units, and start in the middle of their bounds.
 
         Args:
-            model: "linear", "mlp" or "recurrent", with sizes as in "mlp:width=64,depth=2". "linear" has no bias and
-                the others have, unless the name says "bias=true" or "bias=false".
-            normalise: begin with an `ObservationNorm`. That is the default, unless observations are Discrete.
-            seed: of the initial weights.
+            model: "linear", "mlp", "recurrent" or "cnn", with sizes as in "mlp:width=64,depth=2". "linear" has no bias
+                and the others have, unless the name says "bias=true" or "bias=false". "mlp" and "recurrent" take
+                "activation=relu" in place of tanh.
+            normalise: begin with an `ObservationNorm`, or for "cnn" use virtual batch norm. That is the default,
+                unless observations are Discrete.
+            seed: of the initial weights, and of the random play that gives "cnn" its reference batch.
         """
-        normalise = not self._envs.has_discrete_observations if normalise is None else normalise
+        normalise = not self.environments.has_discrete_observations if normalise is None else normalise
         with seeded(Key(check_integer("seed", seed, 0, MAX_SEED), Stream.MODEL)):
-            return build_policy(model, self._envs, normalise)
+            return build_policy(model, self.environments, normalise)
 
     def precompute(self, model: Any, batch: Any, context: StepContext) -> Any:
         if context.step == 1 and self._first_outputs is not None:
             self._first_outputs.check()
-        self._first_outputs = OutputRange(self._envs.bounds) if context.step == 0 else None
+        self._first_outputs = OutputRange(self.environments.bounds) if context.step == 0 else None
         return batch
 
     def count_examples(self, batch: Any) -> int:
         return self.episodes
+
+    def shortened(self, model: Any, batch: Any) -> Shortened:
+        """Games are too long to play for a check, and rows that have one seed between them cannot be played alone."""
+        needs_probe = isinstance(model, ConvPolicy) or self.environments.seed_form is None
+        return Shortened(self._probe, self._probe) if needs_probe else Shortened(batch, batch)
+
+    @cached_property
+    def _probe(self) -> _Probe:
+        return _Probe(self.environments.sample(_PROBED_STEPS, seed=0))
 
     def __call__(self, policy: nn.Module, batch: Any = None) -> torch.Tensor:
         """The training return of each episode. The seeds come from NumPy's global generator, which `Trainer` seeds."""
         if not isinstance(policy, nn.Module):
             raise InputError("a policy must be a torch module: build one with Episodes.policy()")
         members = member_numbers()
-        pairs = [member // 2 if self._by_pair else 0 for member in members]
-        seeds = np.random.randint(_SEEDS, size=(pairs[-1] + 1, self.episodes))[pairs]
-        rows = self._start(self._envs, seeds.ravel().tolist())
+        if isinstance(batch, _Probe):
+            rows = np.arange(len(members) * self.episodes)
+            actor = make_actor(policy, self.environments, len(members), self.episodes)
+            outputs = np.hstack([actor.act(rows, inputs[None].repeat(len(rows), 0)) for inputs in batch.inputs])
+            return from_members(torch.from_numpy(outputs.reshape(len(members), -1)))
+        groups = np.array(members)  # whose members have the same seeds
+        if self.environments.seed_form:
+            groups = groups // 2 if self._by_pair else 0 * groups
+        seeds = np.random.randint(SEEDS, size=(groups[-1] + 1, self.episodes))[groups].ravel().tolist()
         watch = None if self._first_outputs is None else self._first_outputs.add
-        rollout(policy, self._envs, rows, len(members), self._max_steps or self._own_limit, watch)
-        returns = np.reshape([row.reward - self._bonus * row.steps for row in rows], seeds.shape)
+        limit = self._max_steps or self._own_limit
+        played = self._rollout(policy, self._batch, seeds, len(members), limit, watch, self._noise)
+        returns, steps, costs, *_ = (values.reshape(len(members), -1) for values in played)
+        returns = returns - self._bonus * steps
+        measured = np.column_stack([steps.sum(1), returns.mean(1)])[:, : len(self.columns)]
+        self._measured.update(zip(members, measured.tolist(), strict=True))
         if self._cost_limit is not None:
-            self._returns.update(zip(members, returns.mean(1), strict=True))
-            returns = ranked(returns, np.reshape([row.cost for row in rows], seeds.shape), self._cost_limit)
+            returns = ranked(returns, costs, self._cost_limit)
         return from_members(torch.from_numpy(returns))
 
     def measured(self, member: int) -> list[float]:
-        return [self._returns[member]]
+        return self._measured[member]
 
     def evaluate(self, policy: nn.Module, episodes: int = 20, *, seed: int = 0) -> np.ndarray:
         """The environment's own returns [episodes]. The arguments are those of `measure`."""
@@ -179,18 +198,17 @@ class Episodes(Objective):
             Arrays [episodes]. "return" is the sum of the environment's own rewards. A cost limit adds the "cost", and
             whether that is one of the "violations". A fallback adds the share of the steps that were "takeovers".
         """
-        rows = self._play_held_out(self._envs, policy, seed, check_integer("episodes", episodes, 1))
-        found = {"return": np.array([row.reward for row in rows])}
+        played = self._play_held_out(self._batch, policy, seed, check_integer("episodes", episodes, 1))
+        found = {"return": played.returns}
         if self._cost_limit is not None:
-            found["cost"] = np.array([row.cost for row in rows])
-            found["violations"] = ~(found["cost"] <= self._cost_limit)  # NaN too
+            found |= {"cost": played.costs, "violations": ~(played.costs <= self._cost_limit)}  # NaN too
         if self._fallback is not None:
-            found["takeovers"] = np.array([row.guard.takeovers / row.steps for row in rows if row.guard])
+            found["takeovers"] = played.takeovers / played.steps
         return found
 
     def controller(self, policy: nn.Module) -> Controller:
         """A copy of `policy` as a function from an observation to an action, guarded by the fallback."""
-        return Controller(policy, self._envs, self._fallback)
+        return Controller(policy, self.environments, self._fallback)
 
     def frames(self, policy: nn.Module, *, seed: int = 0) -> tuple[list[np.ndarray], float]:
         """Film the first episode that `measure` would play with this `policy` and `seed`.
@@ -198,38 +216,83 @@ class Episodes(Objective):
         Returns:
             The pictures, each uint8 [height, width, 3], and how many of them make a second.
         """
+        if self.environments.is_vector:
+            raise InputError("a vector environment cannot be recorded: film the policy in Episodes of a single one")
         try:
-            envs = Environments(partial(self._envs.make, render_mode="rgb_array"))
+            envs = Environments(partial(self.environments.make, render_mode="rgb_array"))
         except TypeError:
             envs = None
-        if envs is None or "rgb_array" not in envs.first.metadata.get("render_modes", ()):
+        if envs is None or "rgb_array" not in envs.metadata.get("render_modes", ()):
             raise InputError('this environment cannot be recorded, as it takes no render_mode="rgb_array"')
         frames: list[np.ndarray] = []
-        with closing(envs):
-            self._play_held_out(envs, policy, seed, 1, lambda _: frames.append(_picture(envs.first)))
-        return frames, envs.first.metadata.get("render_fps", 30)
+        with closing(Copies(envs)) as batch:
+            self._play_held_out(batch, policy, seed, 1, lambda _: frames.append(_picture(batch.running[0])))
+        return frames, envs.metadata.get("render_fps", 30)
 
     def close(self) -> None:
         """Close the environments."""
-        self._envs.close()
+        self._batch.close()
 
-    def _guard(self) -> Guard | None:
-        return None if self._fallback is None else Guard(self._fallback, self.action_space)
+    def _guards(self, count: int) -> list[Guard]:
+        return [] if self._fallback is None else [Guard(self._fallback, self.action_space) for _ in range(count)]
 
-    def _start(self, envs: Environments, seeds: list[int]) -> list[Episode]:
-        starts = zip(envs.copies(len(seeds)), seeds, strict=True)
-        return [Episode(env, seed, self._guard(), self._cost_limit is not None) for env, seed in starts]
+    def _rollout(
+        self,
+        policy: nn.Module,
+        batch: Batch,
+        seeds: list[int],
+        members: int,
+        limit: int,
+        watch: Watcher | None,
+        deviation: float = 0.0,
+    ) -> Played:
+        """Play up to `limit` time steps, and drop each row as it ends. `seeds` has each member's episodes in turn."""
+        envs, count = self.environments, len(seeds)
+        actor, guards = make_actor(policy, envs, members, count // members), self._guards(count)
+        noise = _action_noise(seeds, len(envs.bounds), deviation)
+        returns, steps, costs, is_cut = np.zeros(count), np.full(count, limit), np.zeros(count), np.zeros(count, bool)
+        running, sums = np.arange(count), np.zeros(count)  # the rows that have not ended, and their rewards so far
+        inputs = batch.reset(seeds)
+        for step in range(1, limit + 1):
+            outputs = actor.act(running, inputs)
+            if watch is not None:
+                watch(outputs)
+            if deviation:
+                outputs = outputs + next(noise)[running]
+            is_invalid = invalid_rows(outputs, allow_infinity=not guards)
+            actions = envs.actions(outputs if is_invalid is None else np.where(is_invalid[:, None], 0, outputs))
+            if guards:
+                actions = [
+                    guards[row](batch.observations[at], None if is_invalid is not None and is_invalid[at] else action)
+                    for at, (row, action) in enumerate(zip(running, actions, strict=True))
+                ]
+            inputs, rewards, terminated, truncated = batch.act(actions)
+            sums += rewards
+            has_ended = np.logical_or(terminated, truncated)
+            if is_invalid is not None and not guards:  # The member has failed. Many environments would raise on NaN.
+                sums[is_invalid], has_ended = np.nan, has_ended | is_invalid
+            if self._cost_limit is not None:
+                costs[running] += batch.costs()
+            if np.count_nonzero(has_ended):
+                returns[running], steps[running[has_ended]] = sums, step
+                kept = np.flatnonzero(~has_ended)
+                running, sums, inputs = running[kept], sums[kept], inputs.take(kept, 0)
+                if not len(kept):
+                    break
+                batch.keep(kept)
+        actor.flush()
+        returns[running], is_cut[running] = sums, True
+        return Played(returns, steps, costs, np.array([guard.takeovers for guard in guards]), is_cut)
 
     def _play_held_out(
-        self, envs: Environments, policy: nn.Module, seed: int, count: int, watch: Watcher | None = None
-    ) -> list[Episode]:
-        seeds, played = held_out_seeds(seed, count), []
+        self, batch: Batch, policy: nn.Module, seed: int, count: int, watch: Watcher | None = None
+    ) -> Played:
+        seeds = held_out_seeds(seed, count)
+        groups = (seeds[first : first + _EVALUATED_TOGETHER] for first in range(0, count, _EVALUATED_TOGETHER))
         with evaluating(policy, Key(seed, Stream.HELD_OUT)):
-            for first in range(0, count, _EVALUATED_TOGETHER):
-                rows = self._start(envs, seeds[first : first + _EVALUATED_TOGETHER])
-                rollout(policy, envs, rows, 1, self._own_limit, watch)
-                played += rows
-        if not (self._has_told_of_cut or all(row.has_ended for row in played)):
+            parts = [self._rollout(policy, batch, group, 1, self._own_limit, watch) for group in groups]
+        played = Played(*map(np.concatenate, zip(*parts, strict=True)))
+        if played.is_cut.any() and not self._has_told_of_cut:
             self._has_told_of_cut = True
             logging.getLogger("seedwise").warning(
                 f"seedwise: an evaluation was cut after {self._own_limit:,} steps, before its episode had ended, so "
@@ -240,7 +303,7 @@ class Episodes(Objective):
 
 def held_out_seeds(seed: int, count: int) -> list[int]:
     words = Key(check_integer("seed", seed, 0, MAX_SEED), Stream.HELD_OUT, parameter=2).words(0, count)
-    return [_SEEDS + int(word) % _SEEDS for word in words]
+    return [SEEDS + int(word) % SEEDS for word in words]
 
 
 def _picture(env: Any) -> np.ndarray:

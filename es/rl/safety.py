@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from es.core.errors import InputError, TrainingError
-from es.rl.environments import Environments
+from es.rl.environments import Environments, invalid_rows
 from es.rl.policies import make_actor
 
 _BREACH = 1e20  # more than any return, and far within the range of float32
@@ -110,8 +110,9 @@ class Controller:
         except _MISFITS:
             raise InputError(f"{observation!r:.200} does not fit the observation space {space}") from None
         with torch.no_grad():
-            outputs = self._actor.act([0], self._envs.inputs([observation]))
-        (action,) = self._envs.actions(outputs, allow_infinity=False)
+            outputs = self._actor.act(np.arange(1), self._envs.inputs([observation]))
+        is_invalid = invalid_rows(outputs, allow_infinity=False)  # None, or an array of one
+        action = None if is_invalid else self._envs.actions(outputs)[0]
         if self._guard is not None:
             return self._guard(observation, action)
         if action is None:

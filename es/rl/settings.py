@@ -12,6 +12,10 @@ from es.data.settings import TaskSettings
 VIOLATIONS = "violations"  # the metric for the share of episodes that are over the cost limit
 
 
+def is_atari(task: str) -> bool:
+    return task.startswith("gym:ALE/") and not is_reference(task)
+
+
 def _reference(name: str, value: object) -> str:
     if not is_reference(reference := text(name, value)):
         raise InputError(f"{name} must be FILE.py:NAME, not {value!r}")
@@ -26,6 +30,7 @@ class GymSettings(TaskSettings):
     max_steps: int | None = setting("N", integer(1), "cut training episodes at N steps", usually="the time limit")
     survival_bonus: float = setting("R", number(zero=True), "taken off each step's reward while training", 0.0)
     episode_seeds: str = setting("WHO", choice(("shared", "pairs")), "shared by all members, or by pairs", "shared")
+    action_noise: float = setting("S", number(zero=True), "Gaussian noise on the outputs while training", 0.0)
     observation_norm: bool | None = setting(
         "ON", switch, "normalise the observations", usually="on, unless they are discrete"
     )

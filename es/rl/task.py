@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import math
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,9 @@ from es.core.settings import is_reference
 from es.data import user
 from es.data.task import LoadedTask, Task
 from es.rl.rollouts import Episodes
-from es.rl.settings import VIOLATIONS, GymSettings
+from es.rl.settings import VIOLATIONS, GymSettings, is_atari
 
-_OF_EPISODES = ("episodes", "max_steps", "survival_bonus", "episode_seeds", "cost_limit")
+_OF_EPISODES = ("episodes", "max_steps", "survival_bonus", "episode_seeds", "action_noise", "cost_limit")
 _STANDARD_ERRORS = 2.0
 _GIF_FPS = 50  # GIF counts in hundredths of a second, and viewers slow down anything faster
 
@@ -29,6 +30,12 @@ def make_task(settings: GymSettings) -> LoadedTask:
     if ":" in name and str(Path.cwd()) not in sys.path:  # MODULE:ID may name a module in the current folder
         sys.path.append(str(Path.cwd()))
     environment = user.import_name(name) if is_reference(name) else name
+    if is_atari(settings.task):
+        try:
+            from es.rl.atari import make_game
+        except ImportError:
+            raise InputError("Atari's games need ale-py: install the extra seedwise[atari]") from None
+        environment = partial(make_game, name)
     fallback = None if settings.fallback is None else user.import_name(settings.fallback)
     episodes = Episodes(environment, fallback=fallback, **{key: getattr(settings, key) for key in _OF_EPISODES})
     if is_reference(model):

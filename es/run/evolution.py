@@ -69,7 +69,8 @@ def make_trainer(run: Run) -> Trainer:
     if measured and isinstance(strategy, SteppingStrategy):
         seconds = config.get("seconds", math.inf) * transport.size
         mean_square = auto.mean_square(SCHEDULES[config["lr_schedule"]])
-        strategy.outlook = auto.Outlook(config.get("steps", math.inf), seconds, mean_square, pretrained=fine_tunes)
+        steps = config.get("steps", math.inf if "seconds" in config else auto.Outlook().steps)
+        strategy.outlook = auto.Outlook(steps, seconds, mean_square, pretrained=fine_tunes)
         trainer.measure(run.first_batch)
         run.config |= _rates(strategy)
     return trainer
@@ -95,6 +96,7 @@ def should_compile(config: Table, strategy: Strategy[Any], loss: Any, batch: Any
     passes = _PASSES_OF_THE_LOCAL_ESTIMATOR if is_local else config.get("population", 0)
     operations = 2 * sum(parameter.numel() for parameter in module.parameters()) * passes * _rows(batch)
     step_seconds = operations / _OPERATIONS_PER_SECOND[device] + _SECONDS_PER_MODULE * len(list(module.modules()))
+    step_seconds *= getattr(loss, "horizon", 1)  # of a simulator
     seconds = min(config.get("seconds", math.inf), config.get("steps", math.inf) * step_seconds)
     traced = [] if getattr(loss, "repeats_itself", False) else [loss, batch]
     return seconds >= _WORTHWHILE_SECONDS[device] and ValueWatch([module, *traced]).is_complete
@@ -134,11 +136,13 @@ class EsLearner(Learner):
         strategy: Any = self._trainer.strategy
         if "lr" in self.run.config:
             strategy.lr = self.run.config["lr"] * lr_factor
+        before = self._trainer.engine.env_steps
         report = self._trainer.step(batch)
         return {
             "loss": report.loss,
             **_rates(strategy),
             "evaluations": report.evaluations,
+            **({"env_steps": report.env_steps - before} if self.run.counts_env_steps else {}),
             "nonfinite": report.nonfinite,
             "bytes_sent": report.bytes_sent,
             "phase_seconds": report.seconds,

@@ -40,7 +40,7 @@ _OPTIONS.remove("workers")  # Only a command can start them.
 def fit(
     model: nn.Module,
     loss: Loss,
-    data: Any,
+    data: Any = None,
     *,
     steps: int | None = None,
     epochs: float | None = None,
@@ -60,6 +60,7 @@ def fit(
         model: any module. It stays on its device.
         loss: `loss(model, batch)`, as for `Trainer`.
         data: a `DataLoader`, a `Dataset`, or a tensor or a tuple or dict of tensors with one row for each example.
+            A loss that plays episodes needs none.
         steps: the budget, by default 1,000 steps. The learning rate falls to zero over it.
         epochs: the budget as passes over the data, in place of `steps`.
         seconds: the budget as training time.
@@ -75,9 +76,10 @@ def fit(
             learning rate are "auto" unless they are given.
     """
     task = Task(model=model, loss=loss, data=data, validation=validation, maximize=maximize)
-    if not isinstance(task.batch, Feed):
+    feed = task.batch if isinstance(task.batch, Feed) else None
+    if feed is None and (epochs is not None or "env_steps" not in getattr(loss, "columns", ())):
         raise InputError("fit needs data: for a loss that takes none, use es.Trainer")
-    if validation is None and (needy := [name for name in ("patience", "target") if options.get(name) is not None]):
+    if task.evaluate is None and (needy := [name for name in ("patience", "target") if options.get(name) is not None]):
         raise InputError(f"{needy[0]} needs validation data")
     check_choice("progress", progress, ("bar", "lines", "none"))
     transport = join(comm)
@@ -92,9 +94,9 @@ def fit(
         folder = Path(scratch if out is None else out)
         stored = _stored_config(folder, given, overwrite, transport)
         config = stored or ES.resolve(given)
-        if epochs is not None:
-            task.batch.begin(config["seed"])
-            per_epoch = task.batch.steps_per_epoch(config.get("batch_size", 1))
+        if epochs is not None and feed is not None:
+            feed.begin(config["seed"])
+            per_epoch = feed.steps_per_epoch(config.get("batch_size", 1))
             config["steps"] = math.ceil(check_number("epochs", epochs) * per_epoch)
         script = Path(getattr(sys.modules.get("__main__"), "__file__", "")).resolve()
         checksum = fingerprint(sorted(held_checksums(task, [])))

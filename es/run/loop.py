@@ -37,7 +37,7 @@ from es.run.manifest import BEST, CHECKPOINTS, HOSTING, JOURNAL, METRICS, PROVEN
 from es.run.progress import Progress
 from es.run.provenance import Provenance
 from es.run.resume import Totals
-from es.run.settings import SCHEDULES, RunSettings, WorkerSettings
+from es.run.settings import BUDGET, SCHEDULES, RunSettings, WorkerSettings
 from es.run.weights import Best, load_weights
 from es.run.writer import RunWriter
 
@@ -64,6 +64,9 @@ class Run:
         self.record(precision=self.transport.value_from_first(self._usual_precision), **self.task.chosen)
         self._follow_the_loader()
         self.settings = RunSettings.of(self.config)
+        self.counts_env_steps = "env_steps" in getattr(self.task.task.loss, "columns", ())
+        if self.settings.env_steps and not self.counts_env_steps:
+            raise InputError(f"--env-steps is for environments and simulators, not {self.name}: use --steps")
         _freeze(self.task.task.model, self.settings.freeze or ())
         for name, tensor in weights.tensors_of(self.task.task.model.state_dict()).items():
             tensor_files.check_storable(name, tensor)
@@ -232,6 +235,8 @@ class Run:
             totals.seconds = max(time.perf_counter() - origin, transport.status.seconds)
             totals.count(row)
             self._bytes_sent += row["bytes_sent"]
+            if "env_steps" in row:
+                row["env_steps"] = totals.env_steps = totals.env_steps + row["env_steps"]
 
             row = {"step": totals.steps, "train_seconds": totals.seconds, **row, "workers": transport.contributors}
             if totals.steps % settings.validate_every == 0 and (validation := self._validate()):
@@ -246,10 +251,12 @@ class Run:
         return reason
 
     def _spent(self) -> float:
-        """The share of the budget, by the agreed clock, so that it is the same on all workers."""
-        by_steps = self.totals.steps / (self.settings.steps or math.inf)
-        by_seconds = self.transport.status.seconds / (self.settings.seconds or math.inf)
-        return min(1.0, max(by_steps, by_seconds))
+        return min(1.0, max(self._shares().values()))
+
+    def _shares(self) -> dict[str, float]:
+        """Of each budget. The clock is the agreed one, so that they are the same on all workers."""
+        used = vars(self.totals) | {"seconds": self.transport.status.seconds}
+        return {name: used[name] / (getattr(self.settings, name) or math.inf) for name in BUDGET}
 
     def _stop_reason(self) -> str | None:
         settings = self.settings
@@ -258,8 +265,8 @@ class Run:
         steps_since_best = self.totals.steps - (self._first_step if self._best is None else self._best.step)
         if steps_since_best >= (settings.patience or math.inf) * settings.validate_every:
             return "patience"
-        if self._spent() >= 1:
-            return "steps" if self.totals.steps >= (settings.steps or math.inf) else "seconds"
+        if spent := [name for name, share in self._shares().items() if share >= 1]:
+            return spent[0]
         return "signal" if self.transport.status.stop else None
 
     def _validate(self) -> dict[str, float]:
@@ -328,6 +335,7 @@ class Run:
         summary = {
             "steps": totals.steps,
             "evaluations": totals.evaluations,
+            **({"env_steps": totals.env_steps} if self.counts_env_steps else {}),
             "train_seconds": totals.seconds,
             "phase_seconds": totals.phase_seconds,
             "workers": self.transport.size,

@@ -26,6 +26,7 @@ _OF_TASKS: Table = {
     "episodes": 1,
     "survival_bonus": 0.0,
     "episode_seeds": "shared",
+    "action_noise": 0.0,
     "confirm_episodes": 0,
     "scale_actions": "off",
     "objective": "reward",

@@ -11,6 +11,7 @@ from pathlib import Path
 from es.core.errors import AUTO, InputError
 from es.core.settings import Table, without
 from es.lm.settings import PromptSettings, run_in
+from es.rl.settings import is_atari
 from es.run.kinds import DIGITS, FASHION, FIT, GYM, IMAGES, MNIST, NPZ, PROMPTS, TABLE, TEXT, kind_of
 
 _BY_KIND: dict[object, Table] = {
@@ -104,12 +105,23 @@ ENVIRONMENTS: dict[str, tuple[Table, Table]] = {
         _LINEAR | {"steps": 500, "survival_bonus": 1.0},
         {"model": "linear:bias=true", "population": 16, "top": 4, "sigma": 0.04, "lr": 0.02},
     ),
-    # ARS V2-t in Mania, Guy and Recht 2018, whose directions are half of our population.
+    # These three are ARS V2-t in Mania, Guy and Recht 2018, whose directions are half of our population.
     "Walker2d": (
         _LINEAR | {"steps": 500, "survival_bonus": 1.0},
         {"population": 80, "top": 30, "sigma": 0.025, "lr": 0.03},
     ),
+    "Ant": (
+        _LINEAR | {"steps": 600, "survival_bonus": 1.0},
+        {"population": 120, "top": 20, "sigma": 0.025, "lr": 0.015},
+    ),
+    "Humanoid": (
+        _LINEAR | {"steps": 600, "survival_bonus": 5.0},
+        {"population": 460, "top": 230, "sigma": 0.0075, "lr": 0.02},
+    ),
 }
+# Salimans et al. 2017, with a far smaller population.
+_ATARI: Table = {"population": 128, "sigma": 0.02, "lr": 0.01, "weight_decay": 0.005, "chunk_size": 16}
+_ATARI |= {"max_steps": 5000, "episode_seeds": "pairs"}
 
 _LANGUAGE: Table = {"population": 32, "sigma": 1e-3, "shaping": "zscore", "optimizer": "sgd", "lr_schedule": "constant"}
 _MOST_PROBED_BLOCKS = 2  # The time that the full estimator takes grows with the square of the depth.
@@ -160,7 +172,7 @@ def fine_tuning_rate(config: Table, has_adapter: bool) -> float | None:
 
 def _for_task(given: Table) -> Table:
     kind = kind_of(given)
-    preset = {"steps": 2000} | _BY_KIND.get(kind, {})
+    preset = {"steps": 2000} | _BY_KIND.get(kind, {}) | ({"model": "cnn"} if is_atari(given["task"]) else {})
     if kind is not PROMPTS:
         return preset
     prompts = PromptSettings.of(given)
@@ -192,6 +204,8 @@ def _for_activity(config: Table) -> Table:
 
 
 def _for_control(given: Table) -> Table:
+    if is_atari(given["task"]) and given.get("method", "openes") == "openes":
+        return _ATARI
     method = given.get("method", "ars")
     any_method, ars = ENVIRONMENTS.get(re.sub(r"^gym:|-v\d+$", "", given["task"]), ({}, {}))
     preset = {"method": method} | _CONTROL_BY_METHOD.get(method, {}) | any_method
@@ -204,7 +218,7 @@ def _for_control(given: Table) -> Table:
         return preset
     # Only as many starts as the budget is sure to finish, unless the user says how many.
     run = preset | given
-    fitting = 0 if "seconds" in given else run["steps"] // run["start_steps"]
+    fitting = 0 if given.keys() & {"seconds", "env_steps"} else run["steps"] // run["start_steps"]
     starts = given.get("starts", min(preset["starts"], fitting))
     return preset | {"starts": starts} if starts > 1 else without(preset, "starts", "start_steps")
 

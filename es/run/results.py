@@ -71,6 +71,7 @@ class Point(NamedTuple):
     evaluations: float
     bytes_sent: float
     metrics: dict[str, float]
+    env_steps: float = 0  # also if the run counts none
 
 
 class RunRecord(NamedTuple):
@@ -95,6 +96,7 @@ def read_run(folder: Path, seen_from: Path = Path()) -> RunRecord:
             taken = max(1, row["step"] - last.step)  # Rows that have been lost count as this one does.
             spent = last.evaluations + taken * row["evaluations"], last.bytes_sent + taken * row["bytes_sent"]
             last = Point(last.step + taken, float(row["train_seconds"]), *spent, _numbers({"loss": row["loss"]}))
+            last = last._replace(env_steps=float(row.get("env_steps", 0)))
             training.append(last)
             phases.update({name: taken * seconds for name, seconds in row["phase_seconds"].items()})
             if "validation" in row:

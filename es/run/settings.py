@@ -12,7 +12,7 @@ from es.core.readers import any_number, choice, integer, number, switch, text, t
 from es.core.settings import Settings, setting
 from es.strategies.methods import MODULE_METHODS
 
-BUDGET = ("steps", "seconds")
+BUDGET = ("steps", "seconds", "env_steps")
 LIMITS = (*BUDGET, "target", "patience")  # the settings that can end a run
 OFF = "off"
 SHARING = ("share_update", "min_chunks")  # the settings that are about many workers
@@ -39,6 +39,7 @@ class RunSettings(Settings):
         fixed=False,
     )
     seconds: float | None = setting("S", number(), "stop after S seconds of training in all", fixed=False)
+    env_steps: int | None = setting("N", integer(1), "stop after N time steps of training episodes", fixed=False)
     target: float | None = setting("V", any_number, "stop when the main validation metric is as good as V", fixed=False)
     patience: int | None = setting(
         "N", integer(1), "stop when N validations in a row have not beaten the best", fixed=False

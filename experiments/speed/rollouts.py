@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 import time
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -69,6 +71,65 @@ def episodes(setting: Setting, environment: str, members: int, steps: int, besid
                 env.step(action)
 
     yield Contender("the bare environment", bare)
+
+
+def _vector(form: str, environment: str, count: int) -> Any:
+    import gymnasium
+
+    if form == "envpool":
+        import envpool
+
+        return envpool.make_gymnasium(environment, num_envs=count, num_threads=1)
+    env = gymnasium.make_vec(environment, count, vectorization_mode=form)
+    if environment.startswith("CartPole"):  # No episode may end early, and the arithmetic is the same.
+        for part in getattr(env, "envs", [env]):
+            part.unwrapped.x_threshold = part.unwrapped.theta_threshold_radians = math.inf
+    return env
+
+
+def vector_episodes(setting: Setting, form: str, environment: str, members: int, steps: int) -> Case:
+    """One vector environment with a row for each member. The bare loop replays actions, so it has no policy at all.
+
+    `form` is "envpool", or one of Gymnasium's vectorization modes.
+    """
+    objective = es.Episodes(vector=partial(_vector, form, environment), max_steps=steps)
+    strategy = es.ARS(objective.policy("mlp"), population=members, top=4, sigma=_SIGMA, lr=0, maximize=True)
+    generation = es.Trainer(strategy, objective, chunk_size=members).step
+    yield after_first_step(generation)
+
+    played, decode = [], objective.environments.actions
+    with mock.patch.object(objective.environments, "actions", lambda x: played.append(decode(x)) or played[-1]):
+        for _ in range(3):  # until the observation statistics have settled
+            generation()
+    env = _vector(form, environment, members)
+
+    def bare() -> None:
+        env.reset()
+        for actions in played[-steps:]:
+            env.step(actions)
+
+    yield Contender("the bare vector environment", bare)
+
+
+def atari(setting: Setting, game: str, members: int, steps: int) -> Case:
+    """No game may end within `steps`. The rival is ALE's vector environment, and one network with no noise or norm."""
+    import gymnasium
+
+    from es.rl.atari import make_game
+
+    objective = es.Episodes(partial(make_game, game), max_steps=steps, episode_seeds="pairs")
+    strategy = es.OpenES(objective.policy("cnn"), population=members, sigma=0.02, lr=0, maximize=True)
+    yield after_first_step(es.Trainer(strategy, objective, chunk_size=members).step)
+
+    env, network = gymnasium.make_vec(game, members, num_threads=1), objective.policy("cnn", normalise=False)
+
+    @torch.inference_mode()
+    def plain() -> None:
+        pictures = env.reset()[0]
+        for _ in range(steps):
+            pictures = env.step(network(torch.from_numpy(pictures)).argmax(1).numpy())[0]
+
+    yield Contender("the emulator and plain inference", plain)
 
 
 def _evotorch(environment: str, members: int, steps: int) -> Case:

@@ -75,7 +75,7 @@ class Memory(nn.Module):
     "model",
     [
         *("linear", "mlp:width=5,depth=2", "recurrent:width=5,depth=2", "wrapped", "own", "lstm"),
-        *("linear:bias=true", "recurrent:bias=false,width=5"),
+        *("linear:bias=true", "recurrent:bias=false,width=5", "mlp:activation=relu,width=5"),
     ],
 )
 def test_returns_match_a_plain_loop_on_each_member(name, model, caplog):
@@ -366,7 +366,8 @@ def test_any_number_of_workers_and_a_resume_give_the_same_bits(tmp_path):
         assert result.returncode == 0, result.stderr
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("one", "many")}) == 1
     first = json.loads((tmp_path / "many" / "metrics.jsonl").read_text().splitlines()[0])
-    assert first["bytes_sent"] == 21 + 6 * 4 + 128 * (2 * 3 + 1)
+    assert first["env_steps"] == 12 * 4 * 30
+    assert first["bytes_sent"] == 21 + 6 * 8 + 128 * (2 * 3 + 1)
 
 
 def test_an_environment_that_raises_stops_the_job_with_its_traceback(tmp_path):
@@ -397,7 +398,9 @@ def test_an_episode_is_recorded_and_nothing_is_overwritten(tmp_path, capsys):
         (["gym:nothing:Env-v0"], None, "needs a package that is not installed"),
         (["gym:LunarLander-v3"], "Box2D", "gymnasium[box2d]"),
         (["gym:CartPole-v1"], "gymnasium", "install the extra seedwise[gym]"),
-        (["gym:CartPole-v1", "--model", "cnn"], None, "unknown policy"),
+        (["gym:CartPole-v1", "--model", "moe"], None, "unknown policy"),
+        (["gym:CartPole-v1", "--model", "cnn"], None, "cnn needs pictures"),
+        (["gym:ALE/Pnog-v5"], None, "unknown game"),
         (["gym:CartPole-v1", "--batch-size", "4"], None, "use --episodes"),
         (["digits", "--episodes", "4"], None, "is for gym"),
     ],

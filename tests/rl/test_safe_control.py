@@ -242,7 +242,7 @@ def test_the_default_starts_fit_the_budget():
     assert [settings("gym:Swimmer-v5", **budget).get("starts") for budget in budgets] == [4, 2, None]
 
 
-@pytest.mark.parametrize("name", ["Ant", *ENVIRONMENTS])
+@pytest.mark.parametrize("name", ["Reacher", *ENVIRONMENTS])
 def test_one_flag_changes_one_setting(name):
     usual = settings(task := f"gym:{name}-v5")
     for change in ({"lr": 0.07}, {"sigma": 0.07}, {"top": 1}, {"model": "recurrent"}):

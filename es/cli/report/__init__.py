@@ -148,6 +148,7 @@ def _row(section: Section, series: Series, target: float | None) -> Iterator[tup
     yield "Method", series.label
     yield "Runs", str(len(runs))
     yield "Seconds", _number(median(run.points[-1].seconds for run in runs))
+    yield "Environment steps", _spread([run.points[-1].env_steps for run in runs if run.points[-1].env_steps])
     yield section.score_name.capitalize(), _spread([section.value(run.points[-1]) for run in runs])
     yield f"Test {metric}", summarised("test", metric)
     yield f"Test {metric} at the best validation", summarised("best", "test", metric)

@@ -59,6 +59,8 @@ def _budget(run: RunRecord) -> Hashable:
 def _method(config: Table) -> str:
     if "method" in config:
         return MODULE_METHODS[config["method"]]
+    if "rollout_steps" in config:
+        return "PPO"
     if config["workers"] == 1:
         return "backprop"
     if (scheme := str(config.get("parallel", "ddp"))) == "pipeline":

@@ -102,8 +102,10 @@ def _curve(series: Series) -> list[list[Point]]:
 
 
 def quality(figure: Figure, section: Section) -> None:
-    axes = figure.subplots(1, len(_SPENT), sharey=True)
-    for axis, (amount, words) in zip(axes, _SPENT.items(), strict=True):
+    has_episodes = any(run.points[-1].env_steps for run in section.records)
+    spent = {"env_steps": "environment steps"} | _SPENT if has_episodes else _SPENT
+    axes = figure.subplots(1, len(spent), sharey=True)
+    for axis, (amount, words) in zip(axes, spent.items(), strict=True):
         for series in section.series:
             groups = [[(getattr(point, amount), section.value(point)) for point in seeds] for seeds in _curve(series)]
             if groups[-1][0][0] > 0:  # One worker sends nothing.
