@@ -19,7 +19,7 @@ from es.core.errors import InputError, check_choice, check_flag, check_integer
 from es.core.population import Population
 from es.core.space.domains import MixedSpace
 from es.core.space.parameters import Space
-from es.core.space.variables import Choice, Variables
+from es.core.space.variables import Choice, Variables, lasting_repr
 from es.search.folder import read_search
 from es.strategies.base import Strategy
 from es.strategies.cmaes import DEFAULT_SIGMA
@@ -151,7 +151,7 @@ class SearchPlan:
         options = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in self.options.items()}
         return {
             **({"x0": self.space.flat().tolist()} if self.variables is None else {"space": self.variables.describe()}),
-            **{name: repr(value) for name, value in options.items()},
+            **{name: lasting_repr(value) for name, value in options.items()},
             "method": self.method,
             "restarts": self.restarts,
             "maximize": bool(self.maximize),
@@ -218,6 +218,8 @@ def _of_variables(variables: Variables, points: list[dict[str, Any]]) -> tuple[d
                 continue
             space[name] = dataclasses.replace(kind, start=start)
             if kind.low < kind.high:
-                values = np.array([[point[name]] for point in points], float).clip(kind.low, kind.high)
+                # It may have been a choice, with options such as None.
+                numbers = [[point[name]] for point in points if isinstance(point[name], int | float)]
+                values = np.array(numbers, float).clip(kind.low, kind.high)
                 sigma[column] = _narrowed(DEFAULT_SIGMA, Variables({name: kind}).to_unit(values))[0]
     return space, sigma

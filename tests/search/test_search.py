@@ -415,6 +415,24 @@ def test_a_warm_start_takes_what_still_fits(tmp_path):
         es.minimize(loss, SPACE, warm_start=tmp_path / "vector")
 
 
+@pytest.mark.parametrize("no_number", [None, "auto"])
+def test_a_warm_start_turns_a_choice_into_a_range(tmp_path, no_number):
+    es.minimize(lambda point: float(point["depth"] != 4), {"depth": es.Choice([no_number, 4])}, out=tmp_path)
+    later = es.minimize(lambda point: point["depth"], {"depth": es.Int(1, 20)}, warm_start=tmp_path, max_evaluations=1)
+    assert later.x == {"depth": 4}
+
+
+def test_a_search_with_an_optimizer_that_a_function_makes_is_resumed(tmp_path):
+    first, again = (lambda tensors: torch.optim.Adam(tensors, 0.1) for _ in range(2))  # at two addresses
+    search = partial(es.minimize, rosen, np.zeros(2), method="openes", population=8)
+    search(optimizer=first, max_evaluations=30, out=tmp_path)
+    resumed, whole = (
+        search(optimizer=again, max_evaluations=60, out=tmp_path),
+        search(optimizer=first, max_evaluations=60),
+    )
+    assert (resumed.fun, resumed.nfev) == (whole.fun, 60)
+
+
 def test_the_report_shows_searches_and_keeps_names_text(tmp_path):
     name = "<script>$x_$"
     space = SPACE | {name: es.Choice(["<b>", 1, None])}

@@ -19,7 +19,6 @@ import numpy as np
 from es.core.errors import InputError, check_choice, check_integer
 
 _LARGEST_INTEGER = 10**15  # so that float64 holds each one, and the halves between them
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,12 @@ def _label(option: Any) -> Any:
     option = option.item() if isinstance(option, np.generic) else option
     if option is None or isinstance(option, str | int) or (isinstance(option, float) and math.isfinite(option)):
         return option
-    return getattr(option, "__name__", None) or _ADDRESS.sub("", repr(option))
+    return getattr(option, "__name__", None) or lasting_repr(option)
+
+
+def lasting_repr(value: Any) -> str:
+    """Without the addresses in memory, which differ between processes."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
 class Variables:
