@@ -34,32 +34,24 @@ _SPREADS = {"zscore": 1.0, "signs": 1.0, "ranks": 12**-0.5}  # the standard devi
 
 
 class Rule(NamedTuple):
-    """The rule's parameters. The weights' scale is that of `weight_scale`, and a step is how far it moves a weight."""
+    """The rule's parameters, by default for a model that is trained from scratch.
 
-    members: int  # in one trial
-    first: float  # the noise that is tried first, as a share of the weights' scale
-    doublings: int  # the most times that it is doubled or halved. With none, it is taken for the reach untried.
-    descent_steps: int  # With none, harm is great as soon as the loss is no longer nearly linear.
-    is_wary: bool  # whether it is harm too if the loss curves down, as a new adapter's may, or if more pairs tie
-    sigma: float  # as a share of the reach
-    tie_doublings: int  # the most times that sigma is doubled, while most pairs tie
-    step: float  # as a share of the reach, with 64 members
-    is_for_the_run: bool  # whether that is the distance for the whole run to cover, and not for each step
-    largest_step: float  # as a share of the weights' scale
+    The weights' scale is that of `weight_scale`, and a step is how far it moves a weight.
+    """
+
+    members: int = 32  # in one trial
+    first: float = 1.0  # the noise that is tried first, as a share of the weights' scale
+    doublings: int = 24  # the most times that it is doubled or halved. With none, it is taken for the reach untried.
+    descent_steps: int = 24  # With none, harm is great as soon as the loss is no longer nearly linear.
+    is_wary: bool = False  # whether it is harm too if the loss curves down, as a new adapter's may, or more pairs tie
+    sigma: float = 0.08  # as a share of the reach
+    tie_doublings: int = 3  # the most times that sigma is doubled, while most pairs tie
+    step: float = 0.75  # as a share of the reach, with 64 members
+    is_for_the_run: bool = True  # whether that is the distance for the whole run to cover, and not for each step
+    largest_step: float = math.inf  # as a share of the weights' scale
 
 
-FROM_SCRATCH = Rule(
-    members=32,
-    first=1.0,
-    doublings=24,
-    descent_steps=24,
-    is_wary=False,
-    sigma=0.08,
-    tie_doublings=3,
-    step=0.75,
-    is_for_the_run=True,
-    largest_step=math.inf,
-)
+FROM_SCRATCH = Rule()
 
 # A pretrained language model is slow to try, has much to lose, and has far more weights than a run tries directions.
 # Its step is about an eighth of the best one for a quadratic loss, as other batches share only part of the gradient.
