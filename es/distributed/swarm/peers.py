@@ -160,9 +160,7 @@ class Peers:
 
     def lead(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        self._spec = messages.TrainerSpec.of(
-            trainer
-        )  # now, while the weights are still those that a volunteer starts from
+        self._spec = messages.TrainerSpec.of(trainer)  # now, while it is still as a volunteer builds its own
         self._machine = messages.machine_of(trainer)
 
     def begin(
