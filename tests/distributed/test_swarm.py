@@ -168,13 +168,17 @@ def test_the_steps_that_rested_on_a_liar_are_redone(tmp_path, start, audits, cap
     assert ending(honest) == (0, f"{es.core.batches.fingerprint(strategy.space.module.state_dict())}\n")
 
 
-def test_the_best_model_of_fit_does_not_rest_on_a_liar(tmp_path, start, audits, caplog):
-    def fit(loss, comm):
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_nothing_that_fit_leaves_rests_on_a_liar(tmp_path, start, audits, caplog, has_folder):
+    def fit(loss, comm, out):
         model = SHARED["strategy"]("OpenES").space.module
         data = DataLoader([SHARED["batch"](generation) for generation in range(30)], None)
         options = {"chunk_size": 2, "population": 16, "sigma": 0.01, "lr": 0.01, "progress": "none", "comm": comm}
-        best = es.fit(model, loss, data, steps=30, validation=SHARED["batch"](0), validate_every=5, **options)["best"]
-        return best, es.core.batches.fingerprint(model.state_dict())
+        options |= {"validation": SHARED["batch"](0), "validate_every": 5, "out": out if has_folder else None}
+        best = es.fit(model, loss, data, steps=30, **options)["best"]
+        journal = has_folder and (out / "journal.log").read_bytes()
+        metrics = [(row["step"], row["loss"], row.get("validation")) for row in rows(out)]
+        return best, es.core.batches.fingerprint(model.state_dict()), metrics, journal
 
     def hosts_loss(model, batch):
         if swarm.log is not None and swarm.log.last_used:
@@ -185,8 +189,8 @@ def test_the_best_model_of_fit_does_not_rest_on_a_liar(tmp_path, start, audits, 
 
     with es.Swarm(ADDRESS, tmp_path / "invitation") as swarm:
         start(PROGRAMS / "swarm.py", tmp_path / "invitation", "OpenES", "cheats")
-        found = fit(hosts_loss, swarm)
-    assert found == fit(SHARED["loss"], "local")
+        found = fit(hosts_loss, swarm, tmp_path / "helped")
+    assert found == fit(SHARED["loss"], "local", tmp_path / "alone")
     assert "rested on wrong returns" in caplog.text
 
 

@@ -155,7 +155,7 @@ class Swarm(SwarmTransport):
         return credit_list(self.peers.saved_credits())
 
     def lead(self, trainer: Trainer) -> None:
-        self.confirm()  # the steps of the trainer before
+        self._redo_wrong_steps(is_last=True)  # those of the trainer before
         super().lead(trainer)
         self._step, self.is_in_a_run = None, False
         if self.server.is_open:
@@ -165,9 +165,6 @@ class Swarm(SwarmTransport):
         self._step = step
         report = super().supervise(step, batch)
         return self._redo_wrong_steps(is_last=False) or report
-
-    def confirm(self) -> None:
-        self._redo_wrong_steps(is_last=True)
 
     def _redo_wrong_steps(self, is_last: bool) -> Any:
         """Each with the batch and the controls that it had. Returns the last one's report, or None if all stand."""
@@ -195,7 +192,7 @@ class Swarm(SwarmTransport):
         """
         try:
             if has_ended:
-                self.confirm()
+                self._redo_wrong_steps(is_last=True)
         finally:
             super().close(has_ended)
             self._scratch.cleanup()
