@@ -18,13 +18,13 @@ from es.core.errors import InputError, check_choice
 from es.core.members import from_members, per_member
 from es.core.observations import ObservationNorm
 from es.data.models import build_sized
-from es.rl.environments import SEEDS, Environments
-from es.rl.pictures import ConvPolicy
+from es.rl.environments import Environments
 
 _UNBOUNDED = 1e18  # Environments often write the largest number of their type for no bound.
 _ORDINARY = 3  # Bounds that are -b and b, where b is within this factor of 1, suit the default sigmas as they are.
 _HELD_ELEMENTS = 2**20  # observations held back before they are counted
-_REFERENCE_PICTURES, _REFERENCE_GAP = 128, 8  # of virtual batch norm, and the time steps between two of them
+_LEAST_SIDE = 20  # pixels, of which the two convolutions leave one
+_EPSILON = 1e-3  # added to a variance by virtual batch norm
 _ACTIVATIONS: dict[str, Any] = {"tanh": (torch.tanh, np.tanh), "relu": (torch.relu, partial(np.maximum, 0))}
 
 
@@ -88,6 +88,49 @@ class Policy(nn.Module):
         return super().load_state_dict(state_dict, strict, assign)
 
 
+class ConvPolicy(nn.Module):
+    """Pictures [episodes, channels, height, width] to outputs, by the network of Salimans et al. 2017.
+
+    With `reference.pictures` it has virtual batch norm: each layer is standardised as those pictures are under the
+    member's own weights, and then gets its bias. The statistics are the policy's state, so an episode makes them once.
+    """
+
+    norm = None
+
+    def __init__(self, shape: tuple[int, ...], outputs: int, white: float, width: int) -> None:
+        super().__init__()
+        if len(shape) != 3 or min(shape[1:]) < _LEAST_SIDE:
+            raise InputError(f"cnn needs pictures [channels, height, width] of {_LEAST_SIDE} pixels a side: {shape}")
+        features = 2 * width * math.prod((side // 4 - 3) // 2 for side in shape[1:])
+        convolutions = nn.Conv2d(shape[0], width, 8, stride=4), nn.Conv2d(width, 2 * width, 4, stride=2)
+        self.layers = nn.ModuleList([*convolutions, nn.Linear(features, 16 * width)])
+        self.out, self._white = nn.Linear(16 * width, outputs), white
+        self.reference = nn.Module().eval()  # In training mode, a buffer would count as running statistics.
+        self.scale: ActionScale | None = None
+        for parameter in self.out.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, observations: torch.Tensor, state: list[Any] | None = None) -> Any:
+        if state is None and hasattr(self.reference, "pictures"):
+            self.body(self.reference.pictures, state := [])
+        x = self.out(self.body(observations, state))
+        x = x if self.scale is None else self.scale(x)
+        return x if state is None else (x, state)
+
+    def body(self, pictures: Any, statistics: list[Any] | None = None) -> torch.Tensor:
+        """The last hidden layer. An empty list of `statistics` gets each layer's offset and gain for these pictures."""
+        x: torch.Tensor = pictures.to(self.layers[0].weight.dtype) / self._white
+        for level, layer in enumerate(self.layers):
+            x = layer(x.flatten(1) if isinstance(layer, nn.Linear) else x)
+            if statistics is not None and len(statistics) == level:
+                axes = [0, *range(2, x.ndim)]
+                mean, length = x.mean(axes, keepdim=True), torch.linalg.vector_norm(x, dim=axes, keepdim=True)
+                gain = ((length**2 * mean.numel() / x.numel() - mean**2).relu() + _EPSILON).rsqrt()
+                statistics.append(((0 if layer.bias is None else layer.bias.view_as(mean)) - gain * mean, gain))
+            x = (x if statistics is None else torch.addcmul(statistics[level][0], statistics[level][1], x)).relu_()
+        return x
+
+
 def build_policy(model: str, envs: Environments, normalise: bool) -> nn.Module:
     """`model` is a name with sizes, as in "mlp:width=64,depth=2"."""
     name = check_choice("policy", model.partition(":")[0], ("linear", "mlp", "recurrent", "cnn"))
@@ -95,9 +138,6 @@ def build_policy(model: str, envs: Environments, normalise: bool) -> nn.Module:
     if name == "cnn":
         pictures = partial(ConvPolicy, envs.input_shape, len(envs.bounds), 255 if envs.has_bytes else 1)
         policy = build_sized(model, pictures, width=16)
-        if normalise:
-            seen = envs.sample(_REFERENCE_PICTURES, np.random.randint(SEEDS), every=_REFERENCE_GAP)
-            policy.normalise_by(torch.from_numpy(seen if envs.has_bytes else seen.astype(np.float32)))
     else:
         build = partial(Policy, math.prod(envs.input_shape), len(envs.bounds), name == "recurrent", normalise)
         has_bias, sizes = (False, {}) if name == "linear" else (True, {"width": 16, "depth": 1})

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,34 +17,18 @@ from es.core.members import from_members, member_numbers
 from es.core.noise.philox import MAX_SEED, Key, Stream
 from es.core.protocols import Objective, Shortened, StepContext
 from es.core.scopes import evaluating, seeded
-from es.rl.batches import Batch, Copies
-from es.rl.environments import SEEDS, Environments, invalid_rows
-from es.rl.pictures import ConvPolicy
-from es.rl.policies import build_policy, make_actor
-from es.rl.safety import Controller, Guard, OutputRange, ranked
+from es.rl.environments import SEEDS, Batch, Environments, invalid_rows
+from es.rl.policies import ConvPolicy, build_policy, make_actor
+from es.rl.safety import Controller, Guard, OutputRange, cost_in, ranked
 
 _DEFAULT_STEP_LIMIT = 1000
 _MAX_EPISODES = 4096
 _EVALUATED_TOGETHER = 16
 _NOISE_STEPS = 64  # time steps whose action noise is drawn at once
-_PROBED_STEPS = 4
-Watcher = Callable[[np.ndarray], object]  # is shown each time step's outputs, before they are acted on
-
-
-class Played(NamedTuple):
-    """The episodes of a rollout. Each array is [rows]."""
-
-    returns: np.ndarray
-    steps: np.ndarray
-    costs: np.ndarray
-    takeovers: np.ndarray
-    is_cut: np.ndarray
-
-
-class _Probe(NamedTuple):
-    """Stands for a batch. No episode is played, and the loss is the policy's outputs for these inputs in turn."""
-
-    inputs: np.ndarray  # [time steps, *input_shape]
+_REFERENCE_STEPS, _REFERENCE_GAP = 1024, 8  # of random play, and between two pictures of the reference batch
+_PROBE = "probe"  # In place of a batch: no episode is played, and the loss is the policy's outputs for random inputs.
+Watcher = Callable[[np.ndarray, np.ndarray], object]  # is shown each time step's inputs and outputs
+Played = dict[str, np.ndarray]  # each episode's "return", "steps", "cost" and "takeovers", and whether it "is_cut"
 
 
 def _action_noise(seeds: list[int], width: int, deviation: float) -> Iterator[np.ndarray]:
@@ -105,8 +89,9 @@ class Episodes(Objective):
         self._cost_limit = None if cost_limit is None else check_number("cost_limit", cost_limit, zero=True)
         if (env is None) == (vector is None):
             raise InputError("give Episodes either env or vector")
-        given: Any = env if vector is None else vector
-        self.environments = envs = Environments(given, is_vector=vector is not None)
+        if vector is not None and (cost_limit is not None or fallback is not None):
+            raise InputError("a cost limit or a fallback needs single environments, and not a vector one")
+        self.environments = envs = Environments(env if vector is None else vector, is_vector=vector is not None)
         if episode_seeds is not None and envs.seed_form is None:
             raise InputError(
                 "this vector environment takes one seed for all its rows, so members cannot share their starts: leave "
@@ -134,7 +119,13 @@ class Episodes(Objective):
         """
         normalise = not self.environments.has_discrete_observations if normalise is None else normalise
         with seeded(Key(check_integer("seed", seed, 0, MAX_SEED), Stream.MODEL)):
-            return build_policy(model, self.environments, normalise)
+            policy, seen = build_policy(model, self.environments, normalise), list[np.ndarray]()
+            if isinstance(policy, ConvPolicy) and normalise:
+                while left := _REFERENCE_STEPS - len(seen):  # Its outputs are still constant, so noise is random play.
+                    seeds = [np.random.randint(SEEDS)]
+                    self._rollout(policy, self._batch, seeds, 1, left, lambda inputs, _: seen.append(inputs), 1.0)
+                policy.reference.register_buffer("pictures", torch.tensor(np.concatenate(seen[::_REFERENCE_GAP])))
+        return policy
 
     def precompute(self, model: Any, batch: Any, context: StepContext) -> Any:
         if context.step == 1 and self._first_outputs is not None:
@@ -148,30 +139,25 @@ class Episodes(Objective):
     def shortened(self, model: Any, batch: Any) -> Shortened:
         """Games are too long to play for a check, and rows that have one seed between them cannot be played alone."""
         needs_probe = isinstance(model, ConvPolicy) or self.environments.seed_form is None
-        return Shortened(self._probe, self._probe) if needs_probe else Shortened(batch, batch)
-
-    @cached_property
-    def _probe(self) -> _Probe:
-        return _Probe(self.environments.sample(_PROBED_STEPS, seed=0))
+        return Shortened(_PROBE, _PROBE) if needs_probe else Shortened(batch, batch)
 
     def __call__(self, policy: nn.Module, batch: Any = None) -> torch.Tensor:
         """The training return of each episode. The seeds come from NumPy's global generator, which `Trainer` seeds."""
         if not isinstance(policy, nn.Module):
             raise InputError("a policy must be a torch module: build one with Episodes.policy()")
-        members = member_numbers()
-        if isinstance(batch, _Probe):
-            rows = np.arange(len(members) * self.episodes)
-            actor = make_actor(policy, self.environments, len(members), self.episodes)
-            outputs = np.hstack([actor.act(rows, inputs[None].repeat(len(rows), 0)) for inputs in batch.inputs])
-            return from_members(torch.from_numpy(outputs.reshape(len(members), -1)))
+        members, envs = member_numbers(), self.environments
+        if batch is _PROBE:
+            actor, rows = make_actor(policy, envs, len(members), self.episodes), np.arange(len(members) * self.episodes)
+            outputs = [actor.act(rows, x.repeat(len(rows), 0)) for x in np.random.random((4, 1, *envs.input_shape))]
+            return from_members(torch.from_numpy(np.hstack(outputs).reshape(len(members), -1)))
         groups = np.array(members)  # whose members have the same seeds
-        if self.environments.seed_form:
+        if envs.seed_form:
             groups = groups // 2 if self._by_pair else 0 * groups
         seeds = np.random.randint(SEEDS, size=(groups[-1] + 1, self.episodes))[groups].ravel().tolist()
         watch = None if self._first_outputs is None else self._first_outputs.add
         limit = self._max_steps or self._own_limit
         played = self._rollout(policy, self._batch, seeds, len(members), limit, watch, self._noise)
-        returns, steps, costs, *_ = (values.reshape(len(members), -1) for values in played)
+        returns, steps, costs = (played[name].reshape(len(members), -1) for name in ("return", "steps", "cost"))
         returns = returns - self._bonus * steps
         measured = np.column_stack([steps.sum(1), returns.mean(1)])[:, : len(self.columns)]
         self._measured.update(zip(members, measured.tolist(), strict=True))
@@ -199,11 +185,11 @@ class Episodes(Objective):
             whether that is one of the "violations". A fallback adds the share of the steps that were "takeovers".
         """
         played = self._play_held_out(self._batch, policy, seed, check_integer("episodes", episodes, 1))
-        found = {"return": played.returns}
+        found = {"return": played["return"]}
         if self._cost_limit is not None:
-            found |= {"cost": played.costs, "violations": ~(played.costs <= self._cost_limit)}  # NaN too
+            found |= {"cost": played["cost"], "violations": ~(played["cost"] <= self._cost_limit)}  # NaN too
         if self._fallback is not None:
-            found["takeovers"] = played.takeovers / played.steps
+            found["takeovers"] = played["takeovers"] / played["steps"]
         return found
 
     def controller(self, policy: nn.Module) -> Controller:
@@ -216,18 +202,18 @@ class Episodes(Objective):
         Returns:
             The pictures, each uint8 [height, width, 3], and how many of them make a second.
         """
+        frames: list[np.ndarray] = []
         if self.environments.is_vector:
             raise InputError("a vector environment cannot be recorded: film the policy in Episodes of a single one")
         try:
             envs = Environments(partial(self.environments.make, render_mode="rgb_array"))
         except TypeError:
             envs = None
-        if envs is None or "rgb_array" not in envs.metadata.get("render_modes", ()):
+        if envs is None or "rgb_array" not in envs.render_modes:
             raise InputError('this environment cannot be recorded, as it takes no render_mode="rgb_array"')
-        frames: list[np.ndarray] = []
-        with closing(Copies(envs)) as batch:
-            self._play_held_out(batch, policy, seed, 1, lambda _: frames.append(_picture(batch.running[0])))
-        return frames, envs.metadata.get("render_fps", 30)
+        with closing(envs.batch()) as batch:
+            self._play_held_out(batch, policy, seed, 1, lambda *_: frames.append(_picture(batch.copies[0])))
+            return frames, batch.copies[0].metadata.get("render_fps", 30)
 
     def close(self) -> None:
         """Close the environments."""
@@ -250,13 +236,13 @@ class Episodes(Objective):
         envs, count = self.environments, len(seeds)
         actor, guards = make_actor(policy, envs, members, count // members), self._guards(count)
         noise = _action_noise(seeds, len(envs.bounds), deviation)
-        returns, steps, costs, is_cut = np.zeros(count), np.full(count, limit), np.zeros(count), np.zeros(count, bool)
+        returns, steps, costs = np.zeros(count), np.full(count, limit), np.zeros(count)
         running, sums = np.arange(count), np.zeros(count)  # the rows that have not ended, and their rewards so far
         inputs = batch.reset(seeds)
         for step in range(1, limit + 1):
             outputs = actor.act(running, inputs)
             if watch is not None:
-                watch(outputs)
+                watch(inputs, outputs)
             if deviation:
                 outputs = outputs + next(noise)[running]
             is_invalid = invalid_rows(outputs, allow_infinity=not guards)
@@ -266,14 +252,13 @@ class Episodes(Objective):
                     guards[row](batch.observations[at], None if is_invalid is not None and is_invalid[at] else action)
                     for at, (row, action) in enumerate(zip(running, actions, strict=True))
                 ]
-            inputs, rewards, terminated, truncated = batch.act(actions)
+            inputs, rewards, has_ended = batch.act(actions)
             sums += rewards
-            has_ended = np.logical_or(terminated, truncated)
             if is_invalid is not None and not guards:  # The member has failed. Many environments would raise on NaN.
-                sums[is_invalid], has_ended = np.nan, has_ended | is_invalid
+                sums[is_invalid], has_ended = np.nan, is_invalid if has_ended is None else has_ended | is_invalid
             if self._cost_limit is not None:
-                costs[running] += batch.costs()
-            if np.count_nonzero(has_ended):
+                costs[running] += list(map(cost_in, batch.infos))
+            if has_ended is not None and has_ended.any():
                 returns[running], steps[running[has_ended]] = sums, step
                 kept = np.flatnonzero(~has_ended)
                 running, sums, inputs = running[kept], sums[kept], inputs.take(kept, 0)
@@ -281,8 +266,9 @@ class Episodes(Objective):
                     break
                 batch.keep(kept)
         actor.flush()
-        returns[running], is_cut[running] = sums, True
-        return Played(returns, steps, costs, np.array([guard.takeovers for guard in guards]), is_cut)
+        returns[running], is_cut = sums, np.isin(np.arange(count), running)
+        takeovers = np.array([guard.takeovers for guard in guards])
+        return {"return": returns, "steps": steps, "cost": costs, "takeovers": takeovers, "is_cut": is_cut}
 
     def _play_held_out(
         self, batch: Batch, policy: nn.Module, seed: int, count: int, watch: Watcher | None = None
@@ -291,8 +277,8 @@ class Episodes(Objective):
         groups = (seeds[first : first + _EVALUATED_TOGETHER] for first in range(0, count, _EVALUATED_TOGETHER))
         with evaluating(policy, Key(seed, Stream.HELD_OUT)):
             parts = [self._rollout(policy, batch, group, 1, self._own_limit, watch) for group in groups]
-        played = Played(*map(np.concatenate, zip(*parts, strict=True)))
-        if played.is_cut.any() and not self._has_told_of_cut:
+        played = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        if played["is_cut"].any() and not self._has_told_of_cut:
             self._has_told_of_cut = True
             logging.getLogger("seedwise").warning(
                 f"seedwise: an evaluation was cut after {self._own_limit:,} steps, before its episode had ended, so "

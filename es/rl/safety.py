@@ -21,6 +21,12 @@ _LEAST_LIMIT = 1e-30  # An excess is measured in limits, which may be 0.
 _MISFITS = (LookupError, TypeError, ValueError)  # what `_in_types_of` raises for a value that does not fit
 
 
+def cost_in(info: dict[str, Any]) -> float:
+    if "cost" not in info:
+        raise InputError(f'a cost limit needs info["cost"] from every step, and this one has only {list(info)}')
+    return float(np.asarray(info["cost"]).item())
+
+
 def ranked(returns: np.ndarray, costs: np.ndarray, limit: float) -> np.ndarray:
     """Any episode within the limit beats any that is over it, and of those the less costly is better (Deb 2000)."""
     excess = np.maximum(costs - limit, 0) / max(limit, _LEAST_LIMIT)
@@ -34,7 +40,7 @@ class OutputRange:
         self._nearest = np.clip(0, *bounds.T)  # to 0, of the allowed values
         self._low, self._high = np.full(bounds.T.shape, np.nan)
 
-    def add(self, outputs: np.ndarray) -> None:
+    def add(self, inputs: np.ndarray, outputs: np.ndarray) -> None:
         self._low = np.fmin(self._low, np.fmin.reduce(outputs))
         self._high = np.fmax(self._high, np.fmax.reduce(outputs))
 

@@ -17,6 +17,7 @@ from es.core.noise.philox import Key, Stream
 from es.core.settings import is_reference
 from es.data import user
 from es.data.task import LoadedTask, Task
+from es.rl.environments import make_game
 from es.rl.rollouts import Episodes
 from es.rl.settings import VIOLATIONS, GymSettings, is_atari
 
@@ -30,14 +31,9 @@ def make_task(settings: GymSettings) -> LoadedTask:
     if ":" in name and str(Path.cwd()) not in sys.path:  # MODULE:ID may name a module in the current folder
         sys.path.append(str(Path.cwd()))
     environment = user.import_name(name) if is_reference(name) else name
-    if is_atari(settings.task):
-        try:
-            from es.rl.atari import make_game
-        except ImportError:
-            raise InputError("Atari's games need ale-py: install the extra seedwise[atari]") from None
-        environment = partial(make_game, name)
     fallback = None if settings.fallback is None else user.import_name(settings.fallback)
-    episodes = Episodes(environment, fallback=fallback, **{key: getattr(settings, key) for key in _OF_EPISODES})
+    source: Any = {"vector": partial(make_game, name)} if is_atari(settings.task) else {"env": environment}
+    episodes = Episodes(**source, fallback=fallback, **{key: getattr(settings, key) for key in _OF_EPISODES})
     if is_reference(model):
         if settings.observation_norm is not None:
             raise InputError("--observation-norm is for built-in policies: start your own with es.ObservationNorm")

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 import es
+from es.rl.environments import make_game
 from experiments.speed.measure import Case, Contender, Reading, Setting
 from experiments.speed.networks import after_first_step
 from experiments.workloads import llama
@@ -111,21 +112,20 @@ def vector_episodes(setting: Setting, form: str, environment: str, members: int,
     yield Contender("the bare vector environment", bare)
 
 
-def atari(setting: Setting, game: str, members: int, steps: int) -> Case:
-    """No game may end within `steps`. The rival is ALE's vector environment, and one network with no noise or norm."""
-    import gymnasium
+def atari(setting: Setting, game: str, members: int, steps: int, is_seeded: bool = True) -> Case:
+    """No game may end within `steps`. The rival is ALE's vector environment, and one network with no noise or norm.
 
-    from es.rl.atari import make_game
-
-    objective = es.Episodes(partial(make_game, game), max_steps=steps, episode_seeds="pairs")
+    ALE loads the game again to take a seed, so a rival whose episodes do not repeat starts them sooner.
+    """
+    objective = es.Episodes(vector=partial(make_game, game), max_steps=steps, episode_seeds="pairs")
     strategy = es.OpenES(objective.policy("cnn"), population=members, sigma=0.02, lr=0, maximize=True)
     yield after_first_step(es.Trainer(strategy, objective, chunk_size=members).step)
 
-    env, network = gymnasium.make_vec(game, members, num_threads=1), objective.policy("cnn", normalise=False)
+    env, network = make_game(game, members), objective.policy("cnn", normalise=False)
 
     @torch.inference_mode()
     def plain() -> None:
-        pictures = env.reset()[0]
+        pictures = env.reset(seed=0 if is_seeded else None)[0]
         for _ in range(steps):
             pictures = env.step(network(torch.from_numpy(pictures)).argmax(1).numpy())[0]
 

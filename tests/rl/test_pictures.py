@@ -5,7 +5,6 @@ import pickle
 from functools import partial
 
 import gymnasium as gym
-import imageio.v3 as imageio
 import numpy as np
 import pytest
 import torch
@@ -14,8 +13,7 @@ from safetensors.torch import load_file
 
 import es
 from es.cli import main
-from es.rl import policies
-from es.rl.atari import make_game
+from es.rl.environments import make_game
 from tests.rl.test_gym import train
 
 
@@ -37,20 +35,18 @@ class Screen(gym.Env):
         return self.observation_space.sample(), action[0], self.left == 0, False, {}
 
 
-def plain_output(weights, picture, is_last):
+def plain_output(weights, picture):
     """The reference batch is run beside the picture, and gives each layer's statistics."""
     x = torch.cat([torch.tensor(picture)[None], weights["reference.pictures"]]) / 255
-    x = x.permute(0, 3, 1, 2) if is_last else x
     for level, stride in enumerate([4, 2, None]):
         weight = weights[f"layers.{level}.weight"]
         x = F.conv2d(x, weight, stride=stride) if stride else F.linear(x.flatten(1), weight)
         variance, mean = torch.var_mean(x[1:].transpose(0, 1).flatten(1), 1, correction=0)
-        gain, shift = weights[f"gains.{level}"].flatten(), weights[f"shifts.{level}"].flatten()
-        x = F.batch_norm(x, mean, variance, gain, shift, eps=1e-3).relu()
+        x = F.batch_norm(x, mean, variance, bias=weights[f"layers.{level}.bias"], eps=1e-3).relu()
     return F.linear(x[0], weights["out.weight"], weights["out.bias"]).clamp(-1, 1).numpy()
 
 
-@pytest.mark.parametrize("shape", [(2, 28, 21), (24, 30, 3)])
+@pytest.mark.parametrize("shape", [(2, 28, 21), (3, 20, 40)])
 def test_each_member_is_normalised_by_its_own_pass_over_the_reference(shape, caplog):
     seeds = []
 
@@ -71,7 +67,7 @@ def test_each_member_is_normalised_by_its_own_pass_over_the_reference(shape, cap
         for seed in own:
             picture, has_ended = (env := Screen(shape)).reset(seed=seed)[0], False
             while not has_ended:
-                action = plain_output(policy.state_dict() | member, picture, shape[-1] == 3)
+                action = plain_output(policy.state_dict() | member, picture)
                 picture, reward, has_ended, *_ = env.step(action)
                 expected[-1] += reward / 2
     np.testing.assert_allclose(returns, expected, atol=1e-4)
@@ -83,21 +79,25 @@ def test_without_the_norm_the_policy_has_no_state():
     assert (policy(torch.zeros(5, 1, 20, 20, dtype=torch.uint8)).shape, list(policy.buffers())) == ((5, 1), [])
 
 
-def test_ales_own_vector_plays_as_a_game_does():
-    def returns(episodes):
-        policy = episodes.policy("linear", normalise=False)
-        policy.out.weight.detach().normal_(generator=torch.Generator().manual_seed(0))
-        return episodes.evaluate(policy, 2).tolist()
+def test_a_game_depends_on_its_seed_alone_and_one_row_can_restart():
+    batch = es.Episodes(vector=partial(make_game, "ALE/Assault-v5")).environments.batch()
 
-    make = partial(gym.make_vec, "ALE/Assault-v5", reward_clipping=False)
-    found = returns(es.Episodes(partial(make_game, "ALE/Assault-v5")))
-    assert found == returns(es.Episodes(vector=make))
-    assert max(found) > 20
+    def play():
+        steps = [batch.step(np.eye(7)[[step % 5] * 3]) for step in range(150)]
+        return steps[-1][0], sum(rewards for _, rewards, *_ in steps)
+
+    starts = batch.reset([1, 2, 1])
+    pictures, scores = play()
+    assert ((pictures[0] == pictures[2]).all(), (pictures[0] == pictures[1]).all()) == (True, False)
+    assert scores[0] % 21 == 0 < scores[0]  # as the game pays them, with no clipping
+    np.testing.assert_array_equal(batch.restart(np.array([1]), [1]), starts[:1])
+    later = play()[0]
+    assert ((later[1] == pictures[0]).all(), (later[0] == pictures[0]).all()) == (True, False)
 
 
 def test_a_game_is_trained_resumed_and_loaded(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(policies, "_REFERENCE_PICTURES", 4)
-    monkeypatch.setattr("es.rl.atari._MOST_FRAMES", 80)
+    monkeypatch.setattr("es.rl.rollouts._REFERENCE_STEPS", 32)
+    monkeypatch.setattr("es.rl.environments._ATARI_FRAMES", 40)
     flags = ["gym:ALE/Pong-v5", "--population", 2, "--max-steps", 5, "--eval-episodes", 1]
     train(run := tmp_path / "run", *flags, "--steps", 1)
     summary = train(run, "--resume", "--steps", 2)
@@ -105,7 +105,6 @@ def test_a_game_is_trained_resumed_and_loaded(tmp_path, monkeypatch, capsys):
     start, last = (load_file(run / f"{name}.safetensors")["reference.pictures"] for name in ("start", "model"))
     assert (torch.equal(start, last), last.shape, last.dtype) == (True, (4, 4, 84, 84), torch.uint8)
     capsys.readouterr()
-    assert main(["eval", str(run), "--record", str(tmp_path / "a.gif")]) == 0
+    assert main(["eval", str(run)]) == 0
     assert json.loads(capsys.readouterr().out) == summary["test"]
-    assert imageio.imread(tmp_path / "a.gif", index=0).shape[:2] == (84, 84)
     assert pickle.loads(pickle.dumps(es.load_policy(run)))(last[0].numpy()) in range(6)

@@ -20,29 +20,21 @@ from tests.rl.test_gym import logged, train
 
 
 class Walk(gym.Env):
-    """Nested spaces, noise in each step, a cost, and episodes of unlike lengths."""
+    """Nested observations, noise in each step, and episodes of unlike lengths."""
 
     observation_space = spaces.Dict(place=spaces.Box(-99, 99, (1,)), side=spaces.Discrete(2))
-    action_space = spaces.Tuple([spaces.Discrete(2), spaces.Box(-1, 1, (1,))])
+    action_space = spaces.Box(-1, 1, (2,))
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.place = self.np_random.normal(size=1).astype("f")
-        return {"place": self.place, "side": 0}, {"cost": 1000.0}
+        return {"place": self.place, "side": 0}, {}
 
     def step(self, action):
         assert self.action_space.contains(action)
         self.place = (self.place + action[1] + self.np_random.normal(0, 0.3)).astype("f")
         far = float(abs(self.place[0]))
-        return {"place": self.place, "side": int(action[0])}, far + action[0], far > 2, False, {"cost": far}
-
-
-class Homeward:
-    def __call__(self, observation):
-        return 0, -np.sign(observation["place"])
-
-    def allows(self, observation, action):
-        return observation["place"][0] < 1
+        return {"place": self.place, "side": int(action[0] > 0)}, far + action[0], far > 2, False, {}
 
 
 def generation(episodes, model="mlp", chunk_size=4, sigma=0.5):
@@ -63,8 +55,7 @@ def generation(episodes, model="mlp", chunk_size=4, sigma=0.5):
     ("make", "options"),
     [
         (partial(gym.make, "CartPole-v1", max_episode_steps=30), {"episodes": 2, "survival_bonus": 0.5}),
-        (lambda: gym.wrappers.TimeLimit(Walk(), 9), {"cost_limit": 5, "episode_seeds": "pairs", "action_noise": 0.1}),
-        (lambda: gym.wrappers.TimeLimit(Walk(), 9), {"fallback": Homeward}),
+        (lambda: gym.wrappers.TimeLimit(Walk(), 9), {"episode_seeds": "pairs", "action_noise": 0.1}),
     ],
 )
 def test_a_vector_environment_gives_the_bits_of_single_ones(kind, mode, make, options, caplog):
@@ -128,10 +119,11 @@ def test_what_a_vector_cannot_do_is_refused():
     for attempt, words in [
         (es.Episodes, "either env or vector"),
         (lambda: es.Episodes(make), "vector a VectorEnv, not SyncVectorEnv"),
-        (lambda: es.Episodes(vector=make(2)), "a function from a count"),
+        (lambda: es.Episodes(vector=make(2)), "vector must be a function"),
         (lambda: es.Episodes(vector=lambda count: make(2)).evaluate(policy, 3), "3 environments at once, and not 2"),
         (lambda: es.Episodes(vector=make).frames(policy), "cannot be recorded"),
-        (lambda: es.Episodes(vector=make, cost_limit=1).evaluate(policy), "needs info"),
+        (lambda: es.Episodes(vector=make, cost_limit=1), "needs single environments"),
+        (lambda: es.Episodes(vector=make, fallback=abs), "needs single environments"),
     ]:
         with pytest.raises(es.InputError, match=words):
             attempt()
