@@ -33,8 +33,8 @@ class Environments:
         first = self.make(1) if is_vector else self.make()
         if is_vector != isinstance(first, gym.vector.VectorEnv) or not (is_vector or isinstance(first, gym.Env)):
             raise InputError(f"env must make a gymnasium.Env and vector a VectorEnv, not {type(first).__name__}")
-        with closing(first):
-            self._kind, self.seed_form, self.step_limit = _form_of(first)
+        self._kind, self.seed_form, self.step_limit = _form_of(first)
+        self.is_atari = self.seed_form is np.array
         self.render_modes = first.metadata.get("render_modes", ())
         self.action_space = first.single_action_space if is_vector else first.action_space
         self.bounds = output_bounds(self.action_space)
@@ -47,6 +47,7 @@ class Environments:
         self.has_bytes = space.dtype == np.uint8 and not self._flatten  # as pictures have
         self.has_discrete_observations = isinstance(space, gym.spaces.Discrete)
         self.has_discrete_actions = isinstance(self.action_space, gym.spaces.Discrete)
+        first.close()
 
     def batch(self) -> Batch:
         """A new one, which the caller must close."""
@@ -135,7 +136,7 @@ class _Vector(Batch):
         return env, env.reset(seed=form(seeds) if form else seeds[0])[0]
 
     def restart(self, rows: np.ndarray, seeds: list[int]) -> np.ndarray:
-        if self._envs.seed_form is not np.array:
+        if not self._envs.is_atari:
             raise InputError("of the vector environments, only ALE's can restart one episode: give a single one")
         mask = np.isin(self._rows, rows)
         return self._inputs(self._env.reset(seed=np.array(seeds), options={"reset_mask": mask})[0], rows)

@@ -100,10 +100,10 @@ class ConvPolicy(nn.Module):
     def __init__(self, shape: tuple[int, ...], outputs: int, white: float, width: int) -> None:
         super().__init__()
         if len(shape) != 3 or min(shape[1:]) < _LEAST_SIDE:
-            raise InputError(f"cnn needs pictures [channels, height, width] of {_LEAST_SIDE} pixels a side: {shape}")
+            raise InputError(f"cnn needs pictures [channels, {_LEAST_SIDE}+, {_LEAST_SIDE}+], and not {list(shape)}")
         features = 2 * width * math.prod((side // 4 - 3) // 2 for side in shape[1:])
         convolutions = nn.Conv2d(shape[0], width, 8, stride=4), nn.Conv2d(width, 2 * width, 4, stride=2)
-        self.layers = nn.ModuleList([*convolutions, nn.Linear(features, 16 * width)])
+        self.layers: Any = nn.ModuleList([*convolutions, nn.Linear(features, 16 * width)])
         self.out, self._white = nn.Linear(16 * width, outputs), white
         self.reference = nn.Module().eval()  # In training mode, a buffer would count as running statistics.
         self.scale: ActionScale | None = None
@@ -121,11 +121,15 @@ class ConvPolicy(nn.Module):
         """The last hidden layer. An empty list of `statistics` gets each layer's offset and gain for these pictures."""
         x: torch.Tensor = pictures.to(self.layers[0].weight.dtype) / self._white
         for level, layer in enumerate(self.layers):
-            x = layer(x.flatten(1) if isinstance(layer, nn.Linear) else x)
+            if statistics is not None and level == 1:  # With so few weights, a copy for each member is quicker.
+                x = nn.functional.conv2d(x, from_members(per_member(layer.weight)), stride=layer.stride)
+            else:
+                x = layer(x.flatten(1) if isinstance(layer, nn.Linear) else x)
             if statistics is not None and len(statistics) == level:
                 axes = [0, *range(2, x.ndim)]
-                mean, length = x.mean(axes, keepdim=True), torch.linalg.vector_norm(x, dim=axes, keepdim=True)
-                gain = ((length**2 * mean.numel() / x.numel() - mean**2).relu() + _EPSILON).rsqrt()
+                mean = x.mean(axes, keepdim=True)
+                squares = torch.linalg.vector_norm(x - mean, dim=axes, keepdim=True) ** 2  # `var` takes far longer.
+                gain = (squares * mean.numel() / x.numel() + _EPSILON).rsqrt()
                 statistics.append(((0 if layer.bias is None else layer.bias.view_as(mean)) - gain * mean, gain))
             x = (x if statistics is None else torch.addcmul(statistics[level][0], statistics[level][1], x)).relu_()
         return x

@@ -24,6 +24,7 @@ from es.rl.safety import Controller, Guard, OutputRange, cost_in, ranked
 _DEFAULT_STEP_LIMIT = 1000
 _MAX_EPISODES = 4096
 _EVALUATED_TOGETHER = 16
+_ATARI_FPS = 15
 _NOISE_STEPS = 64  # time steps whose action noise is drawn at once
 _REFERENCE_STEPS, _REFERENCE_GAP = 1024, 8  # of random play, and between two pictures of the reference batch
 _PROBE = "probe"  # In place of a batch: no episode is played, and the loss is the policy's outputs for random inputs.
@@ -101,6 +102,7 @@ class Episodes(Objective):
         self.observation_space, self.action_space = envs.observation_space, envs.action_space
         self._guards(1)  # refuses a fallback that cannot be called
         self._own_limit = envs.step_limit or self._max_steps or _DEFAULT_STEP_LIMIT
+        self.training_limit = self._max_steps or self._own_limit
         self.columns = ("env_steps",) if cost_limit is None else ("env_steps", "reported")
         self._measured: dict[int, list[float]] = {}  # by member. Its mean return is reported whatever its cost.
         self._first_outputs: OutputRange | None = None  # during a first generation
@@ -155,8 +157,7 @@ class Episodes(Objective):
             groups = groups // 2 if self._by_pair else 0 * groups
         seeds = np.random.randint(SEEDS, size=(groups[-1] + 1, self.episodes))[groups].ravel().tolist()
         watch = None if self._first_outputs is None else self._first_outputs.add
-        limit = self._max_steps or self._own_limit
-        played = self._rollout(policy, self._batch, seeds, len(members), limit, watch, self._noise)
+        played = self._rollout(policy, self._batch, seeds, len(members), self.training_limit, watch, self._noise)
         returns, steps, costs = (played[name].reshape(len(members), -1) for name in ("return", "steps", "cost"))
         returns = returns - self._bonus * steps
         measured = np.column_stack([steps.sum(1), returns.mean(1)])[:, : len(self.columns)]
@@ -203,6 +204,9 @@ class Episodes(Objective):
             The pictures, each uint8 [height, width, 3], and how many of them make a second.
         """
         frames: list[np.ndarray] = []
+        if self.environments.is_atari:  # It cannot render, so this is the newest frame that the policy sees.
+            self._play_held_out(self._batch, policy, seed, 1, lambda inputs, _: frames.append(inputs[0, -1].copy()))
+            return [frame if frame.ndim == 3 else np.dstack([frame] * 3) for frame in frames], _ATARI_FPS
         if self.environments.is_vector:
             raise InputError("a vector environment cannot be recorded: film the policy in Episodes of a single one")
         try:

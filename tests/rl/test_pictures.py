@@ -5,6 +5,7 @@ import pickle
 from functools import partial
 
 import gymnasium as gym
+import imageio.v3 as imageio
 import numpy as np
 import pytest
 import torch
@@ -95,7 +96,7 @@ def test_a_game_depends_on_its_seed_alone_and_one_row_can_restart():
     assert ((later[1] == pictures[0]).all(), (later[0] == pictures[0]).all()) == (True, False)
 
 
-def test_a_game_is_trained_resumed_and_loaded(tmp_path, monkeypatch, capsys):
+def test_a_game_is_trained_resumed_and_loaded(tmp_path, monkeypatch, capsys, caplog):
     monkeypatch.setattr("es.rl.rollouts._REFERENCE_STEPS", 32)
     monkeypatch.setattr("es.rl.environments._ATARI_FRAMES", 40)
     flags = ["gym:ALE/Pong-v5", "--population", 2, "--max-steps", 5, "--eval-episodes", 1]
@@ -105,6 +106,8 @@ def test_a_game_is_trained_resumed_and_loaded(tmp_path, monkeypatch, capsys):
     start, last = (load_file(run / f"{name}.safetensors")["reference.pictures"] for name in ("start", "model"))
     assert (torch.equal(start, last), last.shape, last.dtype) == (True, (4, 4, 84, 84), torch.uint8)
     capsys.readouterr()
-    assert main(["eval", str(run)]) == 0
+    assert main(["eval", str(run), "--record", str(tmp_path / "a.gif")]) == 0
     assert json.loads(capsys.readouterr().out) == summary["test"]
+    assert imageio.imread(tmp_path / "a.gif", index=0).shape == (84, 84, 3)
+    assert "slow path" not in caplog.text
     assert pickle.loads(pickle.dumps(es.load_policy(run)))(last[0].numpy()) in range(6)
