@@ -53,7 +53,7 @@ class Environments:
         """A new one, which the caller must close."""
         return self._kind(self)
 
-    def inputs(self, observations: Sequence[Any]) -> np.ndarray:
+    def inputs(self, observations: Sequence[Any] | np.ndarray) -> np.ndarray:
         """What a policy is given: [len(observations), *input_shape]. It is float64, unless the space holds bytes."""
         rows = observations if self._flatten is None else list(map(self._flatten, observations))
         return np.array(rows, None if self.has_bytes else np.float64).reshape(len(rows), *self.input_shape)
@@ -165,6 +165,10 @@ class _Vector(Batch):
     def keep(self, rows: np.ndarray) -> None:
         self._rows = self._rows[rows]
 
+    def close(self) -> None:
+        super().close()
+        self._env = None
+
 
 class _Pool(_Vector):
     """EnvPool takes its seeds only when it is made, so each `reset` makes one. It can step just some of its rows."""
@@ -198,13 +202,14 @@ def _form_of(env: Any) -> tuple[type[Batch], Callable[[list[int]], Any] | None, 
         return Batch, list, _step_limit(env)
     if isinstance(space := env.single_action_space, gym.spaces.Dict | gym.spaces.Tuple):
         raise InputError(f"a vector environment's actions must be arrays, and not {space}: give a single one as env")
-    if isinstance(core := env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
+    core: Any = env.unwrapped
+    if isinstance(core, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
         with closing(core.env_fns[0]()) as single:
             return _Vector, list, _step_limit(single)
     if (ale := sys.modules.get("ale_py.vector_env")) and isinstance(core, ale.AtariVectorEnv):
         return _Vector, np.array, _ATARI_FRAMES
     if (pools := sys.modules.get("envpool.python.envpool")) and isinstance(core, pools.EnvPoolMixin):
-        if core is not env:
+        if isinstance(env, gym.vector.VectorWrapper):
             raise InputError("an EnvPool is made again for new seeds, which would lose its wrappers: give it bare")
         return _Pool, list, core.config["max_episode_steps"]
     return _Vector, None, getattr(core, "max_episode_steps", None) or (core.spec and core.spec.max_episode_steps)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
@@ -99,6 +100,8 @@ class Episodes(Objective):
                 'episode_seeds out, or make it with vectorization_mode="sync"'
             )
         self._batch, self._fallback = envs.batch(), fallback
+        if envs.is_atari:  # ALE reports a leak if an emulator is left when Python ends.
+            weakref.finalize(self, self._batch.close)
         self.observation_space, self.action_space = envs.observation_space, envs.action_space
         self._guards(1)  # refuses a fallback that cannot be called
         self._own_limit = envs.step_limit or self._max_steps or _DEFAULT_STEP_LIMIT

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import es
 from es.cli import main
 from es.rl.environments import make_game
+from tests.processes import python
 from tests.rl.test_gym import train
 
 
@@ -94,6 +95,17 @@ def test_a_game_depends_on_its_seed_alone_and_one_row_can_restart():
     np.testing.assert_array_equal(batch.restart(np.array([1]), [1]), starts[:1])
     later = play()[0]
     assert ((later[1] == pictures[0]).all(), (later[0] == pictures[0]).all()) == (True, False)
+
+
+def test_a_program_that_leaves_its_games_open_ends_quietly():
+    program = """
+import ctypes, es, gymnasium
+episodes = es.Episodes(vector=lambda count: gymnasium.make_vec("ale_py:ALE/Pong-v5", count), max_steps=2)
+episodes(episodes.policy())
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(episodes))  # as if some library still held it
+"""
+    result = python("-c", program)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_a_game_is_trained_resumed_and_loaded(tmp_path, monkeypatch, capsys, caplog):
