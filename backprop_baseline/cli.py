@@ -8,7 +8,7 @@ from backprop_baseline.settings import BASELINE
 from es.run import command_line
 
 _EXAMPLES = """examples:
-  backprop-baseline train digits --seconds 30
+  backprop-baseline train gym:Hopper-v5 --seconds 300
   backprop-baseline train book.txt --workers 4 --parallel zero3
   backprop-baseline train labels.jsonl --model NAME_OR_FOLDER --objective choice --lora 8"""
 

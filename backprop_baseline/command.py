@@ -9,14 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from backprop_baseline.modules import with_parameters
-from backprop_baseline.settings import BaselineSettings
+from backprop_baseline.ppo import PpoLearner
+from backprop_baseline.settings import SIMULATOR, BaselineSettings, check_algorithm
 from backprop_baseline.trainer import StepReport, Trainer
 from es.core import journal
 from es.core.errors import InputError, TrainingError
-from es.core.settings import Table
+from es.core.settings import Table, without
 from es.data.task import Task
 from es.distributed.transport import Transport
 from es.run import command_line, presets
+from es.run.kinds import GYM
 from es.run.learner import Learner
 from es.run.loop import Run
 
@@ -109,16 +111,26 @@ class BackpropLearner(Learner):
         return self._trainer.measurements()
 
 
-def train(request: command_line.Request) -> int:
-    run = Run(request)
-    task = run.task.task
+def make_learner(run: Run) -> Learner:
+    task, is_ppo = run.task.task, run.kind is GYM or hasattr(run.task.task.loss, "horizon")
+    if is_ppo and "batch_size" not in run.config["given"]:
+        run.config = without(run.config, "batch_size")
+    check_algorithm(run.config, is_ppo)
+    if is_ppo:
+        run.record(**SIMULATOR)
+        return PpoLearner(run)
     if (pretrained := run.task.pretrained) is None:
         keywords = BaselineSettings.keywords(run.config)
         trainer = Trainer(task.model, task.loss, comm=run.transport, maximize=task.maximize, **keywords)
     else:
         run.record(lr=presets.fine_tuning_rate(run.config, has_adapter=pretrained.adapter is not None))
         trainer = FineTuner(task, pretrained.name, run.config, run.transport)
-    status = command_line.train(run, BackpropLearner(trainer, run.config))
+    return BackpropLearner(trainer, run.config)
+
+
+def train(request: command_line.Request) -> int:
+    run = Run(request)
+    status = command_line.train(run, make_learner(run))
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
     return status

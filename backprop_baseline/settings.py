@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import os
+import re
 from dataclasses import dataclass
 
 from es.core.errors import InputError, check_choice
-from es.core.readers import choice, integer, number, switch, text
-from es.core.settings import Settings, Table, anchor_path, setting, without
+from es.core.readers import any_number, choice, integer, number, switch, text
+from es.core.settings import Settings, Table, anchor_path, as_stored, flag_of, is_reference, setting, without
+from es.rl.settings import is_atari
 from es.run import presets
 from es.run.config import Program
-from es.run.kinds import GYM, KINDS, PROMPTS, kind_of
+from es.run.kinds import GYM, KINDS, PROMPTS, PYTHON, kind_of
 
 SCHEMES = {  # with their classes in `backprop_baseline.schemes`
     "ddp": "ddp:DDP",
@@ -31,6 +34,7 @@ SCHEME_OPTIONS = {
     "stages": "pipeline",
     "data_parallel": "pipeline",
 }
+_NOT_FOR_PPO = ("batch_size", "precision", "episodes", "episode_seeds", "action_noise", "cost_limit", "fallback")
 _FOR_OTHER_MODELS = {
     "pipeline": "a chain of layers that pass on one tensor",
     "tensor": "the built-in transformer",
@@ -113,11 +117,83 @@ class BaselineSettings(Settings):
                 raise InputError(f"{name} does not apply to the learned optimizer")
 
 
+def _share(name: str, value: object) -> float:
+    if (share := number(zero=True)(name, value)) > 1:
+        raise InputError(f"{name} must be from 0 to 1, not {share}")
+    return share
+
+
+@dataclass(frozen=True, kw_only=True)
+class PpoSettings(Settings):
+    title = "PPO, for environments and simulators. The defaults depend on the task, and counts are for all workers"
+
+    envs: int = setting("N", integer(1, 2**20), "environments that are played side by side")
+    rollout_steps: int = setting("N", integer(2, 2**24), "time steps that they take between them in each step")
+    minibatch: int = setting("N", integer(2), "time steps for each gradient")
+    epochs: int = setting("N", integer(1), "passes over a rollout")
+    gamma: float = setting("R", _share, "the discount")
+    gae_lambda: float = setting("R", _share, "of generalized advantage estimation")
+    clip_range: float = setting("R", number(), "of the ratio of probabilities. It follows --lr-schedule")
+    entropy_coef: float = setting("R", number(zero=True), "the weight of the entropy bonus")
+    value_coef: float = setting("R", number(zero=True), "the weight of the critic's loss")
+    log_std: float = setting("R", any_number, "of the Gaussian noise on actions, at the start")
+    orthogonal: bool = setting("ON", switch, "built-in networks start from orthogonal weights")
+    rewards: str = setting("HOW", choice(("normalised", "signs", "raw")), "normalised, signs or raw, for training")
+
+
+def _tuned(*values: float, **more: object) -> Table:
+    names = "envs rollout_steps minibatch epochs lr gamma gae_lambda clip_range entropy_coef value_coef clip env_steps"
+    return dict(zip(names.split(), values, strict=True)) | more
+
+
+# PPO's settings in RL Baselines3 Zoo (Raffin 2020). Its Ant has the usual ones.
+_USUAL = _tuned(1, 2048, 64, 10, 3e-4, 0.99, 0.95, 0.2, 0.0, 0.5, 0.5, 10**6)
+_USUAL |= {"log_std": 0.0, "orthogonal": True, "rewards": "normalised"}
+_RAW: Table = {"observation_norm": False, "rewards": "raw"}
+_WIDE: Table = {"model": "mlp:width=256,depth=2,activation=relu", "log_std": -2.0, "orthogonal": False}
+_ATARI = _tuned(8, 1024, 256, 4, 2.5e-4, 0.99, 0.95, 0.1, 0.01, 0.5, 0.5, 10**7, model="cnn", lr_schedule="linear")
+_ENVIRONMENTS: dict[str, Table] = {
+    "CartPole": _tuned(8, 256, 256, 20, 1e-3, 0.98, 0.8, 0.2, 0.0, 0.5, 0.5, 10**5, **_RAW, lr_schedule="linear"),
+    "Pendulum": _tuned(4, 4096, 64, 10, 1e-3, 0.9, 0.95, 0.2, 0.0, 0.5, 0.5, 10**5, **_RAW),
+    "Acrobot": {"envs": 16, "rollout_steps": 4096, "epochs": 4, "gae_lambda": 0.94},
+    "MountainCar": {"envs": 16, "rollout_steps": 256, "epochs": 4, "gae_lambda": 0.98},
+    "LunarLander": _tuned(16, 16384, 64, 4, 3e-4, 0.999, 0.98, 0.2, 0.01, 0.5, 0.5, 10**6, **_RAW),
+    "Swimmer": {"gamma": 0.9999},
+    "Hopper": _tuned(1, 512, 32, 5, 9.80828e-5, 0.999, 0.99, 0.2, 2.29519e-3, 0.835671, 0.7, 10**6, **_WIDE),
+    "HalfCheetah": _tuned(1, 512, 64, 20, 2.0633e-5, 0.98, 0.92, 0.1, 4.01762e-4, 0.58096, 0.8, 10**6, **_WIDE),
+    "Walker2d": _tuned(1, 512, 32, 20, 5.05041e-5, 0.99, 0.95, 0.1, 5.85045e-4, 0.871923, 1.0, 10**6),
+    "Humanoid": _tuned(1, 512, 256, 5, 3.56987e-5, 0.95, 0.9, 0.3, 2.38306e-3, 0.431892, 2.0, 10**7, **_WIDE),
+}
+# A simulator steps many rows for the price of one. Its rate, schedule and budget are those of any Python task.
+SIMULATOR = without(_USUAL, "env_steps") | {"envs": 128, "rollout_steps": 8192, "minibatch": 512, "epochs": 4}
+
+
+def _for_environment(given: Table) -> Table:
+    preset = {"model": "mlp:width=64,depth=2", "lr_schedule": "constant", "device": "cpu"} | _USUAL
+    preset |= _ATARI | {"rewards": "signs"} if is_atari(given["task"]) else {}
+    preset |= _ENVIRONMENTS.get(re.sub(r"^gym:|-v\d+$", "", given["task"]), {})
+    preset |= {"observation_norm": False} if (preset | given)["model"].startswith("cnn") else {}
+    preset["validate_every"] = math.ceil(preset["env_steps"] / (preset | given)["rollout_steps"] / 50)  # 50 in a run
+    return without(preset, "observation_norm") if is_reference(given.get("model", "")) else preset
+
+
+def check_algorithm(config: Table, is_ppo: bool) -> None:
+    """Refuse the settings that PPO would ignore, or else those that only it has."""
+    if not is_ppo and (names := list(PpoSettings.keywords(config))):
+        raise InputError(f"{flag_of(names[0])} is for PPO, which trains gym:ID and tasks whose loss is a Rollout")
+    for name in [*without(BaselineSettings.declared(), "lr", "weight_decay", "clip"), *_NOT_FOR_PPO] if is_ppo else []:
+        if config.get(name) not in (None, BASELINE.settings[name].default, "float32"):
+            way_out = "use --minibatch or --rollout-steps" if name in ("batch_size", "episodes") else "drop it"
+            raise InputError(f"{flag_of(name)} {as_stored(config[name])} does not apply to PPO: {way_out}")
+
+
 def _presets(given: Table) -> Table:
     """This first refuses the tasks that backprop cannot train."""
-    no_gradient = "the baseline needs a loss that has a gradient, and rewards have none"
+    if kind_of(given) is not PYTHON:  # Only its loss shows whether it is a simulator.
+        check_algorithm(given, is_ppo=kind_of(given) is GYM)
     if kind_of(given) is GYM:
-        raise InputError(f"{no_gradient}: use es train")
+        return _for_environment(given)
+    no_gradient = "the baseline needs a loss that has a gradient, and rewards have none"
     if kind_of(given) is PROMPTS and (scheme := given.get("parallel")) in _FOR_OTHER_MODELS:
         raise InputError(
             f"--parallel {scheme} splits only {_FOR_OTHER_MODELS[scheme]}, and no pretrained model: "
@@ -130,4 +206,4 @@ def _presets(given: Table) -> Table:
     return presets.for_backprop(given)
 
 
-BASELINE = Program("backprop_baseline", [kind for kind in KINDS if kind is not GYM], (BaselineSettings,), _presets)
+BASELINE = Program("backprop_baseline", KINDS, (BaselineSettings, PpoSettings), _presets)

@@ -213,7 +213,6 @@ def test_bf16_trains(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["gym:CartPole-v1"], "use es train"),
         (["digits", "--population", "4"], "unknown flag"),
         (["digits", "--stages", "2"], "stages is for parallel=pipeline"),
         (["digits", "--momentum", "0.5"], "momentum is for sgd"),
