@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from es.distributed.swarm.transport import Swarm as Swarm
     from es.lm.completions import Completions as Completions
     from es.rl.rollouts import Episodes as Episodes
+    from es.rl.simulators import Rollout as Rollout
     from es.run.fit import fit as fit
     from es.run.volunteering import volunteer as volunteer
     from es.run.weights import load_policy as load_policy
@@ -52,6 +53,7 @@ _MODULES = {
     "distributed.swarm.transport": ["Swarm"],
     "lm.completions": ["Completions"],
     "rl.rollouts": ["Episodes"],
+    "rl.simulators": ["Rollout"],
     "run.fit": ["fit"],
     "run.weights": ["load_policy", "load_pretrained"],
     "run.volunteering": ["volunteer"],

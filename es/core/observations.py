@@ -39,13 +39,15 @@ class _Sums:
 
     def add(self, rows: torch.Tensor) -> None:
         finite = rows.isfinite().all(1, keepdim=True)
+        if _running is not None:
+            finite &= _running.unsqueeze(1).expand(-1, len(rows) // len(_running)).reshape(-1, 1)
         count = finite.sum(0)
         rows = torch.where(finite, rows, 0.0).clamp_(-_LARGEST, _LARGEST)
         if self._pivot is None:
             self._pivot = rows.sum(0) / count.clamp(min=1)
         near = (rows - self._pivot).mul_(finite)
         sums = torch.cat([count, near.sum(0), near.square_().sum(0)])
-        self._totals = sums if self._totals is None else self._totals + sums
+        self._totals = sums if self._totals is None else self._totals.add_(sums)
 
     def exact(self) -> np.ndarray | int:
         """[1 + 2 size], in fixed point. Just 0 if nothing was added."""
@@ -59,6 +61,23 @@ class _Sums:
 
 
 _pending: dict[int, _Sums] | None = None  # by id of the module: the sums of the call under way
+_running: torch.Tensor | None = None
+
+
+@contextmanager
+def counting_only(running: torch.Tensor) -> Iterator[None]:
+    """Within it norms count only those episodes for which `running` [members * episodes] is true."""
+    global _running
+    outer, _running = _running, running
+    try:
+        yield
+    finally:
+        _running = outer
+
+
+def running_sums() -> list[torch.Tensor]:
+    """All that norms read and write as they go on counting in this call of the loss."""
+    return [part for sums in (_pending or {}).values() for part in (sums._pivot, sums._totals) if part is not None]
 
 
 class ObservationNorm(nn.Module):

@@ -1,0 +1,180 @@
+"""`Rollout`: the returns of a policy in a simulator that is written in torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from es.core.batches import map_leaves, tensors_in
+from es.core.errors import InputError, check_integer
+from es.core.members import from_members, is_compiling, is_tracing, member_numbers, per_member, repeat
+from es.core.noise.philox import MAX_SEED, Key, Stream
+from es.core.observations import ObservationNorm, counting_only
+from es.core.protocols import Objective, Shortened
+from es.core.scopes import evaluating
+
+_GLIMPSE = "glimpse"  # as a batch: the first two actions, which show a change in the weights where returns may not
+OPENING = "opening"  # as a batch: the returns of the first 33 steps, before chaos has magnified rounding
+_DRAWS = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "normal_", "uniform_", "exponential_"}
+
+
+class Rows(NamedTuple):
+    """Episodes under way. Tensors are [members, episodes, ...], but those of `memory` [members, ...]."""
+
+    running: Tensor  # 1 or 0, as a CPU's compiled code is slow to store booleans
+    returns: Tensor
+    steps: Tensor
+    state: Any  # This and the observation stay as they were before an episode's last step.
+    observation: Any
+    memory: tuple[Any, ...] = ()  # a recurrent policy's state
+    action: Any = None
+
+
+class Rollout(Objective):
+    """A policy's return in a simulator written in torch, as a loss for `Trainer`. The strategy needs `maximize=True`.
+
+    Args:
+        reset: `reset(count)` returns `(state, observation)` for so many new episodes, which all members share. Both
+            are any nesting of tensors with a row for each episode.
+        step: `step(state, action)` returns `(state, observation, reward, done)`, and may change its arguments. It
+            gets any number of rows, of many members. `action` is the policy's output.
+        horizon: the most time steps in an episode.
+        episodes: for each member, in each generation. Their returns are averaged.
+    """
+
+    is_reward = True
+    has_example_losses = False
+    columns = ("env_steps",)
+
+    def __init__(self, reset: Callable[[int], Any], step: Callable[..., Any], *, horizon: int, episodes: int = 1):
+        if not (callable(reset) and callable(step)):
+            raise InputError(f"reset and step must be functions, not {type(reset).__name__} and {type(step).__name__}")
+        self.reset, self.step, self.horizon = reset, step, check_integer("horizon", horizon, 1)
+        self.episodes = self.evaluations_per_member = check_integer("episodes", episodes, 1)
+        self._steps: dict[int, int] = {}  # by member, in its latest episodes
+        self._is_recurrent = False  # The glimpse that comes before any compiled step shows it.
+
+    def count_examples(self, batch: Any) -> int:
+        return self.episodes
+
+    def shortened(self, model: Any, batch: Any) -> Shortened:
+        return Shortened(_GLIMPSE, _GLIMPSE, self.horizon / 2)
+
+    def measured(self, member: int) -> list[float]:
+        return [self._steps[member]]
+
+    def __call__(self, policy: nn.Module, batch: Any = None) -> Tensor:
+        """The return of each episode. `Trainer` seeds the global generators, from which they start."""
+        members = member_numbers()
+        horizon = min(self.horizon, 2 if batch is _GLIMPSE else 33 if batch is OPENING else self.horizon)
+        rows = self._play(policy, len(members), self.episodes, horizon)
+        if batch is _GLIMPSE:
+            return from_members(torch.cat([part.reshape(len(members), -1) for part in tensors_in(rows.action)], 1))
+        self._steps.update(zip(members, rows.steps.sum(1).tolist(), strict=True))
+        return from_members(rows.returns)
+
+    def evaluate(self, policy: nn.Module, episodes: int = 20, *, seed: int = 0) -> np.ndarray:
+        """The returns [episodes], in eval mode, of episodes that training never sees. `seed` picks them."""
+        key = Key(check_integer("seed", seed, 0, MAX_SEED), Stream.HELD_OUT)
+        with evaluating(policy, key, next(policy.parameters()).device):
+            return self._play(policy, 1, check_integer("episodes", episodes, 1), self.horizon).returns[0].cpu().numpy()
+
+    def held_out_metrics(self, policy: nn.Module, split: str) -> dict[str, float]:
+        """A task's `evaluate`. The run has seeded the generators for the split."""
+        returns = self.evaluate(policy, 100, seed=int(torch.randint(2**62, ())))
+        return {"return": returns.mean(), "return_std": returns.std()}
+
+    def _play(self, policy: nn.Module, members: int, episodes: int, horizon: int) -> Rows:
+        like = next(policy.parameters())
+        start = _checked("reset", self.reset(episodes), ("state", "observation"), episodes)
+        start = map_tensors(lambda part: part.to(like.device).repeat(members, *[1] * part.ndim), start)
+        returns = torch.zeros(members, episodes, dtype=torch.promote_types(like.dtype, torch.float), device=like.device)
+        rows = Rows(returns.int() + 1, returns, returns.int(), *start)
+        # A recurrent policy's state and a norm's sums must have begun before a step is compiled.
+        uncompiled = int(self._is_recurrent or any(isinstance(part, ObservationNorm) for part in policy.modules()))
+        for taken in range(horizon):
+            if taken == uncompiled and is_compiling():
+                return cast(Any, repeat)(self.advance, policy, rows, horizon - taken)
+            if taken and not rows.running.any():
+                break
+            rows = self.advance(policy, rows)
+        self._is_recurrent = bool(rows.memory)
+        return rows
+
+    def advance(self, policy: nn.Module, rows: Rows) -> Rows:
+        """One time step, in place. The simulator gets only the running rows, unless a compiler wants fixed shapes."""
+        dtype, device = next(policy.parameters()).dtype, rows.running.device
+        shown = map_tensors(lambda x: from_members(x.to(dtype) if x.is_floating_point() else x), rows.observation)
+        with counting_only(rows.running.flatten() > 0):
+            result = policy(shown, *map_tensors(from_members, rows.memory))
+        action, *memory = map_tensors(per_member, result if type(result) is tuple and len(result) == 2 else [result])
+        if any(part.shape[:2] != rows.running.shape for part in tensors_in(action)):
+            raise InputError(f"the policy must return a row for each of {rows.running.shape[1]} episodes")
+
+        running, returns, steps, *wholes = map_tensors(lambda part: part.flatten(0, 1), list(rows[:5]))
+        live = slice(None) if is_tracing() or running.all() else running.nonzero()[:, 0]
+        episodes = torch.arange(rows.running.shape[1], device=device).expand_as(rows.running).flatten()[live]
+        state = map_tensors(lambda part: part[live].clone(), wholes[0])
+        given = map_tensors(lambda part: _widened(part.flatten(0, 1)[live]), action)
+        noise = _SharedNoise(episodes, rows.running.shape[1])
+        with torch.autocast(device.type, enabled=False), nullcontext() if running.is_cpu else device, noise:
+            result = self.step(state, given)
+        *news, reward, done = _checked("step", result, ("state", "observation", "reward", "done"), len(episodes))
+        if reward.numel() != len(episodes) or done.numel() != len(episodes):
+            raise InputError(f"step's reward and done must be [count], not {[*reward.shape]} and {[*done.shape]}")
+        if _forms(news) != _forms(wholes):
+            raise InputError(f"step's state and observation are {_forms(news)} for a row, but reset's {_forms(wholes)}")
+        goes_on = running[live] * (done.flatten() == 0)
+        for whole, new in zip(tensors_in(wholes), tensors_in(news), strict=True):
+            whole[live] = new.where(goes_on.view(-1, *[1] * (new.ndim - 1)) > 0, whole[live])
+        returns[live] += reward.flatten().where(running[live] > 0, 0)
+        steps += running
+        running[live] = goes_on
+        return rows._replace(memory=tuple(memory), action=action)
+
+
+def _widened(action: Tensor) -> Tensor:
+    return action.to(torch.float32 if action.dtype in (torch.bfloat16, torch.float16) else action.dtype, copy=True)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def _forms(value: Any) -> Any:
+    return map_tensors(lambda part: f"{part.dtype}{[*part.shape[1:]]}", value)
+
+
+def _checked(function: str, result: Any, names: tuple[str, ...], count: int) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != len(names):
+        raise InputError(f"{function} must return ({', '.join(names)}), not {_forms(result)!r:.200}")
+    for name, part in zip(names, result, strict=True):
+        shapes = [[*tensor.shape] for tensor in tensors_in(part)]
+        if not shapes or any(shape[:1] != [count] for shape in shapes):
+            raise InputError(f"{function}'s {name} must be tensors of {count} rows, not {shapes or repr(part)[:80]}")
+    return result
+
+
+class _SharedNoise(TorchFunctionMode):
+    """A draw with a row for each of the `episodes` is made for just the `count` different ones, and repeated."""
+
+    def __init__(self, episodes: Tensor, count: int) -> None:
+        self._episodes, self._count = episodes, count
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.rand, torch.randn) and args and isinstance(args[0], int):
+            args = (args,)
+        for place, given in enumerate(args if getattr(func, "__name__", "") in _DRAWS else ()):
+            if isinstance(given, Tensor | tuple | list) and (shape := [*getattr(given, "shape", given)]):
+                if shape[0] == len(self._episodes):
+                    shape[0] = self._count
+                    few = given.new_empty(shape) if isinstance(given, Tensor) else shape
+                    drawn = func(*args[:place], few, *args[place + 1 :], **(kwargs or {}))[self._episodes]
+                    return given.copy_(drawn) if func.__name__.endswith("_") else drawn
+        return func(*args, **(kwargs or {}))
