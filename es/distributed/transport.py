@@ -255,9 +255,6 @@ class Transport:
         """Take the trainer's `step`. If earlier steps prove to rest on wrong losses, they may be taken again too."""
         return step(batch)
 
-    def confirm(self) -> None:
-        """Check the latest losses as if no step were to follow, and take again the steps that rest on wrong ones."""
-
 
 def differing_ranks(values: ArrayLike) -> str | None:
     """Given a value from each worker: rank 0 and the first rank that disagrees with it, as words."""

@@ -44,6 +44,10 @@ def convolution(
         along = convolve(x[0], filters.flatten(0, 1)).unflatten(1, (members, rank)).transpose(0, 1)
     elif math.prod(kernel) <= 4 * weight.shape[1] and not isinstance(padding, str):
         along = _by_taps(x, filters, size, stride, padding, dilation)
+    elif rank == 1 and x.shape[2] > 1:  # A CPU is ten times as fast with one channel a group as with a few.
+        each = filters.flatten(0, 2).unsqueeze(1)
+        along = convolve(x.transpose(0, 1).flatten(1, 2), each, groups=len(each))
+        along = along.unflatten(1, (members, -1)).sum(2).transpose(0, 1)
     else:
         along = convolve(x.transpose(0, 1).flatten(1, 2), filters.flatten(0, 1), groups=members)
         along = along.unflatten(1, (members, rank)).transpose(0, 1)
