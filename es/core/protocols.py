@@ -83,6 +83,7 @@ class Objective(ABC):
     columns: tuple[str, ...] = ()
     runs_outside_torch = False  # It cannot be traced, so `compile=True` does not try.
     repeats_itself = False  # Only the steps that it hands to `es.core.members.repeat` are compiled.
+    compiled_by: str | None = None  # MODULE:CLASS of a backend of its own, for `compile=True`
 
     def held_bytes(self, model: Any, batch: Any) -> int:
         """What one member keeps throughout a call, such as a cache. The default chunk size counts it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -47,6 +48,8 @@ class Evaluator:
         self._fast: VmapBackend | None = None
         if caller.space.module is not None:
             compiled = CompiledSteps if caller.objective.repeats_itself else CompiledChunks
+            if caller.objective.compiled_by is not None:
+                compiled = pkgutil.resolve_name(caller.objective.compiled_by)
             self._fast = compiled(caller) if caller.options.compile else VmapBackend(caller)
         elif caller.options.compile:
             caller.notify("the loss runs uncompiled, as only a module's pass can be traced")

@@ -51,6 +51,7 @@ class Rollout(Objective):
     is_reward = True
     has_example_losses = False
     columns = ("env_steps",)
+    compiled_by = "es.rl.simulator_loop:CompiledRollouts"
 
     def __init__(self, reset: Callable[[int], Any], step: Callable[..., Any], *, horizon: int, episodes: int = 1):
         if not (callable(reset) and callable(step)):
@@ -171,10 +172,10 @@ class _SharedNoise(TorchFunctionMode):
         if func in (torch.rand, torch.randn) and args and isinstance(args[0], int):
             args = (args,)
         for place, given in enumerate(args if getattr(func, "__name__", "") in _DRAWS else ()):
-            if isinstance(given, Tensor | tuple | list) and (shape := [*getattr(given, "shape", given)]):
-                if shape[0] == len(self._episodes):
-                    shape[0] = self._count
-                    few = given.new_empty(shape) if isinstance(given, Tensor) else shape
-                    drawn = func(*args[:place], few, *args[place + 1 :], **(kwargs or {}))[self._episodes]
-                    return given.copy_(drawn) if func.__name__.endswith("_") else drawn
+            shape = given.shape if isinstance(given, Tensor) else given
+            if isinstance(shape, tuple | list) and [*shape[:1]] == [len(self._episodes)]:
+                shape = self._count, *shape[1:]
+                few = given.new_empty(shape) if isinstance(given, Tensor) else shape
+                drawn = func(*args[:place], few, *args[place + 1 :], **(kwargs or {}))[self._episodes]
+                return given.copy_(drawn) if func.__name__.endswith("_") else drawn
         return func(*args, **(kwargs or {}))

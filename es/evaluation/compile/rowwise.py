@@ -1,0 +1,119 @@
+"""Compiling a recorded step once for any number of rows, in forms that fuse into a few loops over those rows."""
+
+from __future__ import annotations
+
+import math
+import operator
+import warnings
+from functools import reduce
+from typing import Any, cast
+
+import torch
+from torch import Tensor, _inductor, fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.inductor_prims import fma
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from es.evaluation.calls import Caller
+from es.evaluation.compile import compiler
+from es.evaluation.vmap.chunk import Unbatchable
+
+aten = torch.ops.aten
+RECORDED = 53  # rows. It is a prime, so the sizes that are its multiples are those that grow with the rows.
+NARROW = 32  # numbers in a row
+_SETTINGS = compiler._SETTINGS | {"cpp.vec_isa_ok": True}  # Trial builds would take half of the time.
+_compiled: dict[Any, Any] = {}
+
+
+def compile_for_any_rows(segment: compiler.Segment, inputs: list[tuple[Tensor, bool]], caller: Caller) -> Any:
+    """A function of a list of tensors like the `inputs`. Those marked true may have from 2 to all of their rows."""
+    module, place = segment.uncompiled(), [grows for _, grows in inputs].index(True)
+    graph, nodes = module.graph, list(module.graph.nodes)
+
+    def resized(size: Any) -> Any:
+        if type(size) is not int or size <= 0 or size % RECORDED:
+            return size
+        count = graph.call_function(aten.sym_size.int, (nodes[place], 0))
+        return graph.call_function(operator.mul, (count, size // RECORDED))
+
+    for node in nodes[len(inputs) :]:
+        with graph.inserting_before(node):
+            for index, item in enumerate(node.args):
+                if isinstance(item, list) or "arange" in str(node.target):
+                    node.update_arg(index, fx.node.map_aggregate(item, resized))
+        node.target = _FUSIBLE.get(node.target, node.target)
+    module.recompile()
+    if not compiler.can_compile(caller, "the traced graph runs uncompiled"):
+        return lambda tensors: module(*tensors)
+    if (key := (segment.text, caller.space.device, torch.get_num_threads())) not in _compiled:
+        _compiled[key] = _compile(module, inputs, len(inputs[place][0]) - 1)
+    return _compiled[key]
+
+
+def _compile(module: fx.GraphModule, inputs: list[tuple[Tensor, bool]], usual_rows: int) -> Any:
+    mode, made = FakeTensorMode(shape_env=ShapeEnv()), []
+    rows: Any = mode.from_tensor(torch.empty(usual_rows), static_shapes=False).shape[0]
+    forms = [([rows, *x.shape[1:]] if grows else x.shape, x.stride(), x.dtype, x.device) for x, grows in inputs]
+    with mode:
+        examples = compiler._examples(forms)
+
+    def keep(*args: Any, **kwargs: Any) -> Any:
+        """Torch's wrappers around the innermost function would take as long as a small step does."""
+        made.append(compile_fx_inner(*args, **kwargs))
+        return made[0]
+
+    uncached = torch._functorch.config.patch(enable_autograd_cache=False)  # Inductor's own cache still serves.
+    with _inductor.config.patch(_SETTINGS), uncached, warnings.catch_warnings(action="ignore"):
+        compile_fx(module, examples, keep)
+    if rows.node.expr.is_number:
+        raise Unbatchable("an operation in it cannot be compiled for any number of rows")
+    return made[0].current_callable
+
+
+def _cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
+    """A narrow result gets its rows on the last axis in memory. The compiler skips the last copy."""
+    if (dim := dim % tensors[0].ndim) == 0 or any(part.shape[-1] > NARROW for part in tensors):
+        return torch.cat(tensors, dim)
+    return torch.cat([part.movedim(0, -1) for part in tensors], dim - 1).movedim(-1, 0).contiguous()
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """A library's kernel is slow on small matrices and on stacks of vectors, and cannot be fused."""
+    if max(right.shape[-2:]) > NARROW and (left.ndim == 2 or 1 not in (left.shape[1], right.shape[2])):
+        return left @ right
+    return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2, dtype=left.dtype).contiguous()
+
+
+def _put(tensor: Tensor, indices: list[Any], value: Tensor, accumulate: bool = False) -> Tensor:
+    """Inductor lets `x[mask] = number` reach what `x[index]` has read before it."""
+    if accumulate or value.ndim or len(indices) > 1 or indices[0].dtype != torch.bool:
+        return cast(Tensor, aten.index_put_(tensor, indices, value, accumulate))
+    return tensor.masked_fill_(indices[0][..., *[None] * (tensor.ndim - indices[0].ndim)], value)
+
+
+def _polynomial(x: Tensor, *coefficients: float) -> Tensor:
+    return reduce(lambda total, term: fma(total, x, term), (x.new_full((), each) for each in coefficients))
+
+
+def tanh(x: Tensor) -> Tensor:
+    """Within one unit in the last place, as torch's own is, but with no call of a library in a CPU's inner loop."""
+    if x.dtype != torch.float32 or not x.is_cpu:
+        return x.tanh()
+    square, past = x * x, x.abs() - 1
+    near = fma(x, square * _polynomial(square, *_NEAR), x)
+    grown = past * _polynomial(past, *_FAR)  # exp(past / 2) - 1
+    far = 1 - 1 / _polynomial(grown * (grown + 2), math.e**2 / 2, math.e**2, (math.e**2 + 1) / 2)
+    return near.where(past < 0, far.where(x > 0, -far))
+
+
+_NEAR = -0.00035844406, 0.002301339, -0.007946075, 0.021486638, -0.053879797, 0.13332345, -0.33333296
+_FAR = 3.5445312e-06, 1.0798909e-05, 0.00028712623, 0.0025718182, 0.020852344, 0.124995194, 0.50000036
+_FUSIBLE: dict[Any, Any] = {
+    aten.cat.default: _cat,
+    aten.stack.default: lambda tensors, dim=0: _cat([part.unsqueeze(dim) for part in tensors], dim),
+    aten.mm.default: _product,
+    aten.bmm.default: _product,
+    aten.index_put_.default: _put,
+    aten.tanh.default: tanh,
+}
