@@ -23,6 +23,7 @@ from es.rl.environments import Environments
 _UNBOUNDED = 1e18  # Environments often write the largest number of their type for no bound.
 _ORDINARY = 3  # Bounds that are -b and b, where b is within this factor of 1, suit the default sigmas as they are.
 _HELD_ELEMENTS = 2**20  # observations held back before they are counted
+_NARROW = 128  # the most weights in a small layer, and the fewest rows that count as many
 _LEAST_SIDE = 20  # pixels, of which the two convolutions leave one
 _EPSILON = 1e-3  # added to a variance by virtual batch norm
 _ACTIVATIONS: dict[str, Any] = {"tanh": (torch.tanh, np.tanh), "relu": (torch.relu, partial(np.maximum, 0))}
@@ -193,18 +194,22 @@ class NumpyActor:
             self._mean, self._gain = policy.norm.mean.cpu().numpy(), policy.norm.gain().cpu().numpy()
         self._scale = [] if policy.scale is None else [part.cpu().numpy() for part in policy.scale.buffers()]
         self._running = np.arange(members * episodes)
-        self._arrays = {}  # by name, [running rows, height, width]. Biases and the recurrent "state" are columns.
         named = dict(policy.named_parameters())
+        # For many small layers, one loop over the rows is four times as fast as a product for each.
+        self._has_rows_last = members * episodes >= _NARROW >= max(p.numel() for p in named.values())
+        self._laid_out: Any = np.asfortranarray if self._has_rows_last else np.asarray
+        self._arrays = {}  # by name, [running rows, height, width]. Biases and the recurrent "state" are columns.
         weights = torch.cat([per_member(parameter).reshape(members, -1) for parameter in named.values()], 1)
         parts = weights.to("cpu", torch.float32).split([p.numel() for p in named.values()], 1)  # A GPU is read once.
         for (name, parameter), part in zip(named.items(), parts, strict=True):
-            self._arrays[name] = part.numpy().reshape(members, len(parameter), -1).repeat(episodes, axis=0)
+            self._arrays[name] = self._laid_out(part.numpy().reshape(members, len(parameter), -1).repeat(episodes, 0))
 
     def act(self, running: np.ndarray, inputs: np.ndarray) -> np.ndarray:
         if len(running) < len(self._running):
-            kept = np.searchsorted(self._running, running)
-            self._arrays, self._running = {name: array.take(kept, 0) for name, array in self._arrays.items()}, running
-        x = inputs.reshape(len(running), -1)
+            kept, self._running = np.searchsorted(self._running, running), running
+            for name, array in self._arrays.items():
+                self._arrays[name] = array.T.take(kept, -1).T if self._has_rows_last else array.take(kept, 0)
+        x = self._laid_out(inputs.reshape(len(running), -1))
         if self._norm is not None:
             if self._norm.training:
                 self._seen.append(x)
@@ -223,7 +228,8 @@ class NumpyActor:
         return self._scale[0] + self._scale[1] * outputs if self._scale else outputs
 
     def _linear(self, layer: str, x: np.ndarray) -> np.ndarray:
-        product, bias = self._arrays[f"{layer}.weight"] @ x, self._arrays.get(f"{layer}.bias")
+        weight, bias = self._arrays[f"{layer}.weight"], self._arrays.get(f"{layer}.bias")
+        product = np.einsum("roi,rik->rok", weight, x) if self._has_rows_last else weight @ x
         return product if bias is None else product + bias
 
     def flush(self) -> None:

@@ -14,6 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 import es
 from es.cli import main
 from es.core import journal
+from es.rl.policies import NumpyActor, TorchActor
 from es.rl.rollouts import held_out_seeds
 from es.run.results import read_run
 from tests.rl.test_gym import logged, train
@@ -62,6 +63,17 @@ def test_a_vector_environment_gives_the_bits_of_single_ones(kind, mode, make, op
     vector = es.Episodes(vector=lambda count: kind([make] * count, autoreset_mode=mode), **options)
     assert generation(vector) == generation(es.Episodes(make, **options))
     assert not caplog.text
+
+
+@pytest.mark.parametrize("model", ["linear", "mlp", "recurrent:width=8"])
+def test_many_rows_of_a_small_policy_act_as_its_module_does(model):
+    episodes = es.Episodes("CartPole-v1")
+    policy = episodes.policy(model, normalise=False)
+    torch.nn.init.normal_(policy.out.weight)
+    actors = NumpyActor(policy, 1, 200), TorchActor(policy, episodes.environments, 1, 200)
+    for running in (np.arange(200), np.arange(0, 200, 3), np.array([6])):
+        inputs = np.random.default_rng(0).normal(size=(len(running), 4))
+        np.testing.assert_allclose(*(actor.act(running, inputs) for actor in actors), atol=1e-5)
 
 
 def test_rows_with_one_seed_between_them_are_batched_and_repeat(caplog):
