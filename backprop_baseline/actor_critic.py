@@ -29,7 +29,7 @@ class ActorCritic(nn.Module):
             raise InputError("PPO trains no recurrent policy: use mlp, or a cnn with --observation-norm off")
         self.action_shape = outputs.shape[1:]
         self.critic: nn.Module
-        if isinstance(policy, ConvPolicy) and policy.scale is None:  # It shares the policy's features.
+        if isinstance(policy, ConvPolicy):  # It shares the policy's features.
             self.critic = nn.Linear(policy.out.in_features, 1)
         elif type(policy) is Policy and policy.hidden:
             self.actor = copy.deepcopy(policy, {id(parameter): parameter for parameter in policy.parameters()})
@@ -48,15 +48,16 @@ class ActorCritic(nn.Module):
             part.training = isinstance(part, ObservationNorm)
 
     def inputs(self, observations: Tensor) -> Tensor:
-        """What the actor and the critic take. The CNN's pictures stay as they are, often in bytes."""
+        """What the actor and the critic take. Indices stay as they are, and so do the CNN's pictures."""
         inputs = observations if self.norm is None else self.norm(observations.flatten(1))
-        return inputs if isinstance(self.actor, ConvPolicy) else inputs.float()
+        return inputs if isinstance(self.actor, ConvPolicy) or inputs.dtype == torch.int64 else inputs.float()
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The policy's outputs [rows, outputs], and the values [rows]."""
-        if isinstance(self.critic, nn.Linear) and isinstance(self.actor, ConvPolicy):
+        if isinstance(self.actor, ConvPolicy):
             features = self.actor.body(inputs.contiguous(memory_format=torch.channels_last))
-            return self.actor.out(features), self.critic(features).squeeze(1)
+            outputs = self.actor.out(features)
+            return outputs if self.actor.scale is None else self.actor.scale(outputs), self.critic(features).squeeze(1)
         return self.actor(inputs).reshape(len(inputs), -1), self.critic(inputs).squeeze(1)
 
     def noise(self, *counts: int) -> Tensor:

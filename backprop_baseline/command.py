@@ -17,6 +17,7 @@ from es.core.errors import InputError, TrainingError
 from es.core.settings import Table, without
 from es.data.task import Task
 from es.distributed.transport import Transport
+from es.rl.simulators import Rollout
 from es.run import command_line, presets
 from es.run.kinds import GYM
 from es.run.learner import Learner
@@ -112,7 +113,7 @@ class BackpropLearner(Learner):
 
 
 def make_learner(run: Run) -> Learner:
-    task, is_ppo = run.task.task, run.kind is GYM or hasattr(run.task.task.loss, "horizon")
+    task, is_ppo = run.task.task, run.kind is GYM or isinstance(run.task.task.loss, Rollout)
     if is_ppo and "batch_size" not in run.config["given"]:
         run.config = without(run.config, "batch_size")
     check_algorithm(run.config, is_ppo)

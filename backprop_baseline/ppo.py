@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from backprop_baseline import communication
 from backprop_baseline.actor_critic import ActorCritic, initialise
 from backprop_baseline.settings import PpoSettings
-from es.core.batches import copy_of, map_leaves, tensors_in, to_device
+from es.core.batches import copy_of, tensors_in, to_device
 from es.core.errors import InputError, NonFiniteError
 from es.core.noise.philox import Key, Stream
 from es.core.observations import Tally
@@ -29,11 +29,12 @@ from es.distributed.worker import align
 from es.rl.environments import SEEDS
 from es.rl.policies import make_actor
 from es.rl.rollouts import Episodes
+from es.rl.simulators import Rollout, map_tensors
 from es.run.command_line import until_exit
 from es.run.learner import Learner
 from es.run.loop import Run
 
-_ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-5, "amsgrad": False, "maximize": False}
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-5, "amsgrad": False, "maximize": False}
 # Rows that play without end. It is sent actions, and yields the next observations, the rewards, which episodes have
 # terminated, which have ended in any way, and the observations before those began anew. First come observations alone.
 Player = Generator[tuple[Tensor, ...], Tensor, None]
@@ -53,21 +54,21 @@ def in_environments(episodes: Episodes, rows: int, bonus: float) -> Player:
             found = [observations, rewards - bonus, terminated, ended, last]
 
 
-def in_a_simulator(rollout: Any, rows: int, device: torch.device) -> Player:
+def in_a_simulator(rollout: Rollout, rows: int, device: torch.device) -> Player:
     """Every row draws a new start in every time step, so that the host need not wait to learn which have ended."""
 
-    def restarted(going: Any) -> Any:
-        is_tensor = isinstance(going, Tensor)
-        return next(starts).to(going).where(ended.view(-1, *[1] * (going.ndim - 1)), going) if is_tensor else going
+    def restarted(going: Tensor) -> Tensor:
+        return torch.where(ended.view(-1, *[1] * (going.ndim - 1)), next(starts), going)
 
     state, observations = copy_of(to_device(rollout.reset(rows), device))
-    ages, actions = torch.zeros(rows, device=device), (yield (copy_of(observations),))
+    ages = torch.zeros(rows, device=device)
+    actions = yield (copy_of(observations),)
     while True:
         with nullcontext() if device.type == "cpu" else device:
             state, last, rewards, done = rollout.step(state, actions.clone())
         ended = (terminated := done.flatten() != 0) | (ages + 1 >= rollout.horizon)
-        ages, starts = (ages + 1) * ~ended, tensors_in(rollout.reset(rows))
-        state, observations = map_leaves(restarted, (state, last))
+        ages, starts = (ages + 1) * ~ended, tensors_in(to_device(rollout.reset(rows), device))
+        state, observations = map_tensors(restarted, (state, last))
         actions = yield observations, rewards.flatten(), terminated, ended, last
 
 
@@ -98,7 +99,7 @@ class PpoLearner(Learner):
         is_discrete = isinstance(task.loss, Episodes) and task.loss.environments.has_discrete_actions
         if is_discrete and options.log_std and "log_std" in config["given"]:
             raise InputError("--log-std does not apply to Discrete actions, which are drawn from the outputs' softmax")
-        if hasattr(task.loss, "evaluate") and not isinstance(task.loss, Episodes):
+        if isinstance(task.loss, Rollout):
             task.loss.evaluate(task.model, 2)  # It says what is wrong with a simulator.
         self._begin_episodes()
         with seeded(Key(config["seed"], Stream.MODEL, parameter=1), device), torch.no_grad():
@@ -129,12 +130,8 @@ class PpoLearner(Learner):
         return f"PPO on {len(self._weights):,} parameters: {self._rows * self._group.size} x {self._length} time steps"
 
     def step(self, batch: Any, lr_factor: float) -> dict[str, Any]:
-        start, group, lr, sent = (
-            time.perf_counter(),
-            self._group,
-            self._config["lr"] * lr_factor,
-            self._group.bytes_sent,
-        )
+        group, lr = self._group, self._config["lr"] * lr_factor
+        start, sent_before = time.perf_counter(), group.bytes_sent
         with seeded(Key(self._config["seed"], Stream.LOSS, self._steps, group.rank), self._device):
             samples, returns = self._rollout()
             middle = time.perf_counter()
@@ -148,7 +145,7 @@ class PpoLearner(Learner):
             "lr": lr,
             "evaluations": int(sum(episodes)),
             "env_steps": self._length * self._rows * group.size,
-            "bytes_sent": in_a_ring + group.bytes_sent - sent,
+            "bytes_sent": in_a_ring + group.bytes_sent - sent_before,
             "phase_seconds": {"rollout": middle - start, "update": time.perf_counter() - middle},
         }
 
@@ -182,13 +179,8 @@ class PpoLearner(Learner):
         errors, decays = rewards + options.gamma * following - values, options.gamma * options.gae_lambda * ~ended
         advantages = accumulated(errors.flip(0), decays.flip(0)).flip(0).flatten()
         outputs, actions = outputs.view(len(inputs), -1), actions.view(len(inputs), -1)
-        return [
-            inputs,
-            actions,
-            networks.judge(outputs, actions)[0],
-            advantages,
-            advantages + values.flatten(),
-        ], returns
+        log_probabilities, _ = networks.judge(outputs, actions)
+        return [inputs, actions, log_probabilities, advantages, advantages + values.flatten()], returns
 
     def _actor(self) -> Callable[[Tensor], Tensor]:
         if self._rows == 1 and isinstance(self._loss, Episodes):  # For one row, ES's actor is the quicker.
@@ -232,22 +224,19 @@ class PpoLearner(Learner):
         before = [tensor.clone() for tensor in (self._weights, *self._adam)]
         for _ in range(self._options.epochs):
             order = torch.randperm(len(samples[0]), device=self._device)
-            for minibatch in zip(
-                *(column.index_select(0, order).split(self._minibatch) for column in samples), strict=True
-            ):
+            shuffled = (column.index_select(0, order).split(self._minibatch) for column in samples)
+            for minibatch in zip(*shuffled, strict=True):
                 gradient, passes = self._gradient(minibatch, clip_range), passes + 2
                 if workers > 1:
                     dist.all_reduce(gradient)
                 divisor = (gradient.dot(gradient).sqrt_() / self._config["clip"]).clamp_(min=workers)
-                tensors = [self._weights], [gradient], [first], [second], [], [count.add_(1)]
+                tensors: Any = [self._weights], [gradient], [first], [second], [], [count.add_(1)]
                 torch._fused_adamw_(*tensors, grad_scale=divisor, **options)
         if workers > 1:
             dist.broadcast(self._weights, 0)  # Adam rounds differently on unlike processors.
         if not self._weights.isfinite().all():
             torch._foreach_copy_([self._weights, *self._adam], before)
-            raise NonFiniteError(
-                f"step {self._steps + 1} is not finite: check the rewards and observations, or lower lr"
-            )
+            raise NonFiniteError(f"step {self._steps + 1} is not finite: check rewards and observations, or lower lr")
         return passes * self._weights.nbytes * (workers - 1) // workers
 
     def state(self, folder: Path) -> dict[str, Any]:

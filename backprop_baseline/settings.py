@@ -169,7 +169,7 @@ SIMULATOR = without(_USUAL, "env_steps") | {"envs": 128, "rollout_steps": 8192, 
 
 
 def _for_environment(given: Table) -> Table:
-    preset = {"model": "mlp:width=64,depth=2", "lr_schedule": "constant", "device": "cpu"} | _USUAL
+    preset: Table = {"model": "mlp:width=64,depth=2", "lr_schedule": "constant", "device": "cpu"} | _USUAL
     preset |= _ATARI | {"rewards": "signs"} if is_atari(given["task"]) else {}
     preset |= _ENVIRONMENTS.get(re.sub(r"^gym:|-v\d+$", "", given["task"]), {})
     preset |= {"observation_norm": False} if (preset | given)["model"].startswith("cnn") else {}

@@ -162,6 +162,7 @@ def test_an_update_is_that_of_the_clipped_loss_under_torchs_adam(task, entropy):
         "box --model=mlp:activation=relu --lr=0.03",
         "mixed",
         "pictures --model=cnn:width=4",
+        "pictures_and_box --model=cnn:width=4",
     ],
 )
 def test_it_learns_in_any_space_and_with_any_policy(words):

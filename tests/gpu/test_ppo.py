@@ -15,9 +15,12 @@ from tests.baseline.test_ppo import QUICK, SIMULATOR, learner_of
 
 
 def test_the_host_waits_for_no_time_step_of_a_simulator_and_for_no_minibatch(device, rows):
-    learner = learner_of(SIMULATOR, device="cuda", envs=4, rollout_steps=64, minibatch=8)
-    learner.step(None, 1.0)
-    traffic_of(learner.step, None, 1.0).check(waits=30, uploads=12)  # Most are for the three norms' statistics.
+    counts = []
+    for length in (2, 6):
+        learner = learner_of(SIMULATOR, device="cuda", envs=4, rollout_steps=4 * length, minibatch=8, epochs=1)
+        learner.step(None, 1.0)
+        counts.append(traffic_of(learner.step, None, 1.0))
+    (counts[1] - counts[0]).check(waits=0, uploads=4 * 2)  # Each time step sends up a start's state and observation.
 
 
 @pytest.mark.parametrize("words", ["box --envs=1", "pictures --model=cnn:width=4"])

@@ -48,6 +48,10 @@ def pictures():
     return Match(spaces.Discrete(2), lambda action: 2 * action - 1, spaces.Box(0, 255, (1, 20, 20), np.uint8))
 
 
+def pictures_and_box():
+    return Match(box().action_space, box().score, spaces.Box(0, 1, (1, 20, 20)))
+
+
 def spoilt():
     return Match(spaces.Discrete(2), lambda action: np.nan)
 
