@@ -34,7 +34,7 @@ from es.run.command_line import until_exit
 from es.run.learner import Learner
 from es.run.loop import Run
 
-_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-5, "amsgrad": False, "maximize": False}
+_ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-5, "amsgrad": False, "maximize": False}
 # Rows that play without end. It is sent actions, and yields the next observations, the rewards, which episodes have
 # terminated, which have ended in any way, and the observations before those began anew. First come observations alone.
 Player = Generator[tuple[Tensor, ...], Tensor, None]
@@ -220,7 +220,7 @@ class PpoLearner(Learner):
     def _update(self, samples: list[Tensor], lr: float, clip_range: float) -> int:
         """Returns the bytes that a ring would send. After an error, the weights and Adam's state are as they were."""
         workers, (first, second, count), passes = self._group.size, self._adam, 1
-        options = _ADAM | {"lr": lr, "weight_decay": self._config["weight_decay"]}
+        options: Any = _ADAM | {"lr": lr, "weight_decay": self._config["weight_decay"]}
         before = [tensor.clone() for tensor in (self._weights, *self._adam)]
         for _ in range(self._options.epochs):
             order = torch.randperm(len(samples[0]), device=self._device)
