@@ -87,7 +87,7 @@ class PopulationEngine(Engine[Population]):
     def _with_columns(self, losses: torch.Tensor, share: range) -> torch.Tensor:
         if not self._columns:
             return losses
-        measured = losses.new_tensor([self._caller.objective.measured(member) for member in share])
+        measured = torch.from_numpy(np.array([*map(self._caller.objective.measured, share)], float)).to(losses.dtype)
         if measured.shape != (len(share), len(self._columns)):
             raise InputError(f"measured(member) must give one number for each of the columns {self._columns}")
         return torch.column_stack([losses, measured])

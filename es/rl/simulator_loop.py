@@ -24,7 +24,7 @@ from es.evaluation.calls import Caller, Calls, Reduce, outcome
 from es.evaluation.compile import compiler
 from es.evaluation.compile.guards import ValueWatch, _Opaque
 from es.evaluation.compile.recorder import Recorder, form_of
-from es.evaluation.compile.rowwise import NARROW, RECORDED, compile_for_any_rows
+from es.evaluation.compile.rowwise import NARROW, RECORDED, compile_for_any_rows, repeated
 from es.evaluation.vmap.backend import VmapBackend
 from es.evaluation.vmap.batched import batched_losses
 from es.evaluation.vmap.chunk import Unbatchable, outside_vmap
@@ -64,15 +64,15 @@ class CompiledRollouts(VmapBackend):
             self._give_up(reason)
         return found
 
-    def _repeat(self, population: Population, span: range, advance: Any, policy: Any, rows: Rows, times: int) -> Rows:
+    def _repeat(self, population: Population, span: range, advance: Any, policy: Any, rows: Rows, times: int) -> Any:
         caller, space = self.caller, population.space
+        members: Any = population.on_buffers
         with _pop_mode_temporarily(), _python_dispatch._pop_mode_temporarily(), outside_vmap():
             if space.size <= _SMALL:
                 whole = [population.members(index, span).view(len(span), -1) for index in range(len(space.tensors))]
                 noise, members = [torch.cat(whole, 1)], lambda noise: Candidates(space, noise[0], 0, 0)
             else:  # A buffer may have a row for each pair.
                 noise = [part.repeat_interleave(len(span) // len(part), 0) for part in population.buffers(span)]
-                members = population.on_buffers
             start = noise, rows._replace(action=None), copy_of(running_sums())
             forms = map_tensors(lambda part: (part.shape[1:], part.dtype), start), caller.chunk_size, caller.autocasts
             if self._step is None or not self._step.holds(forms):
@@ -149,7 +149,7 @@ class _Step:
 
     def _program(self, count: int, times: int) -> compiler.Program:
         inputs = [tensor[:count] if grows else tensor.detach() for tensor, grows in self._inputs]
-        return lambda: [self._function(inputs.copy()) for _ in range(times)]
+        return repeated(self._function, inputs, times)
 
     def play(self, start: Any, times: int) -> Rows:
         """Whenever half of the members have ended, the others move to the front."""

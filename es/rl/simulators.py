@@ -58,7 +58,7 @@ class Rollout(Objective):
             raise InputError(f"reset and step must be functions, not {type(reset).__name__} and {type(step).__name__}")
         self.reset, self.step, self.horizon = reset, step, check_integer("horizon", horizon, 1)
         self.episodes = self.evaluations_per_member = check_integer("episodes", episodes, 1)
-        self._steps: dict[int, int] = {}  # by member, in its latest episodes
+        self._steps: dict[int, list[float]] = {}  # by member, in its latest episodes
         self._is_recurrent = False  # The glimpse that comes before any compiled step shows it.
 
     def count_examples(self, batch: Any) -> int:
@@ -68,7 +68,7 @@ class Rollout(Objective):
         return Shortened(_GLIMPSE, _GLIMPSE, self.horizon / 2)
 
     def measured(self, member: int) -> list[float]:
-        return [self._steps[member]]
+        return self._steps[member]
 
     def __call__(self, policy: nn.Module, batch: Any = None) -> Tensor:
         """The return of each episode. `Trainer` seeds the global generators, from which they start."""
@@ -77,7 +77,7 @@ class Rollout(Objective):
         rows = self._play(policy, len(members), self.episodes, horizon)
         if batch is _GLIMPSE:
             return from_members(torch.cat([part.reshape(len(members), -1) for part in tensors_in(rows.action)], 1))
-        self._steps.update(zip(members, rows.steps.sum(1).tolist(), strict=True))
+        self._steps.update(zip(members, rows.steps.sum(1, keepdim=True).tolist(), strict=True))
         return from_members(rows.returns)
 
     def evaluate(self, policy: nn.Module, episodes: int = 20, *, seed: int = 0) -> np.ndarray:

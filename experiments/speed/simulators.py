@@ -77,6 +77,10 @@ def _evosax(
 ) -> Any:
     """A whole generation is one jitted call. `step_env` leaves out gymnax's automatic reset, which is not needed."""
     os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_PLATFORMS": setting.device}
+    if setting.device == "cpu":  # By default XLA keeps to narrow vectors, and runs a loop's body as many small kernels.
+        width = "max_isa=AVX2" if torch.backends.cpu.get_cpu_capability() == "AVX2" else "prefer_vector_width=512"
+        whole_loops = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=100000000"
+        os.environ["XLA_FLAGS"] = f"--xla_cpu_{width} {whole_loops}"
     import gymnax
     import jax
     import jax.numpy as jnp

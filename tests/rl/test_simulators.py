@@ -1,6 +1,7 @@
 """`Rollout` against a plain loop over one member's one episode. Most compiled cases replay the record uncompiled."""
 
 import copy
+import json
 import math
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -11,8 +12,12 @@ import torch
 from torch import nn
 
 import es
+from es.cli import main
+from examples import torch_simulator as puck
 from experiments.simulators import SIMULATORS
 from tests.gpu.conftest import card, device  # noqa: F401
+from tests.processes import python
+from tests.support import need_run_folders
 
 STARTS = torch.tensor([[0.1, -0.2], [-0.5, 0.3], [0.6, 0.1]])
 WALL = 0.9
@@ -302,3 +307,29 @@ def test_a_cuda_graph_serves_fewer_and_fewer_members_and_draws_anew(monkeypatch)
     fixed = compiled.engine._evaluator._fast._step
     assert fixed._may_capture
     assert len({count for count, _ in fixed._programs}) > 1
+
+
+def test_fit_needs_no_data():
+    task = puck.task()
+    before = task.loss.evaluate(task.model, 50).mean()
+    es.fit(task.model, task.loss, steps=5, population=64, sigma=0.1, lr=0.1, progress="none")
+    assert task.loss.evaluate(task.model, 50).mean() > before + 10
+
+
+def test_any_number_of_workers_and_a_resume_give_the_same_bits(tmp_path, capsys):
+    need_run_folders()
+    flags = ["train", f"{puck.__file__}:task", "--population", "12", "--chunk-size", "4", "--sigma", "0.1"]
+    flags += ["--lr", "0.05", "--lr-schedule", "constant", "--out"]
+    assert main([*flags, str(tmp_path / "one"), "--steps", "4"]) == 0
+    assert main([*flags, str(tmp_path / "many"), "--steps", "2"]) == 0
+    result = python("-m", "es", *flags, tmp_path / "many", "--steps", 4, "--workers", 2, "--resume")
+    assert result.returncode == 0, result.stderr
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("one", "many")}) == 1
+    summary = json.loads((tmp_path / "many" / "summary.json").read_text())
+    assert 0 < summary["env_steps"] <= 4 * 12 * 4 * 50
+    capsys.readouterr()
+    assert main(["eval", str(tmp_path / "many")]) == 0
+    assert json.loads(capsys.readouterr().out)["return"] in (
+        summary["test"]["return"],
+        summary["best"]["test"]["return"],
+    )

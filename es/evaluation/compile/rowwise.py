@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import operator
 import warnings
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, cast
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, _inductor, fx
@@ -23,6 +24,8 @@ aten = torch.ops.aten
 RECORDED = 53  # rows. It is a prime, so the sizes that are its multiples are those that grow with the rows.
 NARROW = 32  # numbers in a row
 _SETTINGS = compiler._SETTINGS | {"cpp.vec_isa_ok": True}  # Trial builds would take half of the time.
+_ALLOCATING = {"clear", "size", "empty_strided_cpu", "reinterpret_tensor", "torch"}  # names in Inductor's Python code
+_ALLOCATING |= {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _compiled: dict[Any, Any] = {}
 
 
@@ -52,7 +55,7 @@ def compile_for_any_rows(segment: compiler.Segment, inputs: list[tuple[Tensor, b
 
 
 def _compile(module: fx.GraphModule, inputs: list[tuple[Tensor, bool]], usual_rows: int) -> Any:
-    mode, made = FakeTensorMode(shape_env=ShapeEnv()), []
+    mode, made = FakeTensorMode(shape_env=ShapeEnv()), list[Any]()
     rows: Any = mode.from_tensor(torch.empty(usual_rows), static_shapes=False).shape[0]
     forms = [([rows, *x.shape[1:]] if grows else x.shape, x.stride(), x.dtype, x.device) for x, grows in inputs]
     with mode:
@@ -69,6 +72,21 @@ def _compile(module: fx.GraphModule, inputs: list[tuple[Tensor, bool]], usual_ro
     if rows.node.expr.is_number:
         raise Unbatchable("an operation in it cannot be compiled for any number of rows")
     return made[0].current_callable
+
+
+def repeated(function: Any, inputs: list[Tensor], times: int) -> compiler.Program:
+    """So many calls. If the function only allocates and runs C++ kernels, it allocates once, as a CUDA graph does."""
+    names, launches = set(function.__code__.co_names), list[Any]()
+    kernels = {name: function.__globals__[name] for name in names if name.startswith("cpp_fused")}
+    if not kernels or names - kernels.keys() - _ALLOCATING:
+        return lambda: [function(inputs.copy()) for _ in range(times)]
+
+    def note(*call: Any) -> None:
+        launches.append(partial(*call))
+
+    with patch.dict(function.__globals__, {name: partial(note, kernel) for name, kernel in kernels.items()}):
+        function(inputs.copy())
+    return lambda: [launch() for launch in launches * times]
 
 
 def _cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
