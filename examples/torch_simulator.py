@@ -37,4 +37,5 @@ if __name__ == "__main__":
     before = puck.loss.evaluate(puck.model, 100).mean()
     for _ in range(20):
         trainer.step()
-    print(f"held-out return: {before:.1f} before, {puck.loss.evaluate(puck.model, 100).mean():.1f} after")
+    after = puck.loss.evaluate(puck.model, 100).mean()
+    print(f"held-out return: {before:.1f} before, {after:.1f} after")

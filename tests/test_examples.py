@@ -51,6 +51,11 @@ def test_ask_and_tell():
     assert tracking_error(found["strategy"].best.x) < tracking_error(found["start"]) / 4
 
 
+def test_torch_simulator():
+    found = example("torch_simulator")
+    assert found["after"] > -20 > -100 > found["before"]
+
+
 def test_every_example_is_tested_and_listed():
     listing = (EXAMPLES / "README.md").read_text()
     for script in EXAMPLES.glob("*.py"):

@@ -120,7 +120,7 @@ class PopulationEngine(Engine[Population]):
             self.env_steps += int(counts[np.isfinite(counts)].sum(dtype=np.float64))
 
     def _advance(self, population: Population, batch: Any, observed: bytes) -> None:
-        if batch is not ...:
+        if batch is not ... and not self._evaluator.leaves_buffers:
             self._caller.advance_buffers(population, batch)
         if observed:
             Tally(population.space.parts()).absorb(observed)

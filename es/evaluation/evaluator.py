@@ -114,6 +114,11 @@ class Evaluator:
         if isinstance(self._fast, CompiledChunks):
             self._fast.adopt(signatures)
 
+    @property
+    def leaves_buffers(self) -> bool:
+        """Whether the loss is known not to move them, so that no call on the mean weights is needed for that."""
+        return getattr(self._fast, "writes_nothing", False)
+
     def sharing(self, population: Population) -> AbstractContextManager[Calls]:
         """Around all calls of `losses` for one share. Call `prepare` first."""
         self.fallback_reason = None

@@ -37,7 +37,7 @@ _FEWEST = {"cpu": 32, "cuda": 8192}  # members. Fewer are stepped no sooner.
 
 class CompiledRollouts(VmapBackend):
     _step: _Step | None = None
-    _is_checked = _has_given_up = False
+    _is_checked = _has_given_up = writes_nothing = False
 
     def begin(self, population: Population, batch: Any, chunk_size: int) -> None:
         """Once, compare a chunk's opening with the uncompiled one. Rounding may flip a few members' choices."""
@@ -52,7 +52,7 @@ class CompiledRollouts(VmapBackend):
             self._give_up("its compiled step gives other returns")
 
     def _give_up(self, reason: str) -> None:
-        self._has_given_up = True
+        self._has_given_up, self.writes_nothing = True, False
         self.caller.notify(f"the simulator runs uncompiled: {reason:.200}")
 
     def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> Tensor:
@@ -77,7 +77,7 @@ class CompiledRollouts(VmapBackend):
             forms = map_tensors(lambda part: (part.shape[1:], part.dtype), start), caller.chunk_size, caller.autocasts
             if self._step is None or not self._step.holds(forms):
                 with seeded(Key(0, Stream.LOSS), space.device):  # Whether it is recorded must not move the generators.
-                    self._step = _Step(caller, members, advance, start, forms)
+                    self._step, self.writes_nothing = _Step(caller, members, advance, start, forms), True
             with space.without_autocast():
                 return self._step.play(start, times)
 

@@ -159,6 +159,24 @@ def test_the_inline_tanh_is_as_exact_as_float32s_own(monkeypatch):
     torch.testing.assert_close(rowwise.tanh(special), special.tanh(), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_the_mean_plays_only_if_it_must_move_buffers(is_moved, traced_only):
+    counts = []
+
+    def counting(count):
+        counts.append(count)
+        return reset(count)
+
+    policy = nn.Sequential(mlp(4), nn.BatchNorm1d(2, track_running_stats=is_moved))
+    policy.register_buffer("constant", torch.ones(1))
+    trainer = trainer_for(policy, es.Rollout(counting, step, horizon=3, episodes=3), chunk_size=12, compile=True)
+    trainer.prepare()
+    counts.clear()
+    trainer.step()
+    assert len(counts) == 1 + is_moved
+    assert not is_moved or policy[1].num_batches_tracked == 3
+
+
 DRAWS = {
     "randn": lambda x: torch.randn(len(x), 2),
     "rand": lambda x: torch.rand(x.shape),
