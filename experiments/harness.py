@@ -1,21 +1,26 @@
-"""What all experiments share: side-by-side timing, and results on disk."""
+"""What all experiments share: side-by-side timing, a queue of long jobs, and results on disk."""
 
 from __future__ import annotations
 
 import json
+import math
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from es.core import hardware
 from es.core.files import write_atomically
+from es.core.settings import flag_of
 from es.distributed.mpi.launch import find_mpirun, mpirun_command
 from es.distributed.mpi.transport import join
 
@@ -76,6 +81,60 @@ def train(
         return summary, [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
 
 
+def flags(settings: Mapping[str, object]) -> list[str]:
+    """The settings of a `train` command, as its command line takes them."""
+    return [
+        f"{flag_of(name)}={('on' if value else 'off') if isinstance(value, bool) else value}"
+        for name, value in settings.items()
+    ]
+
+
+class Job(NamedTuple):
+    """One measurement. Its result joins the list in `path`, as the keys of `key` and those that `measure` returns."""
+
+    path: Path
+    key: dict[str, Any]
+    measure: Callable[[], dict[str, Any]]  # does its work in new processes
+    most_seconds: float
+
+    def is_stored(self) -> bool:
+        return any(self.key.items() <= result.items() for result in stored(self.path))
+
+
+def work_through(jobs: Iterable[Job], deadline: float = math.inf, cores_each: int = 1) -> list[Job]:
+    """Do the jobs that are not stored, in order and on all cores, and store each as it ends. Returns those not done.
+
+    A job is pinned to its cores. It starts only if its `most_seconds` end before `deadline`, by `time.monotonic`.
+    """
+    jobs, cores, lock = list(jobs), sorted(os.sched_getaffinity(0)), threading.Lock()
+    waiting = [job for job in jobs if not job.is_stored()]
+
+    def take() -> Job | None:
+        with lock:
+            fitting = [place for place, job in enumerate(waiting) if time.monotonic() + job.most_seconds <= deadline]
+            return waiting.pop(fitting[0]) if fitting else None
+
+    def serve(own: list[int]) -> None:
+        os.sched_setaffinity(0, own)  # for this thread, and the processes that it starts
+        while job := take():
+            try:
+                result = job.key | job.measure()
+            except subprocess.SubprocessError:
+                traceback.print_exc()
+                continue
+            with lock:
+                save(job.path, [*stored(job.path), result])
+            print("stored:", job.key, file=sys.stderr)
+
+    shares = [cores[first : first + cores_each] for first in range(0, len(cores), cores_each)]
+    threads = [threading.Thread(target=serve, args=[own], daemon=True) for own in shares]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return [job for job in jobs if not job.is_stored()]
+
+
 def save(path: Path, results: Any) -> None:
     text = json.dumps({"hardware": hardware.describe(CPU), "results": results}, indent=1)
     write_atomically(path, f"{text}\n".encode())
@@ -83,3 +142,7 @@ def save(path: Path, results: Any) -> None:
 
 def load(path: Path) -> Any:
     return json.loads(path.read_text())["results"]
+
+
+def stored(path: Path) -> list[Any]:
+    return load(path) if path.exists() else []

@@ -4,14 +4,24 @@ The benchmark's own logic is tested on made-up readings.
 """
 
 import inspect
+import os
 import pkgutil
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import pytest
 
+from es.core.settings import without
+from es.run import command_line
+from es.run.settings import BUDGET
+from experiments import harness
+from experiments.control import report, variants
+from experiments.control import run as races
 from experiments.speed.gpu import run_all
 from experiments.speed.measure import Setting
 from experiments.speed.rows import ROWS, gpu_rows
@@ -112,3 +122,84 @@ def test_on_a_gpu_tests_that_fail_decide_the_outcome_and_do_not_stop_later_ones(
     tests = {"first.txt": python(f"exit({status})"), "second.txt": python("print('tested')")}
     assert run_all([], tests, "cpu", 60, tmp_path) == (status == 0)
     assert (tmp_path / "second.txt").read_text() == "tested\n"
+
+
+def test_the_queue_stores_each_job_once_and_passes_over_those_that_fail_or_are_too_long(tmp_path):
+    path, calls, cores = tmp_path / "results.json", [], os.sched_getaffinity(0)
+
+    def job(name, most_seconds):
+        def measure():
+            calls.append(name)
+            if name == "fails":
+                raise subprocess.CalledProcessError(1, name)
+            return {"cores": len(os.sched_getaffinity(0))}
+
+        return harness.Job(path, {"name": name}, measure, most_seconds)
+
+    jobs = [job("long", 1000), job("fails", 1), job("short", 1)]
+    assert harness.work_through(jobs, time.monotonic() + 500) == jobs[:2]
+    assert harness.load(path) == [{"name": "short", "cores": 1}]
+    assert harness.work_through(jobs) == [jobs[1]]
+    assert sorted(calls) == ["fails", "fails", "long", "short"]
+    assert os.sched_getaffinity(0) == cores
+
+
+@pytest.mark.parametrize("group", races.GROUPS.values(), ids=races.GROUPS)
+def test_a_race_gives_each_trainer_its_defaults_for_the_environment_but_for_the_stated_changes(group):
+    for entrant in group.entrants.values():
+        parser, commands = command_line.make_parser("train", None)
+        command_line.add_train_flags(commands.add_parser("train"), entrant.program, "")
+        for task in group.tasks:
+            words = ["train", races.command_of(task), *harness.flags(races.settings_of(task, entrant))]
+            used = command_line.train_request(parser.parse_args(words), entrant.program).config
+            usual = entrant.program.resolve({"task": f"gym:{task.environment}"})
+            changed = ("task", "given", "target", "validate_every", *BUDGET, *entrant.changes, *entrant.finer)
+            assert without(used, *changed) == without(usual, *changed)
+            assert used.get("seconds") == task.limit
+            if "gamma" in entrant.finer:
+                assert used["gamma"] ** variants.FINER == pytest.approx(usual["gamma"])
+
+
+def rewards_of(env, actions):
+    env.reset(seed=0)
+    return [env.step(action)[1:4] for action in actions]
+
+
+def test_a_delayed_reward_is_the_return_and_comes_with_a_true_end():
+    actions, delayed = np.ones((200, 1)), variants.PaidAtTheEnd(gym.make("Pendulum-v1"))
+    total = sum(reward for reward, *_ in rewards_of(gym.make("Pendulum-v1"), actions))
+    for _ in range(2):
+        assert rewards_of(delayed, actions) == [(0, False, False)] * 199 + [(pytest.approx(total), True, False)]
+
+
+def test_a_finer_time_step_keeps_the_duration_and_the_total_reward(tmp_path, monkeypatch):
+    pytest.importorskip("mujoco")
+    monkeypatch.chdir(tmp_path)  # MuJoCo logs its warnings in the current folder.
+    usual, fine, actions = gym.make("HalfCheetah-v5"), variants.fine_cheetah(), np.full((1000, 6), 0.5, np.float32)
+    coarse_steps, fine_steps = rewards_of(usual, actions), rewards_of(fine, actions.repeat(10, 0))
+    assert fine.unwrapped.data.time == pytest.approx(usual.unwrapped.data.time)
+    assert [truncated for *_, truncated in fine_steps].index(True) == 9999
+    assert sum(step[0] for step in fine_steps) == pytest.approx(sum(step[0] for step in coarse_steps), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("missed", "shown"),
+    [
+        ([], "20 (10 to 30)"),
+        ([30], "20 (10 to over 30)"),
+        ([10], "over 20 (over 10 to over 30)"),
+        ([20, 30], "over 20 (10 to over 30)"),
+    ],
+)
+def test_a_run_that_missed_its_target_gives_only_a_lower_bound(missed, shown):
+    runs = [{"target": 1, "cost": n, "stop_reason": "seconds" if n in missed else "target"} for n in (10, 20, 30)]
+    assert report.spread(runs, "cost") == shown
+
+
+def test_a_thinned_curve_keeps_its_last_validation():
+    rows = [
+        {"evaluations": 2, "env_steps": 5 * n, "train_seconds": n, "validation": {"return": n}} for n in range(1, 201)
+    ]
+    curve = races.curve_of([*rows, {"evaluations": 2}])
+    assert curve["return"] == list(range(4, 201, 4))
+    assert (curve["evaluations"][-1], curve["env_steps"][-1]) == (400, 1000)
