@@ -2,9 +2,10 @@
 
 import math
 
+import gymnasium as gym
 import pytest
 
-from experiments.study import findings, growth, measured, network, quality
+from experiments.study import findings, growth, locomotion, measured, network, quality
 
 
 def ladder(*medians):
@@ -35,3 +36,39 @@ def test_the_modelled_network_sends_what_the_kernel_counted_and_nothing_within_a
 
 def test_the_published_tables_follow_from_the_stored_measurements():
     assert (findings.HERE / "tables.md").read_text() == "\n".join(findings.tables())
+
+
+def test_episodes_of_unequal_length_make_workers_wait():
+    assert [locomotion.slowest_share([1, 1, 5, 1], workers) for workers in (1, 2, 4)] == [8, 6, 5]
+    clocks = []
+    short, long = (locomotion.Clocked(gym.make("Pendulum-v1"), clocks) for _ in range(2))
+    short.reset(seed=0)
+    long.reset(seed=0)
+    long.step([0])
+    assert clocks[0] == 0 < clocks[1]
+
+
+def locomotion_results(size, updates, timings, **more):
+    runs = [{"seed": n, "reached": count is not None, "updates": count or 1, **more} for n, count in enumerate(updates)]
+    return [{"size": size, **result} for result in runs + timings]
+
+
+def test_a_generation_takes_as_long_as_its_slowest_worker_and_a_missed_target_counts_as_endless():
+    size, link = "ES, 256 members", network.Link(math.inf, 0.5)
+    timings = [{"workers": n, "playing": 32 / n, "updating": 1, "gathered_bytes": 0} for n in (1, 32)]
+    results = locomotion_results(size, [None, 10, 5], timings, waiting={"1": 1, "32": 3})
+    assert network.locomotion_seconds(results, size, link) == {1: 10 * (32 + 1), 32: 10 * (3 + 3 * 2 * 0.5 + 1)}
+    assert network.best_locomotion(results, "ES", 8, link) == (330, "1", size)
+    assert network.best_locomotion(results, "ES", 1024, link) == (70, "32", size)
+    assert (
+        network.best_locomotion(locomotion_results(size, [None, None, 5], timings), "ES", 8, link).seconds == math.inf
+    )
+
+
+@pytest.mark.parametrize(("latency", "seconds"), [(0.001, 4 + 0.001 + 1 + 100 * 0.001), (1, 4 + 1 + 1 + 2)])
+def test_ppo_averages_each_gradient_or_gathers_the_rollout_whichever_is_quicker(latency, seconds):
+    size, sent = "PPO, 2,048 time steps", {"gradients": 100, "gradient_bytes": 0, "rollout_bytes": 0}
+    results = locomotion_results(
+        size, [1], [{"workers": n, "playing": 64 / n, "updating": 16 / n, **sent} for n in (8, 16)]
+    )
+    assert network.locomotion_seconds(results, size, network.Link(1e8, latency)) == {8: 10, 16: pytest.approx(seconds)}

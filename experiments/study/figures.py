@@ -8,13 +8,14 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from experiments.study import network
+from experiments.study import locomotion, network
 from experiments.study.contenders import DATA_PARALLEL, ES, MODELS, levels
 from experiments.study.growth import MODEL, SIZES
 from experiments.study.links import RATES
 from experiments.study.many import WORKERS
 from experiments.study.measured import record, seconds_to
 
+LOCOMOTION = f"{locomotion.TASK.environment} to a return of {locomotion.TASK.target:,}"
 _COLOURS = dict(zip([*ES, *DATA_PARALLEL, "1f1b"], [f"C{n}" for n in (3, 1, 0, 2, 9, 4, 6, 5, 8)], strict=True))
 
 
@@ -63,4 +64,21 @@ def workers(path: Path) -> None:
     axes[1, 1].set_xlabel("workers, eight a host")
     figure.suptitle(f"{title(MODEL)} parameters. Steps and one worker's work are measured; the network is a model.")
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def locomotion_workers(results: network.Results, path: Path) -> None:
+    figure, axes = plt.subplots(1, 3, figsize=(11, 3.8), sharey=True, layout="constrained")
+    for axis, (words, link) in zip(axes, network.LINKS.items(), strict=True):
+        for trainer, colour in zip(locomotion.TRAINERS, (_COLOURS["OpenES"], "black"), strict=True):
+            seconds = [network.best_locomotion(results, trainer, count, link).seconds for count in WORKERS]
+            axis.loglog(WORKERS, seconds, "--", color=colour, label=trainer, lw=2.5)
+        axis.set_title(f"{words}, {link.latency * 1e6:,.0f} µs", fontsize=10)
+        axis.set_xticks(WORKERS, [f"{count:,}" for count in WORKERS])
+        axis.set_xticks([], minor=True)
+        axis.yaxis.set_major_formatter("{x:g}")
+    figure.supylabel("seconds", fontsize=10)
+    axes[1].set_xlabel("workers, eight a host")
+    axes[0].legend(frameon=False)
+    figure.suptitle(f"{LOCOMOTION}. Updates and one worker's work are measured; the network is a model.")
     figure.savefig(path, dpi=100)

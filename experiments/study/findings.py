@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from experiments.study import figures, network
+from experiments import harness
+from experiments.study import figures, locomotion, network
 from experiments.study.contenders import ALL_MODELS, CONTENDERS, ES, levels
 from experiments.study.growth import MODEL, SIZES, Size, label, levels_of
 from experiments.study.links import RATES
@@ -98,6 +99,43 @@ def _many(level: float) -> str:
     return table(heading, (f"{count:,}" for count in WORKERS), rows)
 
 
+def _locomotion_sizes(results: network.Results) -> str:
+    def row(size: str, runs: network.Results) -> list[str]:
+        measured = (network.median_of(runs, cost) for cost in ("updates", "env_steps", "train_seconds"))
+        computed = network.locomotion_seconds(results, size, network.Link(1, 0)).get(1, math.inf)
+        waiting = [max(run["waiting"].values()) for run in runs if "waiting" in run]
+        reached = f"{sum(run['reached'] for run in runs)} of {len(runs)}"
+        return [size, reached, *map(number, [*measured, computed]), f"{max(waiting):.2f}" if waiting else "-"]
+
+    columns = [
+        "Reached",
+        "Updates",
+        "Time steps",
+        "Seconds on one worker",
+        "The same, computed",
+        "Slowest / mean worker",
+    ]
+    rows = (row(size, runs) for size in locomotion.SIZES if (runs := network.runs_of(results, size)))
+    return table(f"{figures.LOCOMOTION}, as the batch grows (medians)", columns, rows)
+
+
+def _locomotion_workers(results: network.Results) -> str:
+    def cell(entry: network.Entry) -> str:
+        return number(entry.seconds) + (f" ({entry.size.split()[1]} on {entry.name})" if entry.size else "")
+
+    rows = (
+        [f"{trainer}, {words}", *(cell(network.best_locomotion(results, trainer, count, link)) for count in WORKERS)]
+        for words, link in network.LINKS.items()
+        for trainer in locomotion.TRAINERS
+    )
+    heading = f"{figures.LOCOMOTION}: seconds by workers, with a modelled network (the batch, on the workers used)"
+    return table(heading, (f"{count:,}" for count in WORKERS), rows)
+
+
+def locomotion_tables(results: network.Results) -> list[str]:
+    return [_locomotion_sizes(results), _locomotion_workers(results)] if results else []
+
+
 def tables() -> Iterator[str]:
     yield (
         "# The study's tables\n\nWritten by `python -m experiments.study.findings`. "
@@ -123,6 +161,7 @@ def tables() -> Iterator[str]:
     )
     yield _growth()
     yield from map(_many, levels(MODEL))
+    yield from locomotion_tables(harness.stored(locomotion.RESULTS))
 
 
 def main() -> None:
@@ -130,6 +169,8 @@ def main() -> None:
     (HERE / "tables.md").write_text("\n".join(tables()))
     figures.links(HERE / "links.png")
     figures.workers(HERE / "workers.png")
+    if results := harness.stored(locomotion.RESULTS):
+        figures.locomotion_workers(results, HERE / "locomotion.png")
 
 
 if __name__ == "__main__":

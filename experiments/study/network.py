@@ -7,12 +7,13 @@ time of its bytes on the link (Thakur, Rabenseifner and Gropp 2005).
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from experiments import harness
-from experiments.study import growth, many
+from experiments.study import growth, locomotion, many
 from experiments.study.contenders import CONTENDERS, ES
 from experiments.study.growth import SIZES, Size, label
 from experiments.study.many import PER_HOST
@@ -22,6 +23,7 @@ from experiments.study.quality import steps_to
 BACKPROP = "backprop"
 _HIDDEN = 0.5  # of a step of DDP: so much of its traffic runs beside the backward pass
 _load = cache(harness.load)
+Results = list[dict[str, Any]]  # of `locomotion.py`
 
 
 class Link(NamedTuple):
@@ -93,3 +95,54 @@ def best(level: float, name: str, workers: int, link: Link) -> Entry:
     """With the best population or batch for these workers and this link. `BACKPROP` also takes its best scheme."""
     names = [scheme for scheme in SIZES if scheme not in ES] if name == BACKPROP else [name]
     return min((entry for one in names for entry in _entries(level, one, workers, link)), default=Entry(math.inf))
+
+
+def runs_of(results: Results, size: str) -> Results:
+    return [result for result in results if result["size"] == size and "seed" in result]
+
+
+def median_of(runs: Results, cost: str) -> float:
+    """A run that missed the target counts as endless."""
+    return statistics.median([run[cost] if run["reached"] else math.inf for run in runs] or [math.inf])
+
+
+def _ars_update(worker: dict[str, Any], runs: Results, link: Link) -> float:
+    """All wait for the slowest. They then gather the headers and the returns, and add up the observations' sums."""
+    count = worker["workers"]
+    waiting = statistics.fmean(run["waiting"][str(count)] for run in runs)
+    traffic = link.allgather(count, 0) + link.allgather(count, worker["gathered_bytes"]) + link.allreduce(count, 0)
+    return worker["playing"] * waiting + traffic + worker["updating"]
+
+
+def _ppo_update(worker: dict[str, Any], one_host: dict[str, Any], link: Link) -> float:
+    """All workers average every gradient. Or, if that is quicker, each host gets the whole rollout and learns alone."""
+    count = worker["workers"]
+    together = worker["updating"] + worker["gradients"] * link.allreduce(count, worker["gradient_bytes"])
+    by_host = link.allgather(count, worker["rollout_bytes"]) + one_host["updating"]
+    return worker["playing"] + link.allreduce(count, 0) + min(together, by_host)
+
+
+def locomotion_seconds(results: Results, size: str, link: Link) -> dict[int, float]:
+    """To the target, by the workers that are used."""
+    runs = runs_of(results, size)
+    timed = {result["workers"]: result for result in results if result["size"] == size and "workers" in result}
+    if math.isinf(updates := median_of(runs, "updates")):
+        return {}
+    if locomotion.SIZES[size].trainer == "ES":
+        return {count: updates * _ars_update(worker, runs, link) for count, worker in timed.items()}
+    return {
+        count: updates * _ppo_update(worker, timed.get(min(count, PER_HOST), {"updating": math.inf}), link)
+        for count, worker in timed.items()
+    }
+
+
+def best_locomotion(results: Results, trainer: str, workers: int, link: Link) -> Entry:
+    """With the size that is best. A trainer may leave workers idle, and `Entry.name` says how many it uses."""
+    entries = (
+        Entry(seconds, f"{count:,}", size)
+        for size in locomotion.SIZES
+        if locomotion.SIZES[size].trainer == trainer
+        for count, seconds in locomotion_seconds(results, size, link).items()
+        if count <= workers
+    )
+    return min(entries, default=Entry(math.inf))
