@@ -15,7 +15,7 @@ from experiments.speed.rows import gpu_rows
 from experiments.speed.runner import ROOT, Row, execute, missing, run_row
 
 # Other tests import packages that a GPU's host may lack.
-_TESTS = ("tests/gpu", "tests/*/test_compile*.py", "tests/activity/test_activity_local.py")
+_TESTS = ("tests/gpu", "tests/*/test_compile*.py", "tests/activity/test_activity_local.py", "tests/rl/test_simul*.py")
 _SLOW = "traced or compile"  # These wait for the compiler, so they come last.
 _TESTS_SHARE = 0.2  # of the time, which the benchmarks leave to the tests
 

@@ -9,6 +9,7 @@ from experiments.speed.runner import LIMIT, PEER, Row
 
 TINY, MLP, WIDE = "MLP 64-32-10", "MLP 784-256-256-10", "MLP 4 x 1024"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ON_A_GPU = ("`scan`", "`scan`, unrolled", "`scan`, unrolled, members last")  # forms of evosax's loop
 _OF_THE_ROW = ("goal", "rounds", "timeout", "needs", "unit")
 
 
@@ -99,6 +100,26 @@ def _episodes(name: str, environment: str, members: int, steps: int, **options: 
     return _row(name, "`ARS` on episodes", "`Trainer`", size, "rollouts:episodes", **options)
 
 
+def _vector(name: str, form: str, environment: str, members: int, steps: int, **options: Any) -> Row:
+    called = {"sync": "`SyncVectorEnv`", "envpool": "EnvPool"}.get(form, "its native vector form")
+    size = f"{environment} in {called}, {members:,} x {steps:,} steps"
+    options |= {"form": form, "environment": environment, "members": members, "steps": steps, "goal": 0.85}
+    return _row(name, "`ARS` on a vector environment", "`Trainer`", size, "rollouts:vector_episodes", **options)
+
+
+def _atari(members: int) -> Row:
+    options = {"game": "ALE/Pong-v5", "members": members, "steps": 700, "goal": 0.85, "rounds": 2, "needs": ("ale_py",)}
+    size = f"Pong, `cnn`, {members} x 700 steps"
+    return _row(f"atari-{members}", "`OpenES` on Atari", "`Trainer`", size, "rollouts:atari", **options)
+
+
+def _simulator(name: str, environment: str, members: int, note: str = "", **options: Any) -> Row:
+    options = {"goal": PEER, "rounds": 3, "needs": ("evosax", "gymnax"), "compile": True} | options
+    options |= {"environment": environment, "members": members}
+    size = f"{environment}, {members:,} members{note}"
+    return _row(name, "`OpenES` on a `Rollout`", "`Trainer`", size, "simulators:simulator", **options)
+
+
 def _writing(name: str, feature: str, case: str, model: str, members: int, tokens: int, **options: Any) -> Row:
     called = "SmolLM2-135M" if model == SMOLLM2 else "Llama 3 x 64"
     size = f"{called}, {members} x {options.get('prompts', 2)} prompts x {tokens} new tokens"
@@ -147,6 +168,19 @@ ROWS = [
     _episodes("pendulum", "Pendulum-v1", 64, 200, rounds=5),
     _episodes("cheetah", "HalfCheetah-v5", 64, 100, rounds=3),
     _episodes("cheetah-evotorch", "HalfCheetah-v5", 64, 100, beside="evotorch", rounds=2),
+    _vector("vector-native", "vector_entry_point", "CartPole-v1", 64, 500),
+    _vector("vector-native-large", "vector_entry_point", "CartPole-v1", 1024, 500),
+    _vector("vector-sync", "sync", "Pendulum-v1", 16, 200),
+    _vector("vector-sync-large", "sync", "CartPole-v1", 64, 500, rounds=5),
+    _vector("vector-envpool", "envpool", "HalfCheetah-v5", 16, 1000, needs=("envpool",), rounds=3),
+    _atari(4),
+    _atari(16),
+    _simulator("sim-cartpole", "CartPole-v1", 1024),
+    _simulator("sim-cartpole-solved", "CartPole-v1", 1024, ", solved", skipped=30, generations=20, goal=LIMIT),
+    _simulator("sim-acrobot", "Acrobot-v1", 1024, generations=20),
+    _simulator("sim-pendulum", "Pendulum-v1", 1024, generations=100),
+    _simulator("sim-small", "CartPole-v1", 64),
+    _simulator("sim-large", "Pendulum-v1", 1024, ", 2 x 64 units", hidden=(64, 64), generations=3, goal=LIMIT),
     _completions("completions", "tiny", 32, 32, rounds=5),
     _completions("completions-compiled", "tiny", 32, 32, compile=True, rounds=5),
     _completions("completions-smollm2", SMOLLM2, 16, 16, rounds=1),
@@ -193,11 +227,13 @@ def gpu_rows(tiny: bool = False) -> list[Row]:
     memory = _network("memory", llama, members, rows, "jobs:memory", goal=PEER, rounds=1, unit="bytes", timeout=90)
     return [
         _network("llama", llama, members, rows, compile=True, goal=0.9, timeout=220, **language),
+        _simulator("simulator", "CartPole-v1", many, generations=20, forms=_ON_A_GPU, timeout=80),
         _network("evotorch", mlp, many, 16, beside="evotorch", rounds=5, timeout=50),
         _network("backprop", llama, members // 2, rows, beside="backprop", goal=PEER, timeout=80, **language),
         _two_workers("two-workers", wide, many, 64, turns=9, dtype="bfloat16", timeout=50),
         replace(memory, feature="`OpenES` with SGD, peak memory", needs=("transformers",)),
         _network("llama-uncompiled", llama, members, rows, timeout=80, **language),
+        _simulator("simulator-large", "CartPole-v1", 64 * many, generations=20, forms=_ON_A_GPU, timeout=80),
         _gaussian("snes", "SNES", dimension, 128, batched=True, timeout=40),
         _baseline("baseline", wide, many, precision="bfloat16", timeout=40),
         _network("mlp-compiled", wide, many, 64, compile=True, timeout=90, **bf16),

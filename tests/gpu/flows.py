@@ -12,6 +12,7 @@ from torch import nn
 import es
 from es.core.batches import to_device
 from es.data.models import for_arrays, for_text
+from experiments.simulators import pendulum_reset, pendulum_step
 from tests.support import classification, probe
 
 CPU = torch.device("cpu")
@@ -88,6 +89,11 @@ def control(depth, is_built_in=True):
     return episodes.policy(f"mlp:depth={depth}") if is_built_in else own, episodes, None
 
 
+def simulator(depth):
+    policy = nn.Sequential(nn.Linear(3, 6), layers(depth), nn.Linear(3, 1))
+    return policy, es.Rollout(pendulum_reset, pendulum_step, horizon=40), None
+
+
 @dataclass
 class Flow:
     """Counts are pairs: the most waits, and the most uploads, in a generation."""
@@ -150,6 +156,8 @@ FLOWS = {
     # Environments run on the host. It takes a built-in policy's members once a chunk, or else each step's actions.
     "episodes": Flow(control, ARS, (17, 4), (6, 1)),
     "episodes of a module": Flow(partial(control, is_built_in=False), ARS, (23, 8), (12, 5)),
+    # The host looks for ended episodes once in 32 time steps.
+    "simulator": Flow(simulator, TUNING, (5, 4), (3, 2), **TRACED),
     # Each probed call has an upload for its signs.
     "ActivityES": Flow(mlp, PROBES, (5, 1), (0, 1)),
     "ActivityES on a cnn": Flow(CNN, PROBES, (5, 1), (0, 1)),

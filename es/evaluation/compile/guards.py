@@ -22,17 +22,18 @@ import torch
 from torch import Tensor, nn
 
 from es.core.batches import outline, raw_bytes, tensors_in
-from es.core.population import Population
+from es.core.population import Factors, Population
 from es.evaluation.calls import Caller
 from es.evaluation.module_state import Contents
 from es.evaluation.vmap.batched import WriteGuard
 
-_LIBRARIES = {"builtins", "math", "typing", "torch", "transformers", "peft", "es"}  # Their code keeps no state.
+_LIBRARIES = {"builtins", "collections", "math", "typing", "torch", "transformers", "peft", "es"}  # They keep no state.
 _UNSEEN = {  # Names in users' code, by which Python or torch gives it values that nothing holds.
     *("open", "input", "eval", "exec", "globals", "id", "__import__"),
     *("load", "from_file", "grad", "initial_seed", "get_rng_state", "get_state"),
 }
 _ATOMS = (int, float, complex, str, bytes, range, type(None), types.CodeType, enum.Enum, torch.dtype, torch.device)
+_ATOMS += (type(vars(Factors)["left"]),)  # a namedtuple's field
 _DICTS = (dict, OrderedDict, defaultdict)
 _MOST_VALUES = 100_000  # More would take as long to compare as a dry run does.
 
@@ -162,7 +163,8 @@ class ValueWatch:
         elif kind is types.ModuleType:
             _require(_is_library(value.__name__))
         elif kind is types.BuiltinFunctionType:
-            _require(_is_library(value.__module__) and isinstance(value.__self__, types.ModuleType | type | None))
+            is_unbound = isinstance(value.__self__, types.ModuleType | type | None)
+            _require(value is tuple.__new__ or (_is_library(value.__module__) and is_unbound))  # for namedtuples
         else:  # Any other maker may keep state out of sight.
             maker: object = kind.__new__
             _require(isinstance(value, Tensor | types.SimpleNamespace) or maker is object.__new__)
