@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from es.core.batches import map_leaves, tensors_in
+from es.core.batches import map_leaves, tensors_in, to_device
 from es.core.errors import InputError, check_integer
 from es.core.members import from_members, is_compiling, is_tracing, member_numbers, per_member, repeat
 from es.core.noise.philox import MAX_SEED, Key, Stream
@@ -94,7 +94,7 @@ class Rollout(Objective):
     def _play(self, policy: nn.Module, members: int, episodes: int, horizon: int) -> Rows:
         like = next(policy.parameters())
         start = _checked("reset", self.reset(episodes), ("state", "observation"), episodes)
-        start = map_tensors(lambda part: part.to(like.device).repeat(members, *[1] * part.ndim), start)
+        start = map_tensors(lambda part: part.repeat(members, *[1] * part.ndim), to_device(start, like.device))
         returns = torch.zeros(members, episodes, dtype=torch.promote_types(like.dtype, torch.float), device=like.device)
         rows = Rows(returns.int() + 1, returns, returns.int(), *start)
         # A recurrent policy's state and a norm's sums must have begun before a step is compiled.
