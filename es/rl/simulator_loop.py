@@ -74,7 +74,8 @@ class CompiledRollouts(VmapBackend):
             else:  # A buffer may have a row for each pair.
                 noise = [part.repeat_interleave(len(span) // len(part), 0) for part in population.buffers(span)]
             start = noise, rows._replace(action=None), copy_of(running_sums())
-            forms = map_tensors(lambda part: (part.shape[1:], part.dtype), start), caller.chunk_size, caller.autocasts
+            shapes = [(part.shape[1:], part.dtype) for part in tensors_in(start)]
+            forms = shapes, advance.__self__.step, caller.chunk_size, caller.autocasts
             if self._step is None or not self._step.holds(forms):
                 with seeded(Key(0, Stream.LOSS), space.device):  # Whether it is recorded must not move the generators.
                     self._step, self.writes_nothing = _Step(caller, members, advance, start, forms), True

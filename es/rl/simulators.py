@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from es.core.batches import map_leaves, tensors_in, to_device
+from es.core.batches import _contents, map_leaves, tensors_in, to_device
 from es.core.errors import InputError, check_integer
 from es.core.members import from_members, is_compiling, is_tracing, member_numbers, per_member, repeat
 from es.core.noise.philox import MAX_SEED, Key, Stream
@@ -111,9 +111,9 @@ class Rollout(Objective):
     def advance(self, policy: nn.Module, rows: Rows) -> Rows:
         """One time step, in place. The simulator gets only the running rows, unless a compiler wants fixed shapes."""
         dtype, device = next(policy.parameters()).dtype, rows.running.device
-        shown = map_tensors(lambda x: from_members(x.to(dtype) if x.is_floating_point() else x), rows.observation)
+        shown = map_tensors(lambda x: x.to(dtype if x.is_floating_point() else x.dtype, copy=True), rows.observation)
         with counting_only(rows.running.flatten() > 0):
-            result = policy(shown, *map_tensors(from_members, rows.memory))
+            result = policy(*map_tensors(from_members, (shown, *rows.memory)))
         action, *memory = map_tensors(per_member, result if type(result) is tuple and len(result) == 2 else [result])
         if any(part.shape[:2] != rows.running.shape for part in tensors_in(action)):
             raise InputError(f"the policy must return a row for each of {rows.running.shape[1]} episodes")
@@ -132,8 +132,9 @@ class Rollout(Objective):
         if _forms(news) != _forms(wholes):
             raise InputError(f"step's state and observation are {_forms(news)} for a row, but reset's {_forms(wholes)}")
         goes_on = running[live] * (done.flatten() == 0)
-        for whole, new in zip(tensors_in(wholes), tensors_in(news), strict=True):
-            whole[live] = new.where(goes_on.view(-1, *[1] * (new.ndim - 1)) > 0, whole[live])
+        for whole, new in zip(_contents(wholes), _contents(news), strict=True):  # whatever the order of their keys
+            if isinstance(new, Tensor):
+                whole[live] = new.where(goes_on.view(-1, *[1] * (new.ndim - 1)) > 0, whole[live])
         returns[live] += reward.flatten().where(running[live] > 0, 0)
         steps += running
         running[live] = goes_on
@@ -148,8 +149,8 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
-def _forms(value: Any) -> Any:
-    return map_tensors(lambda part: f"{part.dtype}{[*part.shape[1:]]}", value)
+def _forms(value: Any) -> list[str]:
+    return [f"{part.dtype}{[*part.shape[1:]]}" if isinstance(part, Tensor) else str(part) for part in _contents(value)]
 
 
 def _checked(function: str, result: Any, names: tuple[str, ...], count: int) -> Any:

@@ -124,6 +124,23 @@ def test_every_strategy(kind, traced_only):
         check(trainer_for(policy, rollout, kind, compile=True), rollout)
 
 
+class Delayed(nn.Linear):
+    def forward(self, observation, last=None):
+        return super().forward(observation if last is None else last), observation
+
+
+def test_a_policy_may_keep_its_observation_and_keys_may_come_in_any_order():
+    def keyed_reset(count):
+        return {"a": (place := STARTS[:count].clone()), "b": torch.ones(count, 2)}, place
+
+    def keyed_step(state, action):
+        place = state["a"] + 0.1 * action * state["b"]
+        return {"b": 0.9 * state["b"], "a": place}, place, place[:, 0], place[:, 0] > WALL
+
+    rollout = es.Rollout(keyed_reset, keyed_step, horizon=6)
+    check(trainer_for(Delayed(2, 2), rollout), rollout)
+
+
 def test_the_simulator_gets_one_flat_batch_of_the_running_episodes():
     counts = []
     rollout = es.Rollout(reset, lambda *both: counts.append(len(both[1])) or step(*both), horizon=30, episodes=3)
@@ -218,6 +235,7 @@ def test_a_compiled_step_follows_what_the_simulator_reads(monkeypatch, traced_on
         lambda: monkeypatch.setitem(globals(), "WALL", 0.3),
         lambda: setattr(world, "is_turned", True),
         lambda: world.read.mul_(3),
+        lambda: setattr(rollout, "step", step),
     ):
         change()
         check(trainer, rollout)

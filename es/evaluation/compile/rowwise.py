@@ -81,8 +81,8 @@ def repeated(function: Any, inputs: list[Tensor], times: int) -> compiler.Progra
     if not kernels or names - kernels.keys() - _ALLOCATING:
         return lambda: [function(inputs.copy()) for _ in range(times)]
 
-    def note(*call: Any) -> None:
-        launches.append(partial(*call))
+    def note(kernel: Any, *arguments: Any) -> None:
+        launches.append(partial(kernel, *arguments))
 
     with patch.dict(function.__globals__, {name: partial(note, kernel) for name, kernel in kernels.items()}):
         function(inputs.copy())
