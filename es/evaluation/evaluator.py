@@ -45,6 +45,7 @@ class Evaluator:
         self.caller = caller
         self.plan: Plan | None = None
         self.fallback_reason: str | None = None  # why a chunk of the last share could not be batched after all
+        self.leaves_buffers = False  # The loss is known not to move them, so the mean need not be run for that.
         self._fast: VmapBackend | None = None
         if caller.space.module is not None:
             compiled = CompiledSteps if caller.objective.repeats_itself else CompiledChunks
@@ -71,6 +72,7 @@ class Evaluator:
                 self.stop_batching(reason)
             elif reason := _either(partial(fast.begin, population, batch, size), try_plainly)[1]:
                 caller.notify(f"the loss runs uncompiled, as it cannot be traced: {reason}")
+        self.leaves_buffers = self.plan.batched and getattr(fast, "writes_nothing", False)
         return self.plan
 
     def _new_plan(self, population: Population, batch: Any) -> Plan:
@@ -113,11 +115,6 @@ class Evaluator:
     def signatures(self, signatures: list[str]) -> None:
         if isinstance(self._fast, CompiledChunks):
             self._fast.adopt(signatures)
-
-    @property
-    def leaves_buffers(self) -> bool:
-        """Whether the loss is known not to move them, so that no call on the mean weights is needed for that."""
-        return getattr(self._fast, "writes_nothing", False)
 
     def sharing(self, population: Population) -> AbstractContextManager[Calls]:
         """Around all calls of `losses` for one share. Call `prepare` first."""
