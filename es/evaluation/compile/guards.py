@@ -32,8 +32,8 @@ _UNSEEN = {  # Names in users' code, by which Python or torch gives it values th
     *("open", "input", "eval", "exec", "globals", "id", "__import__"),
     *("load", "from_file", "grad", "initial_seed", "get_rng_state", "get_state"),
 }
-_ATOMS = (int, float, complex, str, bytes, range, type(None), types.CodeType, enum.Enum, torch.dtype, torch.device)
-_ATOMS += (type(vars(Factors)["left"]),)  # a namedtuple's field
+_ATOMS: tuple[type, ...] = (int, float, complex, str, bytes, range, type(None), types.CodeType, enum.Enum)
+_ATOMS += (torch.dtype, torch.device, type(vars(Factors)["left"]))  # The last is a field of a namedtuple.
 _DICTS = (dict, OrderedDict, defaultdict)
 _MOST_VALUES = 100_000  # More would take as long to compare as a dry run does.
 
