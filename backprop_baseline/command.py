@@ -119,6 +119,7 @@ def make_learner(run: Run) -> Learner:
     check_algorithm(run.config, is_ppo)
     if is_ppo:
         run.record(**SIMULATOR)
+        run.record(rollout_steps=64 * run.config["envs"])
         return PpoLearner(run)
     if (pretrained := run.task.pretrained) is None:
         keywords = BaselineSettings.keywords(run.config)

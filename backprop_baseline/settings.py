@@ -128,7 +128,7 @@ class PpoSettings(Settings):
     title = "PPO, for environments and simulators. The defaults depend on the task, and counts are for all workers"
 
     envs: int = setting("N", integer(1, 2**20), "environments that are played side by side")
-    rollout_steps: int = setting("N", integer(2, 2**24), "time steps that they take between them in each step")
+    rollout_steps: int = setting("N", integer(2), "time steps that they take between them in each step")
     minibatch: int = setting("N", integer(2), "time steps for each gradient")
     epochs: int = setting("N", integer(1), "passes over a rollout")
     gamma: float = setting("R", _share, "the discount")
@@ -146,7 +146,7 @@ def _tuned(*values: float, **more: object) -> Table:
     return dict(zip(names.split(), values, strict=True)) | more
 
 
-# PPO's settings in RL Baselines3 Zoo (Raffin 2020). Its Ant has the usual ones.
+# PPO's settings in RL Baselines3 Zoo (Raffin 2020). Its Ant has the usual ones, and its Hopper only stands still.
 _USUAL = _tuned(1, 2048, 64, 10, 3e-4, 0.99, 0.95, 0.2, 0.0, 0.5, 0.5, 10**6)
 _USUAL |= {"log_std": 0.0, "orthogonal": True, "rewards": "normalised"}
 _RAW: Table = {"observation_norm": False, "rewards": "raw"}
@@ -159,13 +159,12 @@ _ENVIRONMENTS: dict[str, Table] = {
     "MountainCar": {"envs": 16, "rollout_steps": 256, "epochs": 4, "gae_lambda": 0.98},
     "LunarLander": _tuned(16, 16384, 64, 4, 3e-4, 0.999, 0.98, 0.2, 0.01, 0.5, 0.5, 10**6, **_RAW),
     "Swimmer": {"gamma": 0.9999},
-    "Hopper": _tuned(1, 512, 32, 5, 9.80828e-5, 0.999, 0.99, 0.2, 2.29519e-3, 0.835671, 0.7, 10**6, **_WIDE),
     "HalfCheetah": _tuned(1, 512, 64, 20, 2.0633e-5, 0.98, 0.92, 0.1, 4.01762e-4, 0.58096, 0.8, 10**6, **_WIDE),
     "Walker2d": _tuned(1, 512, 32, 20, 5.05041e-5, 0.99, 0.95, 0.1, 5.85045e-4, 0.871923, 1.0, 10**6),
     "Humanoid": _tuned(1, 512, 256, 5, 3.56987e-5, 0.95, 0.9, 0.3, 2.38306e-3, 0.431892, 2.0, 10**7, **_WIDE),
 }
 # A simulator steps many rows for the price of one. Its rate, schedule and budget are those of any Python task.
-SIMULATOR = without(_USUAL, "env_steps") | {"envs": 128, "rollout_steps": 8192, "minibatch": 512, "epochs": 4}
+SIMULATOR = without(_USUAL, "env_steps", "rollout_steps") | {"envs": 128, "minibatch": 512, "epochs": 4}
 
 
 def _for_environment(given: Table) -> Table:
@@ -173,6 +172,7 @@ def _for_environment(given: Table) -> Table:
     preset |= _ATARI | {"rewards": "signs"} if is_atari(given["task"]) else {}
     preset |= _ENVIRONMENTS.get(re.sub(r"^gym:|-v\d+$", "", given["task"]), {})
     preset |= {"observation_norm": False} if (preset | given)["model"].startswith("cnn") else {}
+    preset["rollout_steps"] = preset["rollout_steps"] // preset["envs"] * (preset | given)["envs"]  # as many for each
     preset["validate_every"] = math.ceil(preset["env_steps"] / (preset | given)["rollout_steps"] / 50)  # 50 in a run
     return without(preset, "observation_norm") if is_reference(given.get("model", "")) else preset
 

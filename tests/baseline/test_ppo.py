@@ -169,6 +169,11 @@ def test_it_learns_in_any_space_and_with_any_policy(words):
     assert train(f"{QUICK} --steps=10 --eval-episodes=8 gym:{TASKS}:{words}")["test"]["return"] > 3.5  # of 4
 
 
+@pytest.mark.parametrize(("task", "length"), [("gym:CartPole-v1", 32), (SIMULATOR, 64)])
+def test_each_environment_plays_as_long_however_many_there_are(task, length):
+    assert learner_of(task, envs=3).step(None, 1.0)["env_steps"] == 3 * length
+
+
 def test_it_learns_in_a_simulator():
     summary = train(f"{SIMULATOR} --env-steps=10000 --rollout-steps=1024 --lr=0.05 --progress=none")
     assert (summary["env_steps"], summary["stop_reason"]) == (10 * 1024, "env_steps")
