@@ -43,7 +43,7 @@ def for_text(spec: str) -> tuple[nn.Module, int]:
 
 def build_sized(spec: str, builder: Callable[..., nn.Module], has_bias: bool = True, /, **sizes: int) -> nn.Module:
     """Call `builder` with the default `sizes`. What follows the colon in `spec` changes those, and `has_bias`."""
-    spec, has_bias = read_bias(spec, has_bias)
+    spec, bias = read_choice(spec, "bias", ["true", "false"] if has_bias else ["false", "true"])
     name, _, options = spec.partition(":")
     for option in filter(None, options.split(",")):
         key, _, value = (part.strip() for part in option.partition("="))
@@ -58,23 +58,22 @@ def build_sized(spec: str, builder: Callable[..., nn.Module], has_bias: bool = T
         raise InputError(f"model {spec} has {count:,} parameters, over the limit of {MAX_PARAMETERS:,}")
     model = builder(**sizes)
     for layer in model.modules():
-        if not has_bias and isinstance(getattr(layer, "bias", None), nn.Parameter):
+        if bias == "false" and isinstance(getattr(layer, "bias", None), nn.Parameter):
             layer.register_parameter("bias", None)
     return model
 
 
-def read_bias(spec: str, usually: bool = True) -> tuple[str, bool]:
-    """The model's name and sizes without `bias=false` or `bias=true`, and which that was."""
+def read_choice(spec: str, word: str, choices: Sequence[str]) -> tuple[str, str]:
+    """`spec` without an option such as `bias=false`, and that option's value. The first choice is the default."""
     name, _, options = spec.partition(":")
-    sizes = []
-    has_bias = usually
+    others, chosen = [], choices[0]
     for option in options.split(","):
         key, _, value = (part.strip() for part in option.partition("="))
-        if key == "bias":
-            has_bias = check_choice(f"bias of {name}", value.lower(), ("true", "false")) == "true"
+        if key == word:
+            chosen = check_choice(f"{word} of {name}", value.lower(), choices)
         else:
-            sizes.append(option)
-    return f"{name}:{','.join(sizes)}".removesuffix(":"), has_bias
+            others.append(option)
+    return f"{name}:{','.join(others)}".removesuffix(":"), chosen
 
 
 def mlp(inputs: int, outputs: int, *, width: int, depth: int) -> nn.Sequential:

@@ -19,7 +19,7 @@ from es.core.noise.philox import Key, Stream
 from es.core.space.parameters import working_dtype
 from es.data.examples import Examples, Recipe
 from es.data.feeds import Shuffled
-from es.data.models import for_arrays, read_bias
+from es.data.models import for_arrays, read_choice
 from es.data.task import Frequencies, LoadedTask, Task
 
 Batch = tuple[Tensor, Tensor]
@@ -68,7 +68,7 @@ def make_model(recipe: Recipe, spec: str, x: np.ndarray | None = None, y: np.nda
     if x is None or y is None:
         x, y = np.zeros((1, *recipe.shape)), np.zeros((1, recipe.values))
     layers = OrderedDict[str, nn.Module]()
-    _, has_bias = read_bias(spec)  # A shift is a bias too.
+    has_bias = read_choice(spec, "bias", ["true", "false"])[1] == "true"  # A shift is a bias too.
     if recipe.table is None:  # A table's inputs are standardised already.
         mean, deviation = _moments(x)
         if spec.partition(":")[0] in ("linear", "mlp"):

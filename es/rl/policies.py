@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from es.core import migrate
 from es.core.errors import InputError, check_choice
 from es.core.members import from_members, per_member
 from es.core.observations import ObservationNorm
-from es.data.models import build_sized
+from es.data.models import build_sized, read_choice
 from es.rl.environments import Environments
 
 _UNBOUNDED = 1e18  # Environments often write the largest number of their type for no bound.
@@ -139,16 +138,17 @@ class ConvPolicy(nn.Module):
 def build_policy(model: str, envs: Environments, normalise: bool) -> nn.Module:
     """`model` is a name with sizes, as in "mlp:width=64,depth=2"."""
     name = check_choice("policy", model.partition(":")[0], ("linear", "mlp", "recurrent", "cnn"))
+    layers = partial(Policy, math.prod(envs.input_shape), len(envs.bounds), name == "recurrent", normalise)
     policy: Any
     if name == "cnn":
         pictures = partial(ConvPolicy, envs.input_shape, len(envs.bounds), 255 if envs.has_bytes else 1)
         policy = build_sized(model, pictures, width=16)
+    elif name == "linear":
+        policy = build_sized(model, layers, False)
     else:
-        build = partial(Policy, math.prod(envs.input_shape), len(envs.bounds), name == "recurrent", normalise)
-        has_bias, sizes = (False, {}) if name == "linear" else (True, {"width": 16, "depth": 1})
-        option = re.search(r"(?<=[:,]) *activation=([^,]*)", model) if sizes else None
-        policy = build_sized(model.replace(option[0], "") if option else model, build, has_bias, **sizes)
-        policy.activation = check_choice("activation", option[1] if option else "tanh", _ACTIVATIONS)
+        model, activation = read_choice(model, "activation", list(_ACTIVATIONS))
+        policy = build_sized(model, layers, width=16, depth=1)
+        policy.activation = activation
     if (scale := ActionScale(envs.bounds)).is_needed:
         policy.scale = scale.eval()
     return policy
