@@ -117,15 +117,8 @@ class EsLearner(Learner):
         self.run = run
         self._trainer = make_trainer(run)
         self._credits: dict[str, Any] = {}
-        config = run.config
-        if config.get("audit") and not run.transport.has_peers:
+        if run.config.get("audit") and not run.transport.has_peers:
             run.transport.notify("one worker has no other to audit it")
-        needed = config.get("starts", 0) * config.get("start_steps", 0)
-        if needed > config.get("steps", 0):
-            run.transport.notify(
-                f"the {config['starts']} starts take {needed:,} steps. If the run ends sooner, its last model is of an "
-                "unfinished start: resume it, or use its best model"
-            )
 
     def prepare(self, batch: Any) -> str:
         chunk_size, config = self._trainer.prepare(batch), self.run.config
@@ -164,8 +157,14 @@ class EsLearner(Learner):
         return self.run.task.task.model
 
     def facts(self) -> dict[str, Any]:
+        run, starts = self.run, self.run.config.get("starts", 0)
+        if run.totals.steps < (needed := starts * run.config.get("start_steps", 0)) and not run.is_on_target:
+            run.transport.notify(
+                f"the {starts} starts take {needed:,} steps, and the run has ended before the best was chosen: "
+                "resume it, or use its best model"
+            )
         facts: Table = {"chunk_size": self._trainer.chunk_size}
-        if self.credits() or self.run.config.get("listen", OFF) != OFF:
+        if self.credits() or run.config.get("listen", OFF) != OFF:
             facts["volunteers"] = credit_list(self.credits())
         return facts
 

@@ -78,7 +78,7 @@ class HelpedRun(Run):
             self.totals.recount(row)
         self.totals.steps = step
         self.transport.status = Status(self.totals.seconds)
-        self._is_on_target, self._bytes_sent = False, 0
+        self.is_on_target, self._bytes_sent = False, 0
         for _ in range(checkpoint.KEPT):  # so that none is left of the wrong steps
             self._save()
         self.writer.on_first(lambda: self.writer.cut(step))

@@ -80,7 +80,7 @@ class Run:
         self.totals = Totals()
         self._best: Best | None = None
         self._latest = Best(-1, {})  # the latest validation, good or not
-        self._is_on_target = self._is_signalled = False
+        self.is_on_target = self._is_signalled = False
         self._bytes_sent = 0  # by this worker, not yet in the totals
 
     def record(self, **chosen: Any) -> None:
@@ -260,7 +260,7 @@ class Run:
 
     def _stop_reason(self) -> str | None:
         settings = self.settings
-        if self._is_on_target:
+        if self.is_on_target:
             return "target"
         steps_since_best = self.totals.steps - (self._first_step if self._best is None else self._best.step)
         if steps_since_best >= (settings.patience or math.inf) * settings.validate_every:
@@ -274,9 +274,9 @@ class Run:
         self._latest = Best(self.totals.steps, metrics)
         if (target := self.settings.target) is not None:
             name, sign = self._main_metric(metrics, "--target")
-            self._is_on_target = sign * metrics[name] >= sign * target and not self.kind.breach(metrics)
-            if self._is_on_target and (confirm := self.task.confirm) is not None:
-                self._is_on_target = self._with_model(lambda task: confirm(task.task.model, target, self.totals.steps))
+            self.is_on_target = sign * metrics[name] >= sign * target and not self.kind.breach(metrics)
+            if self.is_on_target and (confirm := self.task.confirm) is not None:
+                self.is_on_target = self._with_model(lambda task: confirm(task.task.model, target, self.totals.steps))
         return metrics
 
     def _main_metric(self, metrics: dict[str, float], flag: str) -> tuple[str, int]:

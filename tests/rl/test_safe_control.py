@@ -227,8 +227,10 @@ def test_starts_are_replayed():
 
 
 def test_starts_share_one_rate_and_a_budget_too_short_for_them_gets_a_notice(caplog):
-    for steps, is_too_short in [(4, False), (3, True)]:
-        train(f"gym:plant.py:Plant --steps {steps} --starts 2 --start-steps 2 --overwrite")
+    budgets = {"--steps 4": False, "--steps 3": True, "--env-steps 1": True, "--env-steps 3000": False}
+    for budget, is_too_short in budgets.items():
+        caplog.clear()
+        train(f"gym:plant.py:Plant {budget} --starts 2 --start-steps 2 --overwrite")
         assert ("the 2 starts take 4 steps" in caplog.text) == is_too_short
         assert {json.loads(row)["lr"] for row in Path("r/metrics.jsonl").read_text().splitlines()} == {0.05}
 
