@@ -71,7 +71,7 @@ class Point(NamedTuple):
     evaluations: float
     bytes_sent: float
     metrics: dict[str, float]
-    env_steps: float = 0  # also if the run counts none
+    env_steps: float = 0  # also if the run has not counted them from its start
 
 
 class RunRecord(NamedTuple):
@@ -95,8 +95,9 @@ def read_run(folder: Path, seen_from: Path = Path()) -> RunRecord:
         for row in read_json_lines(folder / METRICS):
             taken = max(1, row["step"] - last.step)  # Rows that have been lost count as this one does.
             spent = last.evaluations + taken * row["evaluations"], last.bytes_sent + taken * row["bytes_sent"]
-            last = Point(last.step + taken, float(row["train_seconds"]), *spent, _numbers({"loss": row["loss"]}))
-            last = last._replace(env_steps=float(row.get("env_steps", 0)))
+            played = float(row.get("env_steps", 0)) if last.env_steps or not training else 0
+            loss = _numbers({"loss": row["loss"]})
+            last = Point(last.step + taken, float(row["train_seconds"]), *spent, loss, played)
             training.append(last)
             phases.update({name: taken * seconds for name, seconds in row["phase_seconds"].items()})
             if "validation" in row:

@@ -1,8 +1,10 @@
 """Vector environments against copies of a single one, action noise, and the count of time steps."""
 
 import json
+import shutil
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -12,7 +14,9 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import es
+from backprop_baseline.cli import main as baseline
 from es.cli import main
+from es.cli.report.comparison import sections
 from es.core import journal
 from es.rl.policies import NumpyActor, TorchActor
 from es.rl.rollouts import held_out_seeds
@@ -208,3 +212,19 @@ def test_time_steps_are_a_budget_that_survives_a_resume_and_is_plotted(tmp_path,
     assert "Environment steps" in (tmp_path / "report.html").read_text()
     assert main(["train", "digits", "--env-steps", "9", "--out", str(tmp_path / "digits")]) == 2
     assert "--env-steps is for environments" in capsys.readouterr().err
+
+
+def test_a_count_that_began_at_a_resume_is_not_reported_as_the_whole(tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / "stored/release_0_1_0/runs/gym-cartpole", tmp_path / "run")
+    assert train(run, "--resume", "--steps", 10)["env_steps"] > 0
+    assert {point.env_steps for point in read_run(run).points} == {0}
+
+
+def test_es_and_ppo_meet_in_one_section_of_a_report_though_their_policies_differ(tmp_path):
+    flags = ["gym:CartPole-v1", "--steps", "1", "--eval-episodes", "1"]
+    train(tmp_path / "es", *flags)
+    train(tmp_path / "linear", *flags, "--model", "linear")
+    assert baseline(["train", *flags, "--out", str(tmp_path / "ppo")]) == 0
+    (section,) = sections([read_run(folder) for folder in tmp_path.iterdir()])
+    labels = {series.label.replace(" \N{MULTIPLICATION SIGN}1", "") for series in section.series}
+    assert (section.title, labels) == ("gym:CartPole-v1", {"ARS, model linear", "ARS, model mlp", "PPO"})

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from es.core.settings import Table, without
 from es.run.config import ES
-from es.run.kinds import kind_of
+from es.run.kinds import GYM, kind_of
 from es.run.results import Point, RunRecord, is_finished
 from es.run.settings import BUDGET
 from es.strategies.methods import MODULE_METHODS, work_of
@@ -54,6 +54,11 @@ def _setup(run: RunRecord, *ignored: str) -> str:
 
 def _budget(run: RunRecord) -> Hashable:
     return tuple(map(run.config.get, BUDGET))
+
+
+def _model(config: Table) -> str | None:
+    """None for an environment, where each method has its own usual policy, and returns compare all the same."""
+    return None if kind_of(config) is GYM else config.get("model")
 
 
 def _method(config: Table) -> str:
@@ -130,7 +135,7 @@ class Section:
 
     def __init__(self, records: list[RunRecord]) -> None:
         self.records, self.series, config = records, _series(records), records[0].config
-        self.title = ", ".join(filter(None, [Path(config["task"]).name, config.get("model")]))
+        self.title = ", ".join(filter(None, [Path(config["task"]).name, _model(config)]))
         self._kind = kind_of(config)
         names = [name for run in records for name in run.points[-1].metrics]
         maximize = any(run.summary.get("maximize") for run in records)
@@ -201,7 +206,7 @@ def sections(records: list[RunRecord]) -> list[Section]:
 
     def subject(run: RunRecord) -> Hashable:
         data = known.get(source(run), source(run)) if run.data_checksum is None else run.data_checksum
-        return run.config["task"], run.config.get("model"), data
+        return run.config["task"], _model(run.config), data
 
     known = {source(run): run.data_checksum for run in records if run.data_checksum is not None}
     found = list(map(Section, grouped(records, subject)))
