@@ -120,6 +120,11 @@ def _simulator(name: str, environment: str, members: int, note: str = "", **opti
     return _row(name, "`OpenES` on a `Rollout`", "`Trainer`", size, "simulators:simulator", **options)
 
 
+def _ppo(name: str, environment: str, size: str) -> Row:
+    options = {"environment": environment, "goal": 1.5, "needs": ("stable_baselines3",), "rounds": 5}
+    return _row(name, "PPO", "a step of `backprop-baseline train`", f"{environment}, {size}", "ppo:step", **options)
+
+
 def _writing(name: str, feature: str, case: str, model: str, members: int, tokens: int, **options: Any) -> Row:
     called = "SmolLM2-135M" if model == SMOLLM2 else "Llama 3 x 64"
     size = f"{called}, {members} x {options.get('prompts', 2)} prompts x {tokens} new tokens"
@@ -210,6 +215,8 @@ ROWS = [
     _train("train-cheetah-2", 8, 2, "gym:HalfCheetah-v5", model="linear", population=16),
     _baseline("baseline", MLP, 128),
     _baseline("baseline-large", "Llama 3 x 64", 32, rounds=5),
+    _ppo("ppo", "CartPole-v1", "MLP 2 x 64, 256 time steps"),
+    _ppo("ppo-large", "Humanoid-v5", "MLP 2 x 256, 512 time steps"),
     _backprop("backprop", 1000, 1, model="mlp", batch_size=128),
     _backprop("backprop-2", 1000, 2, model="mlp", batch_size=128),
     _backprop("backprop-large", 30, 1, model="transformer", batch_size=256),
