@@ -90,7 +90,7 @@ def read_run(folder: Path, seen_from: Path = Path()) -> RunRecord:
     config = migrate.config(read_table(folder / CONFIG), folder) | ES.read_stored(folder, of_either=True)
     config = ES.portable({"workers": 1} | config | dict.fromkeys(config.get("measured", ()), AUTO), seen_from)
     summary = read_summary(folder)
-    last, training, validation, phases = Point(0, 0, 0, 0, {}), [], [], Counter[str]()
+    last, training, validation, phases = Point(0, 0, 0, 0, {}), list[Point](), [], Counter[str]()
     with blaming(folder / METRICS):
         for row in read_json_lines(folder / METRICS):
             taken = max(1, row["step"] - last.step)  # Rows that have been lost count as this one does.
