@@ -33,6 +33,7 @@ from es.rl.simulators import OPENING, Rows, map_tensors
 _SMALL = 1024  # weights. Such a policy is quickest as a whole copy for each member.
 _STEPS_BETWEEN_LOOKS = 32  # at which members have ended
 _FEWEST = {"cpu": 32, "cuda": 8192}  # members. Fewer are stepped no sooner.
+_CHANGES_MORE = "a time step changes something besides its state, such as an attribute or a generator"
 
 
 class CompiledRollouts(VmapBackend):
@@ -97,16 +98,31 @@ class _Step:
     def __init__(self, caller: Caller, members: Callable[..., Population], advance: Any, start: Any, forms: Any):
         noise, rows, _ = start
         self._device, self._forms = caller.space.device, forms
-        self._room = 32 * math.ceil(max(caller.chunk_size, RECORDED) / 32) + 16  # so that strides fill no cache set
+        self._room = 32 * math.ceil(max(caller.chunk_size, *RECORDED) / 32) + 16  # so that strides fill no cache set
         noise = [self._fixed(compiler._as_input(part[:1]), caller.space.size <= _SMALL) for part in noise]
         self._rows: Rows = map_tensors(lambda part: self._fixed(part, part[0, :1].numel() <= NARROW), rows)
         self._tensors, self._sums = [*tensors_in((noise, self._rows))], running_sums()
         reads = advance.__self__.step, caller.space.module
         self._watch, visible = ValueWatch(reads), _PartialWatch(reads)
-        some = map_tensors(lambda part: part[:RECORDED], (noise, self._rows))
+        generators = compiler._generator_states()
+        records = [self._record(caller, members, advance, noise, count) for count in RECORDED]
+        if compiler._generator_states() != generators or (visible.is_complete and not visible.holds()):
+            raise Unbatchable(_CHANGES_MORE)
+
+        segments = [compiler.Segment(each.needed_for(each.state, with_effects=True), ()) for each in records]
+        record, growing = records[0], dict(zip(records[0].state, self._tensors, strict=False))
+        self._inputs = [(growing.get(node, record.inputs[node]), node in growing) for node in segments[0].fixed]
+        self._places = None if record.readings else self._where_inputs_lie()  # Python may read other numbers later.
+        self._programs: dict[tuple[int, int], compiler.Program] = {}
+        with caller.space.without_autocast():
+            self._function = compile_for_any_rows(segments, self._inputs, caller)
+            self._may_capture = self._device.type == "cuda" and not compiler.waits_for_the_gpu(self._program(2, 1))
+
+    def _record(self, caller: Caller, members: Any, advance: Any, noise: list[Tensor], count: int) -> Recorder:
+        """The step works on ordinary copies of `count` members' tensors, which the compiler never makes."""
+        some = map_tensors(lambda part: part[:count], (noise, self._rows))
 
         def once() -> Tensor:
-            """It works on ordinary copies, which the compiler never makes."""
             noise, rows = map_tensors(partial(torch.clone, memory_format=torch.contiguous_format), some)
 
             def loss() -> Tensor:
@@ -115,26 +131,15 @@ class _Step:
                     fixed.copy_(new)
                 return rows.returns
 
-            return batched_losses(members(noise), range(RECORDED), loss, lambda values: values)
+            return batched_losses(members(noise), range(count), loss, lambda values: values)
 
-        record, generators = Recorder([], [*tensors_in(some), *self._sums]), compiler._generator_states()
+        record = Recorder([], [*tensors_in(some), *self._sums])
         torch.clear_autocast_cache()
         record.record(once, torch.nn.Module())
-        if record.fallback_reason is not None:
-            raise Unbatchable(record.fallback_reason)
         written = {memory for memory in record._outside.values() if memory.is_written}
-        is_changed = compiler._generator_states() != generators or (visible.is_complete and not visible.holds())
-        if is_changed or written - {node.meta["memory"] for node in record.state}:
-            raise Unbatchable("a time step changes something besides its state, such as an attribute or a generator")
-
-        segment = compiler.Segment(record.needed_for(record.state, with_effects=True), ())
-        growing = dict(zip(record.state, self._tensors, strict=False))
-        self._inputs = [(growing.get(node, record.inputs[node]), node in growing) for node in segment.fixed]
-        self._places = None if record.readings else self._where_inputs_lie()  # Python may read other numbers later.
-        self._programs: dict[tuple[int, int], compiler.Program] = {}
-        with caller.space.without_autocast():
-            self._function = compile_for_any_rows(segment, self._inputs, caller)
-            self._may_capture = self._device.type == "cuda" and not compiler.waits_for_the_gpu(self._program(2, 1))
+        if record.fallback_reason or written - {node.meta["memory"] for node in record.state}:
+            raise Unbatchable(record.fallback_reason or _CHANGES_MORE)
+        return record
 
     def _fixed(self, like: Tensor, members_last: bool) -> Tensor:
         """With the members on the last axis in memory, each lane of a vector instruction serves one."""

@@ -22,6 +22,7 @@ from es.core.scopes import evaluating
 _GLIMPSE = "glimpse"  # as a batch: the first two actions, which show a change in the weights where returns may not
 OPENING = "opening"  # as a batch: the returns of the first 33 steps, before chaos has magnified rounding
 _DRAWS = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "normal_", "uniform_", "exponential_"}
+_LAST_ARGUMENTS = {"std", "num_samples", "replacement", "num_classes"}  # A call that names any other is left to torch.
 
 
 class Rows(NamedTuple):
@@ -170,13 +171,27 @@ class _SharedNoise(TorchFunctionMode):
         self._episodes, self._count = episodes, count
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = [value if key in _LAST_ARGUMENTS else key for key, value in (kwargs or {}).items()]
+        match (name := getattr(func, "__name__", "")), *args, *named:
+            case "bernoulli", Tensor() as chances:
+                with self:
+                    return (torch.rand_like(chances) < chances).to(chances.dtype)
+            case "normal", Tensor() as mean, Tensor() | float() as deviation:
+                with self:
+                    return mean + deviation * torch.randn_like(mean + deviation)
+            case ("multinomial", Tensor() as weights, 1) | ("multinomial", Tensor() as weights, 1, bool()):
+                with self:
+                    return (weights / torch.empty_like(weights).exponential_()).argmax(-1, keepdim=True)
+            case "one_hot", Tensor() as indices, int(classes) if classes > 0 and is_tracing():
+                # Torch's own would read the indices in Python.
+                return (indices[..., None] == torch.arange(classes, device=indices.device)).long()
         if func in (torch.rand, torch.randn) and args and isinstance(args[0], int):
             args = (args,)
-        for place, given in enumerate(args if getattr(func, "__name__", "") in _DRAWS else ()):
+        for place, given in enumerate(args if name in _DRAWS else ()):
             shape = given.shape if isinstance(given, Tensor) else given
             if isinstance(shape, tuple | list) and [*shape[:1]] == [len(self._episodes)]:
                 shape = self._count, *shape[1:]
                 few = given.new_empty(shape) if isinstance(given, Tensor) else shape
                 drawn = func(*args[:place], few, *args[place + 1 :], **(kwargs or {}))[self._episodes]
-                return given.copy_(drawn) if func.__name__.endswith("_") else drawn
+                return given.copy_(drawn) if name.endswith("_") else drawn
         return func(*args, **(kwargs or {}))

@@ -200,6 +200,9 @@ DRAWS = {
     "randint": lambda x: torch.randint(100, (len(x), 2)),
     "like": torch.randn_like,
     "in place": lambda x: torch.empty_like(x).uniform_(-1, 1),
+    "bernoulli": lambda x: torch.bernoulli(x.sigmoid()) + x.frac(),
+    "normal": lambda x: torch.distributions.Normal(x, 2.0, validate_args=False).sample(),
+    "multinomial": lambda x: x.softmax(1).multinomial(1, replacement=True),
 }
 
 
@@ -216,6 +219,35 @@ def test_members_share_their_starts_and_their_luck(name, traced_only):
         assert not [text for text in trainer._notified if "C++" not in text]
     torch.testing.assert_close(torch.cat(found), found[0][0].expand(36))
     assert len(set(rollout.evaluate(mlp(), 5))) == 5
+
+
+@pytest.mark.parametrize(
+    ("draw", "mean", "deviation"),
+    [
+        (lambda rows: torch.bernoulli(0.2 * rows), 0.2, 0.4),
+        (lambda rows: torch.normal(3 * rows, std=0.5), 3, 0.5),
+        (lambda rows: torch.normal(std=0.5 * rows, mean=3 * rows), 3, 0.5),
+        (lambda rows: torch.multinomial(rows * torch.tensor([2, 0, 8]), 1), 1.6, 0.8),
+    ],
+)
+def test_a_shared_draw_keeps_its_distribution(draw, mean, deviation):
+    def drawing(ones, action):
+        return ones, ones, draw(ones[:, :1]).float(), ones[:, 0]
+
+    returns = es.Rollout(lambda count: (torch.ones(count, 2),) * 2, drawing, horizon=1).evaluate(mlp(), 20_000)
+    assert (returns.mean(), returns.std()) == pytest.approx((mean, deviation), abs=0.03)
+
+
+@pytest.mark.parametrize("width", [53, 55])
+def test_only_the_sizes_that_follow_the_rows_grow_with_them(width, traced_only):
+    def scanning(body, action):
+        *rest, reward, done = step(body, action)
+        beams = (reward[:, None] * torch.arange(width)).sin() + nn.functional.one_hot(action.argmax(1), width)
+        padded = torch.cat([beams.mean(1), torch.zeros(3)]).view(len(reward) + 3)
+        return *rest, padded[: len(reward)], done
+
+    rollout = es.Rollout(reset, scanning, horizon=4)
+    check(trainer_for(mlp(width), rollout, population=4, compile=True), rollout)
 
 
 def test_a_compiled_step_follows_what_the_simulator_reads(monkeypatch, traced_only):

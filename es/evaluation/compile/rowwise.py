@@ -15,13 +15,14 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.inductor_prims import fma
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_map
 
 from es.evaluation.calls import Caller
 from es.evaluation.compile import compiler
 from es.evaluation.vmap.chunk import Unbatchable
 
 aten = torch.ops.aten
-RECORDED = 53  # rows. It is a prime, so the sizes that are its multiples are those that grow with the rows.
+RECORDED = 53, 55  # rows. The sizes that differ between two records are those that grow with the rows.
 NARROW = 32  # numbers in a row
 _SETTINGS = compiler._SETTINGS | {"cpp.vec_isa_ok": True}  # Trial builds would take half of the time.
 _ALLOCATING = {"clear", "size", "empty_strided_cpu", "reinterpret_tensor", "torch"}  # names in Inductor's Python code
@@ -29,28 +30,30 @@ _ALLOCATING |= {name for name, value in vars(torch).items() if isinstance(value,
 _compiled: dict[Any, Any] = {}
 
 
-def compile_for_any_rows(segment: compiler.Segment, inputs: list[tuple[Tensor, bool]], caller: Caller) -> Any:
+def compile_for_any_rows(records: list[compiler.Segment], inputs: list[tuple[Tensor, bool]], caller: Caller) -> Any:
     """A function of a list of tensors like the `inputs`. Those marked true may have from 2 to all of their rows."""
-    module, place = segment.uncompiled(), [grows for _, grows in inputs].index(True)
-    graph, nodes = module.graph, list(module.graph.nodes)
+    is_possible = compiler.can_compile(caller, "the traced graph runs uncompiled")
+    key = *(part.text for part in records), caller.space.device, torch.get_num_threads(), is_possible
+    if key in _compiled:
+        return _compiled[key]
+    module, twin = (part.uncompiled() for part in records)
+    graph, nodes, place = module.graph, list(module.graph.nodes), [grows for _, grows in inputs].index(True)
+    if [node.target for node in nodes] != [node.target for node in twin.graph.nodes]:
+        raise Unbatchable("what a time step does depends on the number of rows")
 
-    def resized(size: Any) -> Any:
-        if type(size) is not int or size <= 0 or size % RECORDED:
+    def resized(size: Any, larger: Any) -> Any:
+        if type(size) is not int or size == larger:
             return size
-        count = graph.call_function(aten.sym_size.int, (nodes[place], 0))
-        return graph.call_function(operator.mul, (count, size // RECORDED))
+        per_row = (larger - size) // (RECORDED[1] - RECORDED[0])
+        grown = graph.call_function(operator.mul, (graph.call_function(aten.sym_size.int, (nodes[place], 0)), per_row))
+        return graph.call_function(operator.add, (grown, size - per_row * RECORDED[0]))
 
-    for node in nodes[len(inputs) :]:
+    for node, other in zip(nodes, twin.graph.nodes, strict=True):
         with graph.inserting_before(node):
-            for index, item in enumerate(node.args):
-                if isinstance(item, list) or "arange" in str(node.target):
-                    node.update_arg(index, fx.node.map_aggregate(item, resized))
+            node.args = tree_map(resized, node.args, other.args)
         node.target = _FUSIBLE.get(node.target, node.target)
     module.recompile()
-    if not compiler.can_compile(caller, "the traced graph runs uncompiled"):
-        return lambda tensors: module(*tensors)
-    if (key := (segment.text, caller.space.device, torch.get_num_threads())) not in _compiled:
-        _compiled[key] = _compile(module, inputs, len(inputs[place][0]) - 1)
+    _compiled[key] = _compile(module, inputs, len(inputs[place][0]) - 1) if is_possible else lambda xs: module(*xs)
     return _compiled[key]
 
 
