@@ -17,7 +17,7 @@ from es.core.members import from_members, is_compiling, is_tracing, member_numbe
 from es.core.noise.philox import MAX_SEED, Key, Stream
 from es.core.observations import ObservationNorm, counting_only
 from es.core.protocols import Objective, Shortened
-from es.core.scopes import evaluating
+from es.core.scopes import evaluating, seeded
 
 _GLIMPSE = "glimpse"  # as a batch: the first two actions, which show a change in the weights where returns may not
 OPENING = "opening"  # as a batch: the returns of the first 33 steps, before chaos has magnified rounding
@@ -61,6 +61,8 @@ class Rollout(Objective):
         self.episodes = self.evaluations_per_member = check_integer("episodes", episodes, 1)
         self._steps: dict[int, list[float]] = {}  # by member, in its latest episodes
         self._is_recurrent = False  # The glimpse that comes before any compiled step shows it.
+        # Of draws that have no rows: those that a glimpse has shown, and those of the episodes under way as well.
+        self._glimpsed_sizes, self._other_sizes, self._is_glimpsing = set[int](), set[int](), False
 
     def count_examples(self, batch: Any) -> int:
         return self.episodes
@@ -75,7 +77,7 @@ class Rollout(Objective):
         """The return of each episode. `Trainer` seeds the global generators, from which they start."""
         members = member_numbers()
         horizon = min(self.horizon, 2 if batch is _GLIMPSE else 33 if batch is OPENING else self.horizon)
-        rows = self._play(policy, len(members), self.episodes, horizon)
+        rows = self._play(policy, len(members), self.episodes, horizon, batch is _GLIMPSE)
         if batch is _GLIMPSE:
             return from_members(torch.cat([part.reshape(len(members), -1) for part in tensors_in(rows.action)], 1))
         self._steps.update(zip(members, rows.steps.sum(1, keepdim=True).tolist(), strict=True))
@@ -92,12 +94,12 @@ class Rollout(Objective):
         returns = self.evaluate(policy, 100, seed=int(torch.randint(2**62, ())))
         return {"return": returns.mean(), "return_std": returns.std()}
 
-    def _play(self, policy: nn.Module, members: int, episodes: int, horizon: int) -> Rows:
-        like = next(policy.parameters())
+    def _play(self, policy: nn.Module, members: int, episodes: int, horizon: int, is_glimpse: bool = False) -> Rows:
+        like, self._is_glimpsing = next(policy.parameters()), is_glimpse
         start = _checked("reset", self.reset(episodes), ("state", "observation"), episodes)
         start = map_tensors(lambda part: part.repeat(members, *[1] * part.ndim), to_device(start, like.device))
         returns = torch.zeros(members, episodes, dtype=torch.promote_types(like.dtype, torch.float), device=like.device)
-        rows = Rows(returns.int() + 1, returns, returns.int(), *start)
+        rows, self._other_sizes = Rows(returns.int() + 1, returns, returns.int(), *start), set(self._glimpsed_sizes)
         # A recurrent policy's state and a norm's sums must have begun before a step is compiled.
         uncompiled = int(self._is_recurrent or any(isinstance(part, ObservationNorm) for part in policy.modules()))
         for taken in range(horizon):
@@ -124,9 +126,13 @@ class Rollout(Objective):
         episodes = torch.arange(rows.running.shape[1], device=device).expand_as(rows.running).flatten()[live]
         state = map_tensors(lambda part: part[live].clone(), wholes[0])
         given = map_tensors(lambda part: _widened(part.flatten(0, 1)[live]), action)
-        noise = _SharedNoise(episodes, rows.running.shape[1])
-        with torch.autocast(device.type, enabled=False), nullcontext() if running.is_cpu else device, noise:
-            result = self.step(state, given)
+        with torch.autocast(device.type, enabled=False), nullcontext() if running.is_cpu else device:
+            if self._is_glimpsing:  # One row shows which draws have a size of their own.
+                with seeded(Key(0, Stream.LOSS), device), _SharedNoise(episodes[:1] * 0, 1, self._glimpsed_sizes):
+                    self.step(*map_tensors(lambda part: part[:1].clone(), (state, given)))
+                self._other_sizes |= self._glimpsed_sizes
+            with _SharedNoise(episodes, rows.running.shape[1], self._other_sizes):
+                result = self.step(state, given)
         *news, reward, done = _checked("step", result, ("state", "observation", "reward", "done"), len(episodes))
         if reward.numel() != len(episodes) or done.numel() != len(episodes):
             raise InputError(f"step's reward and done must be [count], not {[*reward.shape]} and {[*done.shape]}")
@@ -165,10 +171,14 @@ def _checked(function: str, result: Any, names: tuple[str, ...], count: int) -> 
 
 
 class _SharedNoise(TorchFunctionMode):
-    """A draw with a row for each of the `episodes` is made for just the `count` different ones, and repeated."""
+    """A draw with a row for each of the `episodes` is made for just the `count` different ones, and repeated.
 
-    def __init__(self, episodes: Tensor, count: int) -> None:
-        self._episodes, self._count = episodes, count
+    A draw such as a wind's `randn(3)` has no rows, even when three episodes are left. So first sizes that were not the
+    number of rows are added to `other_sizes`, and a draw of such a size is left alone.
+    """
+
+    def __init__(self, episodes: Tensor, count: int, other_sizes: set[int]) -> None:
+        self._episodes, self._count, self._other_sizes = episodes, count, other_sizes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         named = [value if key in _LAST_ARGUMENTS else key for key, value in (kwargs or {}).items()]
@@ -189,7 +199,10 @@ class _SharedNoise(TorchFunctionMode):
             args = (args,)
         for place, given in enumerate(args if name in _DRAWS else ()):
             shape = given.shape if isinstance(given, Tensor) else given
-            if isinstance(shape, tuple | list) and [*shape[:1]] == [len(self._episodes)]:
+            if isinstance(shape, tuple | list) and shape and shape[0] not in self._other_sizes:
+                if shape[0] != len(self._episodes):
+                    self._other_sizes.add(shape[0])
+                    break
                 shape = self._count, *shape[1:]
                 few = given.new_empty(shape) if isinstance(given, Tensor) else shape
                 drawn = func(*args[:place], few, *args[place + 1 :], **(kwargs or {}))[self._episodes]

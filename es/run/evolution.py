@@ -28,7 +28,7 @@ from es.strategies.stepping import SteppingStrategy
 from es.trainer import Trainer
 
 # A rough model of a run's length, by which it is compiled or not
-_WORTHWHILE_SECONDS = {"cpu": 300.0, "cuda": 120.0}  # Compiling takes up to about a minute.
+_WORTHWHILE_SECONDS = {"cpu": 300.0, "cuda": 120.0, "simulator": 20}  # Compiling takes up to about a minute.
 _OPERATIONS_PER_SECOND = {"cpu": 5e10, "cuda": 1e14}
 _SECONDS_PER_MODULE = 5e-4  # of Python's, in an uncompiled generation
 _TOKENS_PER_PROMPT = 64
@@ -99,7 +99,8 @@ def should_compile(config: Table, strategy: Strategy[Any], loss: Any, batch: Any
     step_seconds *= getattr(loss, "horizon", 1)  # of a simulator
     seconds = min(config.get("seconds", math.inf), config.get("steps", math.inf) * step_seconds)
     traced = [] if getattr(loss, "repeats_itself", False) else [loss, batch]
-    return seconds >= _WORTHWHILE_SECONDS[device] and ValueWatch([module, *traced]).is_complete
+    worthwhile = _WORTHWHILE_SECONDS["simulator" if hasattr(loss, "horizon") else device]
+    return seconds >= worthwhile and ValueWatch([module, *traced]).is_complete
 
 
 def _rows(batch: Any) -> int:

@@ -238,6 +238,16 @@ def test_a_shared_draw_keeps_its_distribution(draw, mean, deviation):
     assert (returns.mean(), returns.std()) == pytest.approx((mean, deviation), abs=0.03)
 
 
+@pytest.mark.parametrize(("size", "compile"), [(4, False), (12, False), (53, True)])
+def test_a_draw_that_is_as_long_as_the_rows_by_chance_keeps_its_own_numbers(size, compile, traced_only):
+    def windy(ones, action):
+        return ones, ones, ones[:, 0] * (torch.randn(size).std() > 0), 0 * ones[:, 0]
+
+    rollout = es.Rollout(lambda count: (torch.ones(count, 2),) * 2, windy, horizon=3)
+    trainer = trainer_for(mlp(), rollout, chunk_size=min(size, 12), compile=compile)
+    assert trainer.evaluate(trainer.strategy.ask()).tolist() == [3] * 12
+
+
 @pytest.mark.parametrize("width", [53, 55])
 def test_only_the_sizes_that_follow_the_rows_grow_with_them(width, traced_only):
     def scanning(body, action):
