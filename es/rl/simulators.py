@@ -59,7 +59,7 @@ class Rollout(Objective):
             raise InputError(f"reset and step must be functions, not {type(reset).__name__} and {type(step).__name__}")
         self.reset, self.step, self.horizon = reset, step, check_integer("horizon", horizon, 1)
         self.episodes = self.evaluations_per_member = check_integer("episodes", episodes, 1)
-        self._steps: dict[int, list[float]] = {}  # by member, in its latest episodes
+        self._steps: dict[int, int] = {}  # by member, in its latest episodes. Lists would wake the garbage collector.
         self._is_recurrent = False  # The glimpse that comes before any compiled step shows it.
         # Of draws that have no rows: those that a glimpse has shown, and those of the episodes under way as well.
         self._glimpsed_sizes, self._other_sizes, self._is_glimpsing = set[int](), set[int](), False
@@ -70,8 +70,8 @@ class Rollout(Objective):
     def shortened(self, model: Any, batch: Any) -> Shortened:
         return Shortened(_GLIMPSE, _GLIMPSE, self.horizon / 2)
 
-    def measured(self, member: int) -> list[float]:
-        return self._steps[member]
+    def measured(self, member: int) -> tuple[int]:
+        return (self._steps[member],)
 
     def __call__(self, policy: nn.Module, batch: Any = None) -> Tensor:
         """The return of each episode. `Trainer` seeds the global generators, from which they start."""
@@ -80,7 +80,7 @@ class Rollout(Objective):
         rows = self._play(policy, len(members), self.episodes, horizon, batch is _GLIMPSE)
         if batch is _GLIMPSE:
             return from_members(torch.cat([part.reshape(len(members), -1) for part in tensors_in(rows.action)], 1))
-        self._steps.update(zip(members, rows.steps.sum(1, keepdim=True).tolist(), strict=True))
+        self._steps.update(zip(members, rows.steps.sum(1).tolist(), strict=True))
         return from_members(rows.returns)
 
     def evaluate(self, policy: nn.Module, episodes: int = 20, *, seed: int = 0) -> np.ndarray:

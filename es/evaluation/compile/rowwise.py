@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import warnings
 from functools import partial, reduce
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, _inductor, fx
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.inductor_prims import fma
+from torch._inductor.test_operators import realize
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_map
@@ -118,18 +118,16 @@ def _polynomial(x: Tensor, *coefficients: float) -> Tensor:
 
 
 def tanh(x: Tensor) -> Tensor:
-    """Within one unit in the last place, as torch's own is, but with no call of a library in a CPU's inner loop."""
+    """A minimax rational function, which calls no library in a CPU's inner loop. Its relative error is under 4e-7."""
     if x.dtype != torch.float32 or not x.is_cpu:
         return x.tanh()
-    square, past = x * x, x.abs() - 1
-    near = fma(x, square * _polynomial(square, *_NEAR), x)
-    grown = past * _polynomial(past, *_FAR)  # exp(past / 2) - 1
-    far = 1 - 1 / _polynomial(grown * (grown + 2), math.e**2 / 2, math.e**2, (math.e**2 + 1) / 2)
-    return near.where(past < 0, far.where(x > 0, -far))
+    square = (x * x).clamp(max=81)  # From there on the result grows past 1.
+    result = x * _polynomial(square, *_NUMERATOR) / _polynomial(square, *_DENOMINATOR)
+    return realize(result.clamp(-1, 1))  # It is stored, or the next layer would compute it for each of its outputs.
 
 
-_NEAR = -0.00035844406, 0.002301339, -0.007946075, 0.021486638, -0.053879797, 0.13332345, -0.33333296
-_FAR = 3.5445312e-06, 1.0798909e-05, 0.00028712623, 0.0025718182, 0.020852344, 0.124995194, 0.50000036
+_NUMERATOR = 1.39620795e-08, 2.104376e-05, 0.0035219386, 0.13403215, 1.0
+_DENOMINATOR = 8.0238937e-07, 0.00033287567, 0.025977226, 0.46736538, 1.0
 _FUSIBLE: dict[Any, Any] = {
     aten.cat.default: _cat,
     aten.stack.default: lambda tensors, dim=0: _cat([part.unsqueeze(dim) for part in tensors], dim),
