@@ -158,7 +158,7 @@ _ENVIRONMENTS: dict[str, Table] = {
     "Acrobot": {"envs": 16, "rollout_steps": 4096, "epochs": 4, "gae_lambda": 0.94},
     "MountainCar": {"envs": 16, "rollout_steps": 256, "epochs": 4, "gae_lambda": 0.98},
     "LunarLander": _tuned(16, 16384, 64, 4, 3e-4, 0.999, 0.98, 0.2, 0.01, 0.5, 0.5, 10**6, **_RAW),
-    "Swimmer": {"gamma": 0.9999},
+    "Swimmer": _tuned(4, 4096, 256, 10, 6e-4, 0.9999, 0.98, 0.2, 0.0, 0.5, 0.5, 10**6),
     "HalfCheetah": _tuned(1, 512, 64, 20, 2.0633e-5, 0.98, 0.92, 0.1, 4.01762e-4, 0.58096, 0.8, 10**6, **_WIDE),
     "Walker2d": _tuned(1, 512, 32, 20, 5.05041e-5, 0.99, 0.95, 0.1, 5.85045e-4, 0.871923, 1.0, 10**6),
     "Humanoid": _tuned(1, 512, 256, 5, 3.56987e-5, 0.95, 0.9, 0.3, 2.38306e-3, 0.431892, 2.0, 10**7, **_WIDE),
