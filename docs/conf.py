@@ -45,7 +45,7 @@ SIDEBAR = {
     ],
     "Command line": ["docs/commands", "docs/tasks", "docs/methods", "docs/sweeps"],
     "Several workers": ["docs/mpi", "docs/scaling", "docs/recovery", "docs/swarm"],
-    "Backprop": ["docs/baseline", "docs/learned"],
+    "Backprop": ["docs/baseline", "docs/ppo", "docs/learned"],
     "Results": ["docs/results", "docs/results/*", "docs/study", "experiments/study/tables"],
     "API reference": ["docs/api", "docs/api/*"],
     "Project": ["docs/formats", "docs/architecture", "CONTRIBUTING", "CHANGELOG"],
