@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from backprop_baseline import communication
 from backprop_baseline.actor_critic import ActorCritic, initialise
 from backprop_baseline.settings import PpoSettings
-from es.core.batches import copy_of, tensors_in, to_device
+from es.core.batches import copy_of, to_device
 from es.core.errors import InputError, NonFiniteError
 from es.core.noise.philox import Key, Stream
 from es.core.observations import Tally
@@ -29,7 +29,7 @@ from es.distributed.worker import align
 from es.rl.environments import SEEDS
 from es.rl.policies import make_actor
 from es.rl.rollouts import Episodes
-from es.rl.simulators import Rollout, map_tensors
+from es.rl.simulators import Rollout, write_rows
 from es.run.command_line import until_exit
 from es.run.learner import Learner
 from es.run.loop import Run
@@ -56,10 +56,6 @@ def in_environments(episodes: Episodes, rows: int, bonus: float) -> Player:
 
 def in_a_simulator(rollout: Rollout, rows: int, device: torch.device) -> Player:
     """Every row draws a new start in every time step, so that the host need not wait to learn which have ended."""
-
-    def restarted(going: Tensor) -> Tensor:
-        return torch.where(ended.view(-1, *[1] * (going.ndim - 1)), next(starts), going)
-
     state, observations = copy_of(to_device(rollout.reset(rows), device))
     ages = torch.zeros(rows, device=device)
     actions = yield (copy_of(observations),)
@@ -67,8 +63,8 @@ def in_a_simulator(rollout: Rollout, rows: int, device: torch.device) -> Player:
         with nullcontext() if device.type == "cpu" else device:
             state, last, rewards, done = rollout.step(state, actions.clone())
         ended = (terminated := done.flatten() != 0) | (ages + 1 >= rollout.horizon)
-        ages, starts = (ages + 1) * ~ended, tensors_in(to_device(rollout.reset(rows), device))
-        state, observations = map_tensors(restarted, (state, last))
+        ages, (state, observations) = (ages + 1) * ~ended, copy_of((state, last))
+        write_rows((state, observations), to_device(rollout.reset(rows), device), ended)
         actions = yield observations, rewards.flatten(), terminated, ended, last
 
 

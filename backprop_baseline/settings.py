@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from dataclasses import dataclass
 
 from es.core.errors import InputError, check_choice
 from es.core.readers import any_number, choice, integer, number, switch, text
 from es.core.settings import Settings, Table, anchor_path, as_stored, flag_of, is_reference, setting, without
-from es.rl.settings import is_atari
+from es.rl.settings import family_of, is_atari
 from es.run import presets
 from es.run.config import Program
 from es.run.kinds import GYM, KINDS, PROMPTS, PYTHON, kind_of
@@ -170,7 +169,7 @@ SIMULATOR = without(_USUAL, "env_steps", "rollout_steps") | {"envs": 128, "minib
 def _for_environment(given: Table) -> Table:
     preset: Table = {"model": "mlp:width=64,depth=2", "lr_schedule": "constant", "device": "cpu"} | _USUAL
     preset |= _ATARI | {"rewards": "signs"} if is_atari(given["task"]) else {}
-    preset |= _ENVIRONMENTS.get(re.sub(r"^gym:|-v\d+$", "", given["task"]), {})
+    preset |= _ENVIRONMENTS.get(family_of(given["task"]), {})
     preset |= {"observation_norm": False} if (preset | given)["model"].startswith("cnn") else {}
     preset["rollout_steps"] = preset["rollout_steps"] // preset["envs"] * (preset | given)["envs"]  # as many for each
     preset["validate_every"] = math.ceil(preset["env_steps"] / (preset | given)["rollout_steps"] / 50)  # 50 in a run

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from es.core.errors import InputError
@@ -10,6 +11,11 @@ from es.core.settings import Table, anchor_reference, is_reference, setting
 from es.data.settings import TaskSettings
 
 VIOLATIONS = "violations"  # the metric for the share of episodes that are over the cost limit
+
+
+def family_of(task: str) -> str:
+    """The name by which presets know it, as they hold for all versions: "Hopper" for "gym:Hopper-v5"."""
+    return re.sub(r"^gym:|-v\d+$", "", task)
 
 
 def is_atari(task: str) -> bool:

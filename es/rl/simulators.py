@@ -139,13 +139,18 @@ class Rollout(Objective):
         if _forms(news) != _forms(wholes):
             raise InputError(f"step's state and observation are {_forms(news)} for a row, but reset's {_forms(wholes)}")
         goes_on = running[live] * (done.flatten() == 0)
-        for whole, new in zip(_contents(wholes), _contents(news), strict=True):  # whatever the order of their keys
-            if isinstance(new, Tensor):
-                whole[live] = new.where(goes_on.view(-1, *[1] * (new.ndim - 1)) > 0, whole[live])
+        write_rows(wholes, news, goes_on > 0, live)
         returns[live] += reward.flatten().where(running[live] > 0, 0)
         steps += running
         running[live] = goes_on
         return rows._replace(memory=tuple(memory), action=action)
+
+
+def write_rows(wholes: Any, news: Any, chosen: Tensor, live: Tensor | slice = slice(None)) -> None:
+    """Overwrite the `chosen` of the `live` rows, in two like nestings whose keys may be in any order."""
+    for whole, new in zip(_contents(wholes), _contents(news), strict=True):
+        if isinstance(new, Tensor):
+            whole[live] = new.where(chosen.view(-1, *[1] * (new.ndim - 1)), whole[live])
 
 
 def _widened(action: Tensor) -> Tensor:

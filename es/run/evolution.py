@@ -17,6 +17,7 @@ from es.core.observations import ObservationNorm
 from es.core.settings import Table, flag_of, without
 from es.distributed.swarm.transport import credit_list
 from es.evaluation.compile.guards import ValueWatch
+from es.rl.simulators import Rollout
 from es.run.learner import Learner
 from es.run.loop import Run
 from es.run.settings import OFF, SCHEDULES, StrategySettings, TrainerSettings
@@ -96,10 +97,11 @@ def should_compile(config: Table, strategy: Strategy[Any], loss: Any, batch: Any
     passes = _PASSES_OF_THE_LOCAL_ESTIMATOR if is_local else config.get("population", 0)
     operations = 2 * sum(parameter.numel() for parameter in module.parameters()) * passes * _rows(batch)
     step_seconds = operations / _OPERATIONS_PER_SECOND[device] + _SECONDS_PER_MODULE * len(list(module.modules()))
-    step_seconds *= getattr(loss, "horizon", 1)  # of a simulator
+    worthwhile = _WORTHWHILE_SECONDS[device]
+    if isinstance(loss, Rollout):
+        step_seconds, worthwhile = step_seconds * loss.horizon, _WORTHWHILE_SECONDS["simulator"]
     seconds = min(config.get("seconds", math.inf), config.get("steps", math.inf) * step_seconds)
     traced = [] if getattr(loss, "repeats_itself", False) else [loss, batch]
-    worthwhile = _WORTHWHILE_SECONDS["simulator" if hasattr(loss, "horizon") else device]
     return seconds >= worthwhile and ValueWatch([module, *traced]).is_complete
 
 

@@ -5,13 +5,12 @@ A function here takes what the user gave, and returns the defaults to lay under 
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 
 from es.core.errors import AUTO, InputError
 from es.core.settings import Table, without
 from es.lm.settings import PromptSettings, run_in
-from es.rl.settings import is_atari
+from es.rl.settings import family_of, is_atari
 from es.run.kinds import DIGITS, FASHION, FIT, GYM, IMAGES, MNIST, NPZ, PROMPTS, TABLE, TEXT, kind_of
 
 _BY_KIND: dict[object, Table] = {
@@ -207,7 +206,7 @@ def _for_control(given: Table) -> Table:
     if is_atari(given["task"]) and given.get("method", "openes") == "openes":
         return _ATARI
     method = given.get("method", "ars")
-    any_method, ars = ENVIRONMENTS.get(re.sub(r"^gym:|-v\d+$", "", given["task"]), ({}, {}))
+    any_method, ars = ENVIRONMENTS.get(family_of(given["task"]), ({}, {}))
     preset = {"method": method} | _CONTROL_BY_METHOD.get(method, {}) | any_method
     if method != "ars":
         return preset

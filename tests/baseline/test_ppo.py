@@ -12,7 +12,7 @@ from torch.distributions import Categorical, Normal
 import es
 from backprop_baseline.cli import main
 from backprop_baseline.command import make_learner
-from backprop_baseline.ppo import accumulated
+from backprop_baseline.ppo import accumulated, in_a_simulator
 from backprop_baseline.settings import BASELINE
 from es.cli import main as es_main
 from es.core import checkpoint
@@ -249,3 +249,17 @@ def test_what_cannot_apply_is_refused(words, message, capsys):
     assert main(["train", *words.split(), "--out=run"]) == 2
     assert message in capsys.readouterr().err
     assert not Path("run").exists()
+
+
+def test_a_simulator_restarts_each_part_of_its_state_whatever_the_order_of_the_keys():
+    def reset(count):
+        return {"place": torch.zeros(count, 1), "goal": torch.ones(count, 1)}, torch.zeros(count, 1)
+
+    def step(state, action):
+        return {"goal": state["goal"], "place": state["place"] + 2}, state["place"], state["goal"], action > 0
+
+    player = in_a_simulator(es.Rollout(reset, step, horizon=9), 2, torch.device("cpu"))
+    next(player)
+    player.send(torch.tensor([[1.0], [-1.0]]))
+    places, goals, *_ = player.send(-torch.ones(2, 1))
+    assert (places.flatten().tolist(), goals.tolist()) == ([0, 2], [1, 1])
