@@ -28,7 +28,7 @@ from es.core.population import spans
 from es.core.protocols import Engine, Exchange, Gathered, Share, Work
 from es.evaluation.calls import Caller
 from es.evaluation.compile.compiler import can_compile
-from es.evaluation.evaluator import Evaluator, Plan
+from es.evaluation.dispatcher import Dispatcher, Plan
 from es.evaluation.precision import exact_cudnn
 
 _CHUNK_BYTES = {"cpu": 2**22, "accelerator": 2**29}  # of a chunk's largest activation
@@ -213,14 +213,14 @@ class ActivityEngine(Engine[Probes]):
     def state_dict(self) -> dict[str, Any]:
         if self._plan is None:
             return {"probing": None}
-        members = self._weight_noise and self._weight_noise.evaluator.plan
+        members = self._weight_noise and self._weight_noise.dispatcher.plan
         return {"probing": {"plan": self._plan.to_state(), "weight_noise": members and dataclasses.asdict(members)}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         probing = state["probing"]
         self._adopt(probing and ProbePlan.from_state(probing["plan"]))
         if self._weight_noise is not None:
-            self._weight_noise.evaluator.adopt(Plan(**probing["weight_noise"]))
+            self._weight_noise.dispatcher.adopt(Plan(**probing["weight_noise"]))
 
 
 class _WeightNoise:
@@ -229,20 +229,20 @@ class _WeightNoise:
     def __init__(self, caller: Caller, parameters: list[int]) -> None:
         self.parameters = parameters
         options = dataclasses.replace(caller.options, compile=False)
-        self.evaluator = Evaluator(Caller(caller.space.subset(parameters), caller.objective, options, lambda _: None))
+        self.dispatcher = Dispatcher(Caller(caller.space.subset(parameters), caller.objective, options, lambda _: None))
 
     def chunks(self, probes: Probes, batch: Any, cost: float) -> Iterator[_ProbeChunk]:
-        evaluator = self.evaluator
+        dispatcher = self.dispatcher
         size, seed, generation = 2 * probes.number, probes.seed, probes.generation
-        self._members = members = MirroredPopulation(evaluator.caller.space, size, seed, generation, probes.sigma, 1)
+        self._members = members = MirroredPopulation(dispatcher.caller.space, size, seed, generation, probes.sigma, 1)
 
         def losses(span: range, passes: Passes) -> Tensor:
-            with evaluator.sharing(members) as calls:
+            with dispatcher.sharing(members) as calls:
                 calls.reset()  # as for probes
                 with in_float32(passes.tape):
-                    return evaluator.losses(calls, members, span, batch, evaluator.caller.mean)
+                    return dispatcher.losses(calls, members, span, batch, dispatcher.caller.mean)
 
-        for span in spans(range(size), evaluator.prepare(members, batch).chunk_size):
+        for span in spans(range(size), dispatcher.prepare(members, batch).chunk_size):
             yield _ProbeChunk(partial(losses, span), len(span), len(span) * cost)
 
     def estimates(self, losses: np.ndarray) -> Iterator[Estimate]:

@@ -20,7 +20,7 @@ from es.core.population import Candidates, Population, spans
 from es.core.protocols import Engine, Gathered, Objective, Options, Share, Work
 from es.core.space.parameters import Space, Tie
 from es.evaluation.calls import Caller, Calls
-from es.evaluation.evaluator import Evaluator, Plan
+from es.evaluation.dispatcher import Dispatcher, Plan
 from es.evaluation.halves import Halves, first_half
 from es.strategies.base import Strategy
 from es.strategies.diagnostics import UNKNOWN, compare_members
@@ -40,7 +40,7 @@ class PopulationEngine(Engine[Population]):
         self._strategy = strategy
         self._caller = caller
         self._columns = list(caller.objective.columns)
-        self._evaluator = Evaluator(caller)
+        self._dispatcher = Dispatcher(caller)
         has_halves = caller.options.diagnose and self.scores_every_example and not caller.options.centre
         self._halves = Halves(caller) if has_halves else None
         self._rows = np.empty((0, 1))  # of the generation that was settled last
@@ -62,7 +62,7 @@ class PopulationEngine(Engine[Population]):
 
         def run(jobs: range) -> Share:
             share = range(edges[jobs.start], edges[jobs.stop])
-            with self._evaluator.sharing(trials) as calls:
+            with self._dispatcher.sharing(trials) as calls:
                 rows = [torch.empty(0, dtype=trials.space.loss_dtype).numpy()]
                 if share:
                     trials.focus(share)
@@ -70,7 +70,7 @@ class PopulationEngine(Engine[Population]):
                     rows += self._with_halves(calls, trials, first, batch, *size)
                 if rest := range(max(share.start, edge), share.stop):
                     rows.append(self._with_columns(self._losses(calls, trials, rest, batch), rest).numpy())
-                return Share(np.concatenate(rows, None), calls.tally.to_digits(), self._evaluator.fallback_reason)
+                return Share(np.concatenate(rows, None), calls.tally.to_digits(), self._dispatcher.fallback_reason)
 
         remedy = "raise the population" + (" or lower the chunk size" if plan.chunk_size > 1 else "")
         advice = f"{len(trials)} members make only {chunks} chunks of {plan.chunk_size}: {remedy}"
@@ -86,13 +86,13 @@ class PopulationEngine(Engine[Population]):
         )
 
     def _plan(self, population: Population, batch: Any) -> Plan:
-        return self._evaluator.prepare(population, batch)
+        return self._dispatcher.prepare(population, batch)
 
     def _losses(self, calls: Calls, population: Population, share: range, batch: Any) -> torch.Tensor:
         reduce: Any = self._caller.mean
         if self._caller.options.centre:
             reduce = partial(self._caller.example_means, self._examples(batch))
-        return self._evaluator.losses(calls, population, share, batch, reduce)
+        return self._dispatcher.losses(calls, population, share, batch, reduce)
 
     def _halved(self, population: Population, batch: Any) -> tuple[int, int, int]:
         return (0, 0, 0) if self._halves is None else self._halves.size(population, batch)
@@ -102,10 +102,10 @@ class PopulationEngine(Engine[Population]):
     ) -> list[np.ndarray]:
         """The rows of the members that have halves, and those of the rest of their last chunk."""
         assert self._halves is not None
-        assert self._evaluator.plan is not None
-        reduced = self._evaluator.losses(calls, population, span, batch, partial(self._halves.reduce, examples))
+        assert self._dispatcher.plan is not None
+        reduced = self._dispatcher.losses(calls, population, span, batch, partial(self._halves.reduce, examples))
         rows, count = self._with_columns(reduced[:, 0], span).numpy(), halved - span.start
-        halves = self._halves.of(reduced.numpy(), width, population, span, batch, self._evaluator.plan)
+        halves = self._halves.of(reduced.numpy(), width, population, span, batch, self._dispatcher.plan)
         return [np.column_stack([rows[:count], halves[:count]]), rows[count:]]
 
     def _with_columns(self, losses: torch.Tensor, share: range) -> torch.Tensor:
@@ -125,7 +125,7 @@ class PopulationEngine(Engine[Population]):
 
     def settle(self, trials: Population, batch: Any, gathered: Gathered) -> np.ndarray:
         if gathered.fallback_reason is not None:
-            self._evaluator.stop_batching(gathered.fallback_reason)
+            self._dispatcher.stop_batching(gathered.fallback_reason)
         self._rows, first, mean = self._parted(gathered.numbers, trials, batch)
         if self._caller.options.diagnose:
             self.reading = compare_members(self._rows[:, 0], first, mean, trials.is_mirrored)
@@ -157,7 +157,7 @@ class PopulationEngine(Engine[Population]):
             self.env_steps += int(counts[np.isfinite(counts)].sum(dtype=np.float64))
 
     def _advance(self, population: Population, batch: Any, observed: bytes) -> None:
-        if batch is not ... and not self._evaluator.leaves_buffers:
+        if batch is not ... and not self._dispatcher.leaves_buffers:
             self._caller.advance_buffers(population, batch)
         if observed:
             Tally(population.space.parts()).absorb(observed)
@@ -171,25 +171,25 @@ class PopulationEngine(Engine[Population]):
 
     @property
     def chunk_size(self) -> int | None:
-        plan = self._evaluator.plan
+        plan = self._dispatcher.plan
         return None if plan is None else plan.chunk_size
 
     def state_dict(self) -> dict[str, Any]:
-        plan = self._evaluator.plan
-        return {"plan": plan and dataclasses.asdict(plan), "graphs": self._evaluator.signatures}
+        plan = self._dispatcher.plan
+        return {"plan": plan and dataclasses.asdict(plan), "graphs": self._dispatcher.signatures}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._evaluator.adopt(state["plan"] and Plan(**state["plan"]))
-        self._evaluator.signatures = state["graphs"]
+        self._dispatcher.adopt(state["plan"] and Plan(**state["plan"]))
+        self._dispatcher.signatures = state["graphs"]
 
     def entry(self) -> dict[str, Any]:
         """See docs/formats.md. Only the worker that writes the journal turns these bytes into base64."""
-        assert self._evaluator.plan is not None
+        assert self._dispatcher.plan is not None
         rows, space = self._rows, self._strategy.space
         entry = {
             rows.dtype.name: rows.astype(rows.dtype.newbyteorder("<")).tobytes(),
-            "plan": list(vars(self._evaluator.plan).values()),
-            "graphs": self._evaluator.signatures,
+            "plan": list(vars(self._dispatcher.plan).values()),
+            "graphs": self._dispatcher.signatures,
             "views": list(space.ties.items()),
             "padding_rows": list(space.padding_rows.items()),
             "guarded": self._strategy.guards_losses,
@@ -207,8 +207,8 @@ class PopulationEngine(Engine[Population]):
         strategy, space = self._strategy, self._strategy.space
         kind = "float32" if "float32" in entry else "float64"
         numbers = np.frombuffer(base64.b64decode(entry[kind]), np.dtype(kind).newbyteorder("<"))
-        self._evaluator.adopt(Plan(*entry["plan"]))
-        self._evaluator.signatures = entry["graphs"]
+        self._dispatcher.adopt(Plan(*entry["plan"]))
+        self._dispatcher.signatures = entry["graphs"]
         self.reading = {name: entry.get(name) for name in UNKNOWN}
         own_rules = space.ties, space.padding_rows, strategy.guards_losses
         try:
@@ -258,7 +258,7 @@ class RaceEngine(PopulationEngine):
         for start, stop in itertools.pairwise([0, *laps, count]):
             field = Candidates(population.space, members, population.seed, population.generation)
             lap = rows_of(batch, slice(start, stop), count)
-            values = self._evaluator.losses(calls, field, range(len(field)), lap, torch.clone).double().numpy()
+            values = self._dispatcher.losses(calls, field, range(len(field)), lap, torch.clone).double().numpy()
             if values.shape[1] % (stop - start):
                 raise InputError("racing needs one value an example from the loss: return those, or drop confidence")
             with np.errstate(invalid="ignore", over="ignore"):  # a failed member loses at once
@@ -282,13 +282,13 @@ def scorer(space: Space, objective: Objective, options: Options, batch: Callable
     No strategy need be behind the population, and no notice is given. `batch` is called once, for a prepared batch.
     """
     caller, prepared = Caller(space, objective, options, lambda _: None), cache(batch)
-    evaluator_for = cache(lambda size: Evaluator(caller))  # A chunk size suits one size of population.
+    dispatcher_for = cache(lambda size: Dispatcher(caller))  # A chunk size suits one size of population.
 
     def losses_of(population: Population, count: int | None = None) -> np.ndarray:
-        evaluator, members = evaluator_for(len(population)), range(len(population))[:count]
-        evaluator.prepare(population, prepared())
-        with evaluator.sharing(population) as calls:
+        dispatcher, members = dispatcher_for(len(population)), range(len(population))[:count]
+        dispatcher.prepare(population, prepared())
+        with dispatcher.sharing(population) as calls:
             population.focus(members)
-            return evaluator.losses(calls, population, members, prepared(), caller.mean).numpy()
+            return dispatcher.losses(calls, population, members, prepared(), caller.mean).numpy()
 
     return losses_of

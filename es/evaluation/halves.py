@@ -17,7 +17,7 @@ from es.core.batches import row_count, rows_of
 from es.core.noise.signs import upload
 from es.core.population import Population, spans
 from es.evaluation.calls import Caller, outcome
-from es.evaluation.evaluator import Evaluator, Plan
+from es.evaluation.dispatcher import Dispatcher, Plan
 
 MEMBERS = 64  # whose halves travel, whatever the population
 # A loss that is one number needs a call for each half, which doubles a member's cost. So that is seldom done.
@@ -45,7 +45,7 @@ class Halves:
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
         uncompiled = dataclasses.replace(caller.options, compile=False)  # A compiled pass has one size of batch.
-        self._evaluator = Evaluator(Caller(caller.space, caller.objective, uncompiled, lambda _: None))
+        self._dispatcher = Dispatcher(Caller(caller.space, caller.objective, uncompiled, lambda _: None))
         self._weights: tuple[object, Tensor] = None, torch.empty(0)
 
     def size(self, population: Population, batch: Any) -> tuple[int, int, int]:
@@ -71,7 +71,7 @@ class Halves:
             return reduced[:, ::-1][:, :width]
         if width == 1:
             return reduced
-        self._evaluator.plan = plan
+        self._dispatcher.plan = plan
         chunks = list(spans(span, plan.chunk_size))
         first, second = (torch.cat([self._called(population, one, batch, half) for one in chunks]) for half in (0, 1))
         return torch.column_stack([first, (first + second) / 2]).numpy()
@@ -79,14 +79,14 @@ class Halves:
     def _called(self, population: Population, chunk: range, batch: Any, half: int) -> Tensor:
         """A loss may well fail on half a batch. The halves get different random numbers."""
         caller, key = (
-            self._evaluator.caller,
+            self._dispatcher.caller,
             SimpleNamespace(seed=population.seed, generation=population.generation + half),
         )
 
         def attempt() -> Tensor:
             part = rows_of(batch, slice(half, None, 2), row_count(batch) or 0)
             with warnings.catch_warnings(action="ignore"), caller.isolated(key) as calls:
-                return self._evaluator.losses(calls, population, chunk, part, caller.mean)
+                return self._dispatcher.losses(calls, population, chunk, part, caller.mean)
 
         found = outcome(attempt)
         return found if isinstance(found, Tensor) else torch.full([len(chunk)], math.nan, dtype=caller.space.loss_dtype)

@@ -42,7 +42,7 @@ class Pair:
         self.strategy = kind(model, population=8, **options)
         self.plain = es.Trainer(self.strategy, loss, chunk_size=chunk_size, precision=precision)
         self.compiled = es.Trainer(self.strategy, loss, chunk_size=chunk_size, precision=precision, compile=True)
-        self.graphs = self.compiled.engine._evaluator._fast
+        self.graphs = self.compiled.engine._dispatcher._fast
 
     def check(self, batch=None, tolerance=1e-5):
         population = self.strategy.ask()

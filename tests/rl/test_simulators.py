@@ -161,7 +161,7 @@ def test_inductors_step_serves_fewer_and_fewer_members(monkeypatch):
     trainer = trainer_for(policy, rollout, population=38, chunk_size=38, compile=True)
     assert sum(len(check(trainer, rollout)) for _ in range(2)) == policy[0].count
     assert not trainer._notified
-    assert len({count for count, _ in trainer.engine._evaluator._fast._step._programs}) > 2
+    assert len({count for count, _ in trainer.engine._dispatcher._fast._step._programs}) > 2
 
 
 def test_the_inline_tanh_errs_only_in_the_last_bits(monkeypatch):
@@ -400,7 +400,7 @@ def test_a_cuda_graph_serves_fewer_and_fewer_members_and_draws_anew(monkeypatch)
         torch.testing.assert_close(compiled.evaluate(compiled.strategy.ask()), expected, rtol=1e-3, atol=1e-3)
         for trainer in (compiled, plain):
             trainer.strategy.tell(trainer.strategy.ask(), expected)
-    fixed = compiled.engine._evaluator._fast._step
+    fixed = compiled.engine._dispatcher._fast._step
     assert fixed._may_capture
     assert len({count for count, _ in fixed._programs}) > 1
 

@@ -20,7 +20,7 @@ _CHECKED_TOGETHER = 4  # members: two pairs, whose directions a faulty rule coul
 
 
 class VmapBackend:
-    """Any method may raise, and the evaluator then falls back on the plain path.
+    """Any method may raise, and the dispatcher then falls back on the plain path.
 
     The losses are checked on the first batch, in each new training mode, and whenever a parameter is used in a new way.
     """

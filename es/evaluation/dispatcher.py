@@ -38,7 +38,7 @@ class Plan:
     in_float32: bool = False  # though bfloat16 was asked for, as its rounding drowned the members' differences
 
 
-class Evaluator:
+class Dispatcher:
     """A member's loss depends on nothing but itself, the plan and the batch."""
 
     def __init__(self, caller: Caller) -> None:
