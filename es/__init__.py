@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from es.run.volunteering import volunteer as volunteer
     from es.run.weights import load_policy as load_policy
     from es.run.weights import load_pretrained as load_pretrained
+    from es.search.evaluator import Evaluator as Evaluator
     from es.search.minimizer import minimize as minimize
     from es.strategies.ars import ARS as ARS
     from es.strategies.cmaes import CMAES as CMAES
@@ -57,6 +58,7 @@ _MODULES = {
     "run.fit": ["fit"],
     "run.weights": ["load_policy", "load_pretrained"],
     "run.volunteering": ["volunteer"],
+    "search.evaluator": ["Evaluator"],
     "search.minimizer": ["minimize"],
     "strategies.ars": ["ARS"],
     "strategies.cmaes": ["CMAES"],

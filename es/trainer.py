@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 import time
 from collections.abc import Callable
@@ -53,6 +54,7 @@ class Report:
         seconds: by phase: "evaluate", "gather" (waiting included) and "update".
         env_steps: the time steps of all training episodes so far, or 0 if the loss plays none.
         diagnostics: with `diagnose=True`: "signal", "spread", "ties", "distance" and "random_walk". None is unknown.
+        measures: the loss's further named values, or an episode's measures. Each is the mean of the finite ones.
     """
 
     step: int
@@ -63,6 +65,7 @@ class Report:
     seconds: dict[str, float]
     env_steps: int = 0
     diagnostics: dict[str, float | None] = field(default_factory=dict)
+    measures: dict[str, float] = field(default_factory=dict)
 
 
 class Trainer:
@@ -73,7 +76,8 @@ class Trainer:
     Args:
         strategy: the search. Workers whose modules start from different weights get those of rank 0.
         loss: `loss(model, batch)`, giving a number or one an example, or an `es.Objective`. If the strategy searches
-            a vector, `model` is a member. It runs under `no_grad`, and may turn autograd on itself.
+            a vector, `model` is a member. It runs under `no_grad`, and may turn autograd on itself. It may
+            give a dict of such values. The one named "loss", or else the first, is trained on, and the rest reported.
         comm: an mpi4py communicator, an `es.Swarm`, or "local" to work alone. By default the world, under a launcher.
         chunk_size: members evaluated at once. By default it follows from the size of their activations.
         precision: "bfloat16" runs the loss under autocast. Updates are never below float32.
@@ -191,6 +195,7 @@ class Trainer:
             seconds={"evaluate": evaluated - start - waited, "gather": waited, "update": updating},
             env_steps=self.engine.env_steps,
             diagnostics=diagnostics,
+            measures={name: _finite_mean(values) for name, values in engine.measures().items()},
         )
 
     def _before_update(self) -> None:
@@ -428,6 +433,11 @@ def _check_together(strategy: Strategy[Any], engine: type[Engine[Any]], objectiv
     if engine.needs_example_losses and not objective.has_example_losses:
         name = type(strategy).__name__
         raise InputError(f"{name} cannot tell which step of an episode or text paid: use ARS or OpenES")
+
+
+def _finite_mean(values: np.ndarray) -> float:
+    finite = values[np.isfinite(values)]
+    return float(finite.mean(dtype=np.float64)) if len(finite) else math.nan
 
 
 def _frozen(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

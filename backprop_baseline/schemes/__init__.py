@@ -19,7 +19,7 @@ from backprop_baseline.splitting import MeanProbe, PartLoss, Split
 from es.core.batches import copy_of
 from es.core.errors import InputError, first_line
 from es.core.noise.philox import Key, Stream
-from es.core.protocols import Loss, StepContext, as_objective
+from es.core.protocols import Loss, StepContext, as_objective, loss_in
 from es.core.scopes import seeded
 from es.distributed.transport import Transport
 
@@ -140,7 +140,7 @@ class Scheme:
 
     def mean_loss(self, model: Any, rows: Any) -> Tensor:
         try:
-            value = self.loss(model, rows)
+            value = loss_in(self.loss(model, rows))
         except (RuntimeError, AssertionError) as error:
             if self.splits_model and _OF_ABSENT_WEIGHTS.search(str(error)):
                 raise self._out_of_reach(f"a parameter ({first_line(error):.80})") from error

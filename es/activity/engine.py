@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -25,8 +25,8 @@ from es.core.batches import row_count
 from es.core.errors import InputError, NonFiniteError
 from es.core.mirrored import MirroredPopulation
 from es.core.population import spans
-from es.core.protocols import Engine, Exchange, Gathered, Share, Work
-from es.evaluation.calls import Caller
+from es.core.protocols import Engine, Exchange, Gathered, Share, Work, loss_in, loss_name
+from es.evaluation.calls import Caller, Calls
 from es.evaluation.compile.compiler import can_compile
 from es.evaluation.dispatcher import Dispatcher, Plan
 from es.evaluation.precision import exact_cudnn
@@ -73,9 +73,9 @@ class ActivityEngine(Engine[Probes]):
         with self._caller.isolated(trials) as calls:
             self._tally = calls.tally
             with calls.tally.counting():
-                tape = Tape(self._space, calls.fresh(batch), decomposes=trials.is_local)
+                tape = Tape(self._space, partial(self._clean_loss, calls.fresh(batch)), decomposes=trials.is_local)
             self._clean = self._by_example(tape.value, batch)
-            passes = Passes(tape, self._clean, partial(calls.fresh, batch))
+            passes = Passes(tape, self._clean, partial(_fresh_loss, calls, batch))
             plan = self._settle_plan(passes, trials)
         self._losses = self._clean.mean(1).cpu().numpy()
 
@@ -90,7 +90,7 @@ class ActivityEngine(Engine[Probes]):
                 return Share(self._losses[:0])
             with self._caller.isolated(trials) as calls:
                 calls.reset()  # The module's state must be saved in its own precision, before any pass widens it.
-                passes = Passes(tape, self._clean, partial(calls.fresh, batch))
+                passes = Passes(tape, self._clean, partial(_fresh_loss, calls, batch))
                 found = [chunks[job].run(passes).flatten().to(self._clean.device) for job in jobs]
                 return Share(torch.cat(found).cpu().numpy())
 
@@ -105,9 +105,17 @@ class ActivityEngine(Engine[Probes]):
             if_too_few=None if trials.is_local else few,
         )
 
+    def _clean_loss(self, call: Callable[[], Any]) -> Any:
+        self._returned = call()
+        return loss_in(self._returned)
+
+    def measures(self) -> dict[str, np.ndarray]:
+        named = self._returned if isinstance(self._returned, Mapping) else {}
+        return {name: self._caller.vector(named[name]).cpu().numpy() for name in named if name != loss_name(named)}
+
     def _by_example(self, value: Any, batch: Any) -> Tensor:
         """What the loss returned, as [examples, tokens]."""
-        values, rows = self._caller.values(value), self._caller.objective.count_examples(batch) or row_count(batch)
+        values, rows = self._caller.vector(value), self._caller.objective.count_examples(batch) or row_count(batch)
         if len(values) == 1 and rows != 1:
             raise InputError(
                 'ActivityES needs a loss for each example, and this loss gives one number: use reduction="none", or '
@@ -221,6 +229,11 @@ class ActivityEngine(Engine[Probes]):
         self._adopt(probing and ProbePlan.from_state(probing["plan"]))
         if self._weight_noise is not None:
             self._weight_noise.dispatcher.adopt(Plan(**probing["weight_noise"]))
+
+
+def _fresh_loss(calls: Calls, batch: Any) -> Callable[[], Any]:
+    call = calls.fresh(batch)
+    return lambda: loss_in(call())
 
 
 class _WeightNoise:

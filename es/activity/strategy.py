@@ -16,7 +16,7 @@ from es.core import migrate
 from es.core.errors import AUTO, InputError, NonFiniteError, check_choice, check_integer, check_number
 from es.core.noise.philox import Key, Stream
 from es.core.population import Population
-from es.core.protocols import Objective, StepContext
+from es.core.protocols import Objective, StepContext, loss_in
 from es.core.scopes import seeded
 from es.core.space.parameters import Rows, root_mean_square, working_dtype
 from es.evaluation.precision import widened
@@ -125,7 +125,7 @@ class ActivityES(SteppingStrategy[Population]):
         model = self.space.module
         with torch.no_grad(), seeded(Key(self.seed, Stream.HELD_OUT), self.space.device):
             prepared = objective.precompute(model, objective.prepare(batch), StepContext(self.seed, 0, is_probed=True))
-            tape = Tape(self.space, lambda: objective(model, prepared))
+            tape = Tape(self.space, lambda: loss_in(objective(model, prepared)))
         sizes = [root_mean_square([layer.output]) for layer in tape.layers if layer.parameters]
         return statistics.median([size for size in sizes if 0 < size < math.inf] or [1.0])
 

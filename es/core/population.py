@@ -180,7 +180,16 @@ class Candidates(Population):
         super().__init__(space, len(rows), seed, generation)
         self.is_quantised = thresholds is None
         self._given_thresholds = _NOTHING if thresholds is None else thresholds
-        self._parts = rows.split([tensor.numel() for tensor in space.tensors], 1)
+        self._rows, self._parts = rows, rows.split([tensor.numel() for tensor in space.tensors], 1)
+
+    def has_buffers(self, members: int) -> bool:
+        return self.is_quantised and 8 * members * self.space.size <= BUFFER_BYTES
+
+    def buffers(self, span: range) -> list[torch.Tensor]:
+        return [self._of(self._rows, span)]
+
+    def on_buffers(self, buffers: Sequence[torch.Tensor]) -> Population:
+        return Candidates(self.space, buffers[0], self.seed, self.generation)
 
     def _of(self, values: torch.Tensor, span: range) -> torch.Tensor:
         """A span as long as the population stands for all of it, since a trace serves chunks at any place."""

@@ -7,7 +7,7 @@ transport without waiting for it.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -75,8 +75,8 @@ class Objective(ABC):
         is_reward: higher is better, so the strategy must have `maximize=True`.
         has_example_losses: each value belongs to one example of one forward pass, as `ActivityES` needs.
         evaluations_per_member: what one member counts for in a report, such as the episodes that it plays.
-        columns: the names of the numbers that `measured` gives for each member. Workers gather them with the losses,
-            and the journal keeps them. If one is named "reported", a report shows its mean in place of the loss.
+        columns: the names of the numbers that `measured` gives for each member. They are logged, as a loss's further
+            named values are. If one is named "reported", a report shows its mean in place of the loss.
     """
 
     is_reward = False
@@ -109,7 +109,7 @@ class Objective(ABC):
 
     @abstractmethod
     def __call__(self, model: Any, batch: Any) -> Any:
-        """A number, or one for each example."""
+        """A number, or one for each example, or a dict of those. Its "loss", or else its first, is the loss."""
 
     def measured(self, member: int) -> Sequence[float]:
         """One number for each of the `columns`, from the latest call for this member of the population."""
@@ -132,6 +132,18 @@ def as_objective(loss: Loss) -> Objective:
     if not callable(loss):
         raise InputError(f"loss must be a function of (model, batch), not {type(loss).__name__}")
     return Function(loss)
+
+
+def loss_name(named: Mapping[str, Any]) -> str:
+    """Which of a loss's named values is the loss itself."""
+    if not named or not all(isinstance(name, str) for name in named):
+        raise InputError(f"a loss that returns a dict must have one or more names in it, as text, not {list(named)}")
+    return "loss" if "loss" in named else next(iter(named))
+
+
+def loss_in(returned: Any) -> Any:
+    """What a loss has returned, without any further named values."""
+    return returned[loss_name(returned)] if isinstance(returned, Mapping) else returned
 
 
 class Share(NamedTuple):
@@ -201,6 +213,10 @@ class Engine(ABC, Generic[T]):
     def reported(self, losses: np.ndarray) -> np.ndarray:
         """What a report shows of the generation that was settled with these losses."""
         return losses
+
+    def measures(self) -> dict[str, np.ndarray]:
+        """That generation's further named values, each for every member or example."""
+        return {}
 
     def has_tied(self, losses: np.ndarray) -> bool:
         """Whether the trials that gave these losses were all alike, so that they showed no direction."""

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from es.core.batches import copy_of, element_count, lone_class, map_leaves, row_count, rows_of, tensors_in, to_device
 from es.core.errors import InputError, first_line
 from es.core.noise.philox import Key, Stream
-from es.core.protocols import StepContext, as_objective
+from es.core.protocols import StepContext, as_objective, loss_in
 from es.data import feeds
 from es.data.prefetch import Fetcher, our_workers, start_epoch
 from es.data.reach import state_of
@@ -237,7 +237,7 @@ class _SetLoss:
         batch = to_device(batch, next(model.parameters()).device)
         prepared = objective.precompute(model, objective.prepare(batch), StepContext(0, 0))
         with _Watch() if self._ways and self._ways[0] else nullcontext() as watch:
-            values = torch.as_tensor(objective(model, prepared))
+            values = torch.as_tensor(loss_in(objective(model, prepared)))
         weight = values.numel() if values.numel() != 1 else rows
         by_example = values.double().reshape(rows, -1).mean(1) if values.shape[:1] == (rows,) else None
         return _Score(values.double().mean().item(), watch.count if watch else weight, by_example)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -16,7 +16,7 @@ from es.core.errors import InputError, TrainingError, first_line, is_out_of_memo
 from es.core.members import refresh_copies
 from es.core.noise.philox import Key, Stream
 from es.core.observations import ObservationNorm, Tally
-from es.core.protocols import Objective, Options
+from es.core.protocols import Objective, Options, loss_name
 from es.core.scopes import Uninterrupted, seeded
 from es.core.space.parameters import Space
 from es.evaluation.module_state import ModuleState
@@ -95,6 +95,7 @@ class Caller:
         self.min_chunks = 1  # that the default chunk size must make. It decides bits, so it is part of a run's state.
         self.in_float32 = False  # as in a plan
         self.closed_state: ModuleState | None = None  # that of the last series of calls
+        self.names: list[str] | None = None  # of the loss's values, the loss first. None before its first call.
         self.has_generators = False  # whether the module holds a random generator
 
     def __getstate__(self) -> dict[str, Any]:
@@ -154,15 +155,30 @@ class Caller:
                 remedy = f"the chunk size, which is {self.chunk_size}, or {remedy}"
             raise OutOfMemory(f"out of memory in the loss ({first_line(error):.150}): lower {remedy}") from error
 
-    def values(self, value: Any) -> torch.Tensor:
-        """What a loss returned, as a vector."""
+    @property
+    def further_names(self) -> list[str]:
+        return (self.names or [])[1:]
+
+    def values(self, returned: Any) -> torch.Tensor:
+        """What a loss returned, as a vector: the loss's own values, and then the mean for each of `further_names`."""
+        names = list(dict.fromkeys([loss_name(returned), *returned])) if isinstance(returned, Mapping) else []
+        if self.names is None:
+            self.names = names
+        if sorted(names) != sorted(self.names):
+            raise InputError(f"the loss must always return the same names, but gave {self.names} and then {names}")
+        if not names:
+            return self.vector(returned)
+        loss, *further = (self.vector(returned[name], f"for {name!r}, the loss") for name in self.names)
+        return torch.cat([loss, *(part.mean(0, keepdim=True).to(loss.device) for part in further)])
+
+    def vector(self, value: Any, source: str = "the loss") -> torch.Tensor:
         if not isinstance(value, torch.Tensor):
             is_listed = isinstance(value, list) and all(isinstance(item, numbers.Real) for item in value)
             if not (is_listed or isinstance(value, numbers.Real | np.ndarray | np.bool_)):
-                raise InputError(f"the loss must return a number, or one an example, not {type(value).__name__}")
+                raise InputError(f"{source} must return a number, or one an example, not {type(value).__name__}")
             value = torch.tensor(np.array(value, np.float64))
         if value.numel() == 0 or value.is_complex():
-            raise InputError(f"the loss returned {value.dtype} of shape {list(value.shape)}: it must hold real numbers")
+            raise InputError(f"{source} returned {value.dtype} of shape {list(value.shape)}: it must hold real numbers")
         return value.detach().to(self.space.loss_dtype).reshape(-1)
 
     @staticmethod

@@ -46,6 +46,7 @@ class Dispatcher:
         self.plan: Plan | None = None
         self.fallback_reason: str | None = None  # why a chunk of the last share could not be batched after all
         self.leaves_buffers = False  # The loss is known not to move them, so the mean need not be run for that.
+        self.further = torch.empty(0, 0)  # [members, further names], from the last call of `losses`
         self._fast: VmapBackend | None = None
         if caller.space.module is not None:
             compiled = CompiledSteps if caller.objective.repeats_itself else CompiledChunks
@@ -72,6 +73,8 @@ class Dispatcher:
                 self.stop_batching(reason)
             elif reason := _either(partial(fast.begin, population, batch, size), try_plainly)[1]:
                 caller.notify(f"the loss runs uncompiled, as it cannot be traced: {reason}")
+        if caller.names is None:  # They decide the length of a member's row.
+            self._try_plainly(population, caller.objective.shortened(caller.space.module, batch).for_sizing)
         self.leaves_buffers = self.plan.batched and getattr(fast, "writes_nothing", False)
         return self.plan
 
@@ -123,6 +126,21 @@ class Dispatcher:
 
     def losses(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> torch.Tensor:
         """`reduce` of each member's loss, on the host. `span` starts at a chunk's edge, and is not empty."""
+        shape: list[int] = []
+
+        def with_further(values: torch.Tensor) -> torch.Tensor:
+            if not (count := len(self.caller.further_names)):
+                return reduce(values)
+            reduced = reduce(values[..., :-count])
+            shape[:] = reduced.shape[values.ndim - 1 :]
+            return torch.cat([reduced.reshape(*values.shape[:-1], -1), values[..., -count:]], -1)
+
+        found = self._reduced(calls, population, span, batch, with_further)
+        if count := len(self.caller.further_names):
+            found, self.further = found[:, :-count].reshape(len(span), *shape), found[:, -count:]
+        return found
+
+    def _reduced(self, calls: Calls, population: Population, span: range, batch: Any, reduce: Reduce) -> torch.Tensor:
         assert self.plan is not None
         if self._fast is None or not self.plan.batched:
             return plain_losses(calls, population, span, batch, reduce).cpu()

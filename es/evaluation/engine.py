@@ -30,21 +30,25 @@ _FIRST_LAP = 16  # examples; each later lap doubles those seen
 
 
 class PopulationEngine(Engine[Population]):
-    """A job is a chunk of consecutive members. A member's result is a row: its loss, and the objective's `columns`.
+    """A job is a chunk of consecutive members. A member's result is a row: its loss, and then its columns.
 
-    With the option `centre`, the row that is gathered begins with a loss for each example. Otherwise, with `diagnose`,
-    those of the first members end with their `Halves`.
+    Those are what the objective has `measured`, and the loss's further named values. With the option `centre`, the row
+    that is gathered begins with a loss for each example. Otherwise, with `diagnose`, those of the first members end
+    with their `Halves`.
     """
 
     def __init__(self, strategy: Strategy[Any], caller: Caller) -> None:
         self._strategy = strategy
         self._caller = caller
-        self._columns = list(caller.objective.columns)
         self._dispatcher = Dispatcher(caller)
         has_halves = caller.options.diagnose and self.scores_every_example and not caller.options.centre
         self._halves = Halves(caller) if has_halves else None
         self._rows = np.empty((0, 1))  # of the generation that was settled last
         self._observed = b""
+
+    @property
+    def _columns(self) -> list[str]:
+        return [*self._caller.objective.columns, *self._caller.further_names]
 
     def ask(self) -> Population:
         population = self._strategy.ask()
@@ -109,12 +113,14 @@ class PopulationEngine(Engine[Population]):
         return [np.column_stack([rows[:count], halves[:count]]), rows[count:]]
 
     def _with_columns(self, losses: torch.Tensor, share: range) -> torch.Tensor:
-        if not self._columns:
-            return losses
-        measured = torch.from_numpy(np.array([*map(self._caller.objective.measured, share)], float)).to(losses.dtype)
-        if measured.shape != (len(share), len(self._columns)):
-            raise InputError(f"measured(member) must give one number for each of the columns {self._columns}")
-        return torch.column_stack([losses, measured])
+        objective, parts = self._caller.objective, [losses]
+        if columns := list(objective.columns):
+            parts.append(torch.from_numpy(np.array([*map(objective.measured, share)], float)).to(losses.dtype))
+            if parts[-1].shape != (len(share), len(columns)):
+                raise InputError(f"measured(member) must give one number for each of the columns {columns}")
+        if self._caller.further_names:
+            parts.append(self._dispatcher.further)
+        return torch.column_stack(parts) if len(parts) > 1 else losses
 
     def _examples(self, batch: Any) -> int:
         listed = len(batch) if isinstance(batch, list | tuple) else 0
@@ -168,6 +174,10 @@ class PopulationEngine(Engine[Population]):
 
     def reported(self, losses: np.ndarray) -> np.ndarray:
         return self._rows[:, 1 + self._columns.index("reported")] if "reported" in self._columns else losses
+
+    def measures(self) -> dict[str, np.ndarray]:
+        own = {"env_steps", "reported"}.intersection(self._caller.objective.columns)
+        return {name: self._rows[:, at] for at, name in enumerate(self._columns, 1) if name not in own}
 
     @property
     def chunk_size(self) -> int | None:
@@ -237,11 +247,13 @@ class RaceEngine(PopulationEngine):
 
     def _losses(self, calls: Calls, population: Population, share: range, batch: Any) -> torch.Tensor:
         assert self.chunk_size is not None
-        means = [self._race(calls, population, chunk, batch) for chunk in spans(share, self.chunk_size)]
+        races = [self._race(calls, population, chunk, batch) for chunk in spans(share, self.chunk_size)]
+        means, further = zip(*races, strict=True)
+        self._dispatcher.further = torch.cat(further)
         return torch.from_numpy(np.concatenate(means)).to(population.space.loss_dtype)
 
-    def _race(self, calls: Calls, population: Any, span: range, batch: Any) -> np.ndarray:
-        """Each member's mean loss on the examples that its pair needed: [len(span)].
+    def _race(self, calls: Calls, population: Any, span: range, batch: Any) -> tuple[np.ndarray, torch.Tensor]:
+        """Each member's mean loss on the examples that its pair needed, and its further values on the first lap.
 
         The test is a paired t-test on the examples so far. It is made after each lap with no correction for the
         repeats, so the population's `confidence` holds for each look and not for the whole race.
@@ -259,6 +271,8 @@ class RaceEngine(PopulationEngine):
             field = Candidates(population.space, members, population.seed, population.generation)
             lap = rows_of(batch, slice(start, stop), count)
             values = self._dispatcher.losses(calls, field, range(len(field)), lap, torch.clone).double().numpy()
+            if start == 0:
+                further = self._dispatcher.further
             if values.shape[1] % (stop - start):
                 raise InputError("racing needs one value an example from the loss: return those, or drop confidence")
             with np.errstate(invalid="ignore", over="ignore"):  # a failed member loses at once
@@ -273,7 +287,7 @@ class RaceEngine(PopulationEngine):
                 break
             running, seen = running[close], seen[close]
             members = members[upload(np.flatnonzero(close), members.device)]
-        return means
+        return means, further
 
 
 def scorer(space: Space, objective: Objective, options: Options, batch: Callable[[], Any]) -> Callable[..., np.ndarray]:

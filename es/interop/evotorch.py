@@ -1,20 +1,74 @@
-"""EvoTorch: our strategies as its searchers, and its problems as our objectives."""
+"""EvoTorch: our strategies as its searchers, its problems as our objectives, and our evaluator as its problem."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from evotorch import Problem, SolutionBatch
 from evotorch.algorithms.searchalgorithm import SearchAlgorithm, SinglePopulationAlgorithmMixin
 
-from es.core.errors import InputError
+from es.core.errors import InputError, check_choice
+from es.search.evaluator import Evaluator
 from es.search.minimizer import minimize
 from es.search.plan import Result
 from es.strategies.base import Strategy
 from es.strategies.methods import check_options
 
-__all__ = ["Searcher", "solve"]
+__all__ = ["EvaluatorProblem", "Searcher", "solve"]
+
+
+class EvaluatorProblem(Problem):  # type: ignore[misc]
+    """An EvoTorch `Problem` whose solutions are an evaluator's candidates. Under mpirun, make it on every rank.
+
+    Args:
+        evaluator: an `es.Evaluator`.
+        sense: "min" or "max" for the loss. For named values, a dict from the objectives' names to their senses.
+            By default the loss is minimised, unless it is an episode's return.
+        features: the names of values that go into each solution's evaluation data, as MAP-Elites needs.
+        batch: what the loss gets, or a function that gives it, anew for each evaluation of a population.
+        seed: of the problem's generator, which keeps all ranks' searchers alike.
+        **options: further arguments of `Problem`. Without any bounds, solutions start within 0.1 of the module's
+            weights.
+    """
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        sense: str | Mapping[str, str] | None = None,
+        *,
+        features: Sequence[str] = (),
+        batch: Any | Callable[[], Any] = None,
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
+        if not isinstance(evaluator, Evaluator):
+            raise InputError(f"the first argument must be an es.Evaluator, not {type(evaluator).__name__}")
+        if options.get("num_actors"):
+            raise InputError("the evaluator has its own workers: drop num_actors, and start the script with mpirun")
+        sense = sense or ("max" if evaluator.is_reward else "min")
+        self._evaluator, self._batch = evaluator, batch
+        self._objectives = None if isinstance(sense, str) else list(sense)
+        self._features = [features] if isinstance(features, str) else list(features)
+        start = evaluator.vector()
+        start = start.to(options.get("device") or start.device, torch.promote_types(start.dtype, torch.float32))
+        defaults = {"dtype": start.dtype, "device": start.device, "eval_data_length": len(self._features)}
+        if not {"bounds", "initial_bounds"} & options.keys():
+            defaults["initial_bounds"] = (start - 0.1).tolist(), (start + 0.1).tolist()
+        senses = sense if isinstance(sense, str) else list(sense.values())
+        super().__init__(senses, solution_length=evaluator.size, seed=seed, **defaults | options)
+
+    def _evaluate_batch(self, solutions: SolutionBatch) -> None:
+        scores = self._evaluator(solutions.values, self._batch() if callable(self._batch) else self._batch)
+        named = scores if isinstance(scores, dict) else {"loss": scores}
+        names = [*(self._objectives or list(named)[:1]), *self._features]
+        columns = [named[check_choice("name of a value", name, named)] for name in names]
+        evals = torch.stack(columns, 1).to(solutions.device, self.eval_dtype)
+        worst = evals.new_tensor([-1 if sense == "max" else 1 for sense in self.senses]) * torch.finfo(evals.dtype).max
+        objectives = evals[:, : len(worst)]  # EvoTorch would take NaN for a solution that is not evaluated yet.
+        objectives.copy_(objectives.where(objectives.isfinite().all(1, keepdim=True), worst))
+        solutions.set_evals(evals)
 
 
 def _translate(problem: Problem, x0: Any) -> tuple[torch.Tensor, dict[str, Any]]:

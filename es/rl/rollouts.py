@@ -23,6 +23,7 @@ from es.rl.actors import make_actor
 from es.rl.environments import SEEDS, Batch, Environments
 from es.rl.policies import ConvPolicy, build_policy
 from es.rl.safety import Controller, Guard, OutputRange, cost_in, ranked
+from es.rl.simulators import Measures, checked_measures
 
 _DEFAULT_STEP_LIMIT = 1000
 _MAX_EPISODES = 4096
@@ -62,6 +63,8 @@ class Episodes(Objective):
         fallback: your own controller: a function from an observation to an action, or a class that is instantiated
             for each episode. It acts where the policy's output is not finite, or where its own method
             `allows(observation, action)`, if it has one, returns false.
+        measures: by name, functions `measure(so_far, observation, action, info)` that give a new number after each
+            time step of an episode. Each starts at 0. They are averaged over episodes, as returns are.
 
     Attributes:
         observation_space: the environment's.
@@ -84,6 +87,7 @@ class Episodes(Objective):
         action_noise: float = 0.0,
         cost_limit: float | None = None,
         fallback: Callable[..., Any] | None = None,
+        measures: Measures | None = None,
     ) -> None:
         self.episodes = self.evaluations_per_member = check_integer("episodes", episodes, 1, _MAX_EPISODES)
         self._max_steps = None if max_steps is None else check_integer("max_steps", max_steps, 1)
@@ -93,8 +97,9 @@ class Episodes(Objective):
         self._cost_limit = None if cost_limit is None else check_number("cost_limit", cost_limit, zero=True)
         if (env is None) == (vector is None):
             raise InputError("give Episodes either env or vector")
-        if vector is not None and (cost_limit is not None or fallback is not None):
-            raise InputError("a cost limit or a fallback needs single environments, and not a vector one")
+        self.measures = checked_measures(measures)
+        if vector is not None and (cost_limit is not None or fallback is not None or self.measures):
+            raise InputError("a cost limit, a fallback or a measure needs single environments, and not a vector one")
         self.environments = envs = Environments(env if vector is None else vector, is_vector=vector is not None)
         if episode_seeds is not None and envs.seed_form is None:
             raise InputError(
@@ -108,7 +113,7 @@ class Episodes(Objective):
         self._guards(1)  # refuses a fallback that cannot be called
         self._own_limit = envs.step_limit or self._max_steps or _DEFAULT_STEP_LIMIT
         self.training_limit = self._max_steps or self._own_limit
-        self.columns = ("env_steps",) if cost_limit is None else ("env_steps", "reported")
+        self.columns = ("env_steps", *self.measures, *["reported"] * (cost_limit is not None))
         self._measured: dict[int, list[float]] = {}  # by member. Its mean return is reported whatever its cost.
         self._first_outputs: OutputRange | None = None  # during a first generation
         self._has_told_of_cut = False
@@ -165,7 +170,8 @@ class Episodes(Objective):
         played = self._rollout(policy, self._batch, seeds, len(members), self.training_limit, watch, self._noise)
         returns, steps, costs = (played[name].reshape(len(members), -1) for name in ("return", "steps", "cost"))
         returns = returns - self._bonus * steps
-        measured = np.column_stack([steps.sum(1), returns.mean(1)])[:, : len(self.columns)]
+        own = (played[name].reshape(len(members), -1).mean(1) for name in self.measures)
+        measured = np.column_stack([steps.sum(1), *own, returns.mean(1)])[:, : len(self.columns)]
         self._measured.update(zip(members, measured.tolist(), strict=True))
         if self._cost_limit is not None:
             returns = ranked(returns, costs, self._cost_limit)
@@ -189,9 +195,10 @@ class Episodes(Objective):
         Returns:
             Arrays [episodes]. "return" is the sum of the environment's own rewards. A cost limit adds the "cost", and
             whether that is one of the "violations". A fallback adds the share of the steps that were "takeovers".
+            Each of the `measures` has its own name.
         """
         played = self._play_held_out(self._batch, policy, seed, check_integer("episodes", episodes, 1))
-        found = {"return": played["return"]}
+        found = {name: played[name] for name in ("return", *self.measures)}
         if self._cost_limit is not None:
             found |= {"cost": played["cost"], "violations": ~(played["cost"] <= self._cost_limit)}  # NaN too
         if self._fallback is not None:
@@ -247,7 +254,7 @@ class Episodes(Objective):
         noise = _action_noise(seeds, len(envs.bounds), deviation)
         returns, steps, costs = np.zeros(count), np.full(count, limit), np.zeros(count)
         running, sums = np.arange(count), np.zeros(count)  # the rows that have not ended, and their rewards so far
-        inputs = batch.reset(seeds)
+        inputs, own = batch.reset(seeds), {name: np.zeros(count) for name in self.measures}
         for step in range(1, limit + 1):
             outputs = actor.act(running, inputs)
             if watch is not None:
@@ -267,6 +274,9 @@ class Episodes(Objective):
                 sums[is_invalid], has_ended = np.nan, is_invalid if has_ended is None else has_ended | is_invalid
             if self._cost_limit is not None:
                 costs[running] += list(map(cost_in, batch.infos))
+            for name, measure in self.measures.items():
+                after = zip(own[name][running].tolist(), batch.observations, actions, batch.infos, strict=True)
+                own[name][running] = [_one_number(name, measure(*arguments)) for arguments in after]
             if has_ended is not None and has_ended.any():
                 returns[running], steps[running[has_ended]] = sums, step
                 kept = np.flatnonzero(~has_ended)
@@ -277,7 +287,7 @@ class Episodes(Objective):
         actor.flush()
         returns[running], is_cut = sums, np.isin(np.arange(count), running)
         takeovers = np.array([guard.takeovers for guard in guards])
-        return {"return": returns, "steps": steps, "cost": costs, "takeovers": takeovers, "is_cut": is_cut}
+        return {"return": returns, "steps": steps, "cost": costs, "takeovers": takeovers, "is_cut": is_cut} | own
 
     def _play_held_out(
         self, batch: Batch, policy: nn.Module, seed: int, count: int, watch: Watcher | None = None
@@ -294,6 +304,13 @@ class Episodes(Objective):
                 "its return is partial: wrap the environment in gymnasium.wrappers.TimeLimit to set its length"
             )
         return played
+
+
+def _one_number(name: str, value: Any) -> float:
+    try:
+        return float(np.asarray(value).item())
+    except (TypeError, ValueError):
+        raise InputError(f"the measure {name!r} must give one number, not {value!r:.100}") from None
 
 
 def held_out_seeds(seed: int, count: int) -> list[int]:

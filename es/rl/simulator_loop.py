@@ -75,12 +75,17 @@ class CompiledRollouts(VmapBackend):
                 noise = [part.repeat_interleave(len(span) // len(part), 0) for part in population.buffers(span)]
             start = noise, rows._replace(action=None), copy_of(running_sums())
             shapes = [(part.shape[1:], part.dtype) for part in tensors_in(start)]
-            forms = shapes, advance.__self__.step, caller.chunk_size, caller.autocasts
+            forms = shapes, _functions_of(advance), caller.chunk_size, caller.autocasts
             if self._step is None or not self._step.holds(forms):
                 with seeded(Key(0, Stream.LOSS), space.device):  # Whether it is recorded must not move the generators.
                     self._step, self.writes_nothing = _Step(caller, members, advance, start, forms), True
             with space.without_autocast():
                 return self._step.play(start, times)
+
+
+def _functions_of(advance: Any) -> list[Callable[..., Any]]:
+    """Those of the user's that a time step calls."""
+    return [advance.__self__.step, *advance.__self__.measures.values()]
 
 
 class _Step:
@@ -93,7 +98,7 @@ class _Step:
         noise = [self._fixed(compiler.as_input(part[:1]), caller.space.size <= _SMALL) for part in noise]
         self._rows: Rows = map_tensors(lambda part: self._fixed(part, part[0, :1].numel() <= NARROW), rows)
         self._tensors, self._sums = [*tensors_in((noise, self._rows))], running_sums()
-        reads = advance.__self__.step, caller.space.module
+        reads = *_functions_of(advance), caller.space.module
         self._watch, visible = ValueWatch(reads), PartialWatch(reads)
         generators = compiler.generator_states()
         records = [self._record(caller, members, advance, noise, count) for count in RECORDED]
@@ -172,4 +177,5 @@ class _Step:
         for sums, fixed in zip(running_sums(), self._sums, strict=True):
             sums.copy_(fixed)
         places = order[:total].argsort()
-        return self._rows._replace(returns=self._rows.returns[places], steps=self._rows.steps[places])
+        returns, steps, measures = map_tensors(lambda part: part[places], list(self._rows[1:4]))
+        return self._rows._replace(returns=returns, steps=steps, measures=measures)

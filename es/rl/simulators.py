@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple, cast
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from es.core.batches import map_leaves, tensors_in, to_device, values_in
+from es.core.batches import copy_of, map_leaves, tensors_in, to_device, values_in
 from es.core.errors import InputError, check_integer
 from es.core.members import from_members, is_compiling, is_tracing, member_numbers, per_member, repeat
 from es.core.noise.philox import MAX_SEED, Key, Stream
@@ -24,6 +24,17 @@ OPENING = "opening"  # as a batch: the returns of the first 33 steps, before cha
 _FAILED = -(2**31)  # in place of an episode's count of steps
 _DRAWS = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "normal_", "uniform_", "exponential_"}
 _LAST_ARGUMENTS = {"std", "num_samples", "replacement", "num_classes"}  # A call that names any other is left to torch.
+Measures = Mapping[str, Callable[..., Any]]
+_TAKEN_NAMES = ("return", "return_std", "env_steps", "reported", "steps", "cost", "violations", "takeovers", "is_cut")
+
+
+def checked_measures(measures: Measures | None) -> dict[str, Callable[..., Any]]:
+    measures = {} if measures is None else measures
+    if not (isinstance(measures, Mapping) and all(isinstance(k, str) and callable(v) for k, v in measures.items())):
+        raise InputError(f"measures must be a dict from names to functions, not {measures!r:.100}")
+    if taken := [name for name in measures if name in _TAKEN_NAMES]:
+        raise InputError(f"the name {taken[0]!r} is taken by a built-in measure: choose another")
+    return dict(measures)
 
 
 class Rows(NamedTuple):
@@ -32,6 +43,7 @@ class Rows(NamedTuple):
     running: Tensor  # 1 or 0, as a CPU's compiled code is slow to store booleans
     returns: Tensor
     steps: Tensor
+    measures: tuple[Tensor, ...]
     state: Any  # This and the observation stay as they were before an episode's last step.
     observation: Any
     memory: tuple[Any, ...] = ()  # a recurrent policy's state
@@ -48,19 +60,30 @@ class Rollout(Objective):
             gets any number of rows, of many members. `action` is the policy's output.
         horizon: the most time steps in an episode.
         episodes: for each member, in each generation. Their returns are averaged.
+        measures: by name, functions `measure(so_far, state, action)` that give a new `so_far` [rows] after each time
+            step, from the state that it led to. Each starts at 0. They are averaged over episodes, as returns are.
     """
 
     is_reward = True
     has_example_losses = False
-    columns = ("env_steps",)
     compiled_by = "es.rl.simulator_loop:CompiledRollouts"
 
-    def __init__(self, reset: Callable[[int], Any], step: Callable[..., Any], *, horizon: int, episodes: int = 1):
+    def __init__(
+        self,
+        reset: Callable[[int], Any],
+        step: Callable[..., Any],
+        *,
+        horizon: int,
+        episodes: int = 1,
+        measures: Measures | None = None,
+    ) -> None:
         if not (callable(reset) and callable(step)):
             raise InputError(f"reset and step must be functions, not {type(reset).__name__} and {type(step).__name__}")
         self.reset, self.step, self.horizon = reset, step, check_integer("horizon", horizon, 1)
         self.episodes = self.evaluations_per_member = check_integer("episodes", episodes, 1)
-        self._steps: dict[int, int] = {}  # by member, in its latest episodes. Lists would wake the garbage collector.
+        self.measures = checked_measures(measures)
+        self.columns = ("env_steps", *self.measures)
+        self._measured: list[dict[int, float]] = [{} for _ in self.columns]  # Lists would wake the garbage collector.
         self._is_recurrent = False  # The glimpse that comes before any compiled step shows it.
         # Of draws that have no rows: those that a glimpse has shown, and those of the episodes under way as well.
         self._glimpsed_sizes, self._other_sizes, self._is_glimpsing = set[int](), set[int](), False
@@ -71,8 +94,8 @@ class Rollout(Objective):
     def shortened(self, model: Any, batch: Any) -> Shortened:
         return Shortened(_GLIMPSE, _GLIMPSE, self.horizon / 2)
 
-    def measured(self, member: int) -> tuple[int]:
-        return (self._steps[member],)
+    def measured(self, member: int) -> list[float]:
+        return [column[member] for column in self._measured]
 
     def __call__(self, policy: nn.Module, batch: Any = None) -> Tensor:
         """The return of each episode. `Trainer` seeds the global generators, from which they start."""
@@ -83,26 +106,35 @@ class Rollout(Objective):
             return from_members(torch.cat([part.reshape(len(members), -1) for part in tensors_in(rows.action)], 1))
         if min(steps := rows.steps.sum(1).tolist()) < 0:
             raise InputError("step calls one_hot with an index that is not among its classes")
-        self._steps.update(zip(members, steps, strict=True))
+        columns = steps, *(measure.mean(1).tolist() for measure in rows.measures)
+        for by_member, column in zip(self._measured, columns, strict=True):
+            by_member.update(zip(members, column, strict=True))
         return from_members(rows.returns)
 
     def evaluate(self, policy: nn.Module, episodes: int = 20, *, seed: int = 0) -> np.ndarray:
         """The returns [episodes], in eval mode, of episodes that training never sees. `seed` picks them."""
+        return self.measure(policy, episodes, seed=seed)["return"]
+
+    def measure(self, policy: nn.Module, episodes: int = 20, *, seed: int = 0) -> dict[str, np.ndarray]:
+        """The same by name: the "return", and each of the `measures`."""
         key = Key(check_integer("seed", seed, 0, MAX_SEED), Stream.HELD_OUT)
         with evaluating(policy, key, next(policy.parameters()).device):
-            return self._play(policy, 1, check_integer("episodes", episodes, 1), self.horizon).returns[0].cpu().numpy()
+            rows = self._play(policy, 1, check_integer("episodes", episodes, 1), self.horizon)
+        found = zip(["return", *self.measures], [rows.returns, *rows.measures], strict=True)
+        return {name: values[0].cpu().numpy() for name, values in found}
 
     def held_out_metrics(self, policy: nn.Module, split: str) -> dict[str, Any]:
         """A task's `evaluate`. The run has seeded the generators for the split."""
-        returns = self.evaluate(policy, 100, seed=int(torch.randint(2**62, ())))
-        return {"return": returns, "return_std": returns.std()}
+        found = self.measure(policy, 100, seed=int(torch.randint(2**62, ())))
+        return found | {"return_std": found["return"].std()}
 
     def _play(self, policy: nn.Module, members: int, episodes: int, horizon: int, is_glimpse: bool = False) -> Rows:
         like, self._is_glimpsing = next(policy.parameters()), is_glimpse
         start = _checked("reset", self.reset(episodes), ("state", "observation"), episodes)
         start = map_tensors(lambda part: part.repeat(members, *[1] * part.ndim), to_device(start, like.device))
         returns = torch.zeros(members, episodes, dtype=torch.promote_types(like.dtype, torch.float), device=like.device)
-        rows, self._other_sizes = Rows(returns.int() + 1, returns, returns.int(), *start), set(self._glimpsed_sizes)
+        rows = Rows(returns.int() + 1, returns, returns.int(), tuple(returns.clone() for _ in self.measures), *start)
+        self._other_sizes = set(self._glimpsed_sizes)
         # A recurrent policy's state and a norm's sums must have begun before a step is compiled.
         uncompiled = int(self._is_recurrent or any(isinstance(part, ObservationNorm) for part in policy.modules()))
         for taken in range(horizon):
@@ -124,11 +156,12 @@ class Rollout(Objective):
         if any(part.shape[:2] != rows.running.shape for part in tensors_in(action)):
             raise InputError(f"the policy must return a row for each of {rows.running.shape[1]} episodes")
 
-        running, returns, steps, *wholes = map_tensors(lambda part: part.flatten(0, 1), list(rows[:5]))
+        running, returns, steps, measures, *wholes = map_tensors(lambda part: part.flatten(0, 1), list(rows[:6]))
         live = slice(None) if is_tracing() or running.all() else running.nonzero()[:, 0]
         episodes = torch.arange(rows.running.shape[1], device=device).expand_as(rows.running).flatten()[live]
         state = map_tensors(lambda part: part[live].clone(), wholes[0])
         given = map_tensors(lambda part: _widened(part.flatten(0, 1)[live]), action)
+        taken = copy_of(given) if measures else None  # The step may change its arguments.
         with torch.autocast(device.type, enabled=False), nullcontext() if running.is_cpu else device:
             if self._is_glimpsing:  # One row shows which draws have a size of their own.
                 with seeded(Key(0, Stream.LOSS), device), _SharedNoise(episodes[:1] * 0, 1, self._glimpsed_sizes):
@@ -142,6 +175,12 @@ class Rollout(Objective):
         if _forms(news) != _forms(wholes):
             raise InputError(f"step's state and observation are {_forms(news)} for a row, but reset's {_forms(wholes)}")
         goes_on = running[live] * (done.flatten() == 0)
+        for (name, measure), so_far in zip(self.measures.items(), measures, strict=True):
+            with torch.autocast(device.type, enabled=False):
+                value = measure(so_far[live].clone(), news[0], taken)
+            if not isinstance(value, Tensor) or value.shape != (len(episodes),):
+                raise InputError(f"the measure {name!r} must give a tensor [rows], and for a row gave {_forms(value)}")
+            write_rows(so_far, value.to(so_far.dtype), running[live] > 0, live)
         write_rows(wholes, news, goes_on > 0, live)
         returns[live] += reward.flatten().where(running[live] > 0, 0)
         steps += running

@@ -19,7 +19,7 @@ from es.core.errors import InputError
 from es.core.files import checksum
 from es.core.members import refresh_copies
 from es.core.noise.philox import Key, Stream
-from es.core.protocols import StepContext, as_objective
+from es.core.protocols import StepContext, as_objective, loss_in
 from es.core.scopes import seeded
 from es.core.settings import Table
 from es.data.feeds import Feed, steers_its_batches
@@ -129,7 +129,7 @@ def trial_losses(task: LoadedTask, batch: Any, start: Path | None) -> list[float
     def loss() -> float:
         with seeded(Key(task.seed, Stream.HELD_OUT), task.device):
             prepared = objective.precompute(model, objective.prepare(copy_of(batch)), StepContext(task.seed, 0))
-            value = torch.as_tensor(objective(model, prepared)).double().mean().nan_to_num(0, 0, 0).item()
+            value = torch.as_tensor(loss_in(objective(model, prepared))).double().mean().nan_to_num(0, 0, 0).item()
         return -value if task.task.maximize else value
 
     try:

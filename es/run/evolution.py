@@ -156,6 +156,7 @@ class EsLearner(Learner):
             "loss": report.loss,
             **_rates(strategy),
             **report.diagnostics,
+            **({"measures": report.measures} if report.measures else {}),
             "evaluations": report.evaluations,
             **({"env_steps": report.env_steps - before} if self.run.counts_env_steps else {}),
             "nonfinite": report.nonfinite,

@@ -19,7 +19,7 @@ from es.core import checkpoint, stages, tensor_files
 from es.core.batches import copy_of, fingerprint, row_count
 from es.core.errors import InputError, check_choice, check_number
 from es.core.noise.philox import Key, Stream
-from es.core.protocols import Loss, StepContext, as_objective
+from es.core.protocols import Loss, StepContext, as_objective, loss_in
 from es.core.scopes import evaluating
 from es.core.settings import Table, from_table, without
 from es.data.feeds import Feed
@@ -176,7 +176,7 @@ def _has_got_worse(run: Run, start: Weights) -> bool:
         model.load_state_dict(weights, strict=False)
         with evaluating(model, Key(run.task.seed, Stream.HELD_OUT, step), run.task.device):
             prepared = objective.precompute(model, objective.prepare(copy_of(batch)), StepContext(run.task.seed, step))
-            return torch.as_tensor(objective(model, prepared), dtype=torch.float64).mean().item()
+            return torch.as_tensor(loss_in(objective(model, prepared)), dtype=torch.float64).mean().item()
 
     rises, examples, end = list[float](), 0, _on_the_host(model)
     with suppress(InputError), changes.undone(model, list(model.parameters())):  # The data may run dry.

@@ -14,7 +14,7 @@ import operator
 import types
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -89,8 +89,8 @@ class DryRun(WriteGuard):
                 return "made", made[1]
             self._outside.append(item)
             return "outside", id(item)
-        if isinstance(item, list | tuple):
-            return [self._describe(part) for part in item]
+        if isinstance(item, list | tuple | Mapping):
+            return [self._describe(part) for part in (item.items() if isinstance(item, Mapping) else item)]
         return item.hex() if isinstance(item, float) else item  # so that NaN equals NaN
 
 
