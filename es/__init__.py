@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from es.strategies.compact_ga import CompactGA as CompactGA
     from es.strategies.gaussian import GaussianStrategy as GaussianStrategy
     from es.strategies.lmmaes import LMMAES as LMMAES
+    from es.strategies.mocmaes import MOCMAES as MOCMAES
     from es.strategies.openes import OpenES as OpenES
     from es.strategies.pgpe import PGPE as PGPE
     from es.strategies.sepcmaes import SepCMAES as SepCMAES
@@ -65,6 +66,7 @@ _MODULES = {
     "strategies.compact_ga": ["CompactGA"],
     "strategies.gaussian": ["GaussianStrategy"],
     "strategies.lmmaes": ["LMMAES"],
+    "strategies.mocmaes": ["MOCMAES"],
     "strategies.openes": ["OpenES"],
     "strategies.pgpe": ["PGPE"],
     "strategies.sepcmaes": ["SepCMAES"],

@@ -1,44 +1,32 @@
-"""`es minimize`: tune an outside program. Its arguments hold the variables, and its last line is the value."""
+"""`es minimize`: tune an outside program. Its arguments hold the variables, and its last line has the values."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 import math
-import os
-import re
-import shutil
 import signal
-import subprocess
 import sys
-import tempfile
-import threading
-import time
 import tomllib
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from es.cli.program import OutsideProgram
 from es.core.errors import InputError, check_choice, check_integer, check_number
 from es.core.files import read_as, read_text
+from es.core.front import MOST_OBJECTIVES
 from es.core.readers import any_number
 from es.core.space.variables import Choice, Float, Int, Variables
 from es.run import command_line
-from es.search.folder import EVALUATIONS, Outcome, Outcomes, read_search
+from es.search.folder import EVALUATIONS, SUMMARY, read_search
 
 if TYPE_CHECKING:
     from es.search.plan import Callback, Result
 
 _USAGE = "es minimize SPACE.toml --out DIR [options] -- PROGRAM --rate {rate} ..."
 _MEMBERS_A_WORKER = 2  # so that one that comes free early finds another
-_MOST_VARIABLES = 1000
+_MOST_VARIABLES, _MOST_CONSTRAINTS = 1000, 100
 _MAX_SPACE_BYTES = 2**20
-_SIGNAL_SECONDS = 0.2
-_KEPT_BYTES = 4096  # of each output's end
-_LOOKS_LIKE_A_NAME = re.compile(r"(?<!\$)\{([A-Za-z_][\w.-]*)\}")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +39,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--timeout", metavar="S", type=float, help="an evaluation that takes longer has failed")
     add("--method", choices=("cma", "lq"), default="cma", help="lq saves evaluations with a surrogate")
     add("--maximize", action="store_true", help="higher values are better")
+    add("--objectives", metavar="N", default="1", help="values in the last line: a count, or their senses as max,min")
+    add("--constraints", metavar="N", type=int, default=0, help="numbers after the values, at most 0 if feasible")
+    add("--asynchronous", choices=("on", "off"), help="workers never wait. By default on, once run times vary")
     add("--noisy", action="store_true", help="the same arguments give different values")
     add("--target", metavar="V", help="stop at a value this good")
     add("--population", metavar="N", type=int, help="by default at least twice the workers")
@@ -65,7 +56,9 @@ def run(flags: argparse.Namespace) -> int:
     timeout = math.inf if flags.timeout is None else check_number("--timeout", flags.timeout)
     target = None if flags.target is None else any_number("--target", flags.target)
     space = _read_space(flags.space)
-    program = _OutsideProgram(flags.program, Variables(space), workers, timeout)
+    maximize = _senses(flags.objectives, flags.maximize)
+    constraints = check_integer("--constraints", flags.constraints, 0, _MOST_CONSTRAINTS)
+    program = OutsideProgram(flags.program, Variables(space), workers, timeout, len(maximize) + constraints)
 
     command_line.import_torch()
     from es.distributed.mpi.transport import join
@@ -81,7 +74,10 @@ def run(flags: argparse.Namespace) -> int:
         options={} if flags.population is None else {"population": flags.population},
         budget=flags.max_evaluations,
         target=target,
-        maximize=flags.maximize,
+        maximize=maximize,
+        objectives=len(maximize),
+        is_constrained=constraints > 0,
+        asynchronous=flags.asynchronous and flags.asynchronous == "on",
         seed=flags.seed,
         noisy=flags.noisy,
         out=flags.out,
@@ -102,12 +98,24 @@ def run(flags: argparse.Namespace) -> int:
     return 0
 
 
+def _senses(objectives: str, maximize: bool) -> list[bool]:
+    """Whether each objective is maximised."""
+    if objectives.isdecimal():
+        return [maximize] * check_integer("--objectives", int(objectives), 1, MOST_OBJECTIVES)
+    if maximize:
+        raise InputError("--objectives already says which values are maximised: drop --maximize")
+    return [
+        check_choice("sense in --objectives", word.strip(), ("min", "max")) == "max" for word in objectives.split(",")
+    ]
+
+
 def _line_for_each_gain() -> Callback:
     last = ""
 
     def show(result: Result) -> None:
         nonlocal last
-        if (value := f"{result.fun:.6g}") != last:
+        value = f"{len(result.front):,} on the front" if result.front else f"{result.fun:.6g}"
+        if (value := value + ", infeasible" * (not result.feasible)) != last:
             print(f"{result.nfev:,} evaluations: {value}", file=sys.stderr, flush=True)
         last = value
 
@@ -117,9 +125,12 @@ def _line_for_each_gain() -> Callback:
 def _show(folder: Path) -> None:
     summary: Any = read_search(folder).summary
     error = "" if summary["standard_error"] is None else f", with a standard error of {summary['standard_error']:.2g},"
-    print(
-        f"value {summary['value']:.10g}{error} after {summary['evaluations']:,} evaluations ({summary['stop_reason']})"
-    )
+    spent = f"after {summary['evaluations']:,} evaluations ({summary['stop_reason']})"
+    if "front" in summary:
+        print(f"{len(summary['front']):,} on the front {spent}: {folder / SUMMARY} lists them")
+        print(f"the most balanced has the values {', '.join(f'{value:.10g}' for value in summary['value'])}")
+    else:
+        print(f"value {summary['value']:.10g}{error} {spent}")
     for name, value in summary["best"].items():
         print(f"    {name} = {json.dumps(value, ensure_ascii=False)}")
     if summary["failures"]:
@@ -165,84 +176,3 @@ def _variable(table: Any) -> Float | Choice:
             f"low and high are integers, but start is not: for a real number, write low = {table['low']}.0"
         )
     return Int(**table)
-
-
-class _OutsideProgram:
-    """Runs up to `workers` copies at a time. Only `{name}`, for a variable's name, is replaced: other braces stay."""
-
-    def __init__(self, command: list[str], variables: Variables, workers: int, timeout: float) -> None:
-        self._command, self._variables, self._workers, self._timeout = command, variables, workers, timeout
-        self._placeholder = re.compile("|".join(re.escape(f"{{{name}}}") for name in variables.by_name))
-        self._stopping = threading.Event()
-        names, text = variables.by_name, "\0".join(command)
-        if unused := [name for name in names if f"{{{name}}}" not in text]:
-            for name in _LOOKS_LIKE_A_NAME.findall(text):
-                check_choice("variable in the command", name, names)
-            raise InputError(f"the command does not use the variable {unused[0]}: put {{{unused[0]}}} in it")
-        program = command[0]
-        if not self._placeholder.search(program) and shutil.which(program) is None:
-            hint = f": make it executable, and call it as {os.path.join('.', program)}" * os.path.isfile(program)  # noqa: PTH113, PTH118
-            raise InputError(f"there is no program {program!r} that can be run{hint}")
-
-    def __call__(self, rows: np.ndarray, span: range) -> Outcomes:
-        self._stopping.clear()
-        with ThreadPoolExecutor(self._workers) as pool:
-            try:
-                places = {pool.submit(self._outcome, rows[place]): place for place in span}
-                while places:  # A signal that lands in another thread would not end a wait with no time-out.
-                    for future in wait(places, _SIGNAL_SECONDS, FIRST_COMPLETED).done:
-                        yield places.pop(future), future.result()
-            finally:  # After an interruption, those that are cut short must not count as failures.
-                self._stopping.set()
-                pool.shutdown(cancel_futures=True)
-
-    def _outcome(self, row: np.ndarray) -> Outcome:
-        values = self._variables.to_labels(row)
-        arguments = [
-            self._placeholder.sub(lambda at: _as_argument(values[at[0][1:-1]]), word) for word in self._command
-        ]
-        began = time.perf_counter()
-        # Pipes would be held open by whatever the program leaves running.
-        with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
-            error = self._run(arguments, stdout, stderr)
-            value = math.nan
-            if error is None:
-                last = "".join(_end_of(stdout).splitlines()[-1:])
-                with contextlib.suppress(ValueError):
-                    value = float(last)
-                if not math.isfinite(value):
-                    error = f"ended its output with {last!r}, which is no finite number" if last else "printed nothing"
-            return Outcome(np.array([[value]]), time.perf_counter() - began, error, error and _end_of(stderr))
-
-    def _run(self, arguments: list[str], stdout: IO[bytes], stderr: IO[bytes]) -> str | None:
-        """What went wrong, if anything did."""
-        try:
-            words = [word.encode(errors="surrogateescape") for word in arguments]  # UTF-8, in any locale
-            job = subprocess.Popen(
-                words, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, start_new_session=True
-            )
-        except (OSError, ValueError) as error:
-            return f"could not be started: {error}"
-        began = time.perf_counter()
-        while (status := job.poll()) is None:
-            seconds = time.perf_counter() - began
-            if self._stopping.wait(min(2e-4 + seconds / 100, 0.1)) or seconds > self._timeout:  # a delay of about 1%
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(job.pid, signal.SIGKILL)  # with all that it has started
-                job.wait()
-                return f"ran past the time-out of {self._timeout:g} s"
-        if status < 0:
-            return f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        return f"exited with status {status}" if status else None
-
-
-def _as_argument(value: Any) -> str:
-    """A float has no exponent, since many programs take -1e-05 for a flag, and all the digits that it needs."""
-    if isinstance(value, bool):
-        return "true" if value else "false"
-    return np.format_float_positional(value, trim="0") if isinstance(value, float) else str(value)
-
-
-def _end_of(file: IO[bytes]) -> str:
-    file.seek(max(0, file.seek(0, os.SEEK_END) - _KEPT_BYTES))
-    return file.read().decode("utf-8-sig", errors="replace").strip()

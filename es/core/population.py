@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from es.core.errors import InputError, first_line
 from es.core.noise import signs, splitmix
@@ -336,6 +337,18 @@ def as_losses(losses: Any, count: int) -> np.ndarray:
     return values
 
 
+def as_table(name: str, numbers: Any, count: int, width: int | None = None) -> np.ndarray:
+    """float64 [count, width], in new memory. Without a `width`, there may be one number for each point, or any row."""
+    try:
+        table = np.array(tree_map_only(torch.Tensor, torch.Tensor.tolist, numbers))
+        table = table.astype(np.float64, casting="same_kind")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be a row of numbers for each point: {first_line(error)}") from None
+    if table.shape[:1] != (count,) or table.ndim > 2 or (width and table.shape != (count, width)):
+        raise InputError(f"{name} must have the shape [{count}, {width or 'any'}], not {list(table.shape)}")
+    return table.reshape(count, -1)
+
+
 def _as_number(loss: Any) -> float:
     return loss.item() if hasattr(loss, "item") else float(loss)
 
@@ -361,6 +374,7 @@ class GaussianPopulation(FlatPopulation):
     mirrored: bool
     given: tuple[torch.Tensor, torch.Tensor] | None = None  # the first members, which were not drawn, and their z
     choices: tuple[torch.Tensor, torch.Tensor] | None = None  # columns that are not Gaussian, and each member's values
+    is_late: bool = False  # The given members are the strategy's own, from earlier generations.
     _kept: dict[range, torch.Tensor] = field(default_factory=dict)  # the z of each block
 
     def __post_init__(self) -> None:

@@ -23,6 +23,7 @@ from es.core.errors import InputError, TrainingError
 from es.core.protocols import Gathered, Work
 
 if TYPE_CHECKING:
+    from es.distributed.mpi.transport import Mailbox
     from es.trainer import Trainer
 
 T = TypeVar("T")
@@ -76,6 +77,8 @@ class Transport:
     All workers must call the methods that communicate, in the same order. Where the loss of a worker can be survived,
     the rest get new ranks, so `rank` and `size` may change in any such call.
     """
+
+    has_mail = False  # whether any two workers can exchange messages, from any thread
 
     def __init__(self) -> None:
         self.timeout = 1800.0  # seconds that workers wait for one another
@@ -231,6 +234,10 @@ class Transport:
         line = json.dumps(mine).encode() + b"\n"
         sizes = np.frombuffer(self.gather(len(line).to_bytes(4, "little"), 4), "<i4")
         return [json.loads(line) for line in self.gather(line, sizes).splitlines()]
+
+    def mailbox(self) -> Mailbox:
+        """A new one, if it `has_mail`. All workers must ask, in the same order."""
+        raise NotImplementedError
 
     def host_peers(self) -> tuple[int, int]:
         """This worker's rank among those on its host, and their number."""

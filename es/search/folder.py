@@ -16,6 +16,7 @@ import numpy as np
 from es.core import migrate
 from es.core.errors import InputError, check_same
 from es.core.files import LineLog, locked, parse_json_line, read_bytes, read_json_lines, write_atomically, write_json
+from es.core.front import front_numbers, signs_of, undominated
 
 if TYPE_CHECKING:
     from es.search.plan import SearchPlan
@@ -39,14 +40,14 @@ Line = dict[str, Any]  # of evaluations.jsonl or generations.jsonl
 class Outcome(NamedTuple):
     """What the evaluation of one or more consecutive points gave."""
 
-    numbers: np.ndarray  # [points, 1 + constraints]: the value, and then the constraints
+    numbers: np.ndarray  # [points, objectives + constraints]
     seconds: float  # for each point
     error: str | None = None  # why a program gave no value
     stderr: str | None = None  # the end of what that program wrote there
 
     @classmethod
     def of_line(cls, line: Line) -> Outcome:
-        numbers = np.array([[line["value"], *line.get("constraints", ())]], float)  # null becomes NaN
+        numbers = np.array([[*values_of(line), *line.get("constraints", ())]], float)  # null becomes NaN
         return cls(numbers, line.get("seconds", 0.0), line.get("error"), line.get("stderr"))
 
 
@@ -54,12 +55,17 @@ Outcomes = Generator[tuple[int, Outcome], None, None]  # as they end, each with 
 Evaluate = Callable[[Any, range], Outcomes]  # for a span of some points. With a folder, an outcome has one.
 
 
+def values_of(line: Line) -> list[Any]:
+    """One for each objective."""
+    return line["value"] if isinstance(line["value"], list) else [line["value"]]
+
+
 def violation_of(line: Line) -> float:
     return sum(max(limit, 0) for limit in line.get("constraints", ()))
 
 
 def has_succeeded(line: Line) -> bool:
-    return line["value"] is not None and None not in line.get("constraints", ())
+    return None not in (*values_of(line), *line.get("constraints", ()))
 
 
 @dataclass
@@ -73,10 +79,22 @@ class StoredSearch:
     summary: dict[str, Any] | None
 
     def ranked(self) -> list[Line]:
-        """The evaluations that succeeded, from the best to the worst."""
-        sign = -1 if self.settings.get("maximize") else 1
-        successes = filter(has_succeeded, self.evaluations)
-        return sorted(successes, key=lambda line: (violation_of(line), sign * line["value"], line["index"]))
+        """The evaluations that succeeded, from the best to the worst. With several objectives, front by front."""
+        lines = list(filter(has_succeeded, self.evaluations))
+        keys = front_numbers(self.costs(lines)), [violation_of(line) for line in lines]
+        return [lines[place] for place in np.lexsort([[line["index"] for line in lines], *keys])]
+
+    def front(self) -> list[Line]:
+        """The undominated evaluations, in the order of their first cost. Call it once one has succeeded."""
+        lines = self.ranked()
+        costs = self.costs(lines)
+        kept = undominated(costs, np.array([violation_of(line) for line in lines]))
+        return [lines[place] for place in kept[costs[kept, 0].argsort(kind="stable")]]
+
+    def costs(self, lines: list[Line]) -> np.ndarray:
+        """[lines, objectives]"""
+        signs = signs_of(self.settings.get("objectives", 1), self.settings.get("maximize", False))
+        return np.array([values_of(line) for line in lines], float).reshape(len(lines), len(signs)) * signs
 
 
 def read_search(folder: Path) -> StoredSearch:
@@ -155,7 +173,7 @@ class SearchFolder(ExitStack):
         self.generations = self.enter_context(closing(log))
 
     def record_evaluation(self, index: int, row: np.ndarray, outcome: Outcome) -> None:
-        value, *constraints = outcome.numbers[0].tolist()
+        value, constraints = _parted(outcome, self._plan.objectives)
         line = {"index": index, "x": self._plan.labels_of(row), "value": value}
         if constraints:
             line["constraints"] = constraints
@@ -216,7 +234,8 @@ class _FunctionCheck:
             changed = next((place for place, own in suspects if own.any() and self._is_new(place, own)), None)
         if changed is None:
             return None
-        return f"a point that gave {_in_words(self._logged[changed])} now gives {_in_words(self._fresh[changed])}"
+        then, now = (_in_words(outcomes[changed], self._plan.objectives) for outcomes in (self._logged, self._fresh))
+        return f"a point that gave {then} now gives {now}"
 
     def _proof_of_change(self, suspects: np.ndarray) -> int | None:
         """Wald's sequential test. The latest points, which were not picked for their luck, are evaluated twice.
@@ -259,8 +278,16 @@ class _FunctionCheck:
         return numbers if len(numbers) == self._width and all(map(math.isfinite, numbers)) else [_FAILED] * self._width
 
 
-def _in_words(outcome: Outcome) -> str:
+def _parted(outcome: Outcome, objectives: int) -> tuple[Any, list[float]]:
+    """The first point's value, or its list of them, and its constraints."""
+    numbers = outcome.numbers[0].tolist()
+    return numbers[:objectives] if objectives > 1 else numbers[0], numbers[objectives:]
+
+
+def _in_words(outcome: Outcome, objectives: int) -> str:
     if outcome.error is not None:
         return f"no value, as the program {outcome.error}"
-    value, *constraints = outcome.numbers[0].tolist()
-    return f"{value:.10g}" + f" with the constraints {constraints}" * bool(constraints)
+    value, constraints = _parted(outcome, objectives)
+    return (str(value) if objectives > 1 else f"{value:.10g}") + f" with the constraints {constraints}" * bool(
+        constraints
+    )

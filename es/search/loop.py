@@ -1,4 +1,4 @@
-"""The loop of every search, with its schedule of restarts and its treatment of constraints."""
+"""The loop of every search."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import dataclasses
 import math
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,13 +19,17 @@ from tqdm import tqdm
 
 from es.core import checkpoint
 from es.core.batches import fingerprint
-from es.core.errors import NonFiniteError, TrainingError, check_choice
-from es.core.noise.philox import MAX_SEED, Key, Stream
+from es.core.errors import NonFiniteError, TrainingError
+from es.core.noise.philox import MAX_SEED
 from es.distributed.transport import Transport, differing_ranks
 from es.search.folder import Evaluate, SearchFolder, StoredSearch, read_checkpoint
+from es.search.lagrangian import Lagrangian
 from es.search.log import EvaluationLog
-from es.search.plan import Callback, Points, Result, SearchPlan, around, as_rows
+from es.search.plan import Callback, Points, Result, SearchPlan, Standing, around, as_rows
+from es.search.pools import Pool, Ranks
+from es.search.restarts import Restarts
 from es.strategies.base import Strategy
+from es.strategies.cmaes import CMAES
 from es.strategies.compact_ga import CompactGA
 from es.strategies.gaussian import GaussianStrategy
 
@@ -36,16 +42,19 @@ class SearchLoop:
     """Runs a strategy on a function, and starts a new *run* of it whenever it stops.
 
     Every worker runs the same loop with a strategy of its own, and the evaluation log shares the points among them.
-    `NoisySearch` and `SurrogateSearch` change how a generation is measured.
+    `NoisySearch` and `SurrogateSearch` change how a generation is measured, and `FrontSearch` how it is told.
+
+    Once a search is asynchronous, one loop feeds a pool, and a generation is the points that happen to end next.
 
     `_STATE` names what a checkpoint holds besides the strategy: attributes, without their underscore. Each is made of
     arrays and plain values, or is an object whose attributes are. Their names are part of the stored format.
     """
 
-    _STATE: ClassVar[tuple[str, ...]] = ("generations", "restarts", "lagrangian", "lowest", "lowest_of_run")
+    _STATE: ClassVar[tuple[str, ...]] = ("generations", "restarts", "lagrangian", "lowest", "lowest_of_run", "is_late")
 
     def __init__(self, plan: SearchPlan, evaluate: Evaluate, transport: Transport, callback: Callback | None) -> None:
-        self._plan, self._evaluate, self._transport, self._callback = plan, evaluate, transport, callback
+        self._plan, self._evaluate, self._transport = plan, evaluate, transport
+        self._callback = callback and (lambda standing: callback(plan.result_of(standing)))
         strategy = plan.strategy()
         self._log = EvaluationLog(plan, evaluate, transport)
         self._restarts = Restarts(plan.restarts, strategy.settings()["population"], plan.seed)
@@ -53,11 +62,14 @@ class SearchLoop:
         self._lowest = math.inf  # of the costs in all runs. The start has no say in when they end.
         self._next_checkpoint = 0.0
         self._has_drifted = False
+        self._is_late = bool(plan.asynchronous) and plan.workers > 1  # whether it is asynchronous
+        self._pool: Pool | None = None
         self._begin_run(strategy)
         # As a member of the first generation, the start leaves no worker idle.
-        self._start_is_a_member = plan.variables is not None or plan.noisy
+        self._start_is_a_member = plan.variables is not None or plan.noisy or plan.objectives > 1 or self._is_late
         if self._start_is_a_member:
-            strategy.inject(strategy.mean)
+            for start in plan.starts or [strategy.mean]:
+                strategy.inject(start)
 
     def _begin_run(self, strategy: Strategy[Any]) -> None:
         self._strategy = strategy
@@ -71,35 +83,93 @@ class SearchLoop:
             if plan.out is not None:
                 self._resume(plan.out, stack)
             total = plan.budget if plan.budget < sys.maxsize else None
-            bar = stack.enter_context(closing(tqdm(total=total, unit=" evaluations", disable=not progress)))
+            self._bar = stack.enter_context(closing(tqdm(total=total, unit=" evaluations", disable=not progress)))
             if not log.count and not self._start_is_a_member:
                 log.measure(as_rows(_start_of(self._strategy))[None])
-            message = self._ending(self._result()) if log.best is not None or log.count >= log.budget else None
-            while message is None:
-                self._checkpoint_if_due()
-                reasons = self._generation()
-                self._generations += 1
-                result = self._result()
-                if progress:
-                    bar.set_postfix_str(f"best {result.fun:.6g}" + ", infeasible" * (not result.feasible), False)
-                    bar.update(result.nfev - bar.n)
-                is_called_off, reasons = self._report(result, reasons)
-                message = self._ending(result, is_called_off, reasons)
-                searched = log.count - 1  # without the start
-                if message is None and (reasons or self._restarts.is_overdue(searched)):
-                    self._restart(*self._restarts.next(searched))
-            result = self._finish(message)
-            bar.update(result.nfev - bar.n)
-        return result
+            message = self._ending(self._standing(False)) if log.best is not None or log.count >= log.budget else None
+            while message is None and not self._is_asynchronous():
+                message = self._round()
+            return plan.result_of(self._finish(message) if message else self._go_on_asynchronously())
+
+    def _round(self) -> str | None:
+        """A generation, and any restart after it. Returns why the search ends, if it does."""
+        self._checkpoint_if_due()
+        reasons = self._generation()
+        self._generations += 1
+        standing = self._standing(self._callback is not None)
+        self._show(standing)
+        is_called_off, reasons = self._report(standing, reasons)
+        message = self._ending(standing, is_called_off, reasons)
+        searched = self._log.count - 1  # without the start
+        if message is None and (reasons or self._restarts.is_overdue(searched)):
+            self._restart(*self._restarts.next(searched))
+        return message
+
+    def _show(self, standing: Standing) -> None:
+        if not self._bar.disable:
+            words = [f"best {standing.value:.6g}"] if self._plan.objectives == 1 else []
+            self._bar.set_postfix_str(", ".join(words + ["infeasible"] * (not standing.feasible)), False)
+            self._bar.update(standing.nfev - self._bar.n)
+
+    def _is_asynchronous(self) -> bool:
+        """All workers decide alike. Once it is, it stays so, as its log cannot be asked for again in that order."""
+        plan = self._plan
+        if plan.asynchronous is None and not self._is_late and plan.workers > 1 and self._log.times_vary():
+            self._is_late, self._next_checkpoint = True, 0.0
+            self._transport.notify(
+                "run times vary, so workers no longer wait for one another, and the result depends on the order in "
+                "which they finish: to prevent that, turn asynchronous off"
+            )
+        if plan.asynchronous is not None:
+            self._is_late = plan.asynchronous and (self._is_late or plan.workers > 1)
+        return self._is_late
+
+    def _go_on_asynchronously(self) -> Standing:
+        def to_the_end() -> Standing:
+            self._fit_to_the_pool()
+            while (message := self._round()) is None:
+                pass
+            return self._finish(message)
+
+        transport, evaluate, callback = self._transport, self._evaluate, self._callback
+        if transport.size == 1:
+            self._pool = evaluate if isinstance(evaluate, Pool) else Pool(evaluate)
+            with closing(self._pool):
+                return to_the_end()
+
+        def send_news(standing: Standing) -> bool:
+            ranks.announce("news", standing.as_json())
+            return ranks.is_called_off
+
+        self._pool = ranks = Ranks(evaluate, transport)
+        self._callback = send_news if any(transport.gather_values(callback is not None)) else None
+        self._transport = self._log.transport = Transport()
+        return Standing(
+            **ranks.serve(lambda: to_the_end().as_json(), lambda news: callback and callback(Standing(**news)))
+        )
+
+    def _fit_to_the_pool(self) -> None:
+        """A member for each worker keeps points about one generation late. More would only cost evaluations."""
+        if isinstance(self._strategy, CMAES) and "population" not in self._plan.options:
+            plan = dataclasses.replace(self._plan, least_population=self._plan.workers)
+            least = self._population if self._restarts.count else plan.strategy().settings()["population"]
+            self._strategy.resize(population := max(least, plan.workers))
+            self._population = population
 
     def _generation(self) -> list[str]:
         """Ask, measure and tell. Returns the reasons to end this run."""
-        population = self._strategy.ask()
+        strategy: Any = self._strategy
+        if self._pool is not None:
+            rows, measures = self._log.collect(self._pool, strategy.draw(), self._population)
+            return self._learn(partial(strategy.tell_late, rows), measures) if len(rows) == self._population else []
+        population = strategy.ask()
         points = population if self._plan.is_plain else as_rows(population.members(0, range(len(population))))
-        measures = self._measure(points)
+        return self._learn(partial(strategy.tell, population), self._measure(points))
+
+    def _learn(self, tell: Callable[..., None], measures: np.ndarray) -> list[str]:
         costs = self._lagrangian.costs(measures)
         try:
-            self._strategy.tell(population, self._plan.sign * costs)
+            tell(self._plan.sign * costs)
         except NonFiniteError:
             return ["nonfinite"] if self._log.count < self._log.budget else []
         self._lagrangian.adapt(measures)
@@ -122,20 +192,22 @@ class SearchLoop:
             return reasons
         return ["hopeless"] if strategy.history.spread() < _HOPELESS * behind else []
 
-    def _result(self) -> Result:
+    def _standing(self, is_read: bool) -> Standing:
+        """`is_read`: whether a user will see it."""
         if self._log.best is None:
             raise self._log.all_failed()
-        violation, cost, self._row = self._log.best
-        x, value = self._plan.points_of(self._row), self._plan.sign * cost
-        return Result(x, value, self._log.count, self._generations, self._restarts.count, "running", violation == 0)
+        violation, cost, row = self._log.best
+        return Standing(
+            row, self._plan.sign * cost, self._log.count, self._generations, self._restarts.count, not violation
+        )
 
-    def _report(self, result: Result, reasons: list[str]) -> tuple[bool, list[str]]:
+    def _report(self, standing: Standing, reasons: list[str]) -> tuple[bool, list[str]]:
         """Tell the folder and the callback. Returns whether any worker's callback says stop, and rank 0's reasons."""
         transport, strategy = self._transport, self._strategy
         if self._log.folder is not None:
-            line = {"evaluations": result.nfev, "restarts": result.restarts, "step_sizes": self._step_sizes()}
+            line = {"evaluations": standing.nfev, "restarts": standing.restarts, "step_sizes": self._step_sizes()}
             self._log.folder.generations.append(line | {"population": strategy.settings()["population"]})
-        is_called_off = self._callback is not None and bool(self._callback(result))
+        is_called_off = self._callback is not None and bool(self._callback(standing))
         if transport.size > 1:
             mean = strategy.space.tensors if self._generations % _DRIFT_CHECK_EVERY == 0 else None
             mine = np.array([is_called_off, bool(reasons), fingerprint((strategy.settings(), mean))], np.int64)
@@ -156,7 +228,7 @@ class SearchLoop:
 
     def _step_sizes(self) -> dict[str, float]:
         """By variable, as a share of its range. For a vector, its smallest and largest."""
-        if not isinstance(self._strategy, GaussianStrategy):
+        if not hasattr(self._strategy, "coordinate_deviations"):
             return {}
         sizes, variables = self._strategy.coordinate_deviations(), self._plan.variables
         if variables is None:
@@ -164,10 +236,10 @@ class SearchLoop:
         names = list(variables.by_name)
         return {names[column]: float(size) for column, size in zip(variables.numeric, sizes, strict=False)}
 
-    def _ending(self, result: Result, is_called_off: bool = False, reasons: list[str] | None = None) -> str | None:
+    def _ending(self, standing: Standing, is_called_off: bool = False, reasons: list[str] | None = None) -> str | None:
         """Why the search ends, if it does."""
         plan = self._plan
-        if plan.target is not None and result.feasible and plan.sign * result.fun <= plan.sign * plan.target:
+        if plan.target is not None and standing.feasible and plan.sign * standing.value <= plan.sign * plan.target:
             return "target"
         if is_called_off:
             return "callback"
@@ -182,24 +254,32 @@ class SearchLoop:
         if shrink != 1 and hasattr(strategy, "sigma"):
             strategy.sigma *= shrink
         self._begin_run(strategy)
+        if self._pool is not None:
+            self._log.disown(self._pool)
+            self._fit_to_the_pool()
 
-    def _final_result(self) -> Result:
+    def _final_standing(self) -> Standing:
+        if self._pool is not None:  # What is under way has been paid for.
+            self._log.collect(self._pool, iter(()), sys.maxsize)
         self._log.spend_pending()
-        return self._result()
+        return self._standing(True)
 
-    def _finish(self, message: str) -> Result:
-        result = self._final_result()
-        if not result.feasible:
+    def _finish(self, message: str) -> Standing:
+        standing, labels_of = self._final_standing(), self._plan.labels_of
+        self._show(standing)
+        if not standing.feasible:
             message = "infeasible"
             self._transport.notify(
                 "no feasible point was found: the result is the one that breaks the constraints least"
             )
         if self._log.folder is not None:
-            summary = {"best": self._plan.labels_of(self._row), "value": result.fun}
-            summary |= {"standard_error": result.standard_error, "feasible": result.feasible}
-            summary |= {"evaluations": result.nfev, "failures": self._log.failures, "generations": result.nit}
-            self._log.folder.record_summary(summary | {"restarts": result.restarts, "stop_reason": message})
-        return dataclasses.replace(result, message=message)
+            summary = {"best": labels_of(np.asarray(standing.row)), "value": standing.value}
+            summary |= {"standard_error": standing.standard_error, "feasible": standing.feasible}
+            summary |= {"evaluations": standing.nfev, "failures": self._log.failures, "generations": standing.nit}
+            summary |= {"restarts": standing.restarts, "stop_reason": message}
+            front = [{"x": labels_of(np.array(row)), "value": values} for row, values in standing.front]
+            self._log.folder.record_summary(summary | ({"front": front} if front else {}))
+        return dataclasses.replace(standing, message=message)
 
     def _resume(self, path: Path, stack: ExitStack) -> None:
         """Rank 0 opens the folder, and all workers go on from what it holds."""
@@ -226,11 +306,14 @@ class SearchLoop:
 
     def _go_on_from_log(self, stored: StoredSearch) -> None:
         """With no checkpoint, or no budget left. All that is logged counts as spent, and gives a warm start."""
+        self._spend_log(stored)
+        seed = (self._plan.seed + self._log.count) % MAX_SEED  # so that no logged run is repeated
+        self._begin_run(around(self._plan, [line["x"] for line in stored.ranked()]).strategy(seed=seed))
+
+    def _spend_log(self, stored: StoredSearch) -> None:
         self._log.resume(stored.evaluations, len(stored.evaluations))
         if stored.generations:
             self._generations, self._restarts.count = len(stored.generations), stored.generations[-1]["restarts"]
-        seed = (self._plan.seed + self._log.count) % MAX_SEED  # so that no logged run is repeated
-        self._begin_run(around(self._plan, [line["x"] for line in stored.ranked()]).strategy(seed=seed))
 
     def _checkpoint_if_due(self) -> None:
         """Before a generation, and so never after one that the budget has cut short: the budget may yet be raised."""
@@ -274,97 +357,3 @@ def _start_of(strategy: Strategy[Any]) -> torch.Tensor:
     top = 2 ** settings["bits"] - 1
     level = ((point / limit + 1) / 2 * top).round().clamp(0, top)
     return (2 * level - top) / top * limit
-
-
-_MOST_DOUBLINGS = 9
-_LARGEST_POPULATION = 2**14  # unless the first run's is larger
-
-
-class Restarts:
-    """The schedule of restarts. IPOP (Auger and Hansen 2005) doubles the population each time.
-
-    BIPOP (Hansen 2009) spends as much again on small runs with a small sigma.
-    """
-
-    def __init__(self, kind: str | None, population: int, seed: int) -> None:
-        self.count = 0
-        self._bipop = kind is not None and check_choice("restarts", kind, ("ipop", "bipop")) == "bipop"
-        self._first = self._large = population
-        self._seed = seed
-        self._small = False  # the regime of the run under way
-        self._began = self._last_large_run = self._large_lead = 0  # in evaluations
-
-    def is_overdue(self, evaluations: int) -> bool:
-        """A small run may use half of what the last large one did."""
-        return self._small and evaluations - self._began >= self._last_large_run / 2
-
-    def next(self, evaluations: int) -> tuple[int, float, int]:
-        """The next run's population, the factor on its sigma, and its seed, given the evaluations so far."""
-        used, self._began = evaluations - self._began, evaluations
-        if self._small:
-            self._large_lead -= used
-        elif self.count:  # the very first run belongs to neither regime
-            self._large_lead += used
-            self._last_large_run = used
-        self.count += 1
-        seed, *words = map(int, Key(self._seed, Stream.RESTARTS, self.count).words(0, 3))
-        self._small = self._bipop and self._large_lead > 0
-        if self._small:
-            u, v = (word / 2**64 for word in words)
-            population = int(self._first * (self._large / (2 * self._first)) ** (u * u))
-            return max(self._first, population + population % 2), 10 ** (-2 * v), seed
-        if 2 * self._large <= min(self._first << _MOST_DOUBLINGS, _LARGEST_POPULATION):
-            self._large *= 2
-        return self._large, 1.0, seed
-
-
-_DAMPING = 5  # of the multipliers
-_FAR = 0.6  # deviations of a constraint, between the best member and its boundary
-_WEAK = 5
-
-
-class Lagrangian:
-    """Turns measures [members, 1 + constraints] into costs [members]. Without constraints it changes nothing.
-
-    It is an adaptive augmented Lagrangian, after Atamna, Auger and Hansen 2016, and Dufossé and Hansen 2021. Their
-    penalties adapt to how the mean moves. Ours compare the best member with its generation, so they need no
-    evaluation of the mean and do not depend on any units. The constants were chosen on bbob-constrained.
-    """
-
-    def __init__(self, dimension: int) -> None:
-        self._dimension = dimension
-        self._multipliers = self._penalties = np.zeros(0)
-
-    def costs(self, measures: np.ndarray) -> np.ndarray:
-        costs = measures[:, 0].copy()
-        if measures.shape[1] > 1 and (usable := np.isfinite(costs)).any():
-            if not len(self._penalties):
-                limits = measures[usable, 1:]
-                if (limits == limits[0]).all() and (limits[0] > 0).any():
-                    # All break the constraints alike. Their costs would only draw the search to an infeasible optimum.
-                    return np.where(usable, 0.0, costs)
-                self._begin(measures[usable])
-            limits = np.maximum(measures[usable, 1:], -self._multipliers / self._penalties)
-            costs[usable] += limits @ self._multipliers + limits**2 @ self._penalties / 2
-        return costs
-
-    def _begin(self, measures: np.ndarray) -> None:
-        """At first, a typical violation costs as much as the members' costs differ."""
-        spreads = np.subtract(*np.quantile(measures, [0.9, 0.1], axis=0))
-        spreads = np.where(spreads > 0, spreads, 1.0)
-        self._multipliers = np.zeros(len(spreads) - 1)
-        self._penalties = spreads[0] / spreads[1:] ** 2
-
-    def adapt(self, measures: np.ndarray) -> None:
-        """A penalty grows while the best member is far from its boundary, or while it hardly affects the ranking."""
-        if not len(self._penalties):
-            return
-        measures = measures[np.isfinite(measures[:, 0])]
-        costs = self.costs(measures)
-        limits, spreads = measures[costs.argmin(), 1:], measures[:, 1:].std(0)
-        is_active = limits * self._penalties > -self._multipliers
-        is_far = abs(limits) > _FAR * spreads
-        is_weak = self._penalties * spreads**2 < _WEAK * costs.std() / self._dimension
-        direction = is_active * np.where(is_far | is_weak, 1, -1)
-        self._penalties = (self._penalties * 2 ** (direction / (2 * math.sqrt(self._dimension)))).clip(1e-100, 1e100)
-        self._multipliers = (self._multipliers + self._penalties * limits / _DAMPING).clip(min=0)

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from es.core.errors import InputError, first_line
-from es.core.population import as_losses, spans
+from es.core.population import as_losses, as_table, spans
 from es.distributed.mpi.transport import join
 from es.distributed.transport import Transport
 from es.distributed.worker import align
@@ -38,7 +38,9 @@ def minimize(
     restarts: str | None = "ipop",
     callback: Callable[[Result], Any] | None = None,
     progress: bool = False,
-    maximize: bool = False,
+    maximize: bool | Sequence[bool] = False,
+    objectives: int = 1,
+    asynchronous: bool | None = None,
     seed: int = 0,
     comm: Any = None,
     chunk_size: int | None = None,
@@ -68,7 +70,10 @@ def minimize(
             that with small, local runs ("bipop"). None ends the search there.
         callback: gets the result so far after each generation, on every rank. A true return value stops the search.
         progress: show a bar on standard error.
-        maximize: higher values are better.
+        maximize: higher values are better. With several objectives, it may be a flag for each.
+        objectives: `f` gives so many numbers, up to 4, and the result has their Pareto `front`.
+        asynchronous: under mpirun, whether a free rank takes a new point before its generation has ended. The result
+            then depends on the clock. By default that begins once run times are seen to vary.
         seed: decides the random numbers of the search, but not those of `f`.
         comm: an mpi4py communicator, or "local" to work alone. By default the world, under a launcher.
         chunk_size: the most rows that a batched `f` gets at a time.
@@ -79,7 +84,7 @@ def minimize(
         **options: further arguments of the strategy, such as `population`.
 
     Returns:
-        A result with `x`, `fun`, `nfev`, `nit`, `restarts`, `message`, `feasible` and `standard_error`.
+        A result with `x`, `fun`, `nfev`, `nit`, `restarts`, `message`, `feasible`, `standard_error` and `front`.
     """
     if not callable(f) or not all(given is None or callable(given) for given in (callback, constraints)):
         raise InputError("f, and callback and constraints if they are given, must be functions")
@@ -94,6 +99,8 @@ def minimize(
         target=target,
         restarts=restarts,
         maximize=maximize,
+        objectives=objectives,
+        asynchronous=asynchronous,
         seed=seed,
         is_constrained=constraints is not None,
         noisy=noisy,
@@ -114,8 +121,13 @@ def run_search(
     if transport.size > 1:
         if not plan.is_plain:
             transport.timeout = math.inf  # An evaluation may take hours.
+        if not transport.has_mail:
+            if plan.asynchronous:
+                raise InputError("asynchronous needs an MPI with MPI_THREAD_MULTIPLE, and without fault tolerance")
+            plan = dataclasses.replace(plan, asynchronous=False)
         strategy = plan.strategy()
         settings = strategy.settings() | {"seed": plan.seed, "budget": plan.budget, "method": plan.method}
+        settings["asynchronous"] = plan.asynchronous
         transport.retry(lambda: align(transport, strategy.space.named(), settings))
         if plan.variables is None:
             plan = dataclasses.replace(plan, subject=strategy.mean)
@@ -126,6 +138,10 @@ def run_search(
         from es.search.surrogate import SurrogateSearch  # It imports SciPy, which takes a while.
 
         kind = SurrogateSearch
+    elif plan.objectives > 1:
+        from es.search.fronts import FrontSearch
+
+        kind = FrontSearch
     return kind(plan, evaluate, transport, callback).search(progress and transport.rank == 0)
 
 
@@ -138,11 +154,12 @@ class _Functions:
     def __call__(self, points: Points, places: range) -> Outcomes:
         plan, f = self._plan, self._f
         size = plan.points_a_call(len(points))
-        if not plan.batched and self._g is None and plan.out is None:  # Nothing comes between two calls of `f`.
+        is_timed = plan.out is not None or (plan.workers > 1 and plan.asynchronous is not False)
+        if not plan.batched and self._g is None and not is_timed:  # Nothing comes between two calls of `f`.
             size = len(points) if isinstance(points, np.ndarray) else points.block_size
         for span in spans(places, size):
             began, given = time.perf_counter(), self._copy_of(points, span)
-            numbers = as_losses(f(given) if plan.batched else [f(x) for x in given], len(span))[:, None]
+            numbers = self._values(f(given) if plan.batched else [f(x) for x in given], len(span))
             if self._g is not None:
                 given = self._copy_of(points, span)
                 limits = self._limits(self._g(given if plan.batched else given[0]), len(span))
@@ -150,6 +167,16 @@ class _Functions:
             seconds = (time.perf_counter() - began) / len(span)
             for at, part in enumerate([numbers] if plan.out is None else numbers[:, None]):
                 yield span.start + at, Outcome(part, seconds)
+
+    def _values(self, returned: Any, count: int) -> np.ndarray:
+        """[count, objectives]. A point that fails may give one NaN for all."""
+        if (objectives := self._plan.objectives) == 1:
+            return as_losses(returned, count)[:, None]
+        if not self._plan.batched:
+            returned = [
+                [one] * objectives if isinstance(one, float) and not math.isfinite(one) else one for one in returned
+            ]
+        return as_table(f"with objectives={objectives}, the values of f", returned, count, objectives)
 
     def _copy_of(self, points: Points, span: range) -> Any:
         if isinstance(points, np.ndarray):

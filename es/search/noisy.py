@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from es.core.errors import NonFiniteError
+from es.core.front import violations
 from es.search.folder import Outcome
-from es.search.log import violations
 from es.search.loop import SearchLoop
-from es.search.plan import Result, as_rows
+from es.search.plan import Standing, as_rows
 from es.strategies.base import Strategy
 from es.strategies.cmaes import CMAES
 
@@ -94,17 +94,17 @@ class NoisySearch(SearchLoop):
         violation = 0.0 if len(self._feasible) else float(violations(usable).min())
         self._present = violation, float(np.median(usable[:, 0])), row, self._feasible
 
-    def _result(self) -> Result:
+    def _standing(self, is_read: bool) -> Standing:
         """Until the end, its value is the median of the last generation."""
-        result = super()._result()
+        standing = super()._standing(is_read)
         if (found := self._recommendation()) is None:
-            return result
-        _, cost, self._row, _ = found
-        return dataclasses.replace(result, x=self._plan.points_of(self._row), fun=self._plan.sign * cost)
+            return standing
+        _, cost, row, _ = found
+        return dataclasses.replace(standing, row=row, value=self._plan.sign * cost)
 
-    def _final_result(self) -> Result:
+    def _final_standing(self) -> Standing:
         """The value is measured afresh, by evaluations that had no say in the choice of the point."""
-        log, plan, result = self._log, self._plan, self._result()
+        log, plan, standing = self._log, self._plan, self._standing(True)
         begun = log.resumed[log.budget :]  # an estimate that the folder already holds, or a part of one
         log.budget = min(log.count + plan.reserved, plan.budget)
         if begun:
@@ -113,7 +113,7 @@ class NoisySearch(SearchLoop):
             measures = log.stacked([Outcome.of_line(line).numbers[0] for line in begun if line["x"] == begun[-1]["x"]])
             measures[:, 0] *= plan.sign
         else:
-            row = log.agreed(self._row)
+            row = log.agreed(standing.row)
             measures = log.measure(row[None])
         if len(measures) == 1 and not _is_feasible(measures)[0]:
             row, measures = log.agreed(self._fallback()), measures[:0]
@@ -123,11 +123,11 @@ class NoisySearch(SearchLoop):
         measures = measures[np.isfinite(measures).all(1)]
         if len(measures) < 2:
             raise NonFiniteError("the function fails at the recommended point so often that its value is not known")
-        self._row, mean = row, measures.mean(0)
+        mean = measures.mean(0)
         return dataclasses.replace(
-            result,
-            x=plan.points_of(row),
-            fun=plan.sign * float(mean[0]),
+            standing,
+            row=row,
+            value=plan.sign * float(mean[0]),
             nfev=log.count,
             feasible=bool(violations(mean) == 0),
             standard_error=statistics.stdev(measures[:, 0].tolist()) / math.sqrt(len(measures)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ import torch
 
 import es
 from es.core.errors import InputError, check_choice, check_flag, check_integer
+from es.core.front import FrontPoint, signs_of
 from es.core.population import Population
 from es.core.space.domains import MixedSpace
 from es.core.space.parameters import Space
@@ -23,12 +24,12 @@ from es.core.space.variables import Choice, Variables, lasting_repr
 from es.search.folder import read_search
 from es.strategies.base import Strategy
 from es.strategies.cmaes import DEFAULT_SIGMA
-from es.strategies.gaussian import GaussianStrategy
 from es.strategies.methods import SEARCH_METHODS, check_options
 
 _CALLS_TO_SHARE = 8  # of a batched function in a generation. Up to so many workers then get the same bits.
 _BEST_SHARE = 0.1  # of an earlier search's points, whose spread gives a warm start its sigma
 _FEWEST_REPEATS, _MOST_REPEATS = 5, 100  # for the estimate at the end of a noisy search
+_MOST_STARTS = 24  # of an earlier front
 _NARROWEST = 0.2  # of the default sigma, in a warm start
 
 
@@ -45,16 +46,37 @@ class Result:
         message: why the search ended: "target", "max_evaluations", "callback", or the strategy's own reasons.
         feasible: whether `x` meets the constraints. If not, it is the point that broke them least.
         standard_error: that of `fun`, if the function is noisy.
+        front: with several objectives, each point that no other dominates, as `(x, values)`, by its first value.
+            `x` and `fun` are then the most balanced of them.
     """
 
     x: Any
-    fun: float
+    fun: Any
     nfev: int
     nit: int
     restarts: int
     message: str
     feasible: bool = True
     standard_error: float | None = None
+    front: list[FrontPoint] = dataclasses.field(default_factory=list, repr=False)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A `Result` whose points are rows, so that it can be sent and stored."""
+
+    row: Any
+    value: Any
+    nfev: int
+    nit: int
+    restarts: int
+    feasible: bool
+    message: str = "running"
+    standard_error: float | None = None
+    front: Sequence[Any] = ()  # rows with their values, as lists
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"row": np.asarray(self.row).tolist()}
 
 
 Callback = Callable[[Result], Any]
@@ -71,7 +93,9 @@ class SearchPlan:
     budget: int
     target: float | None = None
     restarts: str | None = "ipop"
-    maximize: bool = False
+    maximize: Any = False
+    objectives: int = 1
+    asynchronous: bool | None = None  # None until it is seen whether run times vary
     seed: int = 0
     is_constrained: bool = False
     noisy: bool = False
@@ -81,6 +105,7 @@ class SearchPlan:
     command: list[str] | None = None  # of an outside program, which a resumed search must share
     workers: int = 1
     least_population: int = 0  # The default population is raised to this.
+    starts: Sequence[Any] = ()  # the first members, in place of the subject's own start
 
     def __post_init__(self) -> None:
         if isinstance(self.subject, torch.nn.Module):
@@ -91,8 +116,16 @@ class SearchPlan:
         self.budget = check_integer("max_evaluations", int(self.budget) if whole else self.budget, 1)
         if self.chunk_size is not None:
             self.chunk_size = check_integer("chunk_size", self.chunk_size, 1)
+        self.signs = signs_of(self.objectives, self.maximize)  # They turn values into costs.
+        self.objectives, self.sign, flags = len(self.signs), int(self.signs[0]), (self.signs < 0).tolist()
+        self.maximize = flags if self.objectives > 1 else flags[0]
         self._kind = getattr(es, SEARCH_METHODS[check_choice("method", self.method, SEARCH_METHODS)])
-        check_options(self._kind, self.options, lambda name: name, f"method {self.method!r}")
+        if self.objectives > 1:
+            self._kind = es.MOCMAES
+            self._check_several_objectives()
+        check_options(
+            self._kind, self.options, str, "several objectives" if self.objectives > 1 else f"method {self.method!r}"
+        )
         if self.options.get("confidence") is not None:
             raise InputError("racing needs a batch of examples, and minimize has none: pass confidence=None")
         self.noisy = check_flag("noisy", self.noisy)
@@ -105,14 +138,35 @@ class SearchPlan:
         self.reserved = min(max(self.budget // 20, _FEWEST_REPEATS), _MOST_REPEATS) if self.noisy else 0
         if self.variables is None:  # Restarts begin at this copy, whatever becomes of the caller's array.
             self.subject = self.space.export(self.space.flat())
-        self.sign = -1 if self.maximize else 1  # turns a value into a cost
+        self._settle_asynchronous()
         # A plain search reads only the values of its members. So it need not hold them all, or send them to workers.
         reads_points = self.variables is not None or self.method == "lq" or self.is_constrained or self.noisy
-        self.is_plain = not reads_points and self.out is None
+        self.is_plain = not reads_points and self.out is None and self.objectives == 1
+
+    def _check_several_objectives(self) -> None:
+        unsupported = {
+            f"the method {self.method!r}": self.method != "cma",
+            "noisy": self.noisy,
+            "a target": self.target is not None,
+            f"the restarts {self.restarts!r}": self.restarts not in ("ipop", None),
+        }
+        for what, is_given in unsupported.items():
+            if is_given:
+                raise InputError(f"{what} is for a search of one objective, and this one has {self.objectives}")
+
+    def _settle_asynchronous(self) -> None:
+        """The other searches decide on a whole generation, or on each point in the light of the one before."""
+        is_possible = self.method == "cma" and not (self.noisy or self.batched) and self.space.tensors[0].is_cpu
+        if self.asynchronous is not None and check_flag("asynchronous", self.asynchronous) and not is_possible:
+            raise InputError(
+                'asynchronous needs the method "cma", on a CPU, and a function that is neither noisy nor batched'
+            )
+        self.asynchronous = self.asynchronous if is_possible else False
 
     def strategy(self, **changes: Any) -> Strategy[Any]:
         """A new strategy at the start."""
         options = {"maximize": self.maximize, "seed": self.seed} | self.options | changes
+        options |= {"objectives": self.objectives} if self.objectives > 1 else {}
         strategy = self._kind(self.subject, **options)
         if "population" not in options and strategy.settings()["population"] < self.least_population:
             return self.strategy(**changes, population=self.least_population)
@@ -139,6 +193,14 @@ class SearchPlan:
             return rows.copy()
         return self.space.export(torch.tensor(rows).to(self.space.tensors[0]))
 
+    def result_of(self, standing: Standing) -> Result:
+        x, value = self.points_of(np.asarray(standing.row)), standing.value
+        points = self.points_of(np.array([row for row, _ in standing.front])) if standing.front else []
+        front = [FrontPoint(x, tuple(values)) for x, (_, values) in zip(points, standing.front, strict=True)]
+        counts = standing.nfev, standing.nit, standing.restarts
+        facts = standing.message, standing.feasible, standing.standard_error
+        return Result(x, tuple(value) if front else value, *counts, *facts, front)
+
     def labels_of(self, row: np.ndarray) -> Any:
         """A point as a file holds it."""
         return row.tolist() if self.variables is None else self.variables.to_labels(row)
@@ -154,7 +216,8 @@ class SearchPlan:
             **{name: lasting_repr(value) for name, value in options.items()},
             "method": self.method,
             "restarts": self.restarts,
-            "maximize": bool(self.maximize),
+            **({"objectives": self.objectives} if self.objectives > 1 else {}),
+            "maximize": self.maximize,
             "seed": int(self.seed),
             "constraints": self.is_constrained,
             "noisy": self.noisy,
@@ -176,7 +239,11 @@ def warm_started(plan: SearchPlan, folder: Path) -> SearchPlan:
         points[0] = stored.summary["best"]
     if isinstance(points[0], dict) != (plan.variables is not None):
         raise InputError(f"the warm start in {folder} cannot be used: only one of the two searches has named variables")
-    return around(plan, points)
+    if plan.objectives == 1:
+        return around(plan, points)
+    front = [line["x"] for line in stored.front()]
+    spread = (around(plan, [x]).space for x in front[:: math.ceil(len(front) / _MOST_STARTS)])
+    return dataclasses.replace(around(plan, points), starts=[space.export(space.flat()) for space in spread])
 
 
 def around(plan: SearchPlan, ranked: list[Any]) -> SearchPlan:
@@ -196,10 +263,11 @@ def _narrowed(default: Any, coordinates: np.ndarray) -> np.ndarray:
 
 
 def _of_vectors(plan: SearchPlan, points: list[list[float]]) -> tuple[Any, np.ndarray | None]:
-    rows, strategy = np.array(points, float), plan.strategy()
+    rows = np.array(points, float)
+    strategy: Any = plan.strategy()
     if rows.shape[1] != plan.space.size:
         raise InputError(f"the warm start has {rows.shape[1]} coordinates, and this search has {plan.space.size}")
-    if not isinstance(strategy, GaussianStrategy):
+    if not hasattr(strategy, "search_domain"):
         return plan.points_of(rows[0]), None
     start = as_rows(strategy.search_domain.nearest(strategy.space.as_point(rows[0]).double()))
     return plan.points_of(start), _narrowed(strategy.sigma, rows)

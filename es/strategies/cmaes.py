@@ -7,10 +7,11 @@ CatCMA (Hamano et al. 2024, arXiv:2405.09962).
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import wraps
 from typing import Any, ClassVar
 
@@ -31,6 +32,7 @@ _MAX_CONDITION = 1e14
 _UNLIKE_UNITS = 1e10  # the ratio of two coordinates' variances
 _CHECK_EVERY = 8  # roots, between which the condition cannot grow from `_UNLIKE_UNITS` to the limit of float64
 _UNCHANGED = 0.73  # At most this share of members has the likeliest option of every choice.
+_TO_THE_PRESENT = 1 / 3  # how far the origin of a late point's step is moved. Simulated workers chose it.
 _SIGNAL_TO_NOISE = 1.5
 _FAVOUR = 0.3  # the probability that a start value gets, on top of its even share of the rest
 
@@ -117,6 +119,7 @@ class CMAES(GaussianStrategy):
         self._root, self._condition = self._covariance.clone(), 1.0
         self._sigma_path = self._covariance_path = torch.zeros_like(self._centre)
         self._updates = 0
+        self._origins: dict[bytes, tuple[torch.Tensor, torch.Tensor]] = {}  # the mean and the step, by drawn row
 
     def resize(self, population: int) -> None:
         """Go on with another number of members. Call it between generations."""
@@ -143,7 +146,9 @@ class CMAES(GaussianStrategy):
     def _adapt(self, population: GaussianPopulation, costs: np.ndarray) -> None:
         rates, xp = self._rates, self._xp
         positive, negative, mu_eff = rates.weights(costs)
-        if population.given is not None:  # That a point from elsewhere is bad says nothing about the shape.
+        if (
+            population.given is not None and not population.is_late
+        ):  # That a point from elsewhere is bad says nothing about the shape.
             negative = np.where(np.arange(len(costs)) < population.given_count, 0.0, negative)
         decay_sum = 1 + float(negative.sum())
         if xp is torch:
@@ -199,6 +204,41 @@ class CMAES(GaussianStrategy):
             self._covariance_path = self._covariance_path / math.sqrt(largest)
             self._sigma *= math.sqrt(largest)
         self._root = tensor((vectors * values**0.5) @ vectors.T)
+
+    def draw(self) -> Iterator[np.ndarray]:
+        """Ever more members of this generation, as rows, for `tell_late`. For a search on a CPU."""
+        while self._waiting_points:
+            point, self._waiting_points = self._waiting_points[0], self._waiting_points[1:]
+            yield point.double().numpy()
+        for turn in itertools.count():
+            seed, self.seed = self.seed, int(Key(self.seed, Stream.TRIALS, self.generation, turn).words(0, 1)[0])
+            population, self.seed = self._sample(), seed
+            steps = torch.cat([population.shaped(block) for block in population.blocks()]) * self._sigma * self._scale
+            for row, step in zip(population.members(0, range(self._size)).double().numpy(), steps, strict=True):
+                self._origins[row.tobytes()] = self._centre, step
+                yield row
+
+    def tell_late(self, rows: np.ndarray, losses: np.ndarray) -> None:
+        """Tell as many rows as a population has, which may have been drawn in earlier generations.
+
+        The new mean is that of the best points. But the paths and C learn from each one's step, taken mostly from the
+        mean that it was drawn at: from the present mean, all late points would seem to lead back.
+        """
+        population, points = self.ask(), torch.from_numpy(rows).to(self.space.tensors[0])
+        centres, steps = self._centre.repeat(len(rows), 1), self._steps_to(points)
+        for place, row in enumerate(rows):
+            if origin := self._origins.pop(row.tobytes(), None):
+                centres[place], steps[place] = origin
+        behind = centres - self._centre
+        population.given = points, self._unshape((steps + _TO_THE_PRESENT * behind) / (self._sigma * self._scale))
+        population.is_late = True
+        costs = np.where(np.isfinite(losses), -losses if self.maximize else losses, np.inf)
+        if costs.min() < costs.max():
+            self._centre = self._centre + (1 - _TO_THE_PRESENT) * tensor(self._rates.weights(costs)[0]) @ behind
+        self.tell(population, losses)
+
+    def _steps_to(self, points: torch.Tensor) -> torch.Tensor:
+        return self._normals_of(points) @ self._root * self._sigma * self._scale
 
     def stop(self) -> dict[str, float]:
         return super().stop() | ({"condition": self._condition} if self._condition > _MAX_CONDITION else {})

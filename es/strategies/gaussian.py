@@ -81,7 +81,7 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
     ) -> None:
         super().__init__(subject, seed=seed, maximize=maximize)
         space = self.space
-        sigmas = space.each("sigma", _default_sigma(space) if sigma is None else sigma)
+        sigmas = space.each("sigma", default_sigma(space) if sigma is None else sigma)
         if not (sigmas.isfinite() & (sigmas > 0)).all():
             raise InputError("sigma must be finite and above 0 in every coordinate; equal bounds hold one fixed")
         self._seen = space.flat()  # the weights as we last left them
@@ -149,13 +149,12 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
             raise InputError(f"the point is outside the bounds: {x}")
         self._waiting_points = (*self._waiting_points, point)
 
-    def _give_points(self, population: GaussianPopulation) -> None:
+    def _normals_of(self, points: torch.Tensor) -> torch.Tensor:
         """A far point is evaluated as it is, and learnt from as if it were near (Hansen 2011, arXiv:1110.4181)."""
-        points = torch.stack(self._waiting_points[: self._size])
         steps = lean(self._box.to_coordinates(points.to(self._centre.dtype))) - lean(self._centre)
         z = self._unshape(tensor((steps / (self._sigma * lean(self._scale))).clip(-1e15, 1e15)))
         longest = math.sqrt(self._n) + 2 * self._n / (self._n + 2)
-        population.given = points, z * (longest / z.norm(dim=1, keepdim=True)).clamp_(max=1)
+        return z * (longest / z.norm(dim=1, keepdim=True)).clamp_(max=1)
 
     def _set_deviations(self, deviations: torch.Tensor) -> None:
         deviations = deviations.clamp(*_limits(deviations.dtype))
@@ -181,7 +180,8 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
             self.space, self._size, self.seed, self.generation, *distribution, self._MIRRORED
         )
         if self._waiting_points:
-            self._give_points(population)
+            points = torch.stack(self._waiting_points[: self._size])
+            population.given = points, self._normals_of(points)
         return population
 
     def _update(self, population: GaussianPopulation, costs: np.ndarray) -> None:
@@ -243,7 +243,7 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         return super().settings() | {"population": self._size, "checksum of the bounds": self._bounds}
 
 
-def _default_sigma(space: Space) -> Any:
+def default_sigma(space: Space) -> Any:
     """For a vector 0.5, unless the start is so small that this would dwarf it, or so large that it is rounded away."""
     if space.module is not None:
         return 0.02

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from es.cli import main, minimize
+from es.cli import main
+from es.cli.program import OutsideProgram
 from tests.processes import TIMEOUT, warmed
 
 SPACE = """
@@ -103,14 +104,14 @@ def test_a_slow_evaluation_holds_up_no_other_of_its_generation(tune):
 
 
 def test_a_signal_that_lands_in_another_thread_stops_the_programs(tune, monkeypatch):
-    run = minimize._OutsideProgram._run
+    run = OutsideProgram._run
 
     def signalled(*given):
         time.sleep(0.3)  # until the main thread waits
         signal.pthread_kill(threading.get_ident(), signal.SIGINT)
         return run(*given)
 
-    monkeypatch.setattr(minimize._OutsideProgram, "_run", signalled)
+    monkeypatch.setattr(OutsideProgram, "_run", signalled)
     assert tune(*shell("sleep 10; touch ended; echo $1")) == 130
     assert not Path("ended").exists()
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import es
 from es.core import checkpoint
-from es.search.loop import Restarts
+from es.search.restarts import Restarts
 from es.strategies.cmaes import Recombination
 
 

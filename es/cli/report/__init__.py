@@ -18,7 +18,7 @@ from statistics import median
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from es.cli.report import figures
+from es.cli.report import figures, searches
 from es.cli.report.comparison import Cells, Section, Series, Tuning, grouped, hardware_of, has_diverged, sections
 from es.core.errors import InputError
 from es.core.files import first_bytes, writing_out
@@ -26,7 +26,7 @@ from es.core.readers import any_number
 from es.run.gain import verdict_in_words
 from es.run.manifest import CONFIG, METRICS, TRIALS, TUNING
 from es.run.results import blaming, read_json, read_run
-from es.search.folder import SEARCH, has_succeeded, read_search, violation_of
+from es.search.folder import SEARCH, Line, has_succeeded, read_search, violation_of
 
 _MARK = '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"><meta name="generator" content="Seedwise">\n'
 _HEAD = """<meta name="viewport" content="width=device-width, initial-scale=1">
@@ -41,6 +41,7 @@ tr.best { background: #fff3d6; font-weight: 600; } tr.best td:first-child::befor
 img { width: 100%; } li { overflow-wrap: anywhere; white-space: pre-wrap; }
 </style></head>
 """
+_FRONT_ROWS = 15
 _HOW_TO_READ = (
     "Tables are sorted by validation. Figures are medians over seeds, and brackets and bands span the seeds. "
     "\N{MULTIPLICATION SIGN}N is the number of workers. Seconds count training only. Where a method has several "
@@ -232,25 +233,38 @@ def _search(folder: Path) -> Element:
         raise InputError(f"no evaluation in {folder} has succeeded")
     summary, count = search.summary, len(search.evaluations)
     words = f"Method {search.settings['method']}, {count:,} evaluations, of which {count - len(ranked):,} failed. "
-    if summary is None:
+    front = search.front() if "objectives" in search.settings else []
+    if front:
+        words += f"{len(front):,} are on the front." + " The search has not ended." * (summary is None)
+    elif summary is None:
         words += f"The search has not ended. Its best value so far is {ranked[0]['value']:.6g}."
     elif (error := summary.get("standard_error")) is None:
         words += f"The best value is {_text(summary['value'])}."
     else:
         words += f"The recommended point has the value {_text(summary['value'])}, with a standard error of {error:.2g}."
     if search.settings["constraints"]:
-        words += " No point is feasible." if violation_of(ranked[0]) else " Red crosses are infeasible."
+        words += " No point is feasible." if violation_of(ranked[0]) else " Red crosses are infeasible." * (not front)
     _add(part, "h2", f"Search {folder}")
     _add(part, "p", words)
-    best = figures.variables_of(ranked[0]["x"] if summary is None else summary["best"])
-    _add_table(part, [{"Variable": name, "Best": _text(value)} for name, value in best.items()], marks_first=False)
-    for title, draw in figures.OF_A_SEARCH.items():
+    best = searches.variables_of(ranked[0]["x"] if summary is None else summary["best"])
+    rows = _spread_over(front) if front else [{"Variable": name, "Best": _text(value)} for name, value in best.items()]
+    _add_table(part, rows, marks_first=False)
+    for title, draw in (searches.OF_SEVERAL if front else searches.OF_ONE_OBJECTIVE).items():
         _add_figure(part, title, str(folder), figures.as_svg(draw, search))
     causes = Counter(
         line.get("error", "gave NaN or infinity") for line in search.evaluations if not has_succeeded(line)
     )
     _add_list(part, "Failures", (f"{times:,} {cause}" for cause, times in causes.most_common(20)))
     return part
+
+
+def _spread_over(front: list[Line]) -> list[dict[str, str]]:
+    """A table of some of its points, with both ends."""
+    rows = []
+    for place in sorted({round(step * (len(front) - 1) / (_FRONT_ROWS - 1)) for step in range(_FRONT_ROWS)}):
+        values = {f"Objective {number}": value for number, value in enumerate(front[place]["value"], 1)}
+        rows.append({name: _text(value) for name, value in (values | searches.variables_of(front[place]["x"])).items()})
+    return rows
 
 
 def _text(value: Any) -> str:

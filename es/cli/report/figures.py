@@ -8,7 +8,7 @@ from __future__ import annotations
 import io
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from statistics import fmean, median
 from typing import Any
 
@@ -22,7 +22,6 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, PercentFo
 from es.cli.report.comparison import Cells, Section, Series, grouped, is_a_grid
 from es.core.settings import Table
 from es.run.results import Point
-from es.search.folder import Line, StoredSearch, violation_of
 
 # Users' text must not be read as mathematics, and the same runs must give the same page.
 STYLE: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "svg.hashsalt": "seedwise"}
@@ -32,9 +31,8 @@ _SPENT = {
     "evaluations": "evaluations, or gradients",
     "bytes_sent": "bytes sent by a worker",
 }
-_DASHES, _MARKERS = ("-", "--", ":", "-."), "osD^vP*X"
-_MOST_POINTS, _MOST_MARKERS, _MOST_DOTS = 200, 20, 1500  # in a curve, on it, and in a scatter plot
-_MOST_VARIABLES, _COLUMNS = 24, 4  # of a search
+DASHES, _MARKERS = ("-", "--", ":", "-."), "osD^vP*X"
+_MOST_POINTS, _MOST_MARKERS = 200, 20  # in a curve, and on it
 _STRETCHES = 20  # of a run, over which its signals are averaged
 _LABEL = 70  # characters
 
@@ -55,7 +53,7 @@ def printable(text: str) -> str:
     return shown if len(shown) <= _LABEL else shown[: _LABEL - 1] + "\N{HORIZONTAL ELLIPSIS}"
 
 
-def _logarithmic(axis: Axes, which: str, formatter: Any = "{x:g}") -> None:
+def logarithmic(axis: Axes, which: str, formatter: Any = "{x:g}") -> None:
     """With plain labels, as no text is drawn as mathematics. On a short axis, 2 and 5 have labels too."""
     ticks = axis.xaxis if which == "x" else axis.yaxis
     low, high = ticks.get_data_interval()
@@ -83,7 +81,7 @@ def _band(axis: Axes, section: Section, series: Series, groups: Iterable[Any], l
     place, count, palettes = section.series.index(series), len(section.series), matplotlib.colormaps
     colour = palettes["tab10"](place) if count <= 10 else palettes["turbo"](0.04 + 0.92 * place / (count - 1))
     method = list(dict.fromkeys(one.method for one in section.series)).index(series.method)
-    style, name = _MARKERS[method % len(_MARKERS)] + _DASHES[method % len(_DASHES)], printable(label or series.label)
+    style, name = _MARKERS[method % len(_MARKERS)] + DASHES[method % len(DASHES)], printable(label or series.label)
     axis.plot(x, y, style, color=colour, markersize=3.5, markevery=1 + len(x) // _MOST_MARKERS, label=name)
     axis.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
     if len(x) == 1:
@@ -113,14 +111,14 @@ def quality(figure: Figure, section: Section) -> None:
                 _band(axis, section, series, groups)
         axis.set_xlabel(words)
         if axis.lines:
-            _logarithmic(axis, "x", "{x:g}" if amount == "seconds" else EngFormatter(sep=""))
+            logarithmic(axis, "x", "{x:g}" if amount == "seconds" else EngFormatter(sep=""))
         else:
             axis.text(0.5, 0.5, "one worker sends nothing", ha="center", transform=axis.transAxes)
             axis.set_xticks([])
     axes[0].set_ylabel(printable(section.score_name))
     low, high = axes[0].yaxis.get_data_interval()
     if section.sign < 0 < 30 * low < high:  # One run that blew up must not flatten the others.
-        _logarithmic(axes[0], "y")
+        logarithmic(axes[0], "y")
     _legend(figure)
 
 
@@ -256,76 +254,6 @@ def heat_map(figure: Figure, cells: Cells, metric: str, sign: int) -> None:
     axis.set_title(printable(f"{metric}; darker is better"))
 
 
-def variables_of(x: Any) -> Table:
-    """A point of a search, by the names of its variables."""
-    return x if isinstance(x, dict) else {f"x[{at}]": value for at, value in enumerate(x[:_MOST_VARIABLES])}
-
-
-def _sample(search: StoredSearch) -> list[Line]:
-    """Evenly spread evaluations, and the best."""
-    ranked = search.ranked()
-    return [*sorted(ranked, key=lambda line: line["index"])[:: math.ceil(len(ranked) / _MOST_DOTS)], ranked[0]]
-
-
-def _scatter(axis: Axes, places: Sequence[float], lines: list[Line]) -> Any:
-    """Later points are lighter, and infeasible ones are crosses."""
-    x, values, order = np.array([places, *([line[key] for line in lines] for key in ("value", "index"))], float)
-    is_feasible = np.array([violation_of(line) == 0 for line in lines])
-    axis.scatter(x[~is_feasible], values[~is_feasible], s=9, marker="x", color="tab:red", linewidths=0.6)
-    dots = axis.scatter(x[is_feasible], values[is_feasible], s=7, c=order[is_feasible], linewidths=0)
-    if 0 < 50 * values.min() < values.max():
-        _logarithmic(axis, "y")
-    return dots
-
-
-def progress(figure: Figure, search: StoredSearch) -> None:
-    axis, lines = figure.subplots(), _sample(search)
-    _scatter(axis, [line["index"] + 1 for line in lines], lines)
-    if feasible := sorted((line["index"] + 1, line["value"]) for line in search.ranked() if violation_of(line) == 0):
-        x, values = zip(*feasible, strict=True)
-        best = (np.maximum if search.settings["maximize"] else np.minimum).accumulate(values)
-        label = "the luckiest draw so far" if search.settings["noisy"] else "the best so far"
-        axis.step(x, best, where="post", color="black", linewidth=1, label=label)
-        axis.legend(frameon=False)
-    axis.set(xlabel="evaluations", ylabel="value")
-
-
-def step_sizes(figure: Figure, search: StoredSearch) -> None:
-    axis, x = figure.subplots(), [line["evaluations"] for line in search.generations]
-    names = list(search.generations[0]["step_sizes"])[:_MOST_VARIABLES] if search.generations else []
-    for place, name in enumerate(names):  # The colours repeat after ten.
-        axis.plot(x, [line["step_sizes"][name] for line in search.generations], _DASHES[place // 10])
-    _logarithmic(axis, "y")
-    axis.set(xlabel="evaluations", ylabel="standard deviation" + (" / range" if "space" in search.settings else ""))
-    figure.legend(
-        axis.lines, map(printable, names), loc="outside right upper", ncols=1 + len(names) // 13, frameon=False
-    )
-
-
-def each_variable(figure: Figure, search: StoredSearch) -> None:
-    lines = _sample(search)
-    points = [variables_of(line["x"]) for line in lines]
-    names = list(points[0])[:_MOST_VARIABLES]
-    rows, columns = math.ceil(len(names) / _COLUMNS), min(len(names), _COLUMNS)
-    figure.set_figheight(0.4 + 2.3 * rows)
-    axes = figure.subplots(rows, columns, sharey=True, squeeze=False)
-    for axis, name in zip(axes.flat, names, strict=False):
-        variable, x = search.settings.get("space", {}).get(name, {}), [point[name] for point in points]
-        if choices := variable.get("choices"):
-            places = {repr(choice): place for place, choice in enumerate(choices)}
-            x = [places[repr(value)] + (0.618 * at % 1 - 0.5) / 2 for at, value in enumerate(x)]  # spread, to be seen
-            labels = [printable(str(choice))[:16] for choice in choices]
-            axis.set_xticks(range(len(choices)), labels, rotation=45 if len(choices) > 3 else 0)
-        dots = _scatter(axis, x, lines)
-        if variable.get("log"):
-            _logarithmic(axis, "x")
-        axis.set_xlabel(printable(name))
-    for axis in axes.flat[len(names) :]:
-        axis.set_visible(False)
-    axes[0, 0].set_ylabel("value")
-    figure.colorbar(dots, ax=axes, label="evaluation", aspect=20 * rows)
-
-
 OF_RUNS = {
     "Quality against time, evaluations and bytes": quality,
     "Signal and drift": drift,
@@ -334,4 +262,3 @@ OF_RUNS = {
     "Calibration, and accuracy on noisy inputs": reliability,
     "Accuracy against frequency in the training data": frequency,
 }
-OF_A_SEARCH = {"Progress": progress, "Step sizes": step_sizes, "Each variable against the value": each_variable}

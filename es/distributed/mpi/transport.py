@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import itertools
+import json
 import os
 import time
 from collections.abc import Callable
@@ -55,6 +57,10 @@ class MpiTransport(Transport):
             comm.Set_attr(_channel_key(), _Channel(comm))
             tell_launcher("joined")
         self._membership = self._channel = comm.Get_attr(_channel_key())
+        self.has_mail = not self._channel.survives and _mpi().Query_thread() == _mpi().THREAD_MULTIPLE
+
+    def mailbox(self) -> Mailbox:
+        return Mailbox(self._channel.comm, next(self._channel.tags))
 
     def gather(self, mine: bytes, sizes: ArrayLike | None = None) -> bytes:
         if sizes is None:
@@ -85,6 +91,32 @@ class MpiTransport(Transport):
         return bytes(buffer)
 
 
+class Mailbox:
+    """Messages that JSON can hold, between any two ranks. Those of one sender arrive in order."""
+
+    def __init__(self, comm: Any, tag: int) -> None:
+        self._comm, self._tag = comm, tag
+        self._sending: list[Any] = []
+
+    def send(self, rank: int, value: object) -> None:
+        """It does not wait for the other rank."""
+        self._sending = [request for request in self._sending if not request.Test()]
+        self._sending.append(self._comm.Isend(json.dumps(value).encode(), rank, self._tag))
+
+    def receive(self) -> tuple[int, Any]:
+        """The next message, with its sender. The wait adds about 1% to the time that it takes to come."""
+        status, began = _mpi().Status(), time.perf_counter()
+        while not (message := self._comm.Improbe(tag=self._tag, status=status)):
+            time.sleep(min(_SLEEP_SECONDS + (time.perf_counter() - began) / 100, _LOOK_SECONDS))
+        message.Recv(data := bytearray(status.Get_count()))
+        return status.source, json.loads(data)
+
+    def flush(self) -> None:
+        """Wait until all that was sent has left."""
+        while not all(request.Test() for request in self._sending):
+            time.sleep(1e-3)
+
+
 class _Channel(Membership):
     """Our own duplicate of a communicator, and all that can go wrong while waiting on it.
 
@@ -96,11 +128,12 @@ class _Channel(Membership):
 
     def __init__(self, comm: Any) -> None:
         mpi = _mpi()
-        self._survives = os.environ.get(_FAULT_TOLERANCE, "").lower() in ("1", "true")
-        self._failures = (mpi.ERR_PROC_FAILED, mpi.ERR_PROC_FAILED_PENDING, mpi.ERR_REVOKED) if self._survives else ()
+        self.survives = os.environ.get(_FAULT_TOLERANCE, "").lower() in ("1", "true")
+        self._failures = (mpi.ERR_PROC_FAILED, mpi.ERR_PROC_FAILED_PENDING, mpi.ERR_REVOKED) if self.survives else ()
         self._first = comm.Get_group()
+        self.tags = itertools.cycle(range(_PRESENT + 1, 2**15))  # A mailbox never gets what a failed search has left.
         self._abandoned: list[Any] = []  # MPI may yet write to the buffers of a request that failed
-        self._adopt(comm.Shrink() if self._survives else comm.Dup())
+        self._adopt(comm.Shrink() if self.survives else comm.Dup())
         _channels.append(self)
 
     def _adopt(self, comm: Any) -> None:
@@ -114,7 +147,7 @@ class _Channel(Membership):
     def collective(self, transport: Transport, start: Callable[[Any], Any]) -> None:
         """Wait for the request that `start(comm)` makes. Raises WorkerLost if it cannot finish."""
         done = self._attempt(start, transport.timeout)
-        if self._survives:
+        if self.survives:
             if not done:
                 self.comm.Revoke()  # or a survivor could wait for ever for one that has given up
             agreed = np.array([done], np.intc)
