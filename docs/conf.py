@@ -34,7 +34,7 @@ html_show_copyright = False
 SIDEBAR = {
     "Start": ["docs/tutorial", "examples/README", "docs/fit", "docs/learning", "docs/data"],
     "Library": ["docs/library", "docs/compiling", "docs/activity", "docs/extending"],
-    "Black-box search": ["docs/optimizers", "docs/tuning"],
+    "Black-box search": ["docs/optimizers", "docs/tuning", "docs/fronts", "docs/evaluator"],
     "Control and language": [
         "docs/control",
         "docs/simulators",

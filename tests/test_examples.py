@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -55,6 +56,11 @@ def test_ask_and_tell():
 def test_torch_simulator():
     found = example("torch_simulator")
     assert found["after"] > -20 > -100 > found["before"]
+
+
+def test_diverse_policies():
+    pytest.importorskip("ribs")  # It takes numba a while to compile, so it is not among the tools of `make dev`.
+    assert example("diverse_policies")["scheduler"].result_archive.stats.coverage > 0.5
 
 
 def test_tune_a_metric(tmp_path, monkeypatch):

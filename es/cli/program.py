@@ -124,7 +124,7 @@ def _next_done(futures: Collection[Future[Outcome]]) -> Future[Outcome]:
 
 
 def _numbers_in(line: str) -> list[float]:
-    """Parted by spaces or commas, and perhaps in brackets, as a printed list has them. Empty if it has anything else."""
+    """Parted by spaces or commas, and perhaps in brackets, as a list is printed. Empty if it has anything else."""
     try:
         return [float(word) for word in re.split(r"\s*,\s*|\s+", line.strip("[]() \t"))]
     except ValueError:

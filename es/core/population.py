@@ -337,12 +337,17 @@ def as_losses(losses: Any, count: int) -> np.ndarray:
     return values
 
 
+def as_rows(points: torch.Tensor) -> np.ndarray:
+    return points.to("cpu", torch.float64).numpy()
+
+
 def as_table(name: str, numbers: Any, count: int, width: int | None = None) -> np.ndarray:
     """float64 [count, width], in new memory. Without a `width`, there may be one number for each point, or any row."""
     try:
-        table = np.array(tree_map_only(torch.Tensor, torch.Tensor.tolist, numbers))
+        is_plain = isinstance(numbers, np.ndarray) or (isinstance(numbers, list) and isinstance(numbers[0], np.ndarray))
+        table = np.array(numbers if is_plain else tree_map_only(torch.Tensor, torch.Tensor.tolist, numbers))
         table = table.astype(np.float64, casting="same_kind")
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError, IndexError) as error:
         raise InputError(f"{name} must be a row of numbers for each point: {first_line(error)}") from None
     if table.shape[:1] != (count,) or table.ndim > 2 or (width and table.shape != (count, width)):
         raise InputError(f"{name} must have the shape [{count}, {width or 'any'}], not {list(table.shape)}")

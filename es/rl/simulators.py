@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from es.core.batches import copy_of, map_leaves, tensors_in, to_device, values_in
+from es.core.batches import map_leaves, tensors_in, to_device, values_in
 from es.core.errors import InputError, check_integer
 from es.core.members import from_members, is_compiling, is_tracing, member_numbers, per_member, repeat
 from es.core.noise.philox import MAX_SEED, Key, Stream
@@ -161,7 +161,7 @@ class Rollout(Objective):
         episodes = torch.arange(rows.running.shape[1], device=device).expand_as(rows.running).flatten()[live]
         state = map_tensors(lambda part: part[live].clone(), wholes[0])
         given = map_tensors(lambda part: _widened(part.flatten(0, 1)[live]), action)
-        taken = copy_of(given) if measures else None  # The step may change its arguments.
+        taken = map_tensors(torch.clone, given) if measures else None  # The step may change its arguments.
         with torch.autocast(device.type, enabled=False), nullcontext() if running.is_cpu else device:
             if self._is_glimpsing:  # One row shows which draws have a size of their own.
                 with seeded(Key(0, Stream.LOSS), device), _SharedNoise(episodes[:1] * 0, 1, self._glimpsed_sizes):

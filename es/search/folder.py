@@ -81,7 +81,7 @@ class StoredSearch:
     def ranked(self) -> list[Line]:
         """The evaluations that succeeded, from the best to the worst. With several objectives, front by front."""
         lines = list(filter(has_succeeded, self.evaluations))
-        keys = front_numbers(self.costs(lines)), [violation_of(line) for line in lines]
+        keys: Any = front_numbers(self.costs(lines)), [violation_of(line) for line in lines]
         return [lines[place] for place in np.lexsort([[line["index"] for line in lines], *keys])]
 
     def front(self) -> list[Line]:

@@ -13,11 +13,11 @@ import numpy as np
 
 from es.core.errors import InputError, NonFiniteError
 from es.core.front import Front, violations
-from es.core.population import spans
+from es.core.population import as_rows, spans
 from es.core.protocols import Share, Work
 from es.distributed.transport import Audit, Checks, Transport
 from es.search.folder import Evaluate, Line, Outcome, Outcomes, SearchFolder
-from es.search.plan import Points, SearchPlan, as_rows
+from es.search.plan import Points, SearchPlan
 from es.search.pools import Pool
 
 _MOST_REPEATS = 20_000  # known points in a row, after which a space counts as exhausted
@@ -124,7 +124,7 @@ class EvaluationLog:
     def times_vary(self) -> bool:
         """Whether long evaluations keep workers waiting. All must call, and they compare times ever more rarely."""
         self._looks += 1
-        if (self._looks - 1).bit_count() != 1:
+        if (generations := self._looks - 1) == 0 or (generations > 4 and generations.bit_count() > 1):
             return False
         seconds = np.concatenate(self.transport.gather_values(list(self._seconds)))
         short, long = np.quantile(seconds, [0.2, 0.9]) if len(seconds) >= _TIMED[0] else (0, 0)

@@ -21,11 +21,12 @@ from es.core import checkpoint
 from es.core.batches import fingerprint
 from es.core.errors import NonFiniteError, TrainingError
 from es.core.noise.philox import MAX_SEED
+from es.core.population import as_rows
 from es.distributed.transport import Transport, differing_ranks
 from es.search.folder import Evaluate, SearchFolder, StoredSearch, read_checkpoint
 from es.search.lagrangian import Lagrangian
 from es.search.log import EvaluationLog
-from es.search.plan import Callback, Points, Result, SearchPlan, Standing, around, as_rows
+from es.search.plan import Callback, Points, Result, SearchPlan, Standing, around
 from es.search.pools import Pool, Ranks
 from es.search.restarts import Restarts
 from es.strategies.base import Strategy
@@ -54,7 +55,9 @@ class SearchLoop:
 
     def __init__(self, plan: SearchPlan, evaluate: Evaluate, transport: Transport, callback: Callback | None) -> None:
         self._plan, self._evaluate, self._transport = plan, evaluate, transport
-        self._callback = callback and (lambda standing: callback(plan.result_of(standing)))
+        self._callback: Callable[[Standing], Any] | None = None
+        if callback is not None:
+            self._callback = lambda standing: callback(plan.result_of(standing))
         strategy = plan.strategy()
         self._log = EvaluationLog(plan, evaluate, transport)
         self._restarts = Restarts(plan.restarts, strategy.settings()["population"], plan.seed)

@@ -171,6 +171,12 @@ class _Functions:
     def _values(self, returned: Any, count: int) -> np.ndarray:
         """[count, objectives]. A point that fails may give one NaN for all."""
         if (objectives := self._plan.objectives) == 1:
+            if (
+                not self._plan.batched
+                and isinstance(one := returned[0], tuple | list | np.ndarray)
+                and np.size(one) > 1
+            ):
+                raise InputError(f"f must give one number: for a front of several, pass objectives={np.size(one)}")
             return as_losses(returned, count)[:, None]
         if not self._plan.batched:
             returned = [

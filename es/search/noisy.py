@@ -15,9 +15,10 @@ import numpy as np
 
 from es.core.errors import NonFiniteError
 from es.core.front import violations
+from es.core.population import as_rows
 from es.search.folder import Outcome
 from es.search.loop import SearchLoop
-from es.search.plan import Standing, as_rows
+from es.search.plan import Standing
 from es.strategies.base import Strategy
 from es.strategies.cmaes import CMAES
 

@@ -17,7 +17,7 @@ import torch
 import es
 from es.core.errors import InputError, check_choice, check_flag, check_integer
 from es.core.front import FrontPoint, signs_of
-from es.core.population import Population
+from es.core.population import Population, as_rows
 from es.core.space.domains import MixedSpace
 from es.core.space.parameters import Space
 from es.core.space.variables import Choice, Variables, lasting_repr
@@ -224,10 +224,6 @@ class SearchPlan:
             **({"max_evaluations": self.budget} if self.noisy else {}),  # Its last evaluations go to the estimate.
             **({} if self.command is None else {"command": self.command}),
         }
-
-
-def as_rows(points: torch.Tensor) -> np.ndarray:
-    return points.to("cpu", torch.float64).numpy()
 
 
 def warm_started(plan: SearchPlan, folder: Path) -> SearchPlan:

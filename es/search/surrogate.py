@@ -11,8 +11,8 @@ import torch
 from scipy.linalg import lapack
 
 from es.core.errors import InputError
+from es.core.population import as_rows
 from es.search.loop import SearchLoop
-from es.search.plan import as_rows
 from es.strategies.base import Strategy
 from es.strategies.cmaes import CMAES
 

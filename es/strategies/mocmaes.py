@@ -20,7 +20,7 @@ import torch
 
 from es.core.errors import InputError, NonFiniteError, check_integer
 from es.core.front import Front, FrontPoint, on_unit_scales, signs_of, undominated, violations
-from es.core.population import Candidates, as_table
+from es.core.population import Candidates, as_rows, as_table
 from es.core.scopes import Uninterrupted
 from es.core.space.domains import Domain, MixedSpace, make_domain
 from es.core.space.variables import Variables
@@ -31,31 +31,16 @@ from es.strategies.gaussian import default_sigma
 MAX_DIMENSION = 2000
 _GAUSSIAN, _LINE, _COORDINATE, _GIVEN = range(4)  # the moves that make a member
 _REMEMBERED = 2**14  # members that were drawn, and may yet be told
-K = dict(
-    lam=0,
-    cap=20,
-    grow=25,
-    decay=0.7,
-    wc=0.03,
-    floor=0.08,
-    margin=0.5,
-    pt=0.25,
-    damp=1.0,
-    cc=3,
-    act=0.3,
-    ext=0.1,
-    inherit=0.5,
-    mem=0.02,
-    pw=2,
-    lo=-2,
-    big=0.5,
-    gp=0.25,
-    dp=0.5,
-    between=0.7,
-    exact=0,
-    far=0.5,
-    cr=0.5,
-)
+_PARENTS, _MOST_PARENTS, _TOLD_A_PARENT = 4, 200, 12  # It gains one with so many evaluations a dimension.
+_MOST_MEMBERS, _TOLD_A_MEMBER = 100, 20  # the same for the default population
+_REFERENCE = 1.5  # of hypervolumes, on the front's unit scales
+_OF_ITS_SHARE = 0.03  # of the hypervolume, which counts towards a parent's chance as its gains do
+_OF_THE_ENDS = 0.1  # the share of the members whose parent is the best in one objective
+_FADING, _INHERITED = 0.7, 0.5  # of a parent's gain, with its children
+_EVERY_MOVE, _FORGETTING = 0.08, 0.02  # added to each move's share of the gains, and their decay with a member
+_SUCCESSES = 0.25  # the share of the Gaussian steps that should survive
+_LEARNING, _UNLEARNING = 10, 0.3  # the covariance's rate times about n^2, and the share of it for bad steps
+_LONGEST_JUMP, _JUMP_DECADES = 2.8, 1.5  # of one coordinate, in first sigmas
 
 
 class _Origin(NamedTuple):
@@ -87,7 +72,7 @@ class MOCMAES(Strategy[Candidates]):
     Args:
         subject: a start vector, or a dict of `Float`, `Int` and `Choice`.
         objectives: how many values a point has.
-        population: members per generation.
+        population: members per generation. By default there are few at first, and more as the front fills.
         sigma: the standard deviation at the start: one number, or one a coordinate. By default a quarter of each
             range, or 0.5 where there is none.
         lower: the lower bound of a vector, as one number or one a coordinate.
@@ -96,7 +81,7 @@ class MOCMAES(Strategy[Candidates]):
         seed: fixes all the random numbers.
     """
 
-    _STATE = ("arrays", "told", "box", "waiting_points")
+    _STATE = ("arrays", "told", "size", "grows", "box", "waiting_points")
 
     def __init__(
         self,
@@ -127,8 +112,9 @@ class MOCMAES(Strategy[Candidates]):
         self._units = np.minimum(sigmas.to(space.device)[box.free].cpu().numpy(), widest)
         self._widest = min(float(np.max(widest / self._units)), 1e100)
         self._n = n = box.dimension
-        default = K["lam"] or 4 + int(3 * math.log(space.size))
+        default = 4 + int(3 * math.log(space.size))
         self._size = check_integer("population", default if population is None else population, 1, MAX_POPULATION)
+        self._first_size, self._grows = self._size, population is None
         self._covariance, self._root = np.eye(n), np.eye(n)
         self._paid, self._tried = np.ones(_GIVEN), np.ones(_GIVEN)  # by move: the hypervolume gained, and the members
         self._parents: _Parents | None = None
@@ -175,7 +161,7 @@ class MOCMAES(Strategy[Candidates]):
         return sigma * self._units * np.sqrt(self._covariance.diagonal())
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"population": self._size, "maximize": (self._signs < 0).tolist()}
+        return super().settings() | {"population": self._first_size, "maximize": (self._signs < 0).tolist()}
 
     def inject(self, x: Any) -> None:
         """Make `x` a member of the next population that is asked for. Points beyond its size wait for later ones."""
@@ -191,64 +177,66 @@ class MOCMAES(Strategy[Candidates]):
         """Ever more members of this generation, as rows, for `tell_late`."""
         while self._waiting_points:
             point, self._waiting_points = self._waiting_points[0], self._waiting_points[1:]
-            yield point.to("cpu", torch.float64).numpy()
+            yield as_rows(point)
         for turn in itertools.count():
-            yield from self._members(turn).to("cpu", torch.float64).numpy()
+            yield from as_rows(self._members(turn))
 
     def _members(self, turn: int) -> torch.Tensor:
         random, count, like = np.random.default_rng([self.seed, self.generation, turn]), self._size, self.space.flat()
-        z = random.standard_normal((count, self._n))
         if (parents := self._parents) is None:
-            start = like.to("cpu", torch.float64).numpy()[None]
-            parents = _Parents(
-                start, self._coordinates(start), np.zeros((1, self.objectives)), *np.ones((2, 1)), -np.ones(1)
-            )
+            start, one = as_rows(like)[None], np.ones(1)
+            parents = _Parents(start, self._coordinates(start), one, sigmas=one, gains=one, names=-one)
             chosen, moves, mates = np.zeros((3, count), int)
         else:
             chosen, moves, mates = self._choices(parents, random)
         own, mate = parents.take(chosen), parents.take(mates)
-        gaussian = own.sigmas[:, None] * (z @ self._root)
-        reach, side, mixed = random.random((3, count, 1))
-        line = (mate.coordinates - own.coordinates) * np.where(
-            side < K["between"], 0.25 + reach / 2, -0.25 - 0.75 * reach
-        )
-
-        # One variable changes, by a step of any size. Or it changes a little, and half of the others are a mate's.
-        variables, columns = self._variables, self._n + (len(self._variables.choices) if self._variables else 0)
-        is_picked = np.arange(columns) == random.integers(columns, size=(count, 1))
-        is_mates = (random.random((count, columns)) < K["cr"]) & (
-            is_mixed := (mixed < K["big"]) & (len(parents.names) > 1)
-        )
-        jump = np.sign(z) * 2.8 * np.maximum(own.sigmas[:, None], 1) * 10 ** (K["lo"] * reach)
-        coordinate = is_picked[:, : self._n] * np.where(is_mixed, gaussian, jump)
-        coordinate += is_mates[:, : self._n] * (mate.coordinates - own.coordinates)
-        steps = np.choose(moves[:, None], [gaussian, line, coordinate])
-        rows = self._box.to_points(torch.from_numpy((own.coordinates + steps) * self._units).to(like.device))
-        if variables is not None:
-            is_moved = is_picked & (moves == _COORDINATE)[:, None] | (self._parents is None)
-            takes_mates = is_mates & (moves == _COORDINATE)[:, None]
-            _move_discrete(variables, rows.numpy(), own.rows, mate.rows, is_moved, takes_mates, random)
-        rows = rows.to(like.dtype)
+        z = random.standard_normal((count, self._n))
+        rows = self._moved(own, mate, moves, z, random).to(like.dtype)
         if given := self._waiting_points[:count]:
             rows[: len(given)], moves[: len(given)] = torch.stack(given), _GIVEN
+
         sigmas = np.where(moves == _LINE, np.sqrt(own.sigmas * mate.sigmas), own.sigmas)
-        keys = map(np.ndarray.tobytes, rows.to("cpu", torch.float64).numpy())
+        origins = map(_Origin, moves.tolist(), own.names.tolist(), sigmas.tolist(), z)
         if len(self._origins) > _REMEMBERED:
             self._origins = dict(list(self._origins.items())[-_REMEMBERED // 2 :])
-        self._origins.update(
-            zip(keys, map(_Origin, moves.tolist(), own.names.tolist(), sigmas.tolist(), z), strict=True)
-        )
+        self._origins.update(zip(map(np.ndarray.tobytes, as_rows(rows)), origins, strict=True))
+        return rows
+
+    def _moved(self, own: _Parents, mate: _Parents, moves: np.ndarray, z: np.ndarray, random: Any) -> torch.Tensor:
+        """The members' rows. A move is one of these:
+
+        - a Gaussian step;
+        - along the line to a neighbour on the front: to a place between the two, or away from the neighbour;
+        - in one variable, by a jump of any size. Or by a Gaussian step, while half of the others become a mate's.
+        """
+        n, variables, count = self._n, self._variables, len(moves)
+        reach, side, mixing = random.random((3, count, 1))
+        gaussian, towards = own.sigmas[:, None] * (z @ self._root), mate.coordinates - own.coordinates
+        line = towards * np.where(side < 0.6, 0.25 + 0.5 * reach, -0.25 - 0.75 * reach)
+
+        columns = n + (0 if variables is None else len(variables.choices))
+        is_coordinate, is_mixed = (moves == _COORDINATE)[:, None], (mixing < 0.5) & (own.names != mate.names)[:, None]
+        is_picked = is_coordinate & (np.arange(columns) == random.integers(columns, size=(count, 1)))
+        is_mates = is_coordinate & is_mixed & (random.random((count, columns)) < 0.5)
+        jump = np.sign(z) * _LONGEST_JUMP * np.maximum(own.sigmas[:, None], 1) * 0.1 ** (_JUMP_DECADES * reach)
+        coordinate = is_picked[:, :n] * np.where(is_mixed, gaussian, jump) + is_mates[:, :n] * towards
+
+        coordinates = own.coordinates + np.choose(moves[:, None], [gaussian, line, coordinate])
+        rows = self._box.to_points(torch.from_numpy(coordinates * self._units).to(self.space.device))
+        if variables is not None:
+            is_moved = is_picked | (self._parents is None)
+            _move_discrete(variables, rows.numpy(), own.rows, mate.rows, is_moved, is_mates, random)
         return rows
 
     def _choices(self, parents: _Parents, random: np.random.Generator) -> tuple[np.ndarray, ...]:
         """For each member: its parent's place, its move, and the place of a mate."""
         costs, count = parents.measures[:, : self.objectives], len(parents.names)
         units = on_unit_scales(costs, costs)
-        weights = (parents.gains + K["wc"] * self._shares(units) + 1e-100) ** K["pw"]
-        weights *= (1 - K["ext"]) / weights.sum()
-        np.add.at(weights, units.argmin(0), K["ext"] / self.objectives)
+        weights = (parents.gains + _OF_ITS_SHARE * self._shares(units) + 1e-100) ** 2
+        weights *= (1 - _OF_THE_ENDS) / weights.sum()
+        np.add.at(weights, units.argmin(0), _OF_THE_ENDS / self.objectives)
         rates = self._paid / self._tried + 1e-300
-        rates = rates / rates.sum() + K["floor"]
+        rates = rates / rates.sum() + _EVERY_MOVE
         rates[_LINE] *= count > 1
         draws = random.random((2, self._size))
         chosen, moves = (
@@ -256,12 +244,12 @@ class MOCMAES(Strategy[Candidates]):
             for sums, draw in zip(map(np.cumsum, (weights, rates)), draws, strict=True)
         )
         nearest = np.square(units - units[chosen, None]).sum(2).argsort(1, kind="stable")
-        neighbours = nearest[np.arange(self._size), random.geometric(K["far"], self._size).clip(max=count - 1)]
+        neighbours = nearest[np.arange(self._size), random.geometric(0.3, self._size).clip(max=count - 1)]
         return chosen, moves, np.where(moves == _LINE, neighbours, random.integers(count, size=self._size))
 
     def _shares(self, units: np.ndarray) -> np.ndarray:
         """The hypervolume that each point of a front adds to the others'."""
-        return moocore.hv_contributions(units, ref=np.full(self.objectives, 1 + K["margin"]))
+        return moocore.hv_contributions(units, ref=np.full(self.objectives, _REFERENCE))
 
     def _coordinates(self, rows: np.ndarray) -> np.ndarray:
         return self._box.to_coordinates(torch.from_numpy(rows).to(self.space.device)).cpu().numpy() / self._units
@@ -272,7 +260,7 @@ class MOCMAES(Strategy[Candidates]):
         With `constraints` [members] or [members, count], a member is feasible if all of its are at most 0.
         """
         self.check_current(population)
-        rows = population.members(0, range(len(population))).to("cpu", torch.float64).numpy()
+        rows = as_rows(population.members(0, range(len(population))))
         self.tell_late(rows, losses, constraints)
 
     def tell_late(self, rows: np.ndarray, losses: Any, constraints: Any = None) -> None:
@@ -290,13 +278,15 @@ class MOCMAES(Strategy[Candidates]):
         with Uninterrupted():
             told = set(map(np.ndarray.tobytes, rows))
             waiting = self._waiting_points
-            self._waiting_points = tuple(x for x in waiting if x.to("cpu", torch.float64).numpy().tobytes() not in told)
+            self._waiting_points = tuple(x for x in waiting if as_rows(x).tobytes() not in told)
             self._update(rows, measures)
             self._front.add(rows, measures)
             self.generation, self._told, self._asked = self.generation + 1, self._told + len(rows), []
+            if self._grows:
+                self._size = max(self._size, min(self._told // (self._n * _TOLD_A_MEMBER), _MOST_MEMBERS))
 
-    def _update(self, population: Any, costs: np.ndarray) -> None:
-        rows, measures, count, n = population, costs, len(population), self._n
+    def _update(self, rows: Any, measures: np.ndarray) -> None:
+        count, n = len(rows), self._n
         unknown = _Origin(_GIVEN, -1, math.nan, np.zeros(n))
         origins = (self._origins.get(row.tobytes(), unknown) for row in rows)
         moves, names, sigmas, z = map(np.array, zip(*origins, strict=True))
@@ -307,15 +297,15 @@ class MOCMAES(Strategy[Candidates]):
             sigmas[is_given] = np.sqrt(gaps.min(1, initial=1.0)).clip(min=1e-6)
         both, first = _Parents(*map(np.concatenate, zip(old, new, strict=True))), len(old.names)
         kept, gains = self._survivors(both.measures)
-        has_succeeded, gains = np.isin(first + np.arange(count), kept), gains[first:]
+        has_succeeded, gains = np.bincount(kept, minlength=first + count)[first:] > 0, gains[first:]
 
         is_gaussian, children = moves == _GAUSSIAN, old.names[:, None] == names  # [parents, members]
-        factors = np.exp(K["damp"] * is_gaussian * (has_succeeded - K["pt"]) / (1 - K["pt"]) / (1 + n / 2) ** K["dp"])
+        factors = np.exp(is_gaussian * (has_succeeded - _SUCCESSES) / (1 - _SUCCESSES) / math.sqrt(1 + n / 2))
         both.sigmas[:] *= np.append(np.where(children, factors, 1).prod(1), factors)
         both.sigmas.clip(1e-15, self._widest, out=both.sigmas)
-        both.gains[first:] = np.maximum(gains, K["inherit"] * (old.gains @ children))
-        both.gains[:first] *= K["decay"] ** (children.sum(1) / n ** K["gp"])
-        memory = (1 - K["mem"] / math.sqrt(n)) ** count
+        both.gains[first:] = np.maximum(gains, _INHERITED * (old.gains @ children))
+        both.gains[:first] *= _FADING ** (children.sum(1) / n**0.25)
+        memory = (1 - _FORGETTING / math.sqrt(n)) ** count
         self._paid = memory * self._paid + np.bincount(moves, gains, _GIVEN + 1)[:_GIVEN]
         self._tried = memory * self._tried + np.bincount(moves, minlength=_GIVEN + 1)[:_GIVEN] + 1e-100
 
@@ -332,7 +322,7 @@ class MOCMAES(Strategy[Candidates]):
         kept = undominated(costs, broken)
         units, gains = on_unit_scales(costs, costs[kept]), np.zeros(len(measures))
         gains[usable[kept]] = self._shares(units[kept])
-        while len(kept) > min(K["cap"] + self._told / self._n / K["grow"], 200 // (self.objectives - 1)):
+        while len(kept) > min(_PARENTS + self._told / self._n / _TOLD_A_PARENT, _MOST_PARENTS // (self.objectives - 1)):
             shares = self._shares(units[kept])
             shares[units[kept].argmin(0)] = math.inf
             kept = np.delete(kept, shares.argmin())
@@ -341,8 +331,8 @@ class MOCMAES(Strategy[Candidates]):
     def _adapt(self, z: np.ndarray, has_succeeded: np.ndarray, is_worse: np.ndarray) -> None:
         """The covariance grows along steps that succeeded, and shrinks along those that were worse in everything."""
         n, squares = self._n, np.square(z).sum(1) + 1e-300
-        rate, shrinks = K["cc"] * 2 / (n * n + 6), is_worse & ~has_succeeded
-        shrinking = min(K["act"] * rate * n, 0.5 / max(shrinks.sum(), 1))  # It stays positive.
+        rate, shrinks = _LEARNING / (n * n + 6), is_worse & ~has_succeeded
+        shrinking = min(_UNLEARNING * rate * n, 0.5 / max(shrinks.sum(), 1))  # It stays positive.
         y = z @ self._root
         covariance = self._covariance + (y.T * (rate * has_succeeded - shrinking * shrinks / squares)) @ y
         self._covariance = covariance * (n / covariance.trace()) + 1e-12 * np.eye(n)

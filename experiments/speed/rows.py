@@ -95,6 +95,23 @@ def _minimize(method: str, dimension: int, evaluations: int, **options: Any) -> 
     return _row(f"minimize-{method}-{dimension}", feature, "`minimize`", size, "searches:minimize", **options)
 
 
+def _front(objectives: int, dimension: int, evaluations: int) -> Row:
+    size = f"{objectives} objectives, {dimension} dimensions, one of {evaluations:,} evaluations"
+    options = {"objectives": objectives, "dimension": dimension, "evaluations": evaluations, "rounds": 3, "goal": PEER}
+    return _row(f"front-{dimension}", "`MOCMAES`", "`minimize`", size, "searches:front", needs=("pymoo",), **options)
+
+
+def _genetic(name: str, model: str, members: int, rows: int, whole: bool) -> Row:
+    row = _network(name, model, members, rows, "lending:genetic_algorithm", whole=whole, goal=5, needs=("evotorch",))
+    return replace(row, feature="EvoTorch's GA" + ", its evaluation alone" * (not whole), interface="`Evaluator`")
+
+
+def _archive(name: str, emitters: int, each: int, horizon: int, **options: Any) -> Row:
+    size = f"a puck in torch, {emitters * each} x {horizon} steps"
+    options |= {"emitters": emitters, "each": each, "horizon": horizon, "goal": 5, "needs": ("ribs",), "rounds": 3}
+    return _row(name, "pyribs' CMA-MAE", "`Evaluator`", size, "lending:cma_mae", **options)
+
+
 def _tuning(each: int, **options: Any) -> Row:
     size = f"{3 * each} variables, one of 100 evaluations"
     options |= {"each": each, "evaluations": 100, "goal": PEER, "needs": ("optuna", "cmaes")}
@@ -211,6 +228,15 @@ ROWS = [
     _minimize("lq", 20, 2000, rounds=1),
     _tuning(1, rounds=3),
     _tuning(8, rounds=1),
+    _front(2, 5, 2000),
+    _front(3, 30, 10_000),
+    _genetic("ga-tiny", TINY, 256, 32, whole=True),
+    _genetic("ga-tiny-scores", TINY, 256, 32, whole=False),
+    _genetic("ga-mlp", MLP, 64, 128, whole=True),
+    _genetic("ga-mlp-scores", MLP, 64, 128, whole=False),
+    _archive("cma-mae-small", 1, 36, 50),
+    _archive("cma-mae-compiled", 1, 36, 50, compile=True),
+    _archive("cma-mae-large", 15, 36, 200),
     _diagnosed("diagnose", TINY, 64, 32, "none", 41),
     _diagnosed("diagnose-large", MLP, 256, 32, "none", 15),
     _diagnosed("diagnose-mean", MLP, 256, 32, "mean", 15),

@@ -144,3 +144,29 @@ def tuning(setting: Setting, each: int, evaluations: int) -> Case:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     yield Contender("Optuna's TPE", partial(study, optuna.samplers.TPESampler), evaluations)
     yield Contender("Optuna's CMA-ES", partial(study, optuna.samplers.CmaEsSampler), evaluations)
+
+
+def front(setting: Setting, objectives: int, dimension: int, evaluations: int) -> Case:
+    """Whole calls, on spheres around different points."""
+    centres = np.random.default_rng(0).uniform(-3, 3, (objectives, dimension))
+
+    def f(x: np.ndarray) -> np.ndarray:
+        return np.square(x - centres).sum(1)
+
+    bounds = {"lower": -5, "upper": 5}
+    ours = partial(es.minimize, f, np.zeros(dimension), objectives=objectives, max_evaluations=evaluations, **bounds)
+    ours(callback=lambda _: True)
+    yield Contender("Seedwise", ours, evaluations)
+    from pymoo.algorithms.moo.nsga2 import NSGA2
+    from pymoo.algorithms.moo.sms import SMSEMOA
+    from pymoo.core.problem import ElementwiseProblem
+    from pymoo.optimize import minimize
+
+    class Spheres(ElementwiseProblem):
+        def _evaluate(self, x: np.ndarray, out: dict[str, np.ndarray]) -> None:
+            out["F"] = f(x)
+
+    problem = Spheres(n_var=dimension, n_obj=objectives, xl=-5, xu=5)
+    for name, kind in (("NSGA-II", NSGA2), ("SMS-EMOA", SMSEMOA)):
+        theirs = partial(minimize, problem, kind(), ("n_eval", evaluations), seed=0)
+        yield Contender(f"pymoo's {name}", theirs, evaluations)

@@ -32,6 +32,14 @@ def mlp(depth):
     return layers(depth), errors, classification()
 
 
+def named(depth):
+    return (
+        layers(depth),
+        lambda model, batch: {"loss": (loss := errors(model, batch)), "worst": loss.max()},
+        classification(),
+    )
+
+
 def wide(depth):
     """Large enough for the paths that only pay on a CPU."""
     model = nn.Sequential(nn.Linear(6, 512), nn.Linear(512, 512), nn.Linear(512, 6), layers(depth))
@@ -134,6 +142,7 @@ FLOWS = {
     "dense": Flow(mlp, eight(es.OpenES, noise="dense")),
     "auto": Flow(mlp, eight(es.OpenES, lr="auto")),
     "centred": Flow(mlp, OPENES, options={"centre": True}),
+    "named values": Flow(named, OPENES),
     "diagnosed": Flow(mlp, OPENES, options={"diagnose": True}),
     "autocast": Flow(mlp, eight(es.OpenES, sigma=0.1), options={"precision": "bfloat16"}, rounding=0.05),
     "bf16": Flow(halves, OPENES, rounding=0.05),

@@ -63,6 +63,19 @@ def test_scipys_maxiter_is_not_cut_short_by_our_default_budget(limits, nit, nfev
     assert (result.nit, result.nfev, result.message, result.success) == (nit, nfev, message, False)
 
 
+def test_a_failed_candidate_ranks_worst_in_evotorch():
+    from es.interop.evotorch import EvaluatorProblem
+
+    evaluator = es.Evaluator(torch.nn.Linear(1, 1, bias=False), lambda model, _: {"root": model.weight.sqrt()})
+    problem = EvaluatorProblem(evaluator, {"root": "max"})
+    batch = problem.generate_batch(3)
+    batch.set_values(torch.tensor([[1.0], [-1.0], [4.0]]))
+    problem.evaluate(batch)
+    assert batch.argsort().tolist() == [2, 0, 1]
+    with pytest.raises(es.InputError, match="'rot'"):
+        EvaluatorProblem(evaluator, {"rot": "max"}).evaluate(batch)
+
+
 def test_a_scipy_callback_cannot_spoil_the_result():
     def spoil(intermediate_result):
         intermediate_result.x[:] = 9

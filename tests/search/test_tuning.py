@@ -168,3 +168,19 @@ def test_bad_input_is_refused_before_anything_runs(tune, space, command, words, 
     assert tune("--", *command) == 2
     assert words in capsys.readouterr().err
     assert not Path("run").exists()
+
+
+def test_the_last_line_gives_objectives_and_constraints(tune, capsys):
+    line = 'awk -v x=$1 -v n=$2 \'BEGIN { print "[" (x + 1) * n ",", x^2 + (n - 9)^2 ", " x - 0.5 "]" }\''
+    flags = "--objectives", "max,min", "--constraints", 1, "--workers", 3, "--asynchronous", "on"
+    assert tune(*flags, "--max-evaluations", 200, *shell(line)) == 0
+    front = summary()["front"]
+    assert len(logged()) == 200
+    assert {point["x"]["n"] for point in front} == {9}
+    assert 0.45 < max(point["x"]["x"] for point in front) <= 0.5
+    assert f"{len(front)} on the front after 200 evaluations" in capsys.readouterr().out
+
+
+def test_numbers_that_were_not_announced_are_not_guessed_at(tune, capsys):
+    assert tune(*shell("echo 10 $1")) != 0
+    assert "for 2 numbers, set --objectives and --constraints" in capsys.readouterr().err
