@@ -33,7 +33,7 @@ html_show_copyright = False
 # The sidebar. The build fails if a page is missing from it.
 SIDEBAR = {
     "Start": ["docs/tutorial", "examples/README", "docs/fit", "docs/learning", "docs/data"],
-    "Library": ["docs/library", "docs/compiling", "docs/activity", "docs/extending"],
+    "Library": ["docs/library", "docs/compiling", "docs/unrolls", "docs/activity", "docs/extending"],
     "Black-box search": ["docs/optimizers", "docs/tuning", "docs/fronts", "docs/evaluator"],
     "Control and language": [
         "docs/control",

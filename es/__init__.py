@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from es.core.space.variables import Int as Int
     from es.data.task import Task as Task
     from es.distributed.swarm.transport import Swarm as Swarm
+    from es.evaluation.unrolled import Unrolled as Unrolled
     from es.lm.completions import Completions as Completions
     from es.rl.rollouts import Episodes as Episodes
     from es.rl.simulators import Rollout as Rollout
@@ -53,6 +54,7 @@ _MODULES = {
     "core.space.variables": ["Choice", "Float", "Int"],
     "data.task": ["Task"],
     "distributed.swarm.transport": ["Swarm"],
+    "evaluation.unrolled": ["Unrolled"],
     "lm.completions": ["Completions"],
     "rl.rollouts": ["Episodes"],
     "rl.simulators": ["Rollout"],

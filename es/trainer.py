@@ -18,9 +18,9 @@ import torch
 from es.activity.engine import ActivityEngine
 from es.core import checkpoint, migrate, stages
 from es.core.batches import copy_of, fingerprint, naming_a_lone_class, quick_fingerprint, raw_bytes
-from es.core.errors import InputError, check_number, check_same
+from es.core.errors import InputError, TrainingError, check_number, check_same
 from es.core.population import Population
-from es.core.protocols import Engine, Gathered, Loss, Objective, Options, StepContext, Work, as_objective
+from es.core.protocols import Engine, Gathered, Loss, Objective, Options, Share, StepContext, Work, as_objective
 from es.core.scopes import Uninterrupted
 from es.core.space.parameters import layout, tensor_scales
 from es.distributed.mpi.transport import join
@@ -31,6 +31,7 @@ from es.evaluation import precision as rounding
 from es.evaluation.calls import Caller
 from es.evaluation.compile.guards import held_by
 from es.evaluation.engine import PopulationEngine, RaceEngine, scorer
+from es.evaluation.windows import WindowEngine
 from es.strategies.base import Strategy
 from es.strategies.diagnostics import UNKNOWN, Diagnostics, Reading
 from es.strategies.stepping import SteppingStrategy
@@ -71,7 +72,8 @@ class Report:
 class Trainer:
     """Runs a strategy on a loss, alone or on every rank of an MPI job.
 
-    All workers must make the same calls with the same batches, from construction on. Only `save` is exempt.
+    All workers must make the same calls with the same batches, from construction on. Only `save` is exempt,
+    unless the loss is an `Unrolled`.
 
     Args:
         strategy: the search. Workers whose modules start from different weights get those of rank 0.
@@ -114,14 +116,18 @@ class Trainer:
         self.options, self.strategy = options, strategy
         self.diagnostics = Diagnostics(strategy.space, strategy.momentum) if diagnose else None
         self._objective = as_objective(loss)
-        engine = _ENGINES[strategy.engine]
+        engine = WindowEngine if self._objective.windows > 1 else _ENGINES[strategy.engine]
         _check_together(strategy, engine, self._objective, options)
 
         self._transport = join(comm)
+        if engine.is_pinned and self._transport.has_peers and self.workers == 1:
+            raise InputError("volunteers come and go, and so cannot keep the states of an Unrolled: use mpirun")
         if timeout is not None:
             self._transport.timeout = check_number("timeout", timeout)
         self._notified: set[str] = set()
-        self._caller = Caller(strategy.space, self._objective, options, self._notify_once, lambda: self.rank == 0)
+        self._caller = Caller(
+            strategy.space, self._objective, options, self._notify_once, lambda: self.rank == 0, lambda: self.workers
+        )
         if chunk_size is None:
             self._caller.min_chunks = options.min_chunks or self.workers
         self.engine: Engine[Any] = engine(strategy, self._caller)
@@ -343,6 +349,8 @@ class Trainer:
     def redo(self, entry: dict[str, Any], batch: Any = ...) -> None:
         """Take a step again from its `entry`. Without the `batch`, running statistics stay as they are."""
         self.strategy.set_controls(entry)
+        if self.engine.is_pinned and batch is not ...:  # The states must move on too.
+            self._gathered(self.engine.ask(), batch)
         if self.engine.keeps_numbers:
             self._before_update()
             self.engine.redo(entry, batch if batch is ... else self.prepared(batch))
@@ -355,8 +363,9 @@ class Trainer:
 
         With `frozen=False` it holds only a digest of the frozen parameters, and `load` needs a module that has them.
         """
+        state = self.checkpoint_state(frozen) if self.rank == 0 or self.engine.is_pinned else None
         if self.rank == 0:
-            checkpoint.write(Path(folder), self.checkpoint_state(frozen))
+            checkpoint.write(Path(folder), state)
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Go on from the newest intact checkpoint, with any number of workers. Only rank 0 needs to see `folder`."""
@@ -380,7 +389,21 @@ class Trainer:
             "env_steps": self.engine.env_steps,
             "diagnostics": self.diagnostics and self.diagnostics.state_dict(),
             **self.engine.state_dict(),
+            **({"unrolls": self._unrolls(self.engine)} if isinstance(self.engine, WindowEngine) else {}),
         }
+
+    def _unrolls(self, engine: WindowEngine) -> dict[str, Any] | None:
+        """All members' states. This is the only time that they travel."""
+
+        def gather() -> list[Any]:
+            nothing = Work(lambda _: Share(np.zeros(0)), np.zeros(1, int), np.ones(0), None)
+            try:  # A worker that has gone on to its next step is found out by this, and not left to hang.
+                self._transport.run(nothing, Checks(), Audit())
+            except TrainingError as error:
+                raise TrainingError(f"with an Unrolled, every worker must call save or state_dict: {error}") from None
+            return list(map(checkpoint.decode, self._transport.gather_each(checkpoint.encode(engine.own_states()))))
+
+        return engine.joined([engine.own_states()] if self.workers == 1 else self._transport.retry(gather))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a `state_dict()`. It must come from a trainer with the same kind of strategy and model."""

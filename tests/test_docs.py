@@ -130,14 +130,10 @@ def test_the_language_pages_run_on_a_tiny_model():
     assert summary("runs/guessing-grpo")["steps"] == 2
 
 
-def test_the_learned_page_runs_with_a_short_meta_training(monkeypatch):
-    from experiments.learned import tasks
-
-    draw = tasks.draw
-    monkeypatch.setattr(tasks, "draw", lambda seed: draw(seed)._replace(steps=2))
+def test_the_learned_page_runs_with_a_short_meta_training():
     reader = Reader()
     launch = reader.launch
-    reader.launch = lambda line: launch(f"{line} --generations 1")
+    reader.launch = lambda line: launch(f"{line} --generations 1 --uncompiled")
     reader.follow(DOCS / "learned.md")
     assert any("mine.safetensors" in config.read_text() for config in Path("runs").glob("*/config.toml"))
 

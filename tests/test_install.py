@@ -18,7 +18,7 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
             "es",
             "backprop_baseline",
         }
-        assert {"es/py.typed", "es/cli/sweep/quick.toml", "backprop_baseline/learned.safetensors"} <= set(
+        assert {"es/py.typed", "es/cli/sweep/quick.toml", "backprop_baseline/learned/shipped.safetensors"} <= set(
             wheel.namelist()
         )
         wheel.extractall(tmp_path / "site")

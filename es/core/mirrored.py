@@ -45,17 +45,36 @@ class MirroredPopulation(Population):
     rank: int | None
     pairs: bool = True
     scales: Sequence[float] | None = None
+    windows: int = 1  # generations for which a pair keeps its direction
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.keeps_mean = self.space.size <= _KEPT_ELEMENTS
         self.is_mirrored = self.pairs
         directions = self.size // 2 if self.pairs else self.size
-        self._table = SignTable(layout_of(self.space, self.rank), self.seed, self.generation, directions)
+        unroll, first_ahead = self.generation // self.windows, None
+        if self.windows > 1:
+            first_ahead = int(self._clocks().searchsorted((unroll + 1) * self.windows))
+        self._table = SignTable(layout_of(self.space, self.rank), self.seed, unroll, directions, first_ahead)
         self._uploaded: tuple[range, list[Tensor]] | None = None
         self._last_chunk: tuple[range, _ChunkBuffers] | None = None
         self._only_chunk: _ChunkBuffers | None = None
         self._unread: tuple[range, dict[int, Factors | Tensor]] = range(0), {}  # noise that was made with another's
+
+    def reuse_noise(self, windows: int) -> None:
+        """From now on, each pair has the direction that it drew when its unroll of so many generations began."""
+        if windows != self.windows:
+            self.windows, keeps_mean = windows, self.keeps_mean
+            self.__post_init__()
+            self.keeps_mean = keeps_mean
+
+    def _clocks(self) -> np.ndarray:
+        """The generation, and for each pair a lead that staggers the unrolls evenly. So its first one is shorter."""
+        return self.generation + np.arange(self.size // 2) * self.windows // (self.size // 2)
+
+    def begins_anew(self) -> np.ndarray:
+        """For each member, whether this generation is the first of an unroll."""
+        return (self._clocks() % self.windows == 0).repeat(2)
 
     def focus(self, span: range) -> None:
         self._table.focus(self._directions_of(span))

@@ -75,6 +75,11 @@ def counting_only(running: torch.Tensor) -> Iterator[None]:
         _running = outer
 
 
+def is_counting() -> bool:
+    """Whether the call of the loss that is under way is the one that scores its members, and no trial or check."""
+    return _pending is not None
+
+
 def running_sums() -> list[torch.Tensor]:
     """All that norms read and write as they go on counting in this call of the loss."""
     return [part for sums in (_pending or {}).values() for part in (sums._pivot, sums._totals) if part is not None]

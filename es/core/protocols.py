@@ -85,6 +85,7 @@ class Objective(ABC):
     columns: tuple[str, ...] = ()
     runs_outside_torch = False  # It cannot be traced, so `compile=True` does not try.
     repeats_itself = False  # Only the steps that it hands to `es.core.members.repeat` are compiled.
+    windows = 1  # generations for which a member keeps its noise and its state
     compiled_by: str | None = None  # MODULE:CLASS of a backend of its own, for `compile=True`
 
     def held_bytes(self, model: Any, batch: Any) -> int:
@@ -165,6 +166,7 @@ class Work(NamedTuple):
     if_too_few: str | None = None  # what to tell the user if there are more workers than jobs
     observed_bytes: int = 0  # of a share's tally
     as_sums: Callable[[np.ndarray], np.ndarray] = np.asarray  # a tally as real numbers: NaN if it is impossible
+    is_pinned: bool = False  # whether a job must go to the same worker in each generation
 
 
 Exchange = Callable[[Work], np.ndarray]  # has the workers share some work, and gives all its numbers. A collective.
@@ -188,6 +190,7 @@ class Engine(ABC, Generic[T]):
     scores_every_example: ClassVar[bool] = True  # whether every member meets the whole batch
     needs_example_losses: ClassVar[bool] = False
     keeps_numbers: ClassVar[bool] = True  # whether `entry` holds all that an update reads
+    is_pinned: ClassVar[bool] = False  # whether members have states, which stay on their workers
     team: Team | None = None  # the workers that share the updates of what it asks for
     env_steps = 0  # the sum of the objective's column of that name, over all generations
     reading: dict[str, float | None] | None = None  # under `diagnose`: how the latest generation's members compared

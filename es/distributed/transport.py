@@ -121,7 +121,7 @@ class Transport:
             return Gathered(share.numbers, share.observed, share.fallback_reason)
         if len(self._speeds) != self.size:
             self._speeds = np.ones(self.size)
-        shares = deal(work.costs, self._speeds)
+        shares = deal(work.costs, np.ones(self.size) if work.is_pinned else self._speeds)
         start = time.perf_counter()
         mine = work.run(range(shares[self.rank], shares[self.rank + 1]))
         finished = time.perf_counter()
@@ -231,9 +231,13 @@ class Transport:
 
     def gather_values(self, mine: object) -> list[Any]:
         """Every worker's value, in rank order, for what JSON can hold. It needs them all, so call it within `retry`."""
-        line = json.dumps(mine).encode() + b"\n"
-        sizes = np.frombuffer(self.gather(len(line).to_bytes(4, "little"), 4), "<i4")
-        return [json.loads(line) for line in self.gather(line, sizes).splitlines()]
+        return list(map(json.loads, self.gather_each(json.dumps(mine).encode())))
+
+    def gather_each(self, mine: bytes) -> list[bytes]:
+        """The same for bytes of any length."""
+        sizes = np.frombuffer(self.gather(len(mine).to_bytes(4, "little"), 4), "<i4")
+        joined, ends = self.gather(mine, sizes), sizes.cumsum().tolist()
+        return [joined[end - size : end] for end, size in zip(ends, sizes.tolist(), strict=True)]
 
     def mailbox(self) -> Mailbox:
         """A new one, if it `has_mail`. All workers must ask, in the same order."""

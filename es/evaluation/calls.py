@@ -85,12 +85,14 @@ class Caller:
         options: Options,
         notify: Callable[[str], None],
         is_first: Callable[[], bool] = lambda: False,
+        workers: Callable[[], int] = lambda: 1,
     ) -> None:
         self.space = space
         self.objective = objective
         self.options = options
         self.notify = notify
         self.is_first = is_first  # whether this worker is the one that shows progress
+        self.workers = workers  # how many there are now
         self.chunk_size = 1  # to be named if memory runs out
         self.min_chunks = 1  # that the default chunk size must make. It decides bits, so it is part of a run's state.
         self.in_float32 = False  # as in a plan

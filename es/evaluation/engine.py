@@ -14,6 +14,7 @@ import torch
 
 from es.core.batches import row_count, rows_of
 from es.core.errors import InputError
+from es.core.mirrored import MirroredPopulation
 from es.core.noise.signs import upload
 from es.core.observations import Tally
 from es.core.population import Candidates, Population, spans
@@ -227,6 +228,8 @@ class PopulationEngine(Engine[Population]):
             strategy.guards_losses = entry["guarded"]
             population = self.ask()
             population.is_from_philox = entry.get("philox", False)
+            if isinstance(population, MirroredPopulation):
+                population.reuse_noise(entry.get("windows", 1))
             self._advance(population, batch, base64.b64decode(entry.get("observed", "")))
             rows = numbers.reshape(len(population), -1)
             self._count_steps(rows, entry.get("columns", []))

@@ -29,6 +29,7 @@ from es.data.user import held_checksums
 from es.distributed.mpi.transport import join
 from es.distributed.swarm.transport import Swarm
 from es.distributed.transport import Transport
+from es.evaluation.unrolled import Unrolled
 from es.run import changes, manifest
 from es.run.command_line import Request, until_exit
 from es.run.config import ES
@@ -98,7 +99,8 @@ def fit(
     if callback is not None and not callable(callback):
         raise InputError(f"callback must be a function of a row of metrics, not {type(callback).__name__}")
     feed = task.batch if isinstance(task.batch, Feed) else None
-    if feed is None and (epochs is not None or "env_steps" not in getattr(loss, "columns", ())):
+    makes_its_own = isinstance(loss, Unrolled) or "env_steps" in getattr(loss, "columns", ())
+    if feed is None and (epochs is not None or not makes_its_own):
         raise InputError("fit needs data: for a loss that takes none, use es.Trainer")
     if task.evaluate is None and (needy := [name for name in ("patience", "target") if options.get(name) is not None]):
         raise InputError(f"{needy[0]} needs validation data")

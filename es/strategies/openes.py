@@ -90,10 +90,12 @@ class OpenES(SteppingStrategy[MirroredPopulation]):
         )
 
     def _update(self, population: MirroredPopulation, costs: np.ndarray) -> None:
-        is_guarded = self._shaping == "raw" and self.guards_losses
+        # Ranks would weigh all windows alike, and so bring back a bias from the truncation.
+        shaping = "raw" if population.windows > 1 and self._shaping == "ranks" else self._shaping
+        is_guarded = shaping == "raw" and self.guards_losses
         if is_guarded:
             costs = without_outliers(costs)
-        halves = SHAPINGS[self._shaping](costs) / 2  # halved first, so that no difference overflows
+        halves = SHAPINGS[shaping](costs) / 2  # halved first, so that no difference overflows
         if self._baseline == "pairs":
             gaps = halves[0::2] - halves[1::2]
         else:

@@ -8,19 +8,67 @@ import time
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from sklearn import datasets as bundled
+from torch import nn
 
 from backprop_baseline import LearnedOptimizer
 from es.run.kinds import load_task
 from experiments import harness
 from experiments.activity.tune import sources
-from experiments.learned.tasks import Problem, final_loss, network, on_arrays
+from experiments.learned.tasks import criterion, network
 
 RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)  # tried on seed 0 with a linear decay, while the loss falls
 SEEDS = (1, 2, 3)
+
+
+class Problem(NamedTuple):
+    model: nn.Module
+    loss: Callable[[nn.Module, Any], torch.Tensor]
+    batch: Callable[[int], Any]  # of the step
+    steps: int
+    final: Any  # the large batch that the final loss is measured on
+
+
+def final_loss(problem: Problem, step: Callable[[int, torch.Tensor], object]) -> tuple[float, float]:
+    """Train, calling `step(number, loss)` after each backward pass. The loss, and the seconds a step."""
+    began = time.perf_counter()
+    for number in range(problem.steps):
+        problem.model.zero_grad()
+        loss = problem.loss(problem.model, problem.batch(number)).mean()
+        if not math.isfinite(loss.item()):
+            return math.inf, math.nan
+        loss.backward()
+        step(number, loss.detach())
+    seconds = (time.perf_counter() - began) / problem.steps
+    with torch.no_grad():
+        return problem.loss(problem.model, problem.final).mean().nan_to_num(math.inf).item(), seconds
+
+
+def on_arrays(model: nn.Module, x: torch.Tensor, y: torch.Tensor, size: int, steps: int) -> Problem:
+    rows = torch.randint(len(x), (steps, size))
+    return Problem(model, lambda m, b: criterion(m(b[0]), b[1]), lambda i: (x[rows[i]], y[rows[i]]), steps, (x, y))
+
+
+class Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed, self.lstm, self.out = nn.Embedding(256, 32), nn.LSTM(32, 96, batch_first=True), nn.Linear(96, 256)
+
+    def forward(self, text: torch.Tensor) -> torch.Tensor:
+        return self.out(self.lstm(self.embed(text))[0])
+
+
+def with_model(
+    make: Callable[[int], Problem], model: Callable[[], nn.Module], **changes: Any
+) -> Callable[[int], Problem]:
+    return lambda seed: make(seed)._replace(model=model(), **changes)
+
+
+def reconstruction(model: nn.Module, batch: Any) -> torch.Tensor:
+    return criterion(model(x := batch[0].flatten(1) / batch[0].max()), x)
 
 
 def built_in(settings: dict[str, str], size: int, steps: int) -> Callable[[int], Problem]:
@@ -38,7 +86,7 @@ def built_in(settings: dict[str, str], size: int, steps: int) -> Callable[[int],
     return make
 
 
-def table(name: str, width: int, steps: int) -> Callable[[int], Problem]:
+def table(name: str, width: int, steps: int, *style: Any) -> Callable[[int], Problem]:
     def make(seed: int) -> Problem:
         x, y = (torch.tensor(array) for array in getattr(bundled, f"load_{name}")(return_X_y=True))
         x, y = (
@@ -46,7 +94,7 @@ def table(name: str, width: int, steps: int) -> Callable[[int], Problem]:
             ((y - y.mean()) / y.std()).float()[:, None] if name == "diabetes" else y,
         )
         torch.manual_seed(seed)
-        return on_arrays(network(x.shape[1], width, 3, 1 if y.ndim > 1 else int(y.max()) + 1), x, y, 32, steps)
+        return on_arrays(network(x.shape[1], width, 3, 1 if y.ndim > 1 else int(y.max()) + 1, *style), x, y, 32, steps)
 
     return make
 
@@ -63,8 +111,7 @@ def run(problem: Problem, lr: float | None, decay: bool) -> tuple[float, float]:
             optimizer.param_groups[0]["lr"] = lr * (1 - decay * number / problem.steps)
             optimizer.step()
 
-    start, loss = time.perf_counter(), final_loss(problem, step)
-    return math.inf if math.isnan(loss) else loss, (time.perf_counter() - start) / problem.steps
+    return final_loss(problem, step)
 
 
 def main() -> None:
@@ -80,6 +127,12 @@ def main() -> None:
         "Fashion-MNIST, MLP 2 x 128, 2,000 steps": built_in(fashion(model="mlp:width=128"), 64, 2000),
         "Fashion-MNIST, CNN 16, 250 steps": built_in(fashion(model="cnn:width=16"), 32, 250),
         "text, transformer 2 x 64, 250 steps": built_in(text, 4, 250),
+        # These three were chosen before the shipped weights were meta-trained.
+        "iris, tanh MLP 3 x 32, 60 steps": table("iris", 32, 60, nn.Tanh),
+        "Fashion-MNIST, autoencoder 2 x 64, 400 steps": with_model(
+            built_in(fashion(model="linear"), 64, 400), partial(network, 784, 64, 2, 784), loss=reconstruction
+        ),
+        "text, LSTM 96, 300 steps": with_model(built_in(text, 8, 300), Recurrent),
     }
     for name, make in problems.items():
         tried: dict[float, float] = {}

@@ -4,6 +4,8 @@ import copy
 import json
 import math
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -12,7 +14,10 @@ import torch
 import es
 from backprop_baseline import LearnedOptimizer, Trainer
 from backprop_baseline.cli import main
-from backprop_baseline.learned import SHIPPED, Network
+from backprop_baseline.learned import SHIPPED
+from backprop_baseline.learned.controller import Controller
+from experiments.learned import tasks
+from experiments.learned import train as meta
 from tests.support import classification, cross_entropy, mlp, same
 
 
@@ -29,13 +34,69 @@ def train(model, optimizer, steps, sign=1):
     return cross_entropy(model, classification(999, 500)).item()
 
 
-def test_untrained_it_is_adam_and_the_shipped_weights_do_better():
+def test_the_shipped_weights_do_better_than_adam_and_than_untrained_ones():
     untrained, adam, shipped = (copy.deepcopy(model) for model in [mlp()] * 3)
-    train(untrained, LearnedOptimizer(untrained.parameters(), 60, weights=Network()), range(60))
     plain = train(adam, torch.optim.Adam(adam.parameters()), range(60))
-    torch.testing.assert_close(untrained.state_dict(), adam.state_dict())
-    assert train(shipped, LearnedOptimizer(shipped.parameters(), 60), range(60)) < plain / 2
+    first = train(untrained, LearnedOptimizer(untrained.parameters(), 60, weights=Controller()), range(60))
+    assert train(shipped, LearnedOptimizer(shipped.parameters(), 60), range(60)) < min(plain / 2, first)
     assert SHIPPED.stat().st_size < 2**20
+
+
+def test_the_releases_weights_train_as_they_did():
+    model, x = torch.nn.Linear(3, 2), torch.arange(12.0).view(4, 3).sin()
+    model.load_state_dict({"weight": torch.arange(6.0).view(2, 3) / 10, "bias": torch.tensor([0.1, -0.2])})
+    released = Path(__file__).parent.parent / "stored" / "release_0_2_0" / "learned.safetensors"
+    optimizer = LearnedOptimizer(model.parameters(), 10, weights=released)
+    for _ in range(10):
+        optimizer.zero_grad()
+        (loss := (model(x) - 1).square().mean()).backward()
+        optimizer.step(loss=loss.item())
+    then = [0.193057, -0.055122, 0.026062, 0.500818, 0.206826, 0.305873]
+    assert model.weight.flatten().tolist() == pytest.approx(then, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["convolution", "transformer"])
+def test_meta_training_takes_the_optimizers_own_steps(name):
+    torch.manual_seed(0)
+    network, model = Controller(), tasks.FAMILIES[name].model()
+    for parameter in (network.out, network.decays):
+        torch.nn.init.normal_(parameter, std=0.05)
+    x, y = (torch.randn(9, 256), torch.randint(10, [9])) if name == "convolution" else torch.randint(64, (2, 9, 16))
+    rows, members = torch.randint(9, (7, 4)), torch.nn.utils.parameters_to_vector(network.parameters())[None].detach()
+    expected = meta.Batched(model, False).trained(members, [p.detach().clone() for p in model.parameters()], x, y, rows)
+    optimizer = LearnedOptimizer(model.parameters(), 7, weights=network)
+    for picked in rows:
+        optimizer.zero_grad()
+        (loss := tasks.criterion(model(x[picked]), y[picked])).backward()
+        optimizer.step(loss=loss.item())
+    for (key, parameter), other in zip(model.named_parameters(), expected, strict=True):
+        if key != "mixed.bias":  # The keys' part has no gradient, and Adam makes steps of its rounding.
+            torch.testing.assert_close(parameter, other[0], rtol=0, atol=2e-4)
+
+
+def test_meta_training_overwrites_nothing_unasked(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["train", "--out", str(SHIPPED), "--generations", "0"])
+    with pytest.raises(SystemExit):
+        meta.main()
+    assert "give --overwrite" in capsys.readouterr().err
+
+
+def test_odd_parameters_are_stepped_and_unused_ones_left_alone():
+    model = torch.nn.Conv2d(8, 8, 3).to(memory_format=torch.channels_last)
+    twin, unused = (
+        copy.deepcopy(model).to(memory_format=torch.contiguous_format),
+        torch.nn.Parameter(torch.ones(20, 20)),
+    )
+    for each in (model, twin):
+        scale = torch.nn.Parameter(torch.tensor(1.0))
+        optimizer = LearnedOptimizer([*each.parameters(), scale, unused, torch.nn.Parameter(torch.ones(0))], 4)
+        for _ in range(6):  # past its end
+            optimizer.zero_grad()
+            (loss := (scale * each(torch.arange(200.0).view(1, 8, 5, 5).sin()) - 1).square().mean()).backward()
+            optimizer.step(loss=loss.item())
+    torch.testing.assert_close(model.weight, twin.weight, rtol=0, atol=1e-4)
+    assert (unused == 1).all()
+    assert scale != 1
 
 
 def test_its_state_dict_resumes_it_and_maximize_mirrors_it():
@@ -60,8 +121,8 @@ def steps_taken(folder):
 
 
 def test_the_command_takes_own_weights_and_resumes_to_the_same_bits(tmp_path, monkeypatch):
-    network = Network()
-    torch.nn.init.constant_(network.rate.weight, 0.2)
+    network = Controller()
+    torch.nn.init.constant_(network.out, 0.02)
     safetensors.torch.save_file(network.state_dict(), tmp_path / "mine.safetensors")
     flags = ["train", "digits", "--optimizer", "learned", "--steps", "6", "--checkpoint-seconds", "0", "--out"]
     mine = ["--optimizer-weights", str(tmp_path / "mine.safetensors")]
@@ -104,15 +165,16 @@ def test_what_does_not_fit_is_refused(tmp_path, monkeypatch, capsys, flags, mess
 
 
 def test_es_meta_trains_it_with_a_task_for_each_pair_and_ranks_divergence_worst():
-    def objective(network, _):
-        member = es.member_numbers()[0]
+    def objective(network, _, member=None):
+        member = member or es.member_numbers()[0]
         torch.manual_seed(member // 2)
         model = mlp()
         loss = train(model, LearnedOptimizer(model.parameters(), 4, weights=network), range(4))
         return math.nan if member == 0 else loss + 100 * (member // 2)
 
-    network = Network().requires_grad_(False)
-    network.rate.bias.requires_grad_(True)
-    trainer = es.Trainer(es.OpenES(network, population=8, sigma=0.1, lr=0.1, shaping="signs"), objective)
+    network = Controller().requires_grad_(False)
+    network.out.requires_grad_(True)
+    before = objective(network, None, 2)
+    trainer = es.Trainer(es.OpenES(network, population=8, sigma=0.03, lr=0.03, shaping="signs"), objective)
     assert [trainer.step().nonfinite for _ in range(4)] == [1] * 4
-    assert network.rate.bias.item() > 0.3  # Four steps want a far larger rate than 1e-3.
+    assert objective(network, None, 2) < before

@@ -40,6 +40,13 @@ def named(depth):
     )
 
 
+def unrolled(depth):
+    def advance(model, state, batch):
+        return errors(model, (batch[0] + state, batch[1])), state / 2 + model(batch[0]).mean()
+
+    return layers(depth), es.Unrolled(lambda: torch.zeros(()), advance, horizon=8, truncation=2), classification()
+
+
 def wide(depth):
     """Large enough for the paths that only pay on a CPU."""
     model = nn.Sequential(nn.Linear(6, 512), nn.Linear(512, 512), nn.Linear(512, 6), layers(depth))
@@ -143,6 +150,7 @@ FLOWS = {
     "auto": Flow(mlp, eight(es.OpenES, lr="auto")),
     "centred": Flow(mlp, OPENES, options={"centre": True}),
     "named values": Flow(named, OPENES),
+    "unrolled": Flow(unrolled, OPENES, (2, 4), (0, 2)),  # A chunk in which an unroll begins gets the start, and a mask.
     "diagnosed": Flow(mlp, OPENES, options={"diagnose": True}),
     "autocast": Flow(mlp, eight(es.OpenES, sigma=0.1), options={"precision": "bfloat16"}, rounding=0.05),
     "bf16": Flow(halves, OPENES, rounding=0.05),

@@ -133,12 +133,18 @@ def layout_of(space: Space, rank: int | None) -> SignLayout:
 
 
 class SignTable:
-    """uint8 [directions, layout.width]. The rows of a window of directions are drawn together, at their first use."""
+    """uint8 [directions, layout.width]. The rows of a window of directions are drawn together, at their first use.
 
-    def __init__(self, layout: SignLayout, seed: int, generation: int, directions: int) -> None:
+    Directions from `first_ahead` on are those of the next generation.
+    """
+
+    def __init__(
+        self, layout: SignLayout, seed: int, generation: int, directions: int, first_ahead: int | None = None
+    ) -> None:
         self.layout = layout
         self.directions = self._window = range(directions)
         self._key = Key(seed, Stream.SIGNS, generation)
+        self._first_ahead = directions if first_ahead is None else first_ahead
         self._held: tuple[range, np.ndarray] = range(0), np.empty(0, np.uint8)
 
     def focus(self, directions: range) -> None:
@@ -181,8 +187,13 @@ class SignTable:
         return rows[:, slot.start : slot.start + len(group) * slot.stride].reshape(len(rows), len(group), slot.stride)
 
     def _draw_into(self, packed: np.ndarray, group: Sequence[int], directions: range) -> None:
-        words = self.layout.slots[group[0]].words
-        drawn = self._key.words_of_each(group, directions.start * words, len(directions) * words)
+        words, key, behind = self.layout.slots[group[0]].words, self._key, self._first_ahead - directions.start
+        if 0 < behind < len(directions):
+            self._draw_into(packed[behind:], group, directions[behind:])
+            packed, directions = packed[:behind], directions[:behind]
+        elif behind <= 0:
+            key = key._replace(generation=key.generation + 1)
+        drawn = key.words_of_each(group, directions.start * words, len(directions) * words)
         stacked = drawn[0] if len(group) == 1 else np.concatenate(drawn)
         packed.view("<u8")[..., :words] = stacked.reshape(len(group), len(directions), words).swapaxes(0, 1)
 
