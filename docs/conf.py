@@ -34,7 +34,7 @@ html_show_copyright = False
 SIDEBAR = {
     "Start": ["docs/tutorial", "examples/README", "docs/fit", "docs/learning", "docs/data"],
     "Library": ["docs/library", "docs/compiling", "docs/unrolls", "docs/activity", "docs/extending"],
-    "Black-box search": ["docs/optimizers", "docs/tuning", "docs/fronts", "docs/evaluator"],
+    "Black-box search": ["docs/optimizers", "docs/tuning", "docs/programs", "docs/fronts", "docs/evaluator"],
     "Control and language": [
         "docs/control",
         "docs/simulators",

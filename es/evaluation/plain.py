@@ -126,6 +126,13 @@ def disagreement(
     return f"batched, member {judged} has the loss {fast[judged].mean():.6g}, but on its own {true[judged].mean():.6g}"
 
 
+def mostly_agree(has_halves: bool, fast: Tensor, true: Tensor) -> bool:
+    """Whether a compiled time step gives what the uncompiled one does. Rounding may flip a few members' choices."""
+    fast, true, rounding = fast.double(), true.double(), 5e-2 if has_halves else 1e-3
+    size = float(true.nan_to_num(0, 0, 0).abs().mean()) if true.numel() else 0.0
+    return 10 * int(fast.isclose(true, rounding, rounding * size, equal_nan=True).sum()) >= 9 * true.numel()
+
+
 def _distance(first: Tensor, second: Tensor) -> float:
     """The mean difference between two members' values. All failures are alike, as they all rank worst."""
     if first.shape != second.shape:

@@ -24,6 +24,7 @@ from es.evaluation.compile import compiler
 from es.evaluation.compile.guards import PartialWatch, ValueWatch
 from es.evaluation.compile.recorder import Recorder, form_of
 from es.evaluation.compile.rowwise import NARROW, RECORDED, compile_for_any_rows, repeated
+from es.evaluation.plain import mostly_agree
 from es.evaluation.vmap.backend import VmapBackend
 from es.evaluation.vmap.batched import batched_losses
 from es.evaluation.vmap.chunk import Unbatchable, outside_vmap
@@ -40,15 +41,14 @@ class CompiledRollouts(VmapBackend):
     _is_checked = _has_given_up = writes_nothing = False
 
     def begin(self, population: Population, batch: Any, chunk_size: int) -> None:
-        """Once, compare a chunk's opening with the uncompiled one. Rounding may flip a few members' choices."""
+        """Once, compare a chunk's opening with the uncompiled one."""
         if self._is_checked:
             return
         with self.caller.isolated(population) as calls:
             arguments = calls, population, range(chunk_size), OPENING, self.caller.mean
             fast, true = self.losses(*arguments), super().losses(*arguments)
-        self._is_checked, rounding = True, 5e-2 if self.caller.autocasts or self._has_halves else 1e-3
-        agree = fast.isclose(true, rounding, rounding * float(true.nan_to_num(0, 0, 0).abs().mean()), equal_nan=True)
-        if agree.float().mean() < 0.9:
+        self._is_checked = True
+        if not mostly_agree(self.caller.autocasts or self._has_halves, fast, true):
             self._give_up("its compiled step gives other returns")
 
     def _give_up(self, reason: str) -> None:

@@ -18,6 +18,7 @@ from es.core.settings import Table, flag_of, without
 from es.distributed.swarm.transport import credit_list
 from es.evaluation import halves
 from es.evaluation.compile.guards import ValueWatch
+from es.evaluation.unrolled import Unrolled
 from es.rl.simulators import Rollout
 from es.run.learner import Learner
 from es.run.loop import Run
@@ -115,10 +116,12 @@ def should_compile(config: Table, strategy: Strategy[Any], loss: Any, batch: Any
     operations = 2 * sum(parameter.numel() for parameter in module.parameters()) * passes * _rows(batch)
     step_seconds = operations / _OPERATIONS_PER_SECOND[device] + _SECONDS_PER_MODULE * len(list(module.modules()))
     worthwhile = _WORTHWHILE_SECONDS[device]
+    traced = [] if getattr(loss, "repeats_itself", False) else [loss, batch]
     if isinstance(loss, Rollout):
         step_seconds, worthwhile = step_seconds * loss.horizon, _WORTHWHILE_SECONDS["simulator"]
+    elif isinstance(loss, Unrolled):
+        step_seconds, traced = step_seconds * loss.truncation, [loss.advance, batch]
     seconds = min(config.get("seconds", math.inf), config.get("steps", math.inf) * step_seconds)
-    traced = [] if getattr(loss, "repeats_itself", False) else [loss, batch]
     return seconds >= worthwhile and ValueWatch([module, *traced]).is_complete
 
 

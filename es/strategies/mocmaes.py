@@ -322,7 +322,8 @@ class MOCMAES(Strategy[Candidates]):
         kept = undominated(costs, broken)
         units, gains = on_unit_scales(costs, costs[kept]), np.zeros(len(measures))
         gains[usable[kept]] = self._shares(units[kept])
-        while len(kept) > min(_PARENTS + self._told / self._n / _TOLD_A_PARENT, _MOST_PARENTS // (self.objectives - 1)):
+        sides = self.objectives - 1  # A front of more dimensions needs more parents, but their shares take longer.
+        while len(kept) > min(sides * (_PARENTS + self._told / self._n / _TOLD_A_PARENT), _MOST_PARENTS // sides):
             shares = self._shares(units[kept])
             shares[units[kept].argmin(0)] = math.inf
             kept = np.delete(kept, shares.argmin())

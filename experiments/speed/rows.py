@@ -112,6 +112,20 @@ def _archive(name: str, emitters: int, each: int, horizon: int, **options: Any) 
     return _row(name, "pyribs' CMA-MAE", "`Evaluator`", size, "lending:cma_mae", **options)
 
 
+def _unroll(name: str, problem: str, members: int, **options: Any) -> Row:
+    size = f"{problem}, {members:,} x 10 steps"
+    return _row(
+        name,
+        "`OpenES` on an `Unrolled`",
+        "`Trainer`",
+        size,
+        "unrolls:window",
+        problem=problem,
+        members=members,
+        **options,
+    )
+
+
 def _tuning(each: int, **options: Any) -> Row:
     size = f"{3 * each} variables, one of 100 evaluations"
     options |= {"each": each, "evaluations": 100, "goal": PEER, "needs": ("optuna", "cmaes")}
@@ -228,6 +242,9 @@ ROWS = [
     _minimize("lq", 20, 2000, rounds=1),
     _tuning(1, rounds=3),
     _tuning(8, rounds=1),
+    _unroll("unroll", "influence balancing", 64),
+    _unroll("unroll-large", "learning-rate schedule", 256),
+    _unroll("unroll-compiled", "learning-rate schedule", 256, compile=True),
     _front(2, 5, 2000),
     _front(3, 30, 10_000),
     _genetic("ga-tiny", TINY, 256, 32, whole=True),

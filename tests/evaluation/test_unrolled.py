@@ -85,6 +85,14 @@ def test_the_estimate_is_the_gradient_of_the_whole_unroll_where_most_windows_poi
     assert -model.values.item() == pytest.approx(gradient.item(), rel=1e-3)
 
 
+def test_a_step_that_is_compiled_wrongly_is_not_used(traced_only, monkeypatch, caplog):
+    monkeypatch.setattr(
+        "es.evaluation.compile.compiler.link", lambda *_: lambda: [torch.zeros(8, 1)]
+    )  # It stands still.
+    assert trainer_for(compile=True).step(batch(1)).loss == pytest.approx(trainer_for().step(batch(1)).loss)
+    assert "its compiled step gives another state" in caplog.text
+
+
 def test_influence_is_balanced():
     model, *functions = influence()
     trainer = es.Trainer(es.OpenES(model, population=16, lr=0.05), es.Unrolled(*functions, horizon=200, truncation=10))

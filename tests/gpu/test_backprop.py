@@ -18,7 +18,7 @@ FLOWS = {
     "adamw": ({"clip": 0.1}, 2, 0),
     "sgd": ({"optimizer": "sgd", "weight_decay": 0.1}, 2, 0),
     "muon": ({"optimizer": "muon"}, 2, 0),
-    "learned": ({"optimizer": "learned", "steps": 10}, 7, 3),
+    "learned": ({"optimizer": "learned", "steps": 10}, 6, 2),
     "microbatches": ({"microbatches": 4, "recompute": True}, 5, 0),  # Their losses are read after the last pass.
     "bfloat16": ({"optimizer": "sgd", "precision": "bfloat16"}, 2, 0),
     "offload": ({"offload": True}, 2 + 3 * 14, 14),  # Each tensor and its gradient come down, and it goes up.

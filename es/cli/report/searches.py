@@ -128,7 +128,7 @@ def hypervolume(figure: Figure, search: StoredSearch) -> None:
         volumes.append(moocore.hypervolume(so_far, ref=np.full(units.shape[1], _REFERENCE)))
     axis = figure.subplots()
     axis.step(counts, volumes, where="post", color="black", linewidth=1)
-    axis.set(xlabel="evaluations", ylabel=f"hypervolume, from {_REFERENCE} times the front's range")
+    axis.set(xlabel="evaluations", ylabel="hypervolume")
 
 
 def along_the_front(figure: Figure, search: StoredSearch) -> None:

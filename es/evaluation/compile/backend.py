@@ -22,7 +22,7 @@ from es.core.scopes import seeded
 from es.evaluation.calls import Caller, Calls, Reduce
 from es.evaluation.compile.compiler import TracedPass
 from es.evaluation.compile.guards import DryRun, ValueWatch, batch_key
-from es.evaluation.plain import disagreement, tolerance_for
+from es.evaluation.plain import disagreement, mostly_agree, tolerance_for
 from es.evaluation.precision import is_autocasting
 from es.evaluation.vmap.backend import VmapBackend
 from es.evaluation.vmap.chunk import outside_vmap
@@ -197,12 +197,20 @@ class _TracedStep:
                 target.copy_(new)
             return torch.zeros((), device=caller.space.device)
 
-        start = self.copied_state()
-        with seeded(Key(0, Stream.LOSS), caller.space.device):  # Whether a worker traces must not move its generators.
+        # Whether a worker traces must not move its generators.
+        with seeded(Key(0, Stream.LOSS), caller.space.device) as rewind:
             self.trace = TracedPass(caller, population, span, once, None, self.state)
-            self._watch = ValueWatch([step])
-            if self.trace.fallback_reason is None:
-                self.trace.compile(before_each_run=lambda: self.load(start))
+            self._watch, traced = ValueWatch([step]), copy_of(self.state)
+
+            def start_again() -> None:
+                rewind()
+                self.load(state)
+
+            if self.trace.fallback_reason is None and self.trace.compile(start_again) is not None:
+                has_halves = caller.autocasts or self.trace.survey.has_halves or rounds_products(caller.space.device)
+                has_halves |= any(tensor.element_size() < 4 for tensor in caller.space.tensors)
+                if not all(map(partial(mostly_agree, has_halves), self.state, traced)):
+                    self.trace.fallback_reason = "its compiled step gives another state"
                 self.trace.capture()
 
     def holds(self) -> bool:
