@@ -39,7 +39,7 @@ _OF_THE_ENDS = 0.1  # the share of the members whose parent is the best in one o
 _FADING, _INHERITED = 0.7, 0.5  # of a parent's gain, with its children
 _EVERY_MOVE, _FORGETTING = 0.08, 0.02  # added to each move's share of the gains, and their decay with a member
 _SUCCESSES = 0.25  # the share of the Gaussian steps that should survive
-_LEARNING, _UNLEARNING = 10, 0.3  # the covariance's rate times about n^2, and the share of it for bad steps
+_LEARNING, _UNLEARNING = 4, 0.3  # the covariance's rate times about n^2, and the share of it for bad steps
 _LONGEST_JUMP, _JUMP_DECADES = 2.8, 1.5  # of one coordinate, in first sigmas
 
 
