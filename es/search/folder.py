@@ -134,7 +134,7 @@ class SearchFolder(ExitStack):
 
     def __init__(self, path: Path, plan: SearchPlan) -> None:
         super().__init__()
-        self._path, self._plan = path, plan
+        self._path, self._plan, self._is_sync_due = path, plan, False
 
     def take_over(self, evaluate: Evaluate) -> StoredSearch:
         """Returns what can be resumed. A log of nothing but failures is dropped, as their cause may be mended."""
@@ -181,10 +181,16 @@ class SearchFolder(ExitStack):
         if outcome.error is not None:
             line |= {"error": outcome.error, "stderr": outcome.stderr}
         self._evaluations.append(line)
-        if outcome.seconds > _WORTH_A_SYNC:
+        self._is_sync_due |= outcome.seconds > _WORTH_A_SYNC
+
+    def sync(self) -> None:
+        """Put dear evaluations beyond the reach of a power cut. It takes milliseconds, so call it when none waits."""
+        if self._is_sync_due:
             self._evaluations.sync()
+        self._is_sync_due = False
 
     def record_summary(self, summary: dict[str, Any]) -> None:
+        self.sync()
         write_json(self._path / SUMMARY, {"format": migrate.FORMAT} | summary)
 
     def write_checkpoint(self, data: bytes) -> None:

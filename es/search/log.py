@@ -159,6 +159,8 @@ class EvaluationLog:
                 self.repeats = 0
                 pool.start(row)
             elif pool.running:
+                if self.folder is not None:
+                    self.folder.sync()
                 ended += self._take_in(*pool.collect())
             else:
                 break
@@ -241,6 +243,7 @@ class EvaluationLog:
                 found[place := missing[number]] = outcome
                 if self.folder is not None:
                     self.folder.record_evaluation(self.count + self._skipped + place, points[place], outcome)
+                    self.folder.sync()
         return sorted(found.items())
 
     def _evaluate_together(self, points: Points, places: range) -> Outcomes:
