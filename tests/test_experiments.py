@@ -35,7 +35,9 @@ PROGRAM = """
 import importlib, sys
 from unittest import mock
 
-for name in "cocoex matplotlib matplotlib.pyplot matplotlib.ticker peft sklearn sklearn.datasets transformers".split():
+for name in "cocoex matplotlib peft sklearn sklearn.datasets transformers".split():
+    sys.modules[name] = mock.MagicMock()
+for name in "matplotlib.figure matplotlib.pyplot matplotlib.ticker".split():
     sys.modules[name] = mock.MagicMock()
 for name in sys.argv[1:]:
     print(importlib.import_module(name).__name__)

@@ -121,7 +121,7 @@ def test_autocast_never_serves_stale_weights(loss):
             strategy.tell(population, losses)
 
 
-@pytest.mark.parametrize("value", [None, "0.5", (torch.ones(1), torch.ones(1)), {"loss": 1.0}, torch.ones(0)])
+@pytest.mark.parametrize("value", [None, "0.5", (torch.ones(1), torch.ones(1)), {"loss": None}, {}, torch.ones(0)])
 def test_a_loss_that_returns_no_number_is_named(value):
     with pytest.raises(es.InputError, match="the loss"):
         es.Trainer(es.OpenES(mlp()), lambda m, b: value).step()

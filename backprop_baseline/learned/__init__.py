@@ -61,6 +61,7 @@ class LearnedOptimizer(torch.optim.Optimizer):
         for p in self._all:
             self.state[p] = {"moments": p.new_zeros(4, p.numel())}
         # What belongs to the run is kept with the first tensor: the steps, and the first, recent and older loss.
+        # A controller counts the steps downwards.
         self.state[first] |= {"run": first.new_zeros(4), "memory": first.new_zeros(2, len(self._all), MEMORY // 2)}
         self._bind()
 
@@ -80,9 +81,14 @@ class LearnedOptimizer(torch.optim.Optimizer):
             raise InputError("the learned optimizer needs each step's loss: call step(loss=loss), or give a closure")
         with torch.no_grad():
             run, now = self.state[self._all[0]]["run"], self._sign * float(loss)
-            taken, *averages = run.tolist()
+            count, *averages = run.tolist()
+            taken, mark = abs(count), -1 if isinstance(self._network, Controller) else 1
+            if count * mark < 0:  # The state is the other kind of network's. Only Adam's moments mean the same in both.
+                self.state[self._all[0]]["memory"].zero_()
+                for p in self._all:
+                    self.state[p]["moments"][::2].zero_()
             first, *averages = averages if taken else [now] * 3
             recent, older = (now + decay * (old - now) for old, decay in zip(averages, LOSS_DECAYS, strict=True))
-            run.copy_(torch.tensor([taken + 1, first, recent, older]))
+            run.copy_(torch.tensor([mark * (taken + 1), first, recent, older]))
             self._update(taken, [now, recent, older, first], self._sign)
         return loss

@@ -138,7 +138,7 @@ def as_objective(loss: Loss) -> Objective:
 def loss_name(named: Mapping[str, Any]) -> str:
     """Which of a loss's named values is the loss itself."""
     if not named or not all(isinstance(name, str) for name in named):
-        raise InputError(f"a loss that returns a dict must have one or more names in it, as text, not {list(named)}")
+        raise InputError(f"the loss gave a dict, which must have one or more names in it, as text, not {list(named)}")
     return "loss" if "loss" in named else next(iter(named))
 
 

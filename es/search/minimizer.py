@@ -176,7 +176,9 @@ class _Functions:
                 and isinstance(one := returned[0], tuple | list | np.ndarray)
                 and np.size(one) > 1
             ):
-                raise InputError(f"f must give one number: for a front of several, pass objectives={np.size(one)}")
+                raise InputError(
+                    f"f must give one number a member: for a front of several, pass objectives={np.size(one)}"
+                )
             return as_losses(returned, count)[:, None]
         if not self._plan.batched:
             returned = [

@@ -20,6 +20,8 @@ from experiments.learned import tasks
 from experiments.learned import train as meta
 from tests.support import classification, cross_entropy, mlp, same
 
+RELEASED = Path(__file__).parent.parent / "stored" / "release_0_2_0" / "learned.safetensors"
+
 
 def train(model, optimizer, steps, sign=1):
     for step in steps:
@@ -45,14 +47,23 @@ def test_the_shipped_weights_do_better_than_adam_and_than_untrained_ones():
 def test_the_releases_weights_train_as_they_did():
     model, x = torch.nn.Linear(3, 2), torch.arange(12.0).view(4, 3).sin()
     model.load_state_dict({"weight": torch.arange(6.0).view(2, 3) / 10, "bias": torch.tensor([0.1, -0.2])})
-    released = Path(__file__).parent.parent / "stored" / "release_0_2_0" / "learned.safetensors"
-    optimizer = LearnedOptimizer(model.parameters(), 10, weights=released)
+    optimizer = LearnedOptimizer(model.parameters(), 10, weights=RELEASED)
     for _ in range(10):
         optimizer.zero_grad()
         (loss := (model(x) - 1).square().mean()).backward()
         optimizer.step(loss=loss.item())
     then = [0.193057, -0.055122, 0.026062, 0.500818, 0.206826, 0.305873]
     assert model.weight.flatten().tolist() == pytest.approx(then, abs=1e-5)
+
+
+def test_a_run_of_the_releases_network_goes_on_calmly_with_the_shipped_one():
+    first = LearnedOptimizer((model := mlp()).parameters(), 60, weights=RELEASED)
+    before = train(model, first, range(40))
+    first.state[next(model.parameters())]["memory"][1] = 30  # An LSTM's cells may grow so far in a long run.
+    second = LearnedOptimizer(model.parameters(), 60)
+    second.load_state_dict(first.state_dict())
+    assert train(model, second, range(40, 42)) < 1.1 * before
+    assert train(model, second, range(42, 60)) < 1.1 * before
 
 
 @pytest.mark.parametrize("name", ["convolution", "transformer"])

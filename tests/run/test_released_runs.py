@@ -83,6 +83,12 @@ def replay(run, out):
     return load_file(out / "model.safetensors")
 
 
+@pytest.fixture(autouse=True)
+def released_optimizer(monkeypatch):
+    """With the weights that the release shipped, a run of the learned optimizer must go on as it would have."""
+    monkeypatch.setattr("backprop_baseline.learned.SHIPPED", STORED.parent / "release_0_2_0" / "learned.safetensors")
+
+
 def as_tensors(losses):
     return {"loss": torch.tensor(losses, dtype=torch.float64)}
 
