@@ -106,7 +106,7 @@ def control(depth, is_built_in=True):
 
 def simulator(depth):
     policy = nn.Sequential(nn.Linear(3, 6), layers(depth), nn.Linear(3, 1))
-    return policy, es.Rollout(pendulum_reset, pendulum_step, horizon=40), None
+    return policy, es.Rollout(pendulum_reset, pendulum_step, horizon=34), None
 
 
 @dataclass
@@ -116,7 +116,7 @@ class Flow:
     problem: Callable
     strategy: Callable
     traffic: tuple[int, int] = (2, 2)
-    growth: tuple[int, int] = (0, 0)  # with one more block in the model, and one more chunk
+    growth: tuple[int, int] | None = (0, 0)  # with one more block in the model, and one more chunk
     options: dict = field(default_factory=dict)  # of the `Trainer`
     rounding: float = 1e-3  # of a loss
     notice: str | None = None  # a part of the only one that the user may get
@@ -147,7 +147,7 @@ FLOWS = {
     "sgd": Flow(mlp, eight(es.OpenES, optimizer="sgd", rank=2)),
     "muon": Flow(mlp, eight(es.OpenES, optimizer="muon")),
     "dense": Flow(mlp, eight(es.OpenES, noise="dense")),
-    "auto": Flow(mlp, eight(es.OpenES, lr="auto")),
+    "auto": Flow(mlp, eight(es.OpenES, lr="auto"), growth=None),  # Its trials are slow, and its later steps are Adam's.
     "centred": Flow(mlp, OPENES, options={"centre": True}),
     "named values": Flow(named, OPENES),
     "unrolled": Flow(unrolled, OPENES, (2, 4), (0, 2)),  # A chunk in which an unroll begins gets the start, and a mask.

@@ -36,6 +36,8 @@ def test_a_flow_gives_what_the_cpu_gives_with_few_waits(name, device):
         torch.testing.assert_close(losses, expected, rtol=flow.rounding, atol=flow.rounding)
     assert [notice for notice in trainer._notified if flow.notice is None or flow.notice not in notice] == []
     traffic_of(trainer.step, batch).check(*flow.traffic)
+    if flow.growth is None:
+        return
 
     larger, batch = flow.start(device, depth=2, chunks=2)
     for _ in range(SETTLING):

@@ -23,6 +23,7 @@ from es.distributed.transport import Membership, Transport, WorkerLost
 _PIECE = 2**30  # MPI counts are 32-bit
 _SPIN_SECONDS = 2e-4  # a peer that is this close is worth a busy wait
 _SLEEP_SECONDS = 5e-5  # past that, sleep: a spinning rank starves the others on a shared core
+_LONGEST_SLEEP = 2e-3
 _LOOK_SECONDS = 0.05  # between looks for a peer that has left or stalled
 _REPLY_SECONDS = 1.0  # for the peers to show that they have not stalled
 _FAULT_TOLERANCE = "OMPI_MCA_mpi_ft_enable"  # what `mpirun --with-ft ulfm` sets
@@ -104,10 +105,10 @@ class Mailbox:
         self._sending.append(self._comm.Isend(json.dumps(value).encode(), rank, self._tag))
 
     def receive(self) -> tuple[int, Any]:
-        """The next message, with its sender. The wait adds about 1% to the time that it takes to come."""
+        """The next message, with its sender."""
         status, began = _mpi().Status(), time.perf_counter()
         while not (message := self._comm.Improbe(tag=self._tag, status=status)):
-            time.sleep(min(_SLEEP_SECONDS + (time.perf_counter() - began) / 100, _LOOK_SECONDS))
+            _pause(time.perf_counter() - began)
         message.Recv(data := bytearray(status.Get_count()))
         return status.source, json.loads(data)
 
@@ -172,7 +173,7 @@ class _Channel(Membership):
                     with contextlib.suppress(_mpi().Exception):  # A lost peer is for the request itself to report.
                         self._check_peers(now - began > timeout, timeout)
                 if now > began + _SPIN_SECONDS:
-                    time.sleep(_SLEEP_SECONDS)
+                    _pause(now - began)
         except _mpi().Exception as error:
             if error.Get_error_class() not in self._failures:
                 raise
@@ -207,6 +208,11 @@ class _Channel(Membership):
             finished = np.array([self._finished], np.int64)
             requests.append(self.comm.Isend(finished, (self.rank + 1) % self.size, _FAREWELL))
         return requests
+
+
+def _pause(waited: float) -> None:
+    """A long wait looks less often, which makes it about 1% longer and frees the core."""
+    time.sleep(min(_SLEEP_SECONDS + waited / 200, _LONGEST_SLEEP))
 
 
 def _leave_all() -> None:
