@@ -8,7 +8,7 @@ INSTALL := $(UV) $(TORCH)
 # Few of the installed modules are ever imported, so those are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dev test torches lint docs gpu speed experiments
+.PHONY: demo dev test test-all torches lint docs gpu speed experiments
 
 demo: $(VENV)/.mpi
 	$(BIN)/es train digits --workers 2 --seconds 30
@@ -16,12 +16,18 @@ demo: $(VENV)/.mpi
 dev: $(VENV)/.dev
 
 # Three runners keep two cores busy, as many tests wait for processes.
+PYTEST := $(BIN)/pytest --quiet --numprocesses 3 --dist loadgroup
+
+# It leaves out a few slow tests, most of them a second form of one that it runs.
 test: $(VENV)/.dev
-	$(BIN)/pytest --quiet --numprocesses 3 --dist loadgroup
+	$(PYTEST) @tests/slow.txt
+
+test-all: $(VENV)/.dev
+	$(PYTEST)
 
 # The tests on each supported torch, each in an environment of its own.
 torches:
-	for version in 2.11.0 2.13.0 2.14.1; do $(MAKE) test VENV=.venv/torch-$$version TORCH=torch==$$version || exit; done
+	for version in 2.11.0 2.13.0 2.14.1; do $(MAKE) test-all VENV=.venv/torch-$$version TORCH=torch==$$version || exit; done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
