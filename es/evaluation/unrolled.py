@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from es.core.batches import map_leaves, outline, tensors_in, to_device, values_in
+from es.core.batches import copy_of, map_leaves, outline, tensors_in, to_device, values_in
 from es.core.errors import InputError, check_integer
 from es.core.members import from_members, is_in_a_loss, member_numbers, per_member, repeat
 from es.core.noise.philox import Key
 from es.core.noise.signs import upload
 from es.core.observations import is_counting
-from es.core.protocols import Objective, Shortened
+from es.core.protocols import Objective, Shortened, StepContext
 from es.core.scopes import seeded
 from es.evaluation.compile.guards import batch_key
 
@@ -47,8 +47,11 @@ class Window(NamedTuple):
 WINDOW: ContextVar[Window | None] = ContextVar("window", default=None)
 
 
-class _Glimpse(NamedTuple):
+class _Prepared(NamedTuple):
+    """A trainer's batch. A call with any other, as from a loss that wraps this one, plays a whole unroll."""
+
     batch: Any
+    is_glimpse: bool = False
 
 
 class Unrolled(Objective):
@@ -84,7 +87,11 @@ class Unrolled(Objective):
         return 1  # A window has no halves to compare.
 
     def shortened(self, model: Any, batch: Any) -> Shortened:
-        return Shortened(_Glimpse(batch), _Glimpse(batch), self.truncation / _GLIMPSE)
+        glimpse = batch._replace(is_glimpse=True)
+        return Shortened(glimpse, glimpse, self.truncation / _GLIMPSE)
+
+    def precompute(self, model: Any, batch: Any, context: StepContext) -> _Prepared:
+        return _Prepared(batch)
 
     def __call__(self, model: nn.Module, batch: Any = None) -> Tensor:
         """Only the call that scores a member reads or moves its state. Any other, such as a check, starts anew."""
@@ -93,9 +100,13 @@ class Unrolled(Objective):
                 f"Unrolled trains a torch module, and not a {type(model).__name__}: put it in an nn.Parameter"
             )
         members, device = member_numbers(), next(model.parameters()).device
-        window, times = WINDOW.get() if is_counting() else None, self.truncation if is_in_a_loss() else self.horizon
-        if isinstance(batch, _Glimpse):
-            window, batch, times = None, batch.batch, min(_GLIMPSE, self.truncation)
+        window, times = None, self.horizon
+        if isinstance(batch, _Prepared):
+            batch, is_glimpse = batch
+            if is_glimpse:
+                times = min(_GLIMPSE, self.truncation)
+            elif is_in_a_loss():
+                window, times = WINDOW.get() if is_counting() else None, self.truncation
         state, tensors = self._opening(window, members, device)
         key = self.advance, outline(state, _form), batch_key(batch)
         if self._step is None or key != self._key:
@@ -148,7 +159,8 @@ def _take(model: nn.Module, tensors: list[Tensor], step: _Step) -> list[Tensor]:
     """One time step. The tensors are the sum of the losses, the state's, and the batch's."""
     given = iter(tensors[1:])
     state, batch = (
-        map_leaves(lambda leaf: next(given) if leaf is Tensor else leaf, one) for one in (step.state, step.batch)
+        map_leaves(lambda leaf: next(given) if leaf is Tensor else copy_of(leaf), one)
+        for one in (step.state, step.batch)
     )
     result = step.advance(model, state, batch)
     if not isinstance(result, tuple | list) or len(result) != 2:

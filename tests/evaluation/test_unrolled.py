@@ -93,6 +93,13 @@ def test_a_step_that_is_compiled_wrongly_is_not_used(traced_only, monkeypatch, c
     assert "its compiled step gives another state" in caplog.text
 
 
+def test_a_loss_that_wraps_it_gets_whole_unrolls():
+    model, unrolled = nn.Linear(3, 3), es.Unrolled(start, advance, horizon=12, truncation=3)
+    evaluator = es.Evaluator(model, lambda model, batch: unrolled(model, batch) + 1)
+    scores = evaluator(evaluator.vector().repeat(2, 1), batch(1))
+    assert scores.tolist() == pytest.approx([unrolled(model, batch(1)).item() + 1] * 2)
+
+
 def test_influence_is_balanced():
     model, *functions = influence()
     trainer = es.Trainer(es.OpenES(model, population=16, lr=0.05), es.Unrolled(*functions, horizon=200, truncation=10))

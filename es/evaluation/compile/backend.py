@@ -32,7 +32,7 @@ _KEPT = 8  # traces of whole chunks
 _RESTLESS = 4  # generations in a row that each needed a new trace
 _DRY_RUN_EVERY = 128  # generations, even if the watch has seen no change
 _GIVEN_UP = "none"  # among the signatures: nothing more is compiled in this run
-_KEPT_BYTES = 2**30  # of the state of steps that have not been used in this generation
+_KEPT_STEPS, _KEPT_BYTES = 64, 2**30  # that have not been used in this generation, and of their state
 _COPIED_BYTES = 2**20  # A larger tensor of the state, such as a cache, is handed back without a copy.
 
 
@@ -249,7 +249,7 @@ class CompiledSteps(VmapBackend):
     def begin(self, population: Population, batch: Any, chunk_size: int) -> None:
         self._can_trace = _can_trace(self.caller, population)
         idle = [key for key in self._steps if key not in self._current]
-        while sum(tensor.nbytes for key in idle for tensor in self._steps[key].state) > _KEPT_BYTES:
+        while len(idle) > _KEPT_STEPS or sum(t.nbytes for key in idle for t in self._steps[key].state) > _KEPT_BYTES:
             del self._steps[idle.pop(0)]
         self._current.clear()
 
