@@ -77,15 +77,13 @@ class OutsideProgram(Pool):
         # Pipes would be held open by whatever the program leaves running.
         with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
             error = self._run(arguments, stdout, stderr)
-            numbers = [math.nan] * self._numbers
-            if error is None:
-                last = "".join(_end_of(stdout).splitlines()[-1:])
-                error = self._fault_in(last)
-                numbers = numbers if error else _numbers_in(last)
+            last = "".join(_end_of(stdout).splitlines()[-1:])
+            numbers = _numbers_in(last)
+            if error := error or self._fault_in(last, numbers):
+                numbers = [math.nan] * self._numbers
             return Outcome(np.array([numbers]), time.perf_counter() - began, error, error and _end_of(stderr))
 
-    def _fault_in(self, last: str) -> str | None:
-        numbers = _numbers_in(last)
+    def _fault_in(self, last: str, numbers: list[float]) -> str | None:
         if len(numbers) == self._numbers and all(map(math.isfinite, numbers)):
             return None
         wanted = "no finite number" if self._numbers == 1 else f"not {self._numbers} finite numbers"

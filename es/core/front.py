@@ -44,6 +44,12 @@ def undominated(costs: np.ndarray, broken: np.ndarray) -> np.ndarray:
     return least[moocore.is_nondominated(costs[least])]
 
 
+def front_in_order(costs: np.ndarray, broken: np.ndarray) -> np.ndarray:
+    """The same places, in the order of the first cost."""
+    kept = undominated(costs, broken)
+    return kept[costs[kept, 0].argsort(kind="stable")]
+
+
 def front_numbers(costs: np.ndarray) -> np.ndarray:
     """Numbers that sort the front first, then the front of the rest, and so on. A single cost is its own."""
     if costs.shape[1] == 1 or not len(costs):
@@ -86,7 +92,6 @@ class Front:
         """The points and their measures, in the order of the first cost. Call it once a point has succeeded."""
         if self._waiting or len(self._rows) > 1:
             rows, measures = np.concatenate(self._rows), np.concatenate(self._measures)
-            kept = undominated(measures[:, : self._objectives], violations(measures, self._objectives))
-            kept = kept[measures[kept, 0].argsort(kind="stable")]
+            kept = front_in_order(measures[:, : self._objectives], violations(measures, self._objectives))
             self._rows, self._measures, self._waiting = [rows[kept]], [measures[kept]], 0
         return self._rows[0], self._measures[0]

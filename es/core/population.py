@@ -325,7 +325,7 @@ def spans(whole: range, size: int) -> list[range]:
 def as_losses(losses: Any, count: int) -> np.ndarray:
     try:
         if isinstance(losses, torch.Tensor):
-            values = losses.detach().to("cpu", torch.float64).numpy()
+            values = as_rows(losses.detach())
         elif isinstance(losses, np.ndarray):
             values = losses.astype(np.float64, casting="same_kind")
         else:

@@ -16,7 +16,7 @@ import numpy as np
 from es.core import migrate
 from es.core.errors import InputError, check_same
 from es.core.files import LineLog, locked, parse_json_line, read_bytes, read_json_lines, write_atomically, write_json
-from es.core.front import front_numbers, signs_of, undominated
+from es.core.front import front_in_order, front_numbers, signs_of
 
 if TYPE_CHECKING:
     from es.search.plan import SearchPlan
@@ -87,9 +87,8 @@ class StoredSearch:
     def front(self) -> list[Line]:
         """The undominated evaluations, in the order of their first cost. Call it once one has succeeded."""
         lines = self.ranked()
-        costs = self.costs(lines)
-        kept = undominated(costs, np.array([violation_of(line) for line in lines]))
-        return [lines[place] for place in kept[costs[kept, 0].argsort(kind="stable")]]
+        broken = np.array([violation_of(line) for line in lines])
+        return [lines[place] for place in front_in_order(self.costs(lines), broken)]
 
     def costs(self, lines: list[Line]) -> np.ndarray:
         """[lines, objectives]"""

@@ -11,7 +11,6 @@ import numpy as np
 
 from es.core.errors import NonFiniteError
 from es.core.front import balanced, violations
-from es.core.noise.philox import MAX_SEED
 from es.search.folder import Outcome, StoredSearch
 from es.search.loop import SearchLoop
 from es.search.plan import Standing
@@ -45,8 +44,7 @@ class FrontSearch(SearchLoop):
 
     def _go_on_from_log(self, stored: StoredSearch) -> None:
         """The strategy is told all that is logged."""
-        self._spend_log(stored)
-        self._begin_run(self._plan.strategy(seed=(self._plan.seed + self._log.count) % MAX_SEED))
+        self._begin_run(self._plan.strategy(seed=self._spend_log(stored)))
         lines: Any = stored.ranked()[::-1]
         for first in range(0, len(lines) if self._log.count < self._log.budget else 0, _TOLD_TOGETHER):
             some = lines[first : first + _TOLD_TOGETHER]

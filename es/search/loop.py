@@ -309,14 +309,15 @@ class SearchLoop:
 
     def _go_on_from_log(self, stored: StoredSearch) -> None:
         """With no checkpoint, or no budget left. All that is logged counts as spent, and gives a warm start."""
-        self._spend_log(stored)
-        seed = (self._plan.seed + self._log.count) % MAX_SEED  # so that no logged run is repeated
+        seed = self._spend_log(stored)
         self._begin_run(around(self._plan, [line["x"] for line in stored.ranked()]).strategy(seed=seed))
 
-    def _spend_log(self, stored: StoredSearch) -> None:
+    def _spend_log(self, stored: StoredSearch) -> int:
+        """Returns a seed with which no logged run is repeated."""
         self._log.resume(stored.evaluations, len(stored.evaluations))
         if stored.generations:
             self._generations, self._restarts.count = len(stored.generations), stored.generations[-1]["restarts"]
+        return (self._plan.seed + self._log.count) % MAX_SEED
 
     def _checkpoint_if_due(self) -> None:
         """Before a generation, and so never after one that the budget has cut short: the budget may yet be raised."""

@@ -16,8 +16,9 @@ from es.core import migrate
 from es.core.batches import copy_of, to_device
 from es.core.errors import InputError, NonFiniteError, check_flag, check_integer, check_number, check_same
 from es.core.noise.philox import MAX_SEED
-from es.core.population import Population, as_losses
+from es.core.population import Population, as_losses, as_rows
 from es.core.scopes import Uninterrupted
+from es.core.space.domains import Domain
 from es.core.space.parameters import Space, Vector, layout
 
 MAX_POPULATION = 2**20
@@ -62,6 +63,7 @@ class Strategy(ABC, Generic[P]):
     guards_losses = True  # against huge raw ones. A journal's line says whether its step had the guard.
     _STATE: ClassVar[tuple[str, ...]] = ()
     _CONTROLS: ClassVar[tuple[str, ...]] = ()  # the attributes that `controls` gives
+    _waiting_points: tuple[torch.Tensor, ...] = ()  # injected, and not yet told
 
     def __init__(self, subject: Any, *, seed: int, maximize: bool) -> None:
         self.seed = check_integer("seed", seed, 0, MAX_SEED)
@@ -122,6 +124,19 @@ class Strategy(ABC, Generic[P]):
         raise InputError(
             f"{type(self).__name__} cannot learn from a point that it did not draw: use CMAES, SepCMAES or SNES"
         )
+
+    def _keep_waiting(self, x: Any, domain: Domain) -> None:
+        """For a class that takes injected points."""
+        point = self.space.as_point(x)
+        if not torch.equal(domain.nearest(point), point):
+            raise InputError(f"the point is outside the bounds: {x}")
+        self._waiting_points = (*self._waiting_points, point)
+
+    def _take_waiting(self) -> Iterator[np.ndarray]:
+        """The injected points as rows. Each stops waiting as it is handed out."""
+        while self._waiting_points:
+            point, self._waiting_points = self._waiting_points[0], self._waiting_points[1:]
+            yield as_rows(point)
 
     def tell(self, population: P, losses: Any) -> None:
         """Update from one loss a member, in the population's order. On an error nothing has changed.

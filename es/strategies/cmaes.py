@@ -20,7 +20,7 @@ import torch
 
 from es.core.errors import InputError
 from es.core.noise.philox import Key, Stream
-from es.core.population import GaussianPopulation, Transform
+from es.core.population import GaussianPopulation, Transform, as_rows
 from es.core.space.domains import MixedSpace
 from es.core.space.variables import Variables
 from es.strategies.gaussian import GaussianStrategy, lean, tensor
@@ -207,14 +207,12 @@ class CMAES(GaussianStrategy):
 
     def draw(self) -> Iterator[np.ndarray]:
         """Ever more members of this generation, as rows, for `tell_late`. For a search on a CPU."""
-        while self._waiting_points:
-            point, self._waiting_points = self._waiting_points[0], self._waiting_points[1:]
-            yield point.double().numpy()
+        yield from self._take_waiting()
         for turn in itertools.count():
             seed, self.seed = self.seed, int(Key(self.seed, Stream.TRIALS, self.generation, turn).words(0, 1)[0])
             population, self.seed = self._sample(), seed
             steps = torch.cat([population.shaped(block) for block in population.blocks()]) * self._sigma * self._scale
-            for row, step in zip(population.members(0, range(self._size)).double().numpy(), steps, strict=True):
+            for row, step in zip(as_rows(population.members(0, range(self._size))), steps, strict=True):
                 self._origins[row.tobytes()] = self._centre, step
                 yield row
 

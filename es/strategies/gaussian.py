@@ -61,7 +61,6 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
         "origin",
         "waiting_points",
     )
-    _waiting_points: tuple[torch.Tensor, ...] = ()  # injected, and not yet told
     sigma = Control()
     """The overall step size. It starts as the largest coordinate's sigma, and setting it scales them all."""
 
@@ -144,10 +143,7 @@ class GaussianStrategy(Strategy[GaussianPopulation]):
             super().inject(x)
         if self.space.module is not None:
             raise InputError("inject is for a search of a vector or of variables, not of a module")
-        point = self.space.as_point(x)
-        if not torch.equal(self._box.nearest(point), point):
-            raise InputError(f"the point is outside the bounds: {x}")
-        self._waiting_points = (*self._waiting_points, point)
+        self._keep_waiting(x, self._box)
 
     def _normals_of(self, points: torch.Tensor) -> torch.Tensor:
         """A far point is evaluated as it is, and learnt from as if it were near (Hansen 2011, arXiv:1110.4181)."""

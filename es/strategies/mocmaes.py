@@ -119,7 +119,6 @@ class MOCMAES(Strategy[Candidates]):
         self._paid, self._tried = np.ones(_GIVEN), np.ones(_GIVEN)  # by move: the hypervolume gained, and the members
         self._parents: _Parents | None = None
         self._front, self._told = Front(objectives), 0
-        self._waiting_points: tuple[torch.Tensor, ...] = ()
         self._origins: dict[bytes, _Origin] = {}
 
     def _default_sigma(self, lower: Any, upper: Any) -> Any:
@@ -165,19 +164,14 @@ class MOCMAES(Strategy[Candidates]):
 
     def inject(self, x: Any) -> None:
         """Make `x` a member of the next population that is asked for. Points beyond its size wait for later ones."""
-        point = self.space.as_point(x)
-        if not torch.equal(self._box.nearest(point), point):
-            raise InputError(f"the point is outside the bounds: {x}")
-        self._waiting_points = (*self._waiting_points, point)
+        self._keep_waiting(x, self._box)
 
     def _sample(self) -> Candidates:
         return Candidates(self.space, self._members(0), self.seed, self.generation)
 
     def draw(self) -> Iterator[np.ndarray]:
         """Ever more members of this generation, as rows, for `tell_late`."""
-        while self._waiting_points:
-            point, self._waiting_points = self._waiting_points[0], self._waiting_points[1:]
-            yield as_rows(point)
+        yield from self._take_waiting()
         for turn in itertools.count():
             yield from as_rows(self._members(turn))
 
